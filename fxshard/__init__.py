@@ -1,0 +1,9 @@
+"""A `torch.compile` backend that shards a single-device program: `torch.compile(model, backend="fxshard")`."""
+
+from fxshard.errors import ShardingError
+from fxshard.plan import Plan
+from fxshard.runtime.marking import clear_sharding, from_local, mark_sharding
+from fxshard.runtime.site import last_plan
+from fxshard.runtime.tensor import ShardedTensor
+
+__all__ = ["Plan", "ShardedTensor", "ShardingError", "clear_sharding", "from_local", "last_plan", "mark_sharding"]

@@ -1,0 +1,66 @@
+"""The entry point that `torch.compile(backend="fxshard")` finds."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from fxshard.errors import UsageError
+from fxshard.options import Options
+from fxshard.runtime.compiled import CompiledGraph
+from fxshard.runtime.site import Site
+from fxshard.torch_internals import compile_call_site, source_of
+
+
+def compile_graph(
+    module: torch.fx.GraphModule,
+    example_inputs: Sequence[Any],
+    *,
+    options: Mapping[str, Any] | None = None,
+    mode: str | None = None,
+) -> Callable[..., Any]:
+    """All work waits for the first call, when the real arguments show their layouts and their aliasing."""
+    if mode is not None:
+        raise UsageError(f"fxshard does not support mode={mode!r}. Leave it out.")
+    owner = compile_call_site()
+    site = getattr(owner, "fxshard_site", None) or Site(Options.parse(options or {}))
+    if owner is not None:
+        owner.fxshard_site = site
+
+    # Dynamo traces a frame again once its parameters have become ShardedTensors. If their types are all that changed,
+    # the first trace serves. If they did not change, Dynamo had another reason, which may matter here too.
+    key, types = _identity(module), tuple(map(type, example_inputs))
+    compiled, seen_types = site.graphs.get(key, (None, set()))
+    if compiled is None or types in seen_types:
+        compiled, seen_types = site.graphs[key] = CompiledGraph(module, site), set()
+    seen_types.add(types)
+    return compiled.__call__
+
+
+def _identity(module: torch.fx.GraphModule) -> Hashable:
+    inputs = [
+        (source_of(node), _describe(node.meta.get("example_value"))) for node in module.graph.find_nodes(op="placeholder")
+    ]
+    autocast = [(torch.is_autocast_enabled(device), torch.get_autocast_dtype(device)) for device in ("cpu", "cuda")]
+    modes = (torch.is_grad_enabled(), torch.is_inference_mode_enabled(), torch.get_default_dtype(), *autocast)
+    return _structure(module), tuple(inputs), modes
+
+
+def _describe(example: Any) -> str:
+    if isinstance(example, torch.Tensor):
+        return str((example.shape, example.stride(), example.dtype, example.device, example.requires_grad, example.is_leaf))
+    return str(example)
+
+
+def _structure(module: torch.fx.GraphModule) -> Hashable:
+    numbers = {node: f"%{number}" for number, node in enumerate(module.graph.nodes)}
+    rows = []
+    for node in numbers:
+        target: Any = None if node.op == "placeholder" else node.target
+        if node.op in ("get_attr", "call_module"):
+            held = getattr(module, str(node.target), node)
+            target = _structure(held) if isinstance(held, torch.fx.GraphModule) else id(held)
+        rows.append((node.op, target, repr(torch.fx.node.map_arg((node.args, node.kwargs), numbers.__getitem__))))
+    return tuple(rows)

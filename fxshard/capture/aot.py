@@ -1,0 +1,101 @@
+"""Takes functional graphs from AOTAutograd, and stops it before it builds its runtime wrappers."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.fx.traceback
+from torch.utils.checkpoint import CheckpointPolicy
+
+from fxshard.capture.convert import Halves, to_graph
+from fxshard.capture.interpreter import Run
+from fxshard.capture.marks import Pins, connect_pins
+from fxshard.capture.results import Result, sort_results
+from fxshard.capture.signature import Signature
+from fxshard.errors import Uncapturable
+from fxshard.graph import Graph
+from fxshard.layout import Layout
+from fxshard.rules import decomposition_table
+from fxshard.torch_internals import (
+    DataDependentErrors,
+    aot_function,
+    min_cut_rematerialization_partition,
+    new_fake_mode,
+    tracing_with,
+    views_replayed_in_backward,
+)
+
+
+@dataclass(frozen=True)
+class Capture:
+    graph: Graph
+    results: tuple[Result, ...]
+    leaves_grad_enabled: bool
+
+
+class _Traced(Exception):
+    def __init__(self, halves: Halves) -> None:
+        self.halves = halves
+
+
+def _keep_inference(module: torch.fx.GraphModule, inputs: Any) -> None:
+    connect_pins(module.graph)
+    raise _Traced(Halves(module, module, None))
+
+
+def _keep_training(joint: torch.fx.GraphModule, inputs: Any, **settings: Any) -> None:
+    connect_pins(joint.graph)
+    for node in joint.graph.nodes:
+        if torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()) and "recompute" in node.meta:
+            for kept in (node, *(node.users if isinstance(node.meta["val"], tuple) else ())):
+                kept.meta["recompute"] = CheckpointPolicy.MUST_SAVE  # A second draw would differ.
+    # What backward saves or recomputes is decided here, on whole tensors, so it is the same on every rank.
+    untouched = torch.fx.GraphModule(joint, _copy(joint.graph))
+    raise _Traced(Halves(untouched, *min_cut_rematerialization_partition(joint, inputs, **settings)))
+
+
+def _copy(graph: torch.fx.Graph) -> torch.fx.Graph:
+    copy = torch.fx.Graph()
+    copy.output(copy.graph_copy(graph, {})).meta.update(graph.output_node().meta)
+    return copy
+
+
+def capture(module: torch.fx.GraphModule, signature: Signature, resolve_mark: Callable[[int, tuple[int, ...]], Layout]) -> Capture:
+    """Traces under the current grad mode and autocast state, which Dynamo's guards hold fixed."""
+    seen: dict[str, Any] = {}
+
+    def pure(*roots: torch.Tensor) -> list[torch.Tensor]:
+        run = Run(module, signature, roots, Pins(emits=True))
+        with torch.set_grad_enabled(torch.is_grad_enabled()):
+            values = run.results()
+            seen["grad_enabled"] = torch.is_grad_enabled()
+        found = sort_results(values, run, roots)
+        seen.update(results=tuple(found.results), visible_bytes=found.visible_bytes)
+        return found.fresh
+
+    mode = new_fake_mode()
+    with mode:
+        roots = [root.fake() for root in signature.roots]
+    traced = aot_function(
+        pure,
+        fw_compiler=_keep_inference,
+        partition_fn=_keep_training,
+        decompositions=decomposition_table(),
+        keep_inference_input_mutations=True,
+    )
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(tracing_with(mode))
+        stack.enter_context(torch.fx.traceback.preserve_node_meta())
+        stack.enter_context(views_replayed_in_backward(True))
+        try:
+            traced(*roots)
+        except _Traced as done:
+            halves = done.halves
+        except DataDependentErrors as error:
+            raise Uncapturable("a size or a Python number in it depends on data") from error
+    graph = to_graph(halves, signature, seen["visible_bytes"], resolve_mark)
+    return Capture(graph, seen["results"], seen["grad_enabled"])

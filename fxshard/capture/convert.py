@@ -1,0 +1,199 @@
+"""Joins AOTAutograd's forward and backward FX graphs into one global `Graph`."""
+
+from __future__ import annotations
+
+import operator
+import re
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.fx import GraphModule, Node
+
+from fxshard import ops
+from fxshard.capture.builder import Builder
+from fxshard.capture.rewrites import REWRITES, read_view, write_view
+from fxshard.capture.signature import Signature
+from fxshard.errors import Uncapturable
+from fxshard.geometry import Geometry, dense_strides
+from fxshard.graph import Call, Graph, Input, Output, Value, leaves, map_leaves
+from fxshard.layout import Layout
+from fxshard.torch_internals import descriptors, tree_flatten, tree_unflatten
+
+aten = torch.ops.aten
+
+
+@dataclass(frozen=True)
+class Halves:
+    joint: GraphModule  # Before any recomputation was planned, so its backward reads what eager's would.
+    forward: GraphModule
+    backward: GraphModule | None
+
+
+def to_graph(
+    halves: Halves,
+    signature: Signature,
+    visible_bytes: Sequence[int],
+    resolve_mark: Callable[[int, tuple[int, ...]], Layout],
+) -> Graph:
+    joint_inputs = halves.joint.graph.find_nodes(op="placeholder")
+    if not all(isinstance(n.meta["desc"], descriptors.PlainAOTInput | descriptors.TangentAOTInput) for n in joint_inputs):
+        raise Uncapturable("it has an op with side effects")
+    joint_output = halves.joint.graph.output_node()
+    described = list(zip(joint_output.meta["desc"], _returned(halves.joint), strict=True))
+    forward_results = [(desc, node) for desc, node in described if desc and not isinstance(desc, descriptors.GradAOTOutput)]
+
+    converter = _Converter(resolve_mark)
+    graph = converter.build.graph
+    graph.inputs = [Input(Value(r.geometry.shape, r.geometry.dtype, r.device), r.geometry.strides) for r in signature.roots]
+    returned = converter.convert(halves.forward, [given.value for given in graph.inputs])
+    for (desc, node), value in zip(forward_results, returned, strict=False):
+        if isinstance(desc, descriptors.InputMutationAOTOutput):
+            given = graph.inputs[desc.mutated_input.idx]  # type: ignore[attr-defined]
+            output = Output(value, dense_strides(value.shape, given.strides), value.nbytes, replaces=graph.inputs.index(given))
+        else:
+            output = Output(value, dense_strides(value.shape, node.meta["val"].stride()), visible_bytes[desc.idx])
+        graph.outputs.append(output)
+
+    if halves.backward is not None:
+        saved = _returned(halves.forward)[len(forward_results) :]
+        by_name = dict(zip((node.name for node in saved), returned[len(forward_results) :], strict=True))
+        outputs = dict(zip((desc for desc, _ in forward_results), graph.outputs, strict=True))
+        for node in joint_inputs[len(graph.inputs) :]:
+            by_name[node.name] = outputs[node.meta["desc"].output].tangent = Value.like(node.meta["val"])
+        converter.build.is_backward = True
+        wanted = halves.backward.graph.find_nodes(op="placeholder")
+        for given, gradient in zip(graph.inputs, converter.convert(halves.backward, [by_name[n.name] for n in wanted]), strict=True):
+            given.gradient = gradient
+
+        read = _read_by_backward(halves.joint, [node for _, node in forward_results])
+        saved_names = {_base(node).name for node in saved}
+        for given, root, node in zip(graph.inputs, signature.roots, joint_inputs, strict=False):
+            # Copying a weight just in case it is written to between the passes would cost too much.
+            given.is_watched = node in read or (root.is_parameter and node.name in saved_names)
+        for output, (_, node) in zip(graph.outputs, forward_results, strict=True):
+            output.is_watched = _base(node) in read
+    _drop_unused(graph)
+    return graph
+
+
+def _returned(module: GraphModule) -> list[Any]:
+    return tree_flatten(module.graph.output_node().args)[0]
+
+
+def _base(node: Node) -> Node:
+    """The node whose memory `node` is a view of."""
+    while node.op == "call_function":
+        is_item = node.target is operator.getitem
+        maker: Any = node.args[0] if is_item else node
+        if not (getattr(maker.target, "is_view", False) or maker.target in (ops.pin, aten._unsafe_view.default)):
+            break
+        node = maker.args[0]
+    return node
+
+
+def _ancestors(nodes: Iterable[Any]) -> set[Node]:
+    found, pending = set(), [node for node in nodes if isinstance(node, Node)]
+    while pending:
+        if (node := pending.pop()) not in found:
+            found.add(node)
+            pending += node.all_input_nodes
+    return found
+
+
+def _read_by_backward(joint: GraphModule, forward_results: list[Node]) -> set[Node]:
+    forward = _ancestors(forward_results) | set(joint.graph.find_nodes(op="placeholder"))
+    backward = _ancestors(_returned(joint)) - forward
+    return {_base(source) for node in backward for source in node.all_input_nodes if source in forward}
+
+
+def _drop_unused(graph: Graph) -> None:
+    needed = {value for backward in (False, True) for _, value, _ in graph.results(backward)}
+    kept = []
+    for call in reversed(graph.calls):
+        # An unused draw still advances the generator, and a call with no results is a check.
+        if call.is_random or not call.outputs or needed.intersection(call.outputs):
+            kept.append(call)
+            needed.update(call.inputs)
+    graph.calls = kept[::-1]
+
+
+def _source_line(node: Node) -> str:
+    frames = re.findall(r'File "(.*)", line (\d+)', node.meta.get("stack_trace") or "")
+    return ":".join(frames[-1]) if frames else ""
+
+
+class _Converter:
+    def __init__(self, resolve_mark: Callable[[int, tuple[int, ...]], Layout]) -> None:
+        self.build, self.resolve_mark = Builder(), resolve_mark
+        self.values: dict[Node, Any] = {}
+
+    def convert(self, module: GraphModule, inputs: Sequence[Value]) -> list[Any]:
+        self.values.update(zip(module.graph.find_nodes(op="placeholder"), inputs, strict=True))
+        for node in module.graph.nodes:
+            if node.op == "get_attr":
+                self.values[node] = self._attribute(operator.attrgetter(node.target)(module))
+            elif node.op == "call_function":
+                self.build.source = _source_line(node)
+                self.values[node] = self._call(node)
+        return [node if node is None else self.values[node] for node in _returned(module)]
+
+    def _attribute(self, attribute: Any) -> Any:
+        if not isinstance(attribute, torch.Tensor):
+            return attribute
+        value = Value.like(attribute)
+        self.build.graph.constants[value] = attribute
+        return value
+
+    def _call(self, node: Node) -> Any:
+        args, kwargs = map_leaves(Node, self.values.__getitem__, (tuple(node.args), dict(node.kwargs)))
+        if node.target is operator.getitem:
+            return args[0][args[1]]
+        if node.target == aten.copy_.default:
+            return self._write(*args[:2])
+        if node.target == aten._assert_tensor_metadata.default:
+            return None  # Tracing has checked it, and a shard would not pass.
+        if node.target in (aten.as_strided.default, aten.as_strided_scatter.default):
+            return self._strided(node)
+
+        flat, structure = tree_flatten(node.meta.get("val"))
+        slots = tuple(slot for slot, item in enumerate(flat) if isinstance(item, torch.Tensor))
+        if any(flat[slot].layout != torch.strided for slot in slots):
+            raise Uncapturable("it has sparse tensors")
+        sources = [source.meta.get("val") for source in leaves(Node, (node.args, node.kwargs))]
+        call = Call(node.target, args, kwargs, tuple(Value.like(flat[slot]) for slot in slots), slots)
+        call.input_strides = tuple(source.stride() for source in sources if isinstance(source, torch.Tensor))
+        if call.op == ops.pin:
+            call.pinned = self.resolve_mark(call.arg("mark"), call.outputs[0].shape)
+        made = REWRITES[call.op](self.build, call) if call.op in REWRITES else None
+        made = self.build.add(call) if made is None else [made] if isinstance(made, Value) else made
+        for slot, value in zip(slots, made, strict=True):
+            flat[slot] = value
+        return tree_unflatten(flat, structure)
+
+    def _write(self, target: Value, source: Value) -> Value:
+        given = next((given for given in self.build.graph.inputs if given.value is target), None)
+        if given is None:
+            raise Uncapturable("its backward writes to a tensor that its forward computed")
+        source = self.build.expand(self.build.convert(source, target), target.shape)
+        if self.build.is_backward:
+            given.written_in_backward = source
+        else:
+            given.written = source
+        return source
+
+    def _strided(self, node: Node) -> Value:
+        """Recovers the slices behind `as_strided`, which refers to the memory of its argument's base."""
+        tensor: Any = node.args[0]
+        is_read = node.target == aten.as_strided.default
+        base = _base(tensor) if is_read else tensor
+        shape, strides, *rest = node.args[1 if is_read else 2 :]
+        stored_as, own = Geometry.of(base.meta["val"]), Geometry.of(tensor.meta["val"])
+        offset: Any = next((given for given in (*rest, node.kwargs.get("storage_offset")) if given is not None), own.offset)
+        view = Geometry(tuple(shape), tuple(strides), offset, own.dtype)  # type: ignore[arg-type]
+        if not stored_as.covers(view):
+            raise Uncapturable("as_strided reaches memory outside the elements of its argument")
+        if is_read:
+            return read_view(self.build, self.values[base], stored_as, view)
+        return write_view(self.build, self.values[base], stored_as, view, self.values[node.args[1]])  # type: ignore[index]

@@ -1,0 +1,53 @@
+"""Runs a Dynamo graph on its roots."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from fxshard.capture.marks import Pins
+from fxshard.capture.signature import Constant, Signature, View
+from fxshard.graph import leaves
+from fxshard.torch_internals import storage_id, view_base
+
+
+class Run(torch.fx.Interpreter):
+    """One run, with what it showed about aliasing."""
+
+    def __init__(self, module: torch.fx.GraphModule, signature: Signature, roots: Sequence[torch.Tensor], pins: Pins) -> None:
+        super().__init__(module)
+        self.extra_traceback = False
+        self.pins = pins
+        self.arguments = [_argument(argument, roots) for argument in signature.arguments]
+        self._numbers = {
+            id(tensor): argument.value
+            for tensor, argument in zip(self.arguments, signature.arguments, strict=True)
+            if isinstance(argument, Constant) and argument.is_wrapped
+        }
+        self.owners = {storage_id(root): root for root in roots}  # The first tensor seen over each piece of memory.
+
+    def results(self) -> list[Any]:
+        with self.pins.collecting():
+            return list(self.run(*self.arguments) or ())
+
+    def run_node(self, n: torch.fx.Node) -> Any:
+        result = super().run_node(n)
+        for tensor in leaves(torch.Tensor, result):
+            if tensor.layout == torch.strided:
+                base = view_base(tensor)
+                self.owners.setdefault(storage_id(tensor), tensor if base is None else base)
+        self.pins.renew()
+        return result
+
+    def call_method(self, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if target == "item" and id(args[0]) in self._numbers:
+            return self._numbers[id(args[0])]
+        return super().call_method(target, args, kwargs)
+
+
+def _argument(argument: View | Constant, roots: Sequence[torch.Tensor]) -> Any:
+    if isinstance(argument, View):
+        return argument.of(roots[argument.root])
+    return torch.full((), argument.value, dtype=torch.float64, device="cpu") if argument.is_wrapped else argument.value

@@ -1,0 +1,77 @@
+"""A run on fake tensors that finds what a graph writes to, before anything is traced or changed."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from fxshard.capture.interpreter import Run
+from fxshard.capture.marks import Pins
+from fxshard.capture.signature import Signature
+from fxshard.capture.writes import check_write, written_tensors
+from fxshard.errors import Uncapturable
+from fxshard.geometry import Geometry
+from fxshard.graph import leaves
+from fxshard.torch_internals import DataDependentErrors, OpOverload, TorchDispatchMode, new_fake_mode, storage_id, version
+
+
+@dataclass(frozen=True)
+class Rehearsal:
+    written: frozenset[int]  # Positions of arguments whose memory is written to.
+    marked: frozenset[int]  # Positions of arguments whose memory `mark_sharding` is applied to.
+    marks: tuple[int, ...]
+
+
+class _Watcher(TorchDispatchMode):
+    supports_higher_order_operators = True
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.written: list[torch.Tensor] = []  # Kept alive, so that no storage id is used twice.
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if isinstance(func, OpOverload) and torch.Tag.inplace_view not in func.tags:
+            for target in written_tensors(func, args, kwargs):
+                check_write(func, target, leaves(torch.Tensor, (args, kwargs)))
+                if Geometry.of(target).repeats_elements:
+                    raise Uncapturable("it writes to elements that share memory")
+                self.written.append(target)
+        return func(*args, **kwargs)
+
+
+def rehearse(module: torch.fx.GraphModule, signature: Signature) -> Rehearsal:
+    pins, watcher = Pins(emits=False), _Watcher()
+    with new_fake_mode(), torch.set_grad_enabled(torch.is_grad_enabled()):
+        run = Run(module, signature, [root.fake() for root in signature.roots], pins)
+        tensors = {position: arg for position, arg in enumerate(run.arguments) if isinstance(arg, torch.Tensor)}
+        before = {position: (Geometry.of(arg), storage_id(arg)) for position, arg in tensors.items()}
+        versions = {position: version(arg) for position, arg in tensors.items()}
+        try:
+            with watcher:
+                run.results()
+        except DataDependentErrors as error:
+            raise Uncapturable("a size or a Python number in it depends on data") from error
+    if any((Geometry.of(arg), storage_id(arg)) != before[position] for position, arg in tensors.items()):
+        raise Uncapturable("it changes the shape or the storage of an argument")
+
+    def sharing_memory(others: list[torch.Tensor]) -> frozenset[int]:
+        storages = {storage_id(other) for other in others}
+        return frozenset(position for position, arg in tensors.items() if storage_id(arg) in storages)
+
+    # Writes inside a higher-order op pass the watcher by.
+    bumped = [arg for position, arg in tensors.items() if version(arg) != versions[position]]
+    return Rehearsal(
+        written=sharing_memory(watcher.written + bumped),
+        marked=sharing_memory([pin.tensor for pin in pins.met]),
+        marks=tuple(pin.mark for pin in pins.met),
+    )
+
+
+def reads_storage(module: torch.fx.GraphModule) -> bool:
+    """Whether a graph may reach memory that lies between or around an argument's elements."""
+    graphs = [child.graph for child in module.modules() if isinstance(child, torch.fx.GraphModule)]
+    names = {str(getattr(node.target, "__name__", node.target)) for graph in graphs for node in graph.nodes}
+    return any("as_strided" in name or "storage_offset" in name for name in names)

@@ -1,0 +1,81 @@
+"""How the arguments and results of a Dynamo graph relate to the inputs and outputs of its global graph.
+
+The global graph sees one *root* for each piece of memory. Everything that aliases a root is a `View` of it: arguments
+are replayed inside the trace and results after the call, so that AOTAutograd never meets an alias.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+
+from fxshard.geometry import Geometry, replay, view_steps
+
+aten = torch.ops.aten
+Tracking = Literal["attached", "no_grad", "detached"]
+
+
+@dataclass(frozen=True)
+class Root:
+    geometry: Geometry
+    device: torch.device
+    requires_grad: bool = False
+    is_leaf: bool = True
+    is_parameter: bool = False
+
+    def fake(self) -> torch.Tensor:
+        """To be called under a fake mode."""
+        tensor = self.geometry.empty(self.device)
+        if self.is_leaf or not self.requires_grad:
+            return tensor.requires_grad_(self.requires_grad)
+        with torch.enable_grad():
+            return _NonLeaf.apply(torch.empty((), requires_grad=True), [tensor])
+
+
+class _NonLeaf(torch.autograd.Function):
+    """Gives a tensor a history, whatever its strides, so that writing to it is allowed."""
+
+    @staticmethod
+    def forward(ctx: Any, anchor: torch.Tensor, boxed: list[torch.Tensor]) -> torch.Tensor:
+        return boxed[0]
+
+
+@dataclass(frozen=True)
+class View:
+    root: int
+    geometry: Geometry | None = None  # With the root's start as offset 0. None stands for the root itself.
+    tracking: Tracking = "attached"
+
+    def of(self, root: torch.Tensor) -> torch.Tensor:
+        if self.geometry is None:
+            return root
+        with torch.set_grad_enabled(self.tracking == "attached"):
+            return make_view(root.detach() if self.tracking == "detached" else root, self.geometry)
+
+
+@dataclass(frozen=True)
+class Constant:
+    value: Any
+    is_wrapped: bool = False  # Dynamo passes it as a 0-d tensor.
+
+
+@dataclass(frozen=True)
+class Signature:
+    roots: tuple[Root, ...]
+    arguments: tuple[View | Constant, ...]
+
+
+def make_view(root: torch.Tensor, geometry: Geometry) -> torch.Tensor:
+    """A new tensor over the memory of `root`, at `geometry` counted from the start of `root`."""
+    base = Geometry.of(root)
+    wanted = geometry.shifted(-base.byte_range[0])
+    if base.covers(wanted):
+        return replay(root, view_steps(base, wanted) or [(aten.alias.default, ())])
+    typed = root if wanted.dtype == base.dtype else root.view(wanted.dtype)
+    return typed.as_strided(wanted.shape, wanted.strides, wanted.offset)
+
+
+def tracking_of(tensor: torch.Tensor) -> Tracking:
+    return "detached" if not tensor.requires_grad else "no_grad" if tensor.grad_fn is None else "attached"

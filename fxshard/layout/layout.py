@@ -1,0 +1,140 @@
+"""The layout of one tensor on a mesh.
+
+Each mesh axis has one placement. A rank holds, on every dim, the *intersection* of the index sets that the axes
+splitting that dim give to its coordinate, stored in increasing order. Axes are therefore independent of each other:
+a rule, a change of layout and a step of the solver can each treat one axis at a time.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+
+from fxshard.layout import ranges
+from fxshard.layout.mesh import Coordinate, Mesh
+from fxshard.layout.ranges import Parts, Runs
+
+
+@dataclass(frozen=True)
+class Replicate:
+    """Every coordinate of the axis holds the same values."""
+
+
+@dataclass(frozen=True)
+class Partial:
+    """The value is the elementwise `op` of what the coordinates of the axis hold."""
+
+    op: Literal["sum", "max", "min"]
+
+
+@dataclass(frozen=True)
+class Split:
+    """Coordinate i of the axis holds the indices `parts[i]` of `dim`. Parts may be empty or overlap, but cover it."""
+
+    dim: int
+    parts: Parts
+
+    @functools.cached_property
+    def _hash(self) -> int:
+        return hash((self.dim, self.parts))
+
+    def __hash__(self) -> int:
+        return self._hash
+
+
+Placement = Replicate | Partial | Split
+REPLICATE = Replicate()
+SUM = Partial("sum")
+
+_SHORT_DTYPES = {"float": "f", "bfloat": "bf", "int": "i", "uint": "u", "complex": "c"}
+
+
+@dataclass(frozen=True)
+class Layout:
+    shape: tuple[int, ...]  # Of the whole tensor.
+    placements: tuple[Placement, ...]
+
+    @staticmethod
+    def replicated(shape: tuple[int, ...], axes: int) -> Layout:
+        return Layout(tuple(shape), (REPLICATE,) * axes)
+
+    @functools.cached_property
+    def _hash(self) -> int:
+        return hash((self.shape, self.placements))
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Layout, (self.shape, self.placements)  # The cached hash is valid in this process only.
+
+    @functools.cached_property
+    def is_replicated(self) -> bool:
+        return all(isinstance(placement, Replicate) for placement in self.placements)
+
+    @property
+    def is_partial(self) -> bool:
+        return any(isinstance(placement, Partial) for placement in self.placements)
+
+    def with_placement(self, axis: int, placement: Placement) -> Layout:
+        return Layout(self.shape, (*self.placements[:axis], placement, *self.placements[axis + 1 :]))
+
+    def reduced(self) -> Layout:
+        """This layout once its partial values are complete."""
+        return Layout(self.shape, tuple(REPLICATE if isinstance(p, Partial) else p for p in self.placements))
+
+    def splits(self, dim: int) -> dict[int, Parts]:
+        """The parts of each axis that splits `dim`."""
+        return {axis: p.parts for axis, p in enumerate(self.placements) if isinstance(p, Split) and p.dim == dim}
+
+    def held(self, dim: int, coordinate: Coordinate) -> Runs:
+        sets = (parts[coordinate[axis]] for axis, parts in self.splits(dim).items())
+        return functools.reduce(ranges.intersect, sets, ranges.span(0, self.shape[dim]))
+
+    def local_shape(self, coordinate: Coordinate) -> tuple[int, ...]:
+        return tuple(ranges.count(self.held(dim, coordinate)) for dim in range(len(self.shape)))
+
+    @functools.cached_property
+    def largest_shape(self) -> tuple[int, ...]:
+        """The shape of the largest shard."""
+        return tuple(largest_part(size, tuple(self.splits(dim).values())) for dim, size in enumerate(self.shape))
+
+    @functools.cached_property
+    def largest_numel(self) -> int:
+        return math.prod(self.largest_shape)
+
+    def describe(self, mesh: Mesh, dtype: torch.dtype) -> str:
+        """Such as `bf16[8192@dp, 4096] partial(tp)`. Splits unlike `torch.chunk`'s show their sizes."""
+        name = str(dtype).removeprefix("torch.")
+        kind = name.rstrip("0123456789")
+        dims = ", ".join(self._describe_dim(dim, mesh) for dim in range(len(self.shape)))
+        partial = "".join(
+            f" partial({mesh.names[axis]}{'' if p == SUM else ', ' + p.op})"
+            for axis, p in enumerate(self.placements)
+            if isinstance(p, Partial)
+        )
+        return f"{_SHORT_DTYPES.get(kind, kind)}{name[len(kind) :]}[{dims}]{partial}"
+
+    def _describe_dim(self, dim: int, mesh: Mesh) -> str:
+        size, splits = self.shape[dim], self.splits(dim)
+        for order in itertools.permutations(splits):
+            if [splits[axis] for axis in order] == ranges.nested_chunks(size, [mesh.shape[axis] for axis in order]):
+                return f"{size}" + "".join(f"@{mesh.names[axis]}" for axis in order)
+        text = f"{size}"
+        for axis, parts in splits.items():
+            runs = max(map(len, parts))
+            sizes = "+".join(str(ranges.count(part)) for part in parts)
+            text += f"@{mesh.names[axis]}({sizes}{f' in {runs} runs' if runs > 1 else ''})"
+        return text
+
+
+@functools.lru_cache(maxsize=1 << 14)
+def largest_part(size: int, splits: tuple[Parts, ...]) -> int:
+    """The most indices of a dim that one rank holds when all of `splits` apply to it."""
+    whole = ranges.span(0, size)
+    return max(ranges.count(functools.reduce(ranges.intersect, sets, whole)) for sets in itertools.product(*splits))

@@ -1,0 +1,41 @@
+"""The shape of a device mesh, with no devices."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from fxshard.errors import UsageError
+
+Coordinate = tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Mesh:
+    shape: tuple[int, ...]
+    names: tuple[str, ...]
+
+    @staticmethod
+    def from_dict(axes: dict[str, int]) -> Mesh:
+        if not axes:
+            raise UsageError("mesh: it has no axes. Name at least one, as in {'dp': 2, 'tp': 4}.")
+        for name, size in axes.items():
+            if not isinstance(name, str) or type(size) is not int or size < 1:
+                raise UsageError(f"mesh: {name!r}: {size!r} is not an axis. Map names to positive ints, as in {{'tp': 4}}.")
+        return Mesh(tuple(axes.values()), tuple(axes))
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    def coordinates(self) -> Iterator[Coordinate]:
+        return itertools.product(*map(range, self.shape))
+
+    def __str__(self) -> str:
+        return " x ".join(f"{name}={size}" for name, size in zip(self.names, self.shape, strict=True))

@@ -1,0 +1,98 @@
+"""The steps that turn one layout into another, each confined to one mesh axis."""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import dataclass
+from typing import Literal
+
+from fxshard.layout import ranges
+from fxshard.layout.layout import REPLICATE, Layout, Partial, Placement, Replicate, Split
+from fxshard.layout.mesh import Mesh
+from fxshard.layout.ranges import Parts, Runs
+
+Kind = Literal["local", "all_gather", "all_reduce", "reduce_scatter", "all_to_all"]
+
+
+@dataclass(frozen=True)
+class Step:
+    kind: Kind
+    axis: int
+    source: Layout
+    target: Layout
+    sent_elements: float  # By the rank that sends most.
+    received_elements: float
+
+
+@functools.lru_cache(maxsize=1 << 16)
+def route(source: Layout, target: Layout, mesh: Mesh) -> tuple[Step, ...]:
+    """Steps that shrink the local tensor come first and those that grow it last, so that the least is sent."""
+    moves: list[tuple[int, int, Placement]] = []
+    for axis, (before, after) in enumerate(zip(source.placements, target.placements, strict=True)):
+        if before == after:
+            continue
+        if isinstance(after, Partial):
+            if not isinstance(before, Replicate):
+                moves.append((_urgency(before, REPLICATE), axis, REPLICATE))
+            moves.append((5, axis, after))
+        else:
+            moves.append((_urgency(before, after), axis, after))
+    steps = []
+    for _, axis, placement in sorted(moves, key=lambda move: move[:2]):
+        steps.append(_step(source, axis, placement, mesh.shape[axis]))
+        source = steps[-1].target
+    return tuple(steps)
+
+
+def _urgency(before: Placement, after: Placement) -> int:
+    order = [(Replicate, Split), (Partial, Split), (Split, Split), (Partial, Replicate), (Split, Replicate)]
+    return order.index((type(before), type(after)))
+
+
+def _step(source: Layout, axis: int, after: Placement, ranks: int) -> Step:
+    before, target = source.placements[axis], source.with_placement(axis, after)
+    kind: Kind
+    if isinstance(before, Replicate) or 0 in source.shape:
+        kind, sent, received = "local", 0.0, 0.0
+    elif isinstance(before, Split):
+        sent, received = _exchanged_shares(source.shape, before, after)
+        kind = "local" if not sent else "all_to_all" if isinstance(after, Split) else "all_gather"
+    elif isinstance(after, Split):
+        shares = [ranges.count(part) / source.shape[after.dim] for part in after.parts]
+        kind, sent, received = "reduce_scatter", sum(shares) - min(shares), max(shares) * (ranks - 1)
+    else:
+        kind, sent, received = "all_reduce", 2 * (ranks - 1) / ranks, 2 * (ranks - 1) / ranks
+    elements = source.with_placement(axis, REPLICATE).largest_numel
+    return Step(kind, axis, source, target, sent * elements, received * elements)
+
+
+def suppliers(parts: Parts, receiver: int, wanted: Runs) -> list[Runs]:
+    """Which of the `wanted` indices each coordinate supplies. The receiver's own copy comes first."""
+    supplied: list[Runs] = [()] * len(parts)
+    for sender in (receiver, *range(receiver), *range(receiver + 1, len(parts))):
+        supplied[sender] = ranges.intersect(wanted, parts[sender])
+        wanted = ranges.subtract(wanted, supplied[sender])
+    return supplied
+
+
+def wanted_by(receiver: int, placement: Placement, dim: int, size: int) -> Runs:
+    """The indices of `dim` that `placement` alone leaves with a coordinate."""
+    return placement.parts[receiver] if isinstance(placement, Split) and placement.dim == dim else ranges.span(0, size)
+
+
+@functools.lru_cache(maxsize=1 << 14)
+def _exchanged_shares(shape: tuple[int, ...], before: Split, after: Placement) -> tuple[float, float]:
+    """The largest shares of the tensor that one coordinate sends and receives."""
+    size, ranks = shape[before.dim], len(before.parts)
+    sent, received = [0.0] * ranks, [0.0] * ranks
+    for receiver in range(ranks):
+        across = 1.0
+        if isinstance(after, Split) and after.dim != before.dim:
+            across = ranges.count(after.parts[receiver]) / shape[after.dim]
+        wanted = wanted_by(receiver, after, before.dim, size)
+        for sender, runs in enumerate(suppliers(before.parts, receiver, wanted)):
+            if sender != receiver:
+                share = across * ranges.count(runs) / size
+                sent[sender] += share
+                received[receiver] += share
+    return max(sent), max(received)

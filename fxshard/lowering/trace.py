@@ -1,0 +1,135 @@
+"""Traces one rank's forward and backward graphs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from fxshard.geometry import Geometry, copy_in_order, in_order
+from fxshard.graph import Graph, Input, Output, Value
+from fxshard.layout import Layout
+from fxshard.lowering.collectives import Rank, redistribute
+from fxshard.lowering.execute import execute
+from fxshard.plan import GraphPlan
+from fxshard.plan.graph_plan import gradient_layout, result_layouts
+from fxshard.rules import analyse
+from fxshard.torch_internals import FakeTensorMode, enable_python_dispatcher, make_fx, new_fake_mode, storage_id
+
+Held = tuple[Value, Layout]
+
+
+@dataclass(frozen=True)
+class LocalGraph:
+    """Functional, but for a `copy_` into each written input at the end.
+
+    Forward takes the inputs, and returns the outputs and then what is saved. Backward takes what is saved, the tangents
+    and the inputs that it writes to, and returns the gradients.
+    """
+
+    module: torch.fx.GraphModule
+    inputs: list[torch.Tensor]  # Fake.
+    mode: FakeTensorMode
+    is_random: bool
+
+
+def local_geometry(edge: Input | Output, layout: Layout, rank: Rank) -> Geometry:
+    """How a rank stores its part of an input, an output, or the gradient or tangent of one."""
+    return Geometry.dense(layout.local_shape(rank.coordinate), edge.value.dtype, like=edge.strides)
+
+
+def lower(
+    graph: Graph,
+    plan: GraphPlan,
+    rank: Rank,
+    input_geometries: Sequence[Geometry],
+    decompositions: dict[Any, Callable[..., Any]] | None = None,
+) -> tuple[LocalGraph, LocalGraph | None]:
+    mode, layouts = new_fake_mode(), plan.assignment.result_layouts(graph)
+    values = {number: value for value, number in graph.numbering().items()}
+    saved = [(values[number], layout) for number, layout in plan.saved]
+
+    def trace(is_backward: bool, held: list[Held], geometries: list[Geometry], targets: list[Input]) -> LocalGraph:
+        def run(*tensors: torch.Tensor) -> list[torch.Tensor]:
+            half = _Half(graph, plan, rank, is_backward, dict(zip(held, tensors, strict=False)))
+            return half.run(dict(zip(targets, tensors[len(tensors) - len(targets) :], strict=True)), tensors, [] if is_backward else saved)
+
+        devices = [value.device for value, _ in held] + [given.value.device for given in targets if is_backward]
+        with mode:
+            inputs = [geometry.empty(device) for geometry, device in zip(geometries, devices, strict=True)]
+        with torch.no_grad(), enable_python_dispatcher(), mode:
+            module = make_fx(run, decomposition_table=decompositions, _allow_non_fake_inputs=True)(*inputs)
+        module.graph.eliminate_dead_code()
+        module.recompile()
+        return LocalGraph(module, inputs, mode, any(c.is_random for c in graph.calls if c.is_backward == is_backward))
+
+    forward = trace(False, [(given.value, layouts[given]) for given in graph.inputs], list(input_geometries), graph.inputs)
+    if not graph.has_backward:
+        return forward, None
+    returned = forward.module.graph.output_node().args[0][len(graph.outputs) :]  # type: ignore[index]
+    geometries = [Geometry.of(node.meta["val"])._replace(offset=0) for node in returned]  # type: ignore[union-attr]
+    tangents = [(output, output.tangent) for output in graph.outputs if output.tangent is not None]
+    geometries += [local_geometry(output, layouts[output], rank) for output, _ in tangents]
+    written = {g: geometry for g, geometry in zip(graph.inputs, input_geometries, strict=True) if g.written_in_backward}
+    held = saved + [(tangent, gradient_layout(layouts[output])) for output, tangent in tangents]
+    return forward, trace(True, held, geometries + list(written.values()), list(written))
+
+
+class _Half:
+    def __init__(self, graph: Graph, plan: GraphPlan, rank: Rank, is_backward: bool, tensors: dict[Held, torch.Tensor]) -> None:
+        self.graph, self.plan, self.rank, self.is_backward, self.tensors = graph, plan, rank, is_backward, tensors
+        self.numbers = graph.numbering()
+        self.sources = {(move.value, move.target): move.source for move in plan.moves}
+
+    def get(self, value: Value, layout: Layout) -> torch.Tensor:
+        if (value, layout) not in self.tensors:
+            if value in self.graph.constants and layout.is_replicated:
+                tensor = torch.ops.aten.lift_fresh_copy(self.graph.constants[value])
+            else:
+                source = self.sources[self.numbers[value], layout]
+                tensor = redistribute(self.get(value, source), source, layout, self.rank)
+            self.tensors[value, layout] = tensor
+        return self.tensors[value, layout]
+
+    def run(self, targets: dict[Input, torch.Tensor], arguments: Sequence[torch.Tensor], saved: list[Held]) -> list[torch.Tensor]:
+        for call, strategy in zip(self.graph.calls, self.plan.assignment.calls, strict=True):
+            if call.is_backward == self.is_backward:
+                inputs = [self.get(*held) for held in zip(call.inputs, strategy.inputs, strict=True)]
+                outputs = execute(call, analyse(call), strategy, inputs, self.rank.coordinate)
+                self.tensors.update(zip(zip(call.outputs, strategy.outputs, strict=True), outputs, strict=True))
+        results = [self.get(*held) for held in result_layouts(self.graph, self.plan.assignment, self.is_backward)]
+        return self._finish(results, targets, arguments, [self.get(*held) for held in saved])
+
+    def _finish(
+        self,
+        results: list[torch.Tensor],
+        targets: dict[Input, torch.Tensor],
+        arguments: Sequence[torch.Tensor],
+        saved: list[torch.Tensor],
+    ) -> list[torch.Tensor]:
+        """Copies whatever would otherwise share memory that eager keeps apart, and then writes to the inputs."""
+        described = list(zip(self.graph.results(self.is_backward), results, strict=True))
+        writes = [(targets[edge], tensor) for (kind, _, edge), tensor in described if kind == "write"]  # type: ignore[index]
+        overwritten = {storage_id(target) for target, _ in writes}
+        # The new values count as well, since a later pass may compute them in place.
+        taken = {storage_id(tensor) for tensor in (*arguments, *(source for _, source in writes))}
+        unwatched = overwritten | {storage_id(source) for _, source in writes}
+        unwatched |= {storage_id(tensor) for given, tensor in targets.items() if not given.is_watched}
+
+        returned = []
+        for (kind, _, edge), tensor in described:
+            if kind != "write":
+                is_part = tensor.untyped_storage().nbytes() != tensor.numel() * tensor.element_size()
+                fresh = (copy_in_order if is_part or storage_id(tensor) in taken else in_order)(tensor, edge.strides)
+                taken.add(storage_id(fresh))
+                returned.append(fresh)
+                if not edge.is_watched:
+                    unwatched.add(storage_id(fresh))
+        returned += [tensor.clone() if storage_id(tensor) in unwatched else tensor for tensor in saved]
+        writes = [(to, new.clone() if storage_id(new) in overwritten else new) for to, new in writes if new is not to]
+        for target, source in writes:
+            if target.numel():
+                target.copy_(source)
+        return returned

@@ -1,0 +1,33 @@
+"""Operators that exist only in global graphs. Lowering replaces each of them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+
+_library = torch.library.Library("fxshard", "DEF")
+# `mark` numbers a mesh and a spec. The note has no result, so that tracing keeps it without touching aliasing.
+_library.define("note_pin(Tensor self, int mark) -> ()")
+_library.define("pin(Tensor self, int mark) -> Tensor")
+_library.define("uniform(Tensor seed, int stream, int[] size) -> Tensor")
+
+
+@torch.library.register_fake("fxshard::note_pin", lib=_library)
+def _note_pin(tensor: torch.Tensor, mark: int) -> None:
+    return None
+
+
+@torch.library.register_fake("fxshard::pin", lib=_library)
+def _pin(tensor: torch.Tensor, mark: int) -> torch.Tensor:
+    return torch.empty_like(tensor)
+
+
+@torch.library.register_fake("fxshard::uniform", lib=_library)
+def _uniform(seed: torch.Tensor, stream: int, size: Sequence[int]) -> torch.Tensor:
+    return seed.new_empty(size, dtype=torch.float32)
+
+
+note_pin = torch.fx.node.has_side_effect(torch.ops.fxshard.note_pin.default)
+pin = torch.ops.fxshard.pin.default
+uniform = torch.ops.fxshard.uniform.default

@@ -1,0 +1,70 @@
+"""The `options` of `torch.compile(..., backend="fxshard")`."""
+
+from __future__ import annotations
+
+import dataclasses
+import difflib
+from collections.abc import Mapping
+from typing import Any
+
+from torch.distributed.device_mesh import DeviceMesh
+
+from fxshard.errors import UsageError
+from fxshard.layout import Mesh
+
+_CHOICES: dict[str, tuple[Any, ...]] = {
+    "fuse": (True, False),
+    "strict": (False, True),
+    "outputs": ("auto", "plain"),
+    "check_inputs": ("first", "always"),
+    "solver": ("ilp", "random"),
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    mesh: DeviceMesh | Mesh | None = None
+    shardings: tuple[tuple[str, Any], ...] = ()
+    fuse: bool = True
+    strict: bool = False
+    outputs: str = "auto"
+    check_inputs: str = "first"
+    solver: str = "ilp"
+    seed: int = 0
+
+    @staticmethod
+    def parse(given: Mapping[str, Any]) -> Options:
+        known = [option.name for option in dataclasses.fields(Options)]
+        for name, value in given.items():
+            if name not in known:
+                close = difflib.get_close_matches(str(name), known, n=1)
+                hint = f" Did you mean {close[0]!r}?" if close else ""
+                raise UsageError(f"fxshard has no option {name!r}.{hint} The options are: {', '.join(known)}.")
+            if name in _CHOICES and not any(type(value) is type(c) and value == c for c in _CHOICES[name]):
+                raise UsageError(f"option {name!r} is {value!r}. Use {' or '.join(map(repr, _CHOICES[name]))}.")
+        if type(given.get("seed", 0)) is not int:
+            raise UsageError(f"option 'seed' is {given['seed']!r}. Use an int.")
+        mesh = None if given.get("mesh") is None else parse_mesh(given["mesh"])
+        return Options(**{**given, "mesh": mesh, "shardings": _parse_shardings(given.get("shardings"))})
+
+
+def parse_mesh(mesh: Any) -> DeviceMesh | Mesh:
+    if isinstance(mesh, DeviceMesh | Mesh):
+        return mesh
+    if isinstance(mesh, Mapping):
+        return Mesh.from_dict(dict(mesh))
+    raise UsageError(f"mesh is {mesh!r}. Use a DeviceMesh, or a dict of axis sizes such as {{'dp': 2, 'tp': 4}}.")
+
+
+def _parse_shardings(shardings: Any) -> tuple[tuple[str, Any], ...]:
+    if shardings is None:
+        return ()
+    if not isinstance(shardings, Mapping) or not all(isinstance(pattern, str) for pattern in shardings):
+        raise UsageError(
+            f"option 'shardings' is {shardings!r}. Map name patterns to specs, as in {{'*.q_proj.weight': ('tp', None)}}."
+        )
+    return tuple((pattern, _as_tuple(spec)) for pattern, spec in shardings.items())
+
+
+def _as_tuple(spec: Any) -> Any:
+    return tuple(map(_as_tuple, spec)) if isinstance(spec, list | tuple) else spec

@@ -1,0 +1,6 @@
+"""The seam between deciding and doing: solved and random plans are lowered in the same way."""
+
+from fxshard.plan.graph_plan import Assignment, Fallback, GraphPlan, Move, assemble
+from fxshard.plan.plan import Plan
+
+__all__ = ["Assignment", "Fallback", "GraphPlan", "Move", "Plan", "assemble"]

@@ -1,0 +1,163 @@
+"""Factors: the index spaces along which an op's work can be divided.
+
+In `m k, k n -> m n` there are three. Restricting the op to part of a factor restricts each tensor that has it, needs
+each input that lacks it whole, and leaves each output that lacks it a partial sum.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+from fxshard.graph import Call, Value
+from fxshard.layout import REPLICATE, SUM, Partial, Replicate, ranges
+from fxshard.layout.ranges import Runs
+
+MOST_RUNS = 1 << 14  # A split more finely interleaved than this costs more to describe than it saves.
+
+
+@dataclass(frozen=True)
+class Digit:
+    """The dim is `outer x factor x inner` flattened, as heads are in a projection's columns."""
+
+    outer: int
+    size: int
+    inner: int
+
+    def push(self, runs: Runs) -> Runs | None:
+        """The indices of the dim that belong to these indices of the factor."""
+        if self.outer * len(runs) > MOST_RUNS:
+            return None
+        blocks = range(0, self.outer * self.size, self.size)
+        return ranges.normalize(((at + a) * self.inner, (at + b) * self.inner) for at in blocks for a, b in runs)
+
+    def pull(self, runs: Runs) -> Runs | None:
+        """The indices of the factor that `push` maps to `runs`, if there are any such."""
+        first = ranges.intersect(runs, ranges.span(0, self.size * self.inner))
+        guess = ranges.normalize((start // self.inner, stop // self.inner) for start, stop in first)
+        return guess if self.push(guess) == runs else None
+
+
+@dataclass(frozen=True)
+class Window:
+    """The dim holds `length` indices of the factor, from `start` on, as a slice does."""
+
+    start: int
+    step: int
+    length: int
+
+    def push(self, runs: Runs) -> Runs:
+        def rank(index: int) -> int:
+            return min(self.length, max(0, -((self.start - index) // self.step)))
+
+        return ranges.normalize((rank(start), rank(stop)) for start, stop in runs)
+
+    def pull(self, runs: Runs) -> None:
+        return None
+
+    def positions(self, held: Runs) -> Runs:
+        """Where the window's elements lie in a tensor that stores the indices `held` of the factor."""
+        if self.step == 1:
+            return ranges.positions(ranges.intersect(held, ranges.span(self.start, self.start + self.length)), held)
+        chosen = (self.start + self.step * i for i in ranges.indices(self.push(held)))
+        return ranges.positions(tuple((index, index + 1) for index in chosen), held)
+
+
+@dataclass(frozen=True)
+class Along:
+    """The factor runs along `dim`: as all of it, or `through` a part of it."""
+
+    dim: int
+    through: Digit | Window | None = None
+
+
+Use = Along | Replicate | Partial
+
+
+@dataclass(frozen=True)
+class Factor:
+    size: int
+    inputs: tuple[Use, ...]
+    outputs: tuple[Use, ...]
+
+    @property
+    def passes_partial(self) -> bool:
+        """Whether this splits no dim, and only says that the op is linear."""
+        return not any(isinstance(use, Along) for use in self.inputs + self.outputs)
+
+
+class NoRule(Exception):
+    """A rule does not cover these arguments. The message completes "ran replicated because ..."."""
+
+
+def digit(dim: int, outer: int, size: int, inner: int) -> Along:
+    return Along(dim, None if outer == inner == 1 else Digit(outer, size, inner))
+
+
+def window(dim: int, size: int, start: int, length: int, step: int = 1) -> Along:
+    return Along(dim, None if length == size else Window(start, step, length))
+
+
+def linear(call: Call) -> list[Factor]:
+    """The op can be applied to each term of a partial sum."""
+    if all(value.dtype.is_floating_point for value in call.inputs + call.outputs):
+        return [Factor(0, (SUM,) * len(call.inputs), (SUM,) * len(call.outputs))]
+    return []
+
+
+Labels = Sequence[Hashable]
+
+
+def labelled(
+    call: Call,
+    inputs: Iterable[Labels],
+    outputs: Iterable[Labels | None],
+    reduction: Partial = SUM,
+    added: Iterable[int] = (),
+) -> list[Factor]:
+    """One factor for each label. Labels name a tensor's last dims, and a dim of size 1 is broadcast.
+
+    `None` labels a dim that is never split, and in place of an output's labels, an output that no split affects.
+    The inputs at the positions `added` are terms of the result, like a bias, so they are partial wherever it is.
+    """
+    in_dims = [_dims(value, labels) for value, labels in zip(call.inputs, inputs, strict=True)]
+    outputs = list(outputs)
+    out_dims = [_dims(value, labels or ()) for value, labels in zip(call.outputs, outputs, strict=True)]
+    sizes: dict[Hashable, int] = {}
+    for value, dims in zip(call.inputs + call.outputs, in_dims + out_dims, strict=True):
+        for label, dim in dims.items():
+            if sizes.get(label, 1) == 1:
+                sizes[label] = value.shape[dim]
+
+    def use(value: Value, dims: Mapping[Hashable, int], label: Hashable, otherwise: Use) -> Use:
+        return Along(dims[label]) if label in dims and value.shape[dims[label]] == sizes[label] else otherwise
+
+    factors = []
+    for label, size in sizes.items():
+        made = tuple(
+            use(value, dims, label, REPLICATE if labels is None else reduction)
+            for value, dims, labels in zip(call.outputs, out_dims, outputs, strict=True)
+        )
+        read = tuple(
+            use(value, dims, label, reduction if position in added and reduction in made else REPLICATE)
+            for position, (value, dims) in enumerate(zip(call.inputs, in_dims, strict=True))
+        )
+        factors.append(Factor(size, read, made))
+    return factors
+
+
+def _dims(value: Value, labels: Labels) -> dict[Hashable, int]:
+    pairs = zip(reversed(labels), reversed(range(value.ndim)), strict=False)
+    return {label: dim for label, dim in reversed(list(pairs)) if label is not None}
+
+
+def einsum(call: Call, equation: str, added: Iterable[int] = ()) -> list[Factor]:
+    """Factors from an equation such as `"m k, k n -> m n"`."""
+    inputs, outputs = ([term.split() for term in side.split(",")] for side in equation.split("->"))
+    return labelled(call, inputs, outputs, added=added)
+
+
+def all_but(ndim: int, excluded: Iterable[int]) -> list[int | None]:
+    """Labels for dims that are split freely, except for those `excluded`."""
+    whole = {dim % max(ndim, 1) for dim in excluded}
+    return [None if dim in whole else dim for dim in range(ndim)]

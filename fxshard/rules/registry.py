@@ -1,0 +1,120 @@
+"""The table of rules."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from fxshard.graph import Call
+from fxshard.layout import Coordinate, Layout
+from fxshard.layout.ranges import Runs
+from fxshard.rules.factors import Factor, NoRule
+from fxshard.torch_internals import OpOverload, schema
+
+
+@dataclass(frozen=True)
+class LocalCall:
+    """One rank's view of a call: the same arguments with local tensors in them, and what those hold."""
+
+    whole: Call
+    local: Call
+    input_layouts: tuple[Layout, ...]
+    output_layouts: tuple[Layout, ...]
+    coordinate: Coordinate
+
+    def arg(self, name: str) -> Any:
+        return self.local.arg(name)
+
+    def layout(self, name: str) -> Layout:
+        return self.input_layouts[self.whole.input_names.index(name)]
+
+    def held(self, name: str, dim: int) -> Runs:
+        return self.layout(name).held(dim, self.coordinate)
+
+    def output_held(self, dim: int) -> Runs:
+        return self.output_layouts[0].held(dim, self.coordinate)
+
+    def output_shape(self, position: int = 0) -> list[int]:
+        return list(self.output_layouts[position].local_shape(self.coordinate))
+
+    def filled(self, fill: Any = 0, position: int = 0) -> torch.Tensor:
+        """A constant in place of an output, for ranks whose shards are too empty for the op."""
+        value = self.whole.outputs[position]
+        return torch.full(self.output_shape(position), fill, dtype=value.dtype, device=value.device)
+
+    def all_filled(self) -> list[torch.Tensor | None]:
+        slots = self.whole.slots
+        return [self.filled(0, slots.index(slot)) if slot in slots else None for slot in range(max(slots) + 1)]
+
+    def run(self, /, **changes: Any) -> Any:
+        """Applies the op, with the named arguments replaced."""
+        args, kwargs = self.local.replace_args(**changes)
+        return self.local.op(*args, **kwargs)
+
+
+@dataclass(frozen=True)
+class Rule:
+    factors: Callable[[Call], list[Factor]]
+    local: Callable[[LocalCall], Any]
+    flops: Callable[[Call], float] | None  # For ops that are bound by arithmetic and do not fuse.
+    is_view: bool
+
+
+RULES: dict[Any, Rule] = {}
+
+
+def overloads(*ops: Any) -> Iterator[OpOverload]:
+    """Each of `ops`, with a packet standing for all of its overloads on tensors that write to nothing."""
+    for op in ops:
+        if isinstance(op, OpOverload):
+            yield op
+        else:
+            for overload in (getattr(op, name) for name in op.overloads()):
+                signature = schema(overload)
+                if not signature.is_mutable and any("Tensor" in str(result.type) for result in signature.returns):
+                    yield overload
+
+
+def rule(
+    *ops: Any,
+    local: Callable[[LocalCall], Any] = LocalCall.run,
+    flops: Callable[[Call], float] | None = None,
+    is_view: bool = False,
+) -> Callable[[Callable[[Call], list[Factor]]], Callable[[Call], list[Factor]]]:
+    """Registers a function that lists the factors of a call. `local` computes one rank's part."""
+
+    def register(factors: Callable[[Call], list[Factor]]) -> Callable[[Call], list[Factor]]:
+        RULES.update(dict.fromkeys(overloads(*ops), Rule(factors, local, flops, is_view)))
+        return factors
+
+    return register
+
+
+TAGGED_POINTWISE = "pointwise"  # The key of the rule for every op that torch tags as pointwise.
+
+
+def rule_for(op: Any) -> Rule | None:
+    if op in RULES or not isinstance(op, OpOverload):
+        return RULES.get(op)
+    is_pure = torch.Tag.nondeterministic_seeded not in op.tags and not schema(op).is_mutable
+    return RULES[TAGGED_POINTWISE] if torch.Tag.pointwise in op.tags and is_pure else None
+
+
+@dataclass(frozen=True)
+class Analysis:
+    factors: tuple[Factor, ...] = ()
+    rule: Rule | None = None
+    reason: str = ""  # Why there is no rule.
+
+
+def analyse(call: Call) -> Analysis:
+    found = rule_for(call.op)
+    if found is None:
+        return Analysis(reason="its random numbers are drawn whole" if call.is_random else "it has no sharding rule")
+    try:
+        return Analysis(tuple(found.factors(call)), found)
+    except NoRule as reason:
+        return Analysis(reason=str(reason))

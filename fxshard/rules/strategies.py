@@ -1,0 +1,84 @@
+"""From factors to the layouts in which a call reads its inputs and makes its outputs."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from fxshard.graph import Call
+from fxshard.layout import REPLICATE, Layout, Partial, Placement, Split, ranges
+from fxshard.layout.ranges import Parts
+from fxshard.rules.factors import Along, Digit, Factor, Use, Window
+
+
+@dataclass(frozen=True)
+class AxisChoice:
+    """How one mesh axis divides a call."""
+
+    inputs: tuple[Placement, ...]
+    outputs: tuple[Placement, ...]
+    share: float = 1.0  # Of the work, for the busiest coordinate.
+
+    @staticmethod
+    def replicated(call: Call) -> AxisChoice:
+        return AxisChoice((REPLICATE,) * len(call.inputs), (REPLICATE,) * len(call.outputs))
+
+
+@dataclass(frozen=True)
+class Strategy:
+    inputs: tuple[Layout, ...]
+    outputs: tuple[Layout, ...]
+    share: float = 1.0
+
+
+@functools.lru_cache(maxsize=1 << 14)
+def push(through: Digit | Window | None, parts: Parts) -> Parts | None:
+    """The split of a dim that a split of the factor amounts to."""
+    return parts if through is None else _all_or_none([through.push(part) for part in parts])
+
+
+@functools.lru_cache(maxsize=1 << 14)
+def pull(through: Digit | Window | None, parts: Parts) -> Parts | None:
+    """The split of the factor that amounts to this split of a dim."""
+    return parts if through is None else _all_or_none([through.pull(part) for part in parts])
+
+
+def _all_or_none(parts: Sequence[ranges.Runs | None]) -> Parts | None:
+    found = tuple(part for part in parts if part is not None)
+    return found if len(found) == len(parts) else None
+
+
+def choose(call: Call, factor: Factor, parts: Parts, device_type: str) -> AxisChoice | None:
+    """The choice that splits `factor` into `parts`, if that is possible on a mesh of `device_type`."""
+    if any(isinstance(use, Partial) for use in factor.outputs) and not ranges.is_partition(parts, factor.size):
+        return None  # Overlaps would be counted twice.
+    placements = []
+    for value, use in zip(call.inputs + call.outputs, factor.inputs + factor.outputs, strict=True):
+        placement = _placement(use, parts)
+        if placement is None or (placement != REPLICATE and value.device.type != device_type):
+            return None
+        placements.append(placement)
+    share = max(map(ranges.count, parts)) / factor.size if factor.size else 1.0
+    return AxisChoice(tuple(placements[: len(call.inputs)]), tuple(placements[len(call.inputs) :]), share)
+
+
+def _placement(use: Use, parts: Parts) -> Placement | None:
+    if not isinstance(use, Along):
+        return use
+    pushed = push(use.through, parts)
+    return None if pushed is None else Split(use.dim, pushed)
+
+
+def combine(call: Call, choices: Sequence[AxisChoice]) -> Strategy | None:
+    """The strategy with one choice for each mesh axis, unless those mix kinds of partial, whose order would matter."""
+    if len({p for choice in choices for p in choice.inputs + choice.outputs if isinstance(p, Partial)}) > 1:
+        return None
+    share = 1.0
+    for choice in choices:
+        share *= choice.share
+    return Strategy(
+        tuple(Layout(value.shape, tuple(c.inputs[i] for c in choices)) for i, value in enumerate(call.inputs)),
+        tuple(Layout(value.shape, tuple(c.outputs[i] for c in choices)) for i, value in enumerate(call.outputs)),
+        share,
+    )

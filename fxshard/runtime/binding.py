@@ -1,0 +1,142 @@
+"""Finds, on every call, which arguments share memory that the graph writes to, and merges those into one root.
+
+AOTAutograd would silently reuse a graph that was compiled for another pattern of aliasing.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from fxshard.capture import Constant, Root, Signature, View
+from fxshard.capture.signature import Tracking
+from fxshard.errors import Uncapturable
+from fxshard.geometry import Geometry
+from fxshard.runtime.store import Wrapper, is_root, store_of
+from fxshard.torch_internals import set_geometry, storage_id, view_base
+
+Pattern = tuple[tuple[Root, tuple[tuple[int, Geometry, Tracking], ...]], ...]
+
+
+@dataclass
+class Binding:
+    roots: list[torch.Tensor]  # The arguments that stand alone, then the merged ones.
+    alone: Sequence[int]  # The positions of the former.
+    pattern: Pattern  # For each merged root, the position and the place of each argument in it.
+
+    def members(self, root: int) -> list[int]:
+        if root < len(self.alone):
+            return [self.alone[root]]
+        return [position for position, _, _ in self.pattern[root - len(self.alone)][1]]
+
+    def signature(self, args: Sequence[Any], numbers: Collection[int]) -> Signature:
+        """`numbers` are the positions of Python floats that Dynamo passes as tensors."""
+        arguments: list[View | Constant] = [Constant(arg.item(), True) if at in numbers else Constant(arg) for at, arg in enumerate(args)]
+        for root, position in enumerate(self.alone):
+            arguments[position] = View(root)
+        for root, (_, members) in enumerate(self.pattern, start=len(self.alone)):
+            for position, geometry, tracking in members:
+                arguments[position] = View(root, None if args[position] is self.roots[root] else geometry, tracking)
+        roots = [_describe(root) for root in self.roots[: len(self.alone)]] + [root for root, _ in self.pattern]
+        return Signature(tuple(roots), tuple(arguments))
+
+
+def _describe(root: torch.Tensor) -> Root:
+    if root.layout != torch.strided or root.is_conj() or root.is_neg():
+        raise Uncapturable("an argument is a sparse or lazily conjugated tensor")
+    is_parameter = isinstance(root, torch.nn.Parameter)
+    base = view_base(root)
+    # A view of a leaf is no more writable than the leaf.
+    is_leaf = root.is_leaf or (base is not None and base.is_leaf and base.requires_grad)
+    return Root(Geometry.of(root)._replace(offset=0), root.device, root.requires_grad, is_leaf, is_parameter)
+
+
+def bind(args: Sequence[Any], tensors: Sequence[int], written: Collection[int], whole_storage: bool = False) -> Binding:
+    """`tensors` and `written` are positions in `args`. With `whole_storage`, roots span all of their storage."""
+    merged = list(_groups_to_merge(args, tensors, written, whole_storage)) if written else []
+    if not merged:
+        return Binding([args[position] for position in tensors], tensors, ())
+    inside = {position for group in merged for position in group}
+    alone = [position for position in tensors if position not in inside]
+    roots, pattern = [args[position] for position in alone], []
+    for group in merged:
+        root = _root_of([args[position] for position in group], whole_storage)
+        start = Geometry.of(root).byte_range[0]
+        members = tuple((at, Geometry.of(args[at]).shifted(start), _tracking(args[at], root)) for at in group)
+        roots.append(root)
+        pattern.append((_describe(root), members))
+    return Binding(roots, alone, tuple(pattern))
+
+
+def _groups_to_merge(args: Sequence[Any], tensors: Sequence[int], written: Collection[int], whole_storage: bool) -> Iterator[list[int]]:
+    by_memory: dict[int, list[int]] = {}
+    for position in tensors:
+        tensor = args[position]
+        by_memory.setdefault(storage_id(store_of(tensor).local if isinstance(tensor, Wrapper) else tensor), []).append(position)
+    for group in by_memory.values():
+        if not any(position in written for position in group):
+            continue
+        stores = {store_of(args[at]) if isinstance(args[at], Wrapper) else None for at in group}
+        if len(stores) > 1:
+            raise Uncapturable("it writes to memory that from_local or to_local shares between two of its arguments")
+        for cluster in [group] if stores != {None} or whole_storage or len(group) == 1 else _overlapping(args, group):
+            if any(at in written for at in cluster) and (len(cluster) > 1 or not _can_be_root(args[cluster[0]], whole_storage)):
+                yield cluster
+
+
+def _overlapping(args: Sequence[Any], group: list[int]) -> list[list[int]]:
+    """Plain tensors whose stretches of one storage do not meet are as good as separate."""
+    clusters: list[list[int]] = []
+    end = 0
+    for (start, stop), position in sorted((Geometry.of(args[position]).byte_range, position) for position in group):
+        if not clusters or start >= end:
+            clusters.append([])
+        clusters[-1].append(position)
+        end = max(end, stop)
+    return sorted(map(sorted, clusters))
+
+
+def _can_be_root(tensor: torch.Tensor, whole_storage: bool) -> bool:
+    if isinstance(tensor, Wrapper):
+        return is_root(tensor)
+    if whole_storage:
+        return Geometry.of(tensor).is_dense and tensor.nbytes == tensor.untyped_storage().nbytes()
+    return 0 not in tensor.stride() or not Geometry.of(tensor).repeats_elements
+
+
+def _history_of(tensor: torch.Tensor) -> torch.Tensor:
+    """The tensor through which gradients reach `tensor`'s memory."""
+    base = view_base(tensor)
+    return base if base is not None and base.requires_grad else tensor
+
+
+def _tracking(tensor: torch.Tensor, root: torch.Tensor) -> Tracking:
+    if not (tensor.requires_grad and root.requires_grad):
+        return "detached"
+    return "attached" if tensor is root or tensor.grad_fn is not None else "no_grad"
+
+
+def _root_of(members: list[torch.Tensor], whole_storage: bool) -> torch.Tensor:
+    first, geometries = members[0], [Geometry.of(member) for member in members]
+    histories = {id(base): base for base in (_history_of(member) for member in members if member.requires_grad)}
+    if histories:
+        root = next(iter(histories.values()))
+        is_enough = _can_be_root(root, whole_storage) and all(map(Geometry.of(root).covers, geometries))
+        if len(histories) == 1 and is_enough:
+            return root
+        if torch.is_grad_enabled():
+            raise Uncapturable("it writes to memory that arguments with separate autograd histories share")
+    if isinstance(first, Wrapper):
+        root = type(first)._over(store_of(first))
+        set_geometry(root, first, *store_of(first).geometry[:3])
+        return root
+    widest = max((member.dtype for member in members), key=lambda dtype: dtype.itemsize)
+    narrowest = min((member.dtype for member in members), key=lambda dtype: dtype.itemsize)
+    storage = first.untyped_storage()
+    start = 0 if whole_storage else min(g.byte_range[0] for g in geometries) // widest.itemsize * widest.itemsize
+    stop = storage.nbytes() if whole_storage else max(g.byte_range[1] for g in geometries)
+    flat = torch.empty(0, dtype=narrowest, device=first.device)
+    return flat.set_(storage, start // narrowest.itemsize, ((stop - start) // narrowest.itemsize,))

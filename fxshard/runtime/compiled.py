@@ -1,0 +1,220 @@
+"""One Dynamo graph at run time. Each call picks the variant that fits its shapes, its aliasing and its layouts."""
+
+from __future__ import annotations
+
+import fnmatch
+import functools
+import logging
+import weakref
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import torch
+
+from fxshard.capture import Rehearsal, Signature, reads_storage, rehearse
+from fxshard.capture.marks import MARKS
+from fxshard.errors import Uncapturable, UsageError
+from fxshard.geometry import Geometry
+from fxshard.graph import SMALL_BYTES
+from fxshard.layout import Layout
+from fxshard.options import parse_mesh
+from fxshard.plan import Assignment, Fallback, GraphPlan
+from fxshard.plan.plan import Stored, record
+from fxshard.runtime.binding import Binding, bind
+from fxshard.runtime.consistency import require_same
+from fxshard.runtime.marking import refuse_dtensor, store_as
+from fxshard.runtime.names import argument_names, is_buffer
+from fxshard.runtime.site import Site
+from fxshard.runtime.state import free_tensors, settle
+from fxshard.runtime.store import Wrapper, store_of
+from fxshard.runtime.swap import shard_in_place
+from fxshard.runtime.variant import Variant, build_variant, refuse_if_strict
+from fxshard.runtime.world import World, world_for
+from fxshard.torch_internals import inductor_config, is_wrapped_number, source_of
+
+_log = logging.getLogger("fxshard")
+_CHECKED_CALLS = 2  # Of each variant, with check_inputs="first".
+
+
+class CompiledGraph:
+    def __init__(self, module: torch.fx.GraphModule, site: Site) -> None:
+        self.module, self.site = module, site
+        placeholders = module.graph.find_nodes(op="placeholder")
+        examples = [node.meta.get("example_value") for node in placeholders]
+        self.sources = [source_of(node) for node in placeholders]
+        self.numbers = {at for at, node in enumerate(placeholders) if is_wrapped_number(node)}
+        self.tensors = [at for at, e in enumerate(examples) if isinstance(e, torch.Tensor) and at not in self.numbers]
+        # Dynamo's guards vouch for the sizes of the other tensors.
+        self.dynamic = [at for at in self.tensors if not all(type(n) is int for n in (*examples[at].shape, *examples[at].stride()))]
+        self.others = sorted(set(range(len(placeholders))) - set(self.tensors))
+        self.reads_storage = reads_storage(module)
+        self.sizings: dict[Hashable, _Sizing] = {}
+
+    def __call__(self, *args: Any) -> Any:
+        key = (
+            tuple((args[at].shape, args[at].stride()) for at in self.dynamic),
+            tuple(repr(args[at].item() if at in self.numbers else args[at]) for at in self.others),
+            inductor_config.fallback_random,
+        )
+        if key not in self.sizings:
+            self.sizings[key] = _Sizing(self, args)
+        return self.sizings[key](args)
+
+
+class _Sizing:
+    """A graph at fixed sizes."""
+
+    def __init__(self, graph: CompiledGraph, args: Sequence[Any]) -> None:
+        self.graph, self.options = graph, graph.site.options
+        for arg, name in zip(args, argument_names(graph.sources, args), strict=True):
+            refuse_dtensor(arg, name)
+        self.state = {at for at in graph.tensors if isinstance(args[at], torch.nn.Parameter) or is_buffer(graph.sources[at])}
+        self.device = max((args[at].device for at in graph.tensors), key=lambda d: d.type != "cpu", default=torch.get_default_device())
+        self.rehearsals: dict[Signature, Rehearsal] = {}
+        self.variants: dict[Hashable, Variant] = {}
+        self.eager_calls: dict[str, int] = {}
+        self.pinned: dict[int, weakref.ref[torch.Tensor]] = {}
+        self.refusals: dict[Hashable, str] = {}
+        self.refusal, self.rehearsal = "", Rehearsal(frozenset(), frozenset(), ())
+        try:
+            binding = bind(args, graph.tensors, graph.tensors if graph.reads_storage else (), graph.reads_storage)
+            self.rehearsal = self._rehearse(binding.signature(args, graph.numbers))
+        except Uncapturable as reason:
+            self.refusal = str(reason)
+        written = self.rehearsal.written
+        self.guarded = frozenset(graph.tensors) if graph.reads_storage else written
+        large = {at for at in written - self.rehearsal.marked if args[at].nbytes > SMALL_BYTES and not args[at].requires_grad}
+        self.storable = self.state | large
+        self.mark_worlds = {mark: world_for(parse_mesh(MARKS[mark][0]), self.device) for mark in self.rehearsal.marks}
+
+    def _rehearse(self, signature: Signature) -> Rehearsal:
+        if signature not in self.rehearsals:
+            self.rehearsals[signature] = rehearse(self.graph.module, signature)
+        return self.rehearsals[signature]
+
+    def __call__(self, args: Sequence[Any]) -> Any:
+        graph = self.graph
+        names = functools.cache(lambda: argument_names(graph.sources, args))
+        world = self._world(args, names)
+        if self.options.shardings:
+            self._apply_shardings(args, names, world)
+        candidates = {at: args[at] for at in self.storable if not isinstance(args[at], Wrapper)} if world.mesh.size > 1 else {}
+        free = free_tensors(candidates, self.state.__contains__, lambda at: names()[at], world)
+        try:
+            if self.refusal:
+                raise Uncapturable(self.refusal)
+            binding = bind(args, graph.tensors, self.guarded, graph.reads_storage)
+            variant = self._variant(args, binding, free, names, world)
+        except Uncapturable as reason:
+            return self._run_eagerly(args, str(reason), names, world)
+
+        graph.site.use_plan(world.mesh)
+        if free:
+            self._adopt(args, binding, free, variant, names, world)
+        results = variant(args, binding.roots)
+        if binding.pattern:
+            merged = range(len(binding.alone), len(binding.roots))
+            changed = [at for root in merged for at in binding.members(root) if at in self.rehearsal.written]
+            torch.autograd.graph.increment_version([args[at] for at in changed])
+        return results
+
+    def _world(self, args: Sequence[Any], names: Any) -> World:
+        """The `mesh` option, or else the mesh of the marks and the sharded arguments, or else all ranks."""
+        found = {world: "mark_sharding" for world in self.mark_worlds.values()}
+        owners = {store_of(args[at]).world: at for at in self.graph.tensors if isinstance(args[at], Wrapper)}
+        world = next(iter(found | owners), None)
+        if world is None or self.options.mesh is not None:
+            world = world_for(self.options.mesh, self.device)
+        for other in found | owners:
+            if not other.matches(world):
+                raise UsageError(
+                    f"{found.get(other) or names()[owners[other]]} uses the mesh {other.mesh} of ranks {list(other.ranks)}, but "
+                    f"the graph runs on {world.mesh} of ranks {list(world.ranks)}. Use one mesh for both."
+                )
+        return world
+
+    def _apply_shardings(self, args: Sequence[Any], names: Any, world: World) -> None:
+        site = self.graph.site
+        new = [at for at in sorted(self.state) if id(args[at]) not in self.pinned]
+        for at in new:
+            name, tensor = names()[at], args[at]
+            for pattern, spec in self.options.shardings:
+                if fnmatch.fnmatchcase(name, pattern) or fnmatch.fnmatchcase(f".{name}", pattern):
+                    site.matched_patterns.add(pattern)
+                    store_as(tensor, world, spec, name, is_state=True)
+                    break
+            self.pinned[id(tensor)] = weakref.ref(tensor, lambda _, key=id(tensor): self.pinned.pop(key, None))  # type: ignore[misc]
+        for pattern, _ in self.options.shardings if new else ():
+            if pattern not in site.matched_patterns:
+                site.matched_patterns.add(pattern)
+                if not any(world.rank.coordinate):
+                    _log.warning("shardings: %r matches no parameter or buffer so far, such as %r.", pattern, names()[new[0]])
+
+    def _variant(self, args: Sequence[Any], binding: Binding, free: frozenset[int], names: Any, world: World) -> Variant:
+        layouts = tuple(store_of(root).layout_of(Geometry.of(root)) if isinstance(root, Wrapper) else None for root in binding.roots)
+        key = (world, binding.pattern, layouts, free)
+        if key in self.refusals:
+            raise Uncapturable(self.refusals[key])
+        variant = self.variants.get(key)
+        if variant is None:
+            stored = [
+                None if at < len(binding.alone) and binding.alone[at] in free else layout or world.replicated(tuple(root.shape))
+                for at, (root, layout) in enumerate(zip(binding.roots, layouts, strict=True))
+            ]
+            variant = next((v for k, v in self.variants.items() if k[:2] == key[:2] and _fits(v, stored)), None)  # type: ignore[index]
+        if variant is None or variant.calls < _CHECKED_CALLS or self.options.check_inputs == "always":
+            self._check_inputs(args, names, world)
+        if variant is None:
+            signature = binding.signature(args, self.graph.numbers)
+            try:
+                self._rehearse(signature)
+                meshes = {mark: other.mesh for mark, other in self.mark_worlds.items()}
+                variant = build_variant(self.graph.module, signature, stored, meshes, self.options, world)
+            except Uncapturable as reason:
+                self.refusals[key] = str(reason)
+                raise
+            self._record(args, binding, variant, names, world)
+        self.variants[key] = variant
+        return variant
+
+    def _check_inputs(self, args: Sequence[Any], names: Any, world: World) -> None:
+        plain = [at for at, arg in enumerate(args) if at not in self.state and not isinstance(arg, Wrapper)]
+        require_same([(f"input {names()[at]}", args[at]) for at in plain], world)
+
+    def _adopt(self, args: Sequence[Any], binding: Binding, free: frozenset[int], variant: Variant, names: Any, world: World) -> None:
+        for root, at in enumerate(binding.alone):
+            if at in free:
+                settle(args[at], is_trained=args[at].requires_grad and torch.is_grad_enabled())
+                if not variant.layouts[root].is_replicated:
+                    shard_in_place(args[at], variant.layouts[root], world)
+        self._record(args, binding, variant, names, world)
+
+    def _record(self, args: Sequence[Any], binding: Binding, variant: Variant, names: Any, world: World) -> None:
+        stored = {
+            names()[at]: Stored(args[at].dtype, variant.layouts[root])
+            for root, at in enumerate(binding.alone)
+            if at in self.state or (at in self.storable and not variant.layouts[root].is_replicated)
+        }
+        record(self.graph.site.use_plan(world.mesh), (self, binding.pattern), variant.plan, stored)
+
+    def _run_eagerly(self, args: Sequence[Any], reason: str, names: Any, world: World) -> Any:
+        """Eager ops on sharded tensors keep every promise too, only without a plan or fusion."""
+        plan, calls = self.graph.site.use_plan(world.mesh), self.eager_calls.get(reason, 0)
+        if not calls:
+            largest = max((args[at].numel() * args[at].element_size() for at in self.graph.tensors), default=0)
+            fallback = Fallback("the whole graph", f"it runs eagerly, because {reason}", 0, largest, "")
+            refuse_if_strict([fallback], self.options, world)
+            record(plan, (self, reason), GraphPlan(Assignment((), (), ()), fallbacks=[fallback]), {})
+        if calls < _CHECKED_CALLS or self.options.check_inputs == "always":
+            self._check_inputs(args, names, world)
+        self.eager_calls[reason] = calls + 1
+        with world.first_ranks_generator():
+            return self.graph.module(*args)
+
+
+def _fits(variant: Variant, stored: Sequence[Layout | None]) -> bool:
+    """Whether a variant was compiled for these layouts, or chose its own for those that are open."""
+    return all(
+        at in variant.free if layout is None else layout == planned
+        for at, (layout, planned) in enumerate(zip(stored, variant.layouts, strict=True))
+    )

@@ -1,0 +1,30 @@
+"""Names for a graph's arguments that users recognise."""
+
+from __future__ import annotations
+
+import itertools
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from fxshard.torch_internals import outermost_module
+
+
+def is_buffer(source: str) -> bool:
+    return "._buffers[" in source
+
+
+def argument_names(sources: Sequence[str], args: Sequence[Any]) -> list[str]:
+    """Module paths for parameters and buffers, and the expressions that reach anything else."""
+    # After a graph break inside a submodule, Dynamo's expressions start from that submodule.
+    module = outermost_module()
+    state = itertools.chain(module.named_parameters(), module.named_buffers()) if module is not None else ()
+    paths = {id(tensor): path.replace("_orig_mod.", "") for path, tensor in state}
+    return [paths.get(id(arg)) or _from_source(source) for source, arg in zip(sources, args, strict=True)]
+
+
+def _from_source(source: str) -> str:
+    path = re.findall(r"\._(?:modules|parameters|buffers)\['([^']*)'\]", source)
+    if path and re.search(r"\._(parameters|buffers)\['[^']*'\]$", source):
+        return ".".join(path)
+    return re.sub(r"\b[LG]\['([^']*)'\]", r"\1", re.sub(r"\._modules\['([^']*)'\]", r".\1", source))

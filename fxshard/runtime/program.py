@@ -1,0 +1,129 @@
+"""Runs the compiled halves of one plan, as one autograd node."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from fxshard.errors import ShardingError
+from fxshard.geometry import in_order, with_strides
+from fxshard.graph import Graph, Input, Output
+from fxshard.layout import Layout
+from fxshard.lowering import LocalGraph
+from fxshard.passes import compile_local
+from fxshard.plan import GraphPlan
+from fxshard.plan.graph_plan import gradient_layout
+from fxshard.runtime.store import Shard, Wrapper, shard_of
+from fxshard.runtime.tensor import ShardedTensor
+from fxshard.runtime.world import World
+from fxshard.torch_internals import autocast_disabled, release_saved_tensors, without_dynamo
+
+
+class _Half:
+    def __init__(self, local: LocalGraph, fuse: bool, world: World) -> None:
+        self.compiled, self.is_random, self.world = compile_local(local, fuse), local.is_random, world
+
+    def __call__(self, inputs: list[torch.Tensor]) -> Sequence[torch.Tensor]:
+        # Autocast has already had its effect, in the trace.
+        with torch.no_grad(), autocast_disabled(), self.world.first_ranks_generator() if self.is_random else contextlib.nullcontext():
+            return self.compiled(inputs)
+
+
+class Program:
+    def __init__(self, graph: Graph, plan: GraphPlan, halves: tuple[LocalGraph, LocalGraph | None], fuse: bool, world: World) -> None:
+        self.inputs, self.outputs, self.world = graph.inputs, graph.outputs, world
+        self.layouts = plan.assignment.result_layouts(graph)
+        self.forward = _Half(halves[0], fuse, world)
+        self.backward = None if halves[1] is None else _Half(halves[1], fuse, world)
+        self.written = [at for at, given in enumerate(graph.inputs) if given.written is not None]
+        self.written_in_backward = [at for at, given in enumerate(graph.inputs) if given.written_in_backward is not None]
+        self.reaches = _tangents_reaching_gradients(graph)
+
+    def __call__(self, roots: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
+        return self.run_forward(roots)[0] if self.backward is None else _Node.apply(self, *roots)
+
+    def run_forward(self, roots: Sequence[torch.Tensor]) -> tuple[list[torch.Tensor], Sequence[torch.Tensor]]:
+        results = self._run(self.forward, [], roots, range(len(roots)), self.written)
+        outputs = [self._wrap(local, output, self.layouts[output]) for local, output in zip(results, self.outputs, strict=False)]
+        return outputs, results[len(outputs) :]
+
+    def run_backward(self, saved: list[torch.Tensor], tangents: Sequence[torch.Tensor | None], targets: Sequence[torch.Tensor]) -> list[torch.Tensor | None]:
+        assert self.backward is not None
+        for output, tangent in zip(self.outputs, tangents, strict=True):
+            if output.tangent is not None:
+                saved.append(self._tangent(output, tangent))
+        results = iter(self._run(self.backward, saved, targets, self.written_in_backward, range(len(targets))))
+        arrived = sum(1 << at for at, tangent in enumerate(tangents) if tangent is not None)
+        gradients: list[torch.Tensor | None] = []
+        for given, reach in zip(self.inputs, self.reaches, strict=True):
+            local = None if given.gradient is None else next(results)
+            # As in eager, what only unused outputs depend on gets no gradient, so that an optimizer skips it.
+            is_wanted = local is not None and (reach & arrived or not reach)
+            gradients.append(self._wrap(local, given, gradient_layout(self.layouts[given])) if local is not None and is_wanted else None)
+        return gradients
+
+    def _run(self, half: _Half, leading: list[torch.Tensor], roots: Sequence[torch.Tensor], numbers: Sequence[int], written: Sequence[int]) -> Sequence[torch.Tensor]:
+        """Calls a half on `leading` and the local tensors of `roots`, which are the graph's inputs `numbers`."""
+        own, passed = list(roots), list(roots)
+        for at, (root, number) in enumerate(zip(roots, numbers, strict=True)):
+            if isinstance(root, Wrapper):
+                own[at] = shard_of(root, self.world).local
+                given = self.inputs[number]
+                # A replicated input is compiled for its eager strides, whether it comes wrapped or plain.
+                passed[at] = (with_strides if self.layouts[given].is_replicated else in_order)(own[at], given.strides)
+        leading += passed
+        results = half(leading)
+        for at in written:
+            if passed[at] is not own[at]:
+                own[at].copy_(passed[at])
+        if written:
+            torch.autograd.graph.increment_version([roots[at] for at in written])
+        return results
+
+    def _tangent(self, output: Output, tangent: torch.Tensor | None) -> torch.Tensor:
+        layout, value = gradient_layout(self.layouts[output]), output.value
+        if tangent is None:
+            local = torch.zeros(layout.local_shape(self.world.rank.coordinate), dtype=value.dtype, device=value.device)
+        else:
+            local = shard_of(tangent.to_dense(), self.world).to(layout, self.world).resolve_conj().resolve_neg()
+        return in_order(local, output.strides)
+
+    def _wrap(self, local: torch.Tensor, edge: Input | Output, layout: Layout) -> torch.Tensor:
+        local = local.detach()  # Autograd would not let the caller write to a view made in here.
+        return local if layout.is_replicated else ShardedTensor._holding(Shard(local, layout), edge.strides, self.world)
+
+
+def _tangents_reaching_gradients(graph: Graph) -> list[int]:
+    """For each input, a bit for each output whose tangent its gradient depends on."""
+    reach = {output.tangent: 1 << at for at, output in enumerate(graph.outputs) if output.tangent is not None}
+    for call in graph.calls:
+        bits = 0
+        for value in call.inputs:
+            bits |= reach.get(value, 0)
+        reach.update(dict.fromkeys(call.outputs, bits))
+    return [0 if given.gradient is None else reach.get(given.gradient, 0) for given in graph.inputs]
+
+
+class _Node(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, program: Program, *roots: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        outputs, saved = program.run_forward(roots)
+        pairs = zip([*program.inputs, *program.outputs], [*roots, *outputs], strict=True)
+        # Saving these as well lets autograd notice a write to them before backward.
+        ctx.save_for_backward(*saved, *(tensor for edge, tensor in pairs if edge.is_watched))
+        ctx.program, ctx.saved_count, ctx.targets = program, len(saved), [roots[at] for at in program.written_in_backward]
+        ctx.set_materialize_grads(False)
+        ctx.mark_non_differentiable(*(t for t, output in zip(outputs, program.outputs, strict=True) if output.tangent is None))
+        return tuple(outputs)
+
+    @staticmethod
+    @without_dynamo
+    def backward(ctx: Any, *tangents: torch.Tensor | None) -> Any:
+        if torch.is_grad_enabled():
+            raise ShardingError("create_graph=True cannot differentiate through a compiled backward. Run that part eagerly.")
+        saved = list(ctx.saved_tensors[: ctx.saved_count])
+        release_saved_tensors(ctx)
+        return None, *ctx.program.run_backward(saved, tangents, ctx.targets)

@@ -1,0 +1,155 @@
+"""The memory behind a sharded tensor, which all of its views share, and reading and writing through those views."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+
+from fxshard.geometry import Geometry, in_order, view_steps
+from fxshard.graph import Call, Value
+from fxshard.layout import Layout, Mesh
+from fxshard.layout.local import put
+from fxshard.lowering import execute, redistribute
+from fxshard.rules import Analysis, Strategy, analyse
+from fxshard.rules.slices import sliced_window
+from fxshard.runtime.choice import cheapest_strategy
+from fxshard.runtime.world import World
+from fxshard.torch_internals import make_wrapper_subclass, storage_id
+
+aten = torch.ops.aten
+
+
+class Shard(NamedTuple):
+    local: torch.Tensor
+    layout: Layout
+
+    def to(self, layout: Layout, world: World) -> torch.Tensor:
+        return self.local if layout == self.layout else redistribute(self.local, self.layout, layout, world.rank)
+
+
+class _Stage(NamedTuple):
+    call: Call
+    analysis: Analysis
+    strategy: Strategy
+
+
+@dataclass(eq=False)
+class Store:
+    local: torch.Tensor
+    layout: Layout
+    geometry: Geometry  # Of the whole tensor, which is dense. Views count their offsets from its start.
+    world: World
+
+    def layout_of(self, view: Geometry) -> Layout:
+        """The layout that `read` gives."""
+        stages = self._stages(view)
+        return stages[-1].strategy.outputs[0] if stages else self.layout
+
+    def read(self, view: Geometry) -> Shard:
+        """Slices stay where they are, so this usually sends nothing, and gives a view of the local tensor."""
+        shard = Shard(self.local, self.layout)
+        for stage in self._stages(view):
+            shard = self._apply(stage, shard.to(stage.strategy.inputs[0], self.world))
+        return shard
+
+    def update(self, view: Geometry, change: Callable[[Shard], object]) -> None:
+        """Lets `change` write to this rank's part of a view, and sees that the write reaches the store."""
+        stages = self._stages(view)
+        local = in_order(self.local, self.geometry.strides) if stages else self.local
+        self._descend(Shard(local, self.layout), stages, change)
+        if local is not self.local:
+            self.local.copy_(local)
+
+    def _descend(self, shard: Shard, stages: tuple[_Stage, ...], change: Callable[[Shard], object]) -> None:
+        if not stages:
+            change(shard)
+            return
+        stage, layout = stages[0], stages[0].strategy.inputs[0]
+        outer = shard.local if layout == shard.layout else shard.to(layout, self.world).clone()
+        if stage.call.op == aten.as_strided.default:
+            outer = outer.contiguous()
+        inner = self._apply(stage, outer)
+        self._descend(inner, stages[1:], change)
+        if inner.local.numel() and storage_id(inner.local) != storage_id(outer):
+            outer.copy_(self._undo(stage, outer, inner.local))
+        if outer is not shard.local:
+            shard.local.copy_(Shard(outer, layout).to(shard.layout, self.world))
+
+    def _apply(self, stage: _Stage, local: torch.Tensor) -> Shard:
+        if stage.call.op == aten.as_strided.default:
+            local = local.contiguous()
+        return Shard(execute(*stage, [local], self.world.rank.coordinate)[0], stage.strategy.outputs[0])
+
+    def _undo(self, stage: _Stage, outer: torch.Tensor, inner: torch.Tensor) -> torch.Tensor:
+        """The new value of `outer`, where this rank could take `inner` from it only by copying."""
+        if stage.call.op != aten.slice.Tensor:
+            return inner.contiguous().view(-1).view(outer.dtype).view(outer.shape)
+        dim, window = sliced_window(stage.call)
+        return put(outer, dim, window.positions(stage.strategy.inputs[0].held(dim, self.world.rank.coordinate)), inner)
+
+    def _stages(self, view: Geometry) -> tuple[_Stage, ...]:
+        if view == self.geometry:
+            return ()
+        return _plan_view(self.geometry, view, self.layout, self.world.mesh, self.local.device)
+
+
+@functools.lru_cache(maxsize=1 << 12)
+def _plan_view(root: Geometry, view: Geometry, layout: Layout, mesh: Mesh, device: torch.device) -> tuple[_Stage, ...]:
+    stages, model = [], root.empty("meta")
+    for op, args in view_steps(root, view):
+        before, model = model, op(model, *args)
+        source, result = (Value(tuple(tensor.shape), tensor.dtype, device) for tensor in (before, model))
+        call = Call(op, (source, *args), {}, (result,))
+        analysis = analyse(call)
+        strategy = cheapest_strategy(call, analysis, [layout], mesh, device.type)
+        assert strategy is not None
+        stages.append(_Stage(call, analysis, strategy))
+        layout = strategy.outputs[0]
+    return tuple(stages)
+
+
+class Wrapper(torch.Tensor):
+    """A tensor with no data of its own: a geometry over a store. `ShardedTensor` adds the behaviour."""
+
+    _store: Store
+
+    @classmethod
+    def _over(cls, store: Store, geometry: Geometry | None = None) -> Wrapper:
+        shape, strides, offset, dtype = geometry or store.geometry
+        tensor = make_wrapper_subclass(cls, shape, strides, offset, dtype=dtype, device=store.local.device)
+        tensor._store = store
+        return tensor
+
+    @classmethod
+    def _holding(cls, shard: Shard, strides: tuple[int, ...], world: World) -> Wrapper:
+        """A new tensor whose dims are in the order of `strides`."""
+        geometry = Geometry.dense(shard.layout.shape, shard.local.dtype, like=strides)
+        return cls._over(Store(in_order(shard.local, geometry.strides), shard.layout, geometry, world))
+
+
+def store_of(tensor: Wrapper) -> Store:
+    return tensor._store
+
+
+def is_root(tensor: Wrapper) -> bool:
+    """Whether the tensor is all of its store, as stored."""
+    return Geometry.of(tensor) == tensor._store.geometry
+
+
+def shard_of(tensor: torch.Tensor, world: World) -> Shard:
+    """Any tensor as a shard in `world`. One from another mesh is gathered."""
+    if isinstance(tensor, Wrapper) and tensor._store.world.matches(world):
+        return tensor._store.read(Geometry.of(tensor))
+    return Shard(whole(tensor), world.replicated(tuple(tensor.shape)))
+
+
+def whole(tensor: torch.Tensor) -> torch.Tensor:
+    """All of a tensor's values, as a plain tensor that may share its memory."""
+    if not isinstance(tensor, Wrapper):
+        return tensor
+    world = tensor._store.world
+    return shard_of(tensor, world).to(world.replicated(tuple(tensor.shape)), world)

@@ -1,0 +1,159 @@
+"""A mesh bound to real processes, and the few ways in which they compare notes."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import os
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+
+from fxshard.errors import ShardingError, UsageError
+from fxshard.layout import Layout, Mesh
+from fxshard.lowering import Rank
+
+_Result = TypeVar("_Result")
+
+
+@dataclass(frozen=True, eq=False)
+class World:
+    device_mesh: DeviceMesh | None  # None outside `torchrun`.
+    device_type: str
+    rank: Rank
+    ranks: tuple[int, ...]  # Global ranks, in the mesh's row-major order.
+
+    @property
+    def mesh(self) -> Mesh:
+        return self.rank.mesh
+
+    def replicated(self, shape: tuple[int, ...]) -> Layout:
+        return Layout.replicated(shape, self.mesh.ndim)
+
+    def matches(self, other: World) -> bool:
+        """Whether a layout means the same in both. Axis names may differ."""
+        mine, theirs = ((world.device_type, world.mesh.shape, world.ranks) for world in (self, other))
+        return self is other or mine == theirs
+
+    def _groups(self) -> list[dist.ProcessGroup]:
+        """Innermost first. Going axis by axis needs no group over the whole mesh, which may be part of a larger one."""
+        axes = [axis for axis, size in enumerate(self.mesh.shape) if size > 1]
+        return [self.device_mesh.get_group(axis) for axis in reversed(axes) if self.device_mesh is not None]
+
+    def gather(self, mine: Any) -> list[Any]:
+        """Every rank's object, in the order of `ranks`."""
+        found = [mine]
+        with torch.inference_mode(False):  # The backend's own threads write to the buffers.
+            for group in self._groups():
+                parts: list[Any] = [None] * group.size()
+                dist.all_gather_object(parts, found, group=group)
+                found = [item for part in parts for item in part]
+        return found
+
+    def from_first(self, tensor: torch.Tensor) -> torch.Tensor:
+        """The first rank's values of a tensor that has one shape on all."""
+        with torch.inference_mode(False):
+            copy = tensor.detach().to(self.device_type, memory_format=torch.contiguous_format, copy=True)
+            for group in self._groups():
+                dist.broadcast(copy.view(-1).view(torch.uint8), group=group, group_src=0)
+        return copy.to(tensor.device)
+
+    def together(self, what: str, work: Callable[[], _Result], share: Callable[[_Result], Any] = lambda _: None) -> tuple[_Result, list[Any]]:
+        """Runs `work`, which must not communicate, and raises on every rank if it fails on any.
+
+        Returns its result, and what `share` makes of each rank's.
+        """
+        try:
+            result = work()
+            shared = share(result)
+        except Exception as error:
+            self.gather((f"{type(error).__name__}: {error}", None))
+            raise
+        reports = self.gather((None, shared))
+        for rank, (problem, _) in zip(self.ranks, reports, strict=True):
+            if problem is not None:
+                raise ShardingError(f"{what} failed on rank {rank}: {problem}")
+        return result, [item for _, item in reports]
+
+    @contextlib.contextmanager
+    def first_ranks_generator(self) -> Iterator[None]:
+        """Random draws inside follow the first rank's generator. A rank that was seeded otherwise keeps its own."""
+        if self.mesh.size == 1:
+            yield
+            return
+        modules = [torch] if self.device_type == "cpu" else [torch, torch.get_device_module(self.device_type)]
+        own = [module.get_rng_state() for module in modules]
+        shared = self.from_first(torch.cat(own)).split([len(state) for state in own])
+        differing = [(m, mine, first) for m, mine, first in zip(modules, own, shared, strict=True) if not mine.equal(first)]
+        for module, _, first in differing:
+            module.set_rng_state(first.clone())
+        try:
+            yield
+        finally:
+            for module, mine, _ in differing:
+                module.set_rng_state(mine)
+
+
+_WORLDS: dict[Any, tuple[Any, World]] = {}
+
+
+def world_for(mesh: DeviceMesh | Mesh | None, device: torch.device) -> World:
+    """`mesh`, or all ranks if it is None. Under `torchrun` this makes a process group if there is none."""
+    if isinstance(mesh, DeviceMesh):
+        if id(mesh) not in _WORLDS:
+            _WORLDS[id(mesh)] = mesh, _bind(mesh)
+        return _WORLDS[id(mesh)][1]
+    _join(device)
+    size = dist.get_world_size() if dist.is_initialized() else 1
+    mesh = mesh or _default_mesh(size)
+    if mesh.size != size:
+        remedy = f"Start {mesh.size} ranks with torchrun, or give axis sizes that multiply to {size}."
+        raise UsageError(f"mesh: {mesh} needs {mesh.size} ranks, but the job has {size}. {remedy}")
+    key, group = (mesh, device.type), dist.group.WORLD
+    if key not in _WORLDS or _WORLDS[key][0] is not group:
+        if dist.is_initialized():
+            with torch.inference_mode(False):
+                world = _bind(init_device_mesh(device.type, mesh.shape, mesh_dim_names=mesh.names))
+        else:
+            world = World(None, device.type, Rank(mesh, (0,) * mesh.ndim, ()), (0,))
+        _WORLDS[key] = group, world
+    return _WORLDS[key][1]
+
+
+def _join(device: torch.device) -> None:
+    if dist.is_initialized() or not {"RANK", "WORLD_SIZE", "MASTER_ADDR"} <= os.environ.keys():
+        return
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    dist.init_process_group("cpu:gloo,cuda:nccl" if torch.cuda.is_available() and dist.is_nccl_available() else "gloo")
+    atexit.register(_leave)
+
+
+def _leave() -> None:
+    _WORLDS.clear()
+    if dist.is_initialized():
+        dist.destroy_process_group()
+
+
+def _default_mesh(size: int) -> Mesh:
+    per_host = int(os.environ.get("LOCAL_WORLD_SIZE", size))
+    if 1 < per_host < size and size % per_host == 0:
+        return Mesh((size // per_host, per_host), ("host", "rank"))
+    return Mesh((size,), ("rank",))
+
+
+def _bind(device_mesh: DeviceMesh) -> World:
+    coordinate = device_mesh.get_coordinate()
+    if coordinate is None:
+        raise UsageError(f"mesh: rank {dist.get_rank()} is not in {device_mesh}. Use a mesh only on its own ranks.")
+    axes = range(device_mesh.ndim)
+    groups = [device_mesh.get_group(axis) for axis in axes]
+    if any(group.rank() != index for group, index in zip(groups, coordinate, strict=True)):
+        raise UsageError(f"mesh: the ranks of {device_mesh} do not increase along each axis. Sort them.")
+    mesh = Mesh(tuple(device_mesh.shape), device_mesh.mesh_dim_names or tuple(map(str, axes)))
+    rank = Rank(mesh, tuple(coordinate), tuple(group.group_name for group in groups))
+    return World(device_mesh, device_mesh.device_type, rank, tuple(device_mesh.mesh.flatten().tolist()))

@@ -1,0 +1,228 @@
+"""Every private torch API that fxshard uses, so that a new torch release is checked in one place."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar
+
+import torch
+import torch._dynamo
+import torch._inductor.config as inductor_config
+import torch.distributed._functional_collectives  # Registers the collectives' fake kernels.
+from torch._decomp import core_aten_decompositions, get_decompositions
+from torch._dispatch.python import enable_python_dispatcher
+from torch._functorch._aot_autograd import descriptors
+from torch._functorch.aot_autograd import aot_function
+from torch._functorch.partitioners import min_cut_rematerialization_partition
+from torch._guards import TracingContext, tracing
+from torch._inductor.custom_graph_pass import CustomGraphPass, get_hash_for_files
+from torch._ops import OpOverload
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_map_only, tree_unflatten
+
+__all__ = [
+    "CustomGraphPass",
+    "FakeTensor",
+    "FakeTensorMode",
+    "OpOverload",
+    "TorchDispatchMode",
+    "aot_function",
+    "core_aten_decompositions",
+    "descriptors",
+    "enable_python_dispatcher",
+    "get_decompositions",
+    "get_hash_for_files",
+    "inductor_config",
+    "make_fx",
+    "min_cut_rematerialization_partition",
+    "tree_flatten",
+    "tree_leaves",
+    "tree_map",
+    "tree_map_only",
+    "tree_unflatten",
+]
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+collectives = torch.ops._c10d_functional
+assert_async = torch.ops.aten._assert_async.msg
+real_tensors = torch.utils._python_dispatch._disable_current_modes
+autocast_disabled = torch._C._DisableAutocast
+views_replayed_in_backward = torch.autograd._force_original_view_tracking
+no_torch_function: Any = torch._C._disabled_torch_function_impl
+make_wrapper_subclass: Any = torch.Tensor._make_wrapper_subclass
+CustomFunctionNode = torch.autograd.function.BackwardCFunction
+
+
+def schema(op: OpOverload) -> Any:
+    return op._schema
+
+
+def is_composite(op: OpOverload) -> bool:
+    """Whether torch defines `op` only in terms of other ops."""
+    name, key = op.name(), torch._C.DispatchKey.CompositeImplicitAutograd
+    return torch._C._dispatch_has_kernel(name) and torch._C._dispatch_has_kernel_for_dispatch_key(name, key)
+
+
+def storage_id(tensor: torch.Tensor) -> int:
+    """Equal for tensors that share memory, even empty, fake or wrapper ones."""
+    return torch._C._storage_id(tensor)  # type: ignore[attr-defined]
+
+
+def view_base(tensor: torch.Tensor) -> torch.Tensor | None:
+    return tensor._base
+
+
+def version(tensor: torch.Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def _references(tensor: torch.Tensor) -> tuple[int, ...]:
+    """Counts of what holds a tensor's memory, and of what holds its base."""
+    storage = tensor.untyped_storage()
+    holders = torch._C._storage_Use_Count(storage._cdata)
+    return (holders,) if (base := tensor._base) is None else (holders, base._use_count(), sys.getrefcount(base))  # type: ignore[attr-defined]
+
+
+def has_live_aliases(tensor: torch.Tensor) -> bool:
+    """Whether another tensor can reach this one's memory. The base of a view counts only if something else holds it."""
+    with torch.inference_mode(False):
+        alone = torch.empty(1) if tensor._base is None else torch.empty(1).view(1)
+    return _references(tensor) != _references(alone)
+
+
+def is_held_by_autograd(tensor: torch.Tensor) -> bool:
+    """Whether anything but its Python object refers to the tensor, as a live autograd graph does."""
+    return tensor._use_count() > 1  # type: ignore[attr-defined]
+
+
+def swap_tensors(first: torch.Tensor, second: torch.Tensor) -> None:
+    """Exchanges what two objects are. `torch.utils.swap_tensors` refuses those that Dynamo has weak references to."""
+    first.__class__, second.__class__ = second.__class__, first.__class__
+    first.__dict__, second.__dict__ = second.__dict__, first.__dict__
+    torch._C._swap_tensor_impl(first, second)
+
+
+def mark_as_parameter(tensor: torch.Tensor) -> None:
+    """Makes `isinstance(tensor, Parameter)` true for a tensor subclass."""
+    tensor._is_param = True  # type: ignore[attr-defined]
+
+
+def move_hooks(source: torch.Tensor, target: torch.Tensor) -> None:
+    """The dicts themselves move, so that handles to the hooks keep working."""
+    for name in ("_backward_hooks", "_post_accumulate_grad_hooks"):
+        if (hooks := getattr(source, name)) is not None:
+            setattr(target, name, hooks)
+
+
+def gradient_hooks(tensor: torch.Tensor) -> dict[int, Any]:
+    return tensor._backward_hooks or {}
+
+
+def set_geometry(tensor: torch.Tensor, like: torch.Tensor, shape: Sequence[int], strides: Sequence[int], offset: int) -> None:
+    """Points a wrapper tensor at the (empty) storage of `like`, without reaching `__torch_dispatch__`."""
+    with torch.utils._mode_utils.no_dispatch(), torch._C._AutoDispatchBelowADInplaceOrView():
+        included = torch._C._meta_in_tls_dispatch_include()
+        torch._C._set_meta_in_tls_dispatch_include(True)
+        try:
+            torch.ops.aten.set_.source_Storage_storage_offset(tensor, like.untyped_storage(), offset, shape, strides)
+        finally:
+            torch._C._set_meta_in_tls_dispatch_include(included)
+
+
+def new_fake_mode() -> FakeTensorMode:
+    """A mode for static shapes in which an op whose result depends on data raises."""
+    shape_env = ShapeEnv(allow_scalar_outputs=False, allow_dynamic_output_shape_ops=False)
+    return FakeTensorMode(shape_env=shape_env, static_shapes=True, allow_non_fake_inputs=True)
+
+
+@contextlib.contextmanager
+def tracing_with(mode: FakeTensorMode) -> Iterator[None]:
+    with tracing(TracingContext(mode)):
+        yield
+
+
+DataDependentErrors = (
+    torch._subclasses.fake_tensor.DataDependentOutputException,
+    torch._subclasses.fake_tensor.DynamicOutputShapeException,
+    torch._subclasses.fake_tensor.UnsupportedOperatorException,
+    torch.fx.experimental.symbolic_shapes.GuardOnDataDependentSymNode,
+)
+
+
+def source_of(placeholder: torch.fx.Node) -> str:
+    """The Python expression through which Dynamo reached a graph input."""
+    source = getattr(placeholder.meta.get("grapharg"), "source", None)
+    name = getattr(source, "name", placeholder.name)
+    return name() if callable(name) else name
+
+
+def is_wrapped_number(placeholder: torch.fx.Node) -> bool:
+    """Whether a graph input is a Python float that Dynamo passes as a 0-d tensor."""
+    return bool(getattr(placeholder.meta.get("grapharg"), "pass_arg_as_tensor", False))
+
+
+def compile_call_site() -> Any | None:
+    """An object that lives as long as the `torch.compile` callable whose graph is being compiled."""
+    frame = sys._getframe()
+    while frame.f_back is not None:
+        frame = frame.f_back
+        if frame.f_code.co_name == "__call__" and isinstance(frame.f_locals.get("self"), torch._TorchCompileWrapper):
+            return frame.f_locals["self"]
+    return None
+
+
+def outermost_module() -> torch.nn.Module | None:
+    """The first module on the call stack, as it was before `torch.compile` wrapped it."""
+    frame, module = sys._getframe(), None
+    while frame.f_back is not None:
+        frame = frame.f_back
+        if frame.f_code is torch.nn.Module._call_impl.__code__:
+            module = frame.f_locals["self"]
+    return getattr(module, "_orig_mod", module)
+
+
+def without_dynamo(function: _Function) -> _Function:
+    """Dynamo neither traces `function` nor compiles the frames under it."""
+    return torch._dynamo.disable(function)
+
+
+# Inductor takes seconds to import, which a program that never fuses should not pay.
+def inductor_decompositions() -> dict[Any, Callable[..., Any]]:
+    from torch._inductor.decomposition import select_decomp_table
+
+    return dict(select_decomp_table())
+
+
+def inductor_compile(module: torch.fx.GraphModule, inputs: list[Any], mode: FakeTensorMode) -> Callable[[list[Any]], Any]:
+    """Compiles a functional ATen graph whose results keep their traced strides. The callable empties its list."""
+    from torch._inductor.compile_fx import compile_fx_inner
+    from torch._inductor.virtualized import V
+
+    output = module.graph.output_node()
+    output.meta["user_visible_output_idxs"] = list(range(len(tree_leaves(output.args))))
+    with tracing_with(mode), V.set_fake_mode(mode), enable_python_dispatcher():
+        return compile_fx_inner(module, inputs, is_inference=True, layout_opt=False)
+
+
+@contextlib.contextmanager
+def quiet_fake_mode() -> Iterator[None]:
+    """A fake mode that raises its errors without also logging them."""
+    logger = logging.getLogger("torch._subclasses.fake_tensor")
+    was_disabled, logger.disabled = logger.disabled, True
+    try:
+        with FakeTensorMode():
+            yield
+    finally:
+        logger.disabled = was_disabled
+
+
+def release_saved_tensors(ctx: Any) -> None:
+    """Unless the graph is retained, lets each saved tensor be freed at its last use within backward."""
+    ctx.maybe_clear_saved_tensors()
