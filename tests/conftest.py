@@ -1,0 +1,31 @@
+"""`@pytest.mark.ranks(2, 3, (2, 2))` runs a test on every rank of each such mesh, which it gets as `mesh`."""
+
+import pytest
+
+from tests.ranks import Pool
+
+POOL = Pool()
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "ranks(*shapes, backend, device_type): run on real ranks, once for each mesh shape")
+
+
+def pytest_generate_tests(metafunc):
+    if marker := metafunc.definition.get_closest_marker("ranks"):
+        shapes = [shape if isinstance(shape, tuple) else (shape,) for shape in marker.args]
+        metafunc.parametrize("mesh", shapes, ids=["x".join(map(str, shape)) for shape in shapes])
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_pyfunc_call(pyfuncitem):
+    marker = pyfuncitem.get_closest_marker("ranks")
+    if marker is None:
+        return None
+    kwargs = dict(pyfuncitem.callspec.params)
+    POOL.run(kwargs["mesh"], pyfuncitem.module.__name__, pyfuncitem.originalname, kwargs, **marker.kwargs)
+    return True
+
+
+def pytest_sessionfinish():
+    POOL.close()

@@ -1,0 +1,108 @@
+"""Long-lived groups of ranks that run test functions, so that each test does not pay for starting them."""
+
+import datetime
+import functools
+import importlib
+import math
+import multiprocessing
+import multiprocessing.connection
+import os
+import tempfile
+import time
+import traceback
+
+import pytest
+import torch
+import torch.distributed as dist
+
+TEST_SECONDS = 900
+GRACE_SECONDS = 5  # For the other ranks to fail too, once one has.
+
+
+@functools.cache
+def device_mesh(shape, device_type):
+    return dist.init_device_mesh(device_type, shape, mesh_dim_names=("x", "y", "z")[: len(shape)])
+
+
+def serve(rank, size, store_path, connection, backend, device_type):
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+    os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
+    torch.set_num_threads(1)
+    if device_type == "cuda":
+        torch.cuda.set_device(rank % torch.cuda.device_count())
+    store = dist.FileStore(store_path, size)
+    dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=datetime.timedelta(seconds=TEST_SECONDS))
+    while (job := connection.recv()) is not None:
+        module, name, kwargs = job
+        try:
+            if "mesh" in kwargs:
+                kwargs["mesh"] = device_mesh(kwargs["mesh"], device_type)
+            torch.compiler.reset()
+            torch.manual_seed(0)
+            getattr(importlib.import_module(module), name)(**kwargs)
+            connection.send(None)
+        except (Exception, pytest.fail.Exception):
+            connection.send(traceback.format_exc())
+    dist.destroy_process_group()
+
+
+class Ranks:
+    def __init__(self, size, backend="gloo", device_type="cpu"):
+        context = multiprocessing.get_context("spawn")
+        self.folder = tempfile.TemporaryDirectory()
+        self.connections, self.processes = [], []
+        for rank in range(size):
+            ours, theirs = context.Pipe()
+            args = (rank, size, os.path.join(self.folder.name, "store"), theirs, backend, device_type)
+            self.connections.append(ours)
+            self.processes.append(context.Process(target=serve, args=args))
+            self.processes[-1].start()
+            theirs.close()
+
+    def run(self, module, name, kwargs):
+        """What went wrong on each rank where something did."""
+        for connection in self.connections:
+            connection.send((module, name, kwargs))
+        waiting, problems = list(self.connections), {}
+        deadline = time.monotonic() + TEST_SECONDS
+        while waiting and (ready := multiprocessing.connection.wait(waiting, max(0, deadline - time.monotonic()))):
+            for connection in ready:
+                waiting.remove(connection)
+                try:
+                    problem = connection.recv()
+                except (EOFError, ConnectionError):
+                    problem = "the process died"
+                if problem:
+                    problems[self.connections.index(connection)] = problem
+                    deadline = min(deadline, time.monotonic() + GRACE_SECONDS)
+        return problems | {self.connections.index(connection): "no answer" for connection in waiting}
+
+    def close(self, kill=False):
+        for connection, process in zip(self.connections, self.processes, strict=True):
+            process.kill() if kill else connection.send(None)
+        for process in self.processes:
+            process.join(30)
+            process.kill()
+        self.folder.cleanup()
+
+
+class Pool:
+    def __init__(self):
+        self.groups = {}
+
+    def run(self, shape, module, name, kwargs, backend="gloo", device_type="cpu"):
+        key = (math.prod(shape), backend, device_type)
+        if key not in self.groups:
+            self.groups[key] = Ranks(*key)
+        problems = self.groups[key].run(module, name, kwargs)
+        if problems:
+            # Ranks that did not all fail alike may be out of step.
+            last_lines = {problem.strip().splitlines()[-1] for problem in problems.values()}
+            if len(problems) < key[0] or len(last_lines) > 1 or "the process died" in last_lines or "no answer" in last_lines:
+                self.groups.pop(key).close(kill=True)
+            distinct = {problem: rank for rank, problem in reversed(problems.items())}
+            pytest.fail("\n".join(f"rank {rank}: {problem}" for problem, rank in reversed(distinct.items())), pytrace=False)
+
+    def close(self):
+        for group in self.groups.values():
+            group.close()

@@ -1,0 +1,95 @@
+"""Helpers that tests of several topics share."""
+
+import collections
+import contextlib
+import dataclasses
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
+
+import fxshard
+from fxshard.cost import default_hardware
+
+
+def compiled(function, mesh, **options):
+    return torch.compile(function, backend="fxshard", options={"mesh": mesh, "fuse": False, **options})
+
+
+def whole(tree):
+    """Plain, detached copies of the tensors in `tree`."""
+    return tree_map_only(
+        torch.Tensor, lambda t: (t.full_tensor() if isinstance(t, fxshard.ShardedTensor) else t).detach().clone(), tree
+    )
+
+
+def assert_same(actual, expected):
+    torch.testing.assert_close(whole(actual), whole(expected), rtol=1e-4, atol=1e-5, equal_nan=True)
+
+
+def local(tensor):
+    return tensor.to_local().detach() if isinstance(tensor, fxshard.ShardedTensor) else tensor
+
+
+def split(tensor, mesh, dim=0):
+    """A copy of `tensor` with `dim` split over all axes of `mesh`."""
+    spec = [None] * tensor.ndim
+    spec[dim] = mesh.mesh_dim_names
+    return fxshard.mark_sharding(tensor.detach().clone().requires_grad_(tensor.requires_grad), mesh, tuple(spec))
+
+
+def on_all_ranks(value):
+    found = [None] * dist.get_world_size()
+    dist.all_gather_object(found, value)
+    return found
+
+
+def last_graph_plan():
+    return list(fxshard.last_plan()._graphs.values())[-1]
+
+
+def collectives_of(graph_plan, backward=False):
+    moves = [move for move in graph_plan.moves if move.is_backward == backward]
+    return [step.kind for move in moves for step in move.steps if step.kind != "local"]
+
+
+def fast_links():
+    """Makes splitting pay for tiny models, as it does for real ones on real links."""
+
+    def hardware(device_type):
+        return dataclasses.replace(default_hardware(device_type), collective_seconds=1e-8, link_bytes_per_second=1e11)
+
+    return mock.patch("fxshard.runtime.variant.default_hardware", hardware)
+
+
+def bytes_written():
+    with open("/proc/self/io") as counters:  # Linux counts socket writes here.
+        return int(dict(line.split(": ") for line in counters)["wchar"])
+
+
+def bytes_per_call(fn, args, calls=5):
+    for _ in range(calls):
+        fn(*args)
+    start = bytes_written()
+    for _ in range(calls):
+        fn(*args)
+    return (bytes_written() - start) // calls
+
+
+@contextlib.contextmanager
+def profiled(**settings):
+    """Gives a list that holds, afterwards, the profiler's events for what really ran."""
+    events = []
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], **settings) as profile:
+        yield events
+    events += profile.events()
+
+
+def collectives_in(events):
+    return [event.name for event in events if event.name.startswith(("gloo:", "nccl:"))]
+
+
+def bytes_allocated(events):
+    return sum(max(0, event.self_cpu_memory_usage) for event in events)
