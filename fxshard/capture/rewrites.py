@@ -103,6 +103,17 @@ def _split(build: Builder, call: Call) -> list[Value]:
     return [build.reshape(build.slice(value, dim, *b), piece.shape) for b, piece in zip(bounds, call.outputs, strict=True)]
 
 
+@_rewrites(aten.constant_pad_nd)
+def _pad(build: Builder, call: Call) -> Value:
+    """Negative padding is a slice."""
+    value, pad, (result,) = call.inputs[0], call.arg("pad"), call.outputs
+    for i, (before, after) in enumerate(zip(pad[::2], pad[1::2], strict=True)):
+        value = build.slice(value, -1 - i, max(0, -before), value.shape[-1 - i] + min(0, after))
+    if value.shape == result.shape:
+        return value
+    return build.emit(call.op, value, [max(0, amount) for amount in pad], call.arg("value"), like=result)
+
+
 @_rewrites(aten.copy.default)
 def _copy(build: Builder, call: Call) -> Value:
     target, source = call.inputs

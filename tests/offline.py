@@ -1,0 +1,85 @@
+"""The pipeline's stages in one process, with no ranks."""
+
+import functools
+
+import torch
+
+from fxshard.capture import capture
+from fxshard.cost import CostModel, default_hardware
+from fxshard.layout import SUM, Layout, Mesh, Partial, ranges
+from fxshard.lowering import Rank, lower
+from fxshard.lowering.trace import local_geometry
+from fxshard.plan import assemble
+from fxshard.runtime.binding import bind
+from fxshard.solver import Boundary, solve
+
+
+def mesh_of(*shape):
+    return Mesh(shape, ("x", "y", "z")[: len(shape)])
+
+
+def capture_module(module, args):
+    signature = bind(args, range(len(args)), ()).signature(args, ())
+    return capture(module, signature, resolve_mark=None).graph
+
+
+def graph_of(function, *args, **kwargs):
+    """The global graph of a function, and the tensors that are its inputs."""
+    found = []
+
+    def backend(module, inputs):
+        def run(*tensors):
+            found.append((capture_module(module, tensors), tensors))
+            return module(*tensors)
+
+        return run
+
+    torch.compiler.reset()
+    torch.compile(function, backend=backend, fullgraph=True, dynamic=False)(*args, **kwargs)
+    return found[0]
+
+
+def boundary_of(graph, tensors, mesh):
+    """As for a model: parameters are free, and all else is plain."""
+    is_parameter = [isinstance(tensor, torch.nn.Parameter) for tensor in tensors]
+    return Boundary(
+        tuple(None if free else Layout.replicated(g.value.shape, mesh.ndim) for g, free in zip(graph.inputs, is_parameter, strict=True)),
+        tuple(Layout.replicated(output.value.shape, mesh.ndim) for output in graph.outputs),
+        frozenset(at for at, given in enumerate(graph.inputs) if is_parameter[at] and given.gradient is not None),
+    )
+
+
+def plan_of(graph, tensors, mesh, hardware=None):
+    costs = CostModel(mesh, hardware or default_hardware("cpu"))
+    return assemble(graph, solve(graph, boundary_of(graph, tensors, mesh), costs), costs)
+
+
+def lower_for(graph, plan, mesh, coordinate, group_names, decompositions=None):
+    rank = Rank(mesh, coordinate, group_names)
+    geometries = [local_geometry(given, layout, rank) for given, layout in zip(graph.inputs, plan.assignment.inputs, strict=True)]
+    return lower(graph, plan, rank, geometries, decompositions)
+
+
+def _index(layout, coordinate):
+    held = [torch.tensor(ranges.indices(layout.held(dim, coordinate)), dtype=torch.int64) for dim in range(len(layout.shape))]
+    return torch.meshgrid(*held, indexing="ij") if held else ()
+
+
+def part_of(tensor, layout, coordinate, mesh):
+    """What one rank holds, worked out element by element. Each term of a partial value differs from the whole."""
+    part = tensor[_index(layout, coordinate)].clone()
+    for placement, at, size in zip(layout.placements, coordinate, mesh.shape, strict=True):
+        if placement == SUM:
+            part = part * 2 if at else part * (3 - 2 * size)
+        elif isinstance(placement, Partial) and at:
+            part = part - 1 if placement.op == "max" else part + 1
+    return part
+
+
+def wholes_from(parts, layout, mesh):
+    """For each rank: its part once partial values are complete, and where in the whole tensor that belongs."""
+    axes = [axis for axis, placement in enumerate(layout.placements) if isinstance(placement, Partial)]
+    for coordinate in mesh.coordinates():
+        peers = [c for c in parts if all(a == b or axis in axes for axis, (a, b) in enumerate(zip(c, coordinate, strict=True)))]
+        combine = {"sum": torch.add, "max": torch.maximum, "min": torch.minimum}[layout.placements[axes[0]].op if axes else "sum"]
+        yield functools.reduce(combine, (parts[peer] for peer in peers)), _index(layout, coordinate)

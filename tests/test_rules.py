@@ -1,0 +1,130 @@
+"""Every strategy that the solver is offered gives eager's result. All ranks are played by one process."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from fxshard.cost import CostModel, default_hardware
+from fxshard.layout import Layout
+from fxshard.lowering import execute
+from fxshard.rules import Strategy, analyse
+from fxshard.solver import Boundary
+from fxshard.solver.space import Space
+from tests.offline import graph_of, mesh_of, part_of, wholes_from
+
+pytestmark = pytest.mark.core
+
+
+def f(*shape):
+    return torch.randn(shape, dtype=torch.float64, requires_grad=True)
+
+
+def i(*values):
+    return torch.tensor(values)
+
+
+def attend(**settings):
+    return lambda q, k, v, *mask: F.scaled_dot_product_attention(q, k, v, *mask, **settings)
+
+
+def written(write):
+    def program(x, *args):
+        x = x.clone()
+        write(x, *args)
+        return x
+
+    return program
+
+
+PROGRAMS = {
+    "pointwise": lambda: (lambda a, b, c: torch.where(a > 0, F.gelu(a * b), F.silu(a - c) / 3), f(5, 4), f(5, 1), f(4)),
+    "linear chain": lambda: (lambda a, b: (-(a @ b) * 2 + (a @ b).t()).view(-1)[2:].sum(), f(4, 5), f(5, 4)),
+    "reductions": lambda: (lambda a: (a.sum(0), a.mean((0, 2), keepdim=True), a.amax(1), a.min(), a.var(-1)), f(5, 2, 4)),
+    "logical reductions": lambda: (lambda a: ((a > 1).any(0), (a > -2).all(), (a * 9).long().amin(0), (a > 0).sum()), f(2, 5)),
+    "norms": lambda: (lambda a: (a.norm(), a.norm(1, dim=0), a.norm(float("inf"), dim=1), a.logsumexp(0)), f(5, 4)),
+    "along dims": lambda: (lambda a: (a.cumsum(1), a.argmax(0), *a.topk(2), *a.sort(0), a.flip(0), *a.max(1)), f(5, 4)),
+    "linear": lambda: (F.linear, f(2, 5, 4), f(7, 4), f(7)),
+    "bmm": lambda: (torch.bmm, f(2, 5, 4), f(2, 4, 2)),
+    "reshape": lambda: (lambda a: (a.view(4, 6).sin(), a.view(-1).cos(), a.view(2, 3, 1, 4).tanh(), a.t().reshape(2, 12)), f(6, 4)),
+    "expand": lambda: (lambda a: (a.expand(2, 5, 4).sin(), a.repeat(2, 3)), f(5, 1)),
+    "retype": lambda: (lambda a: (a.detach().view(torch.int32) + 1, a.detach().view(torch.int64) + 1), f(5, 4)),
+    "complex": lambda: (lambda a: torch.view_as_real(torch.view_as_complex(a.detach()) * 2j), f(5, 4, 2)),
+    "slices": lambda: (lambda a: (a[1::3].sin(), a[:, 2:4].cos(), a[3].tanh(), a[2:2] * 2), f(8, 5)),
+    "cat and split": lambda: (lambda a, b: [x.sin() for x in torch.cat([a, b, a], 1).split([3, 7], 1)], f(2, 4), f(2, 2)),
+    "window write": lambda: (written(lambda x, y: x[1:7:2, 1:].copy_(y)), f(8, 5), f(3, 4)),
+    "pad": lambda: (lambda a: F.pad(a, (3, 1, 0, 2), value=1.5), f(2, 5)),
+    "factories": lambda: (lambda a: a + torch.arange(3, 18, 3)[:, None] * torch.ones(5, 4) + torch.eye(5, 4), f(5, 4)),
+    "layer norm": lambda: (lambda x, w, b: F.layer_norm(x, (5,), w, b), f(2, 4, 5), f(5), f(5)),
+    "rms norm": lambda: (lambda x, w: F.rms_norm(x, (5,), w), f(4, 5), f(5)),
+    "group norm": lambda: (lambda x, w, b: F.group_norm(x, 2, w, b), f(2, 4, 5), f(4), f(4)),
+    "batch norm": lambda: (lambda x, w, b: F.batch_norm(x, None, None, w, b, training=True), f(4, 2, 5), f(2), f(2)),
+    "softmax": lambda: (lambda a: (a.softmax(0), a.log_softmax(1)), f(5, 4)),
+    "cross-entropy": lambda: (lambda a, t, w: F.cross_entropy(a, t, w.detach().abs(), ignore_index=-1, label_smoothing=0.1), f(4, 7), i(6, -1, 0, 3), f(7)),
+    "embedding": lambda: (lambda w, ids: F.embedding(ids, w, padding_idx=1), f(7, 4), i([1, 5, 6], [0, 5, 1])),
+    "index": lambda: (lambda a, r, c: (a[r], a[:, c], a[r, :, c], a[r[:, None], c], a.index_select(1, c)), f(5, 4, 4), i(4, -5), i(3, 3)),
+    "index put": lambda: (written(lambda x, y, r, c: x.__setitem__((r, slice(None), c), y)), f(5, 2, 4), f(3, 2), i(4, -5, 2), i(3, 3, 0)),
+    "repeated index put": lambda: (written(lambda x, y, r: x.__setitem__(r, y)), f(5, 2).detach(), f(4, 2).detach(), i(1, 4, 1, 0)),
+    "index add": lambda: (written(lambda x, y, r: x.index_add_(1, r, y)), f(2, 5), f(2, 4), i(4, 0, 4, 2)),
+    "gather": lambda: (lambda a, index: a.gather(1, index), f(5, 4), i([3, 0], [1, 1], [2, 3])),
+    "scatter": lambda: (lambda a, b, index: (a.scatter(1, index, b), a.scatter(0, index, 2.0), a.scatter_add(0, index, b)), f(5, 4), f(3, 2), i([3, 0], [1, 2], [2, 3])),
+    "attention": lambda: (attend(), f(2, 4, 5, 4), f(2, 4, 3, 4), f(2, 4, 3, 4)),
+    "causal grouped attention": lambda: (attend(is_causal=True, enable_gqa=True), f(2, 6, 5, 4), f(2, 2, 5, 4), f(2, 2, 5, 4)),
+    "masked attention": lambda: (attend(), f(2, 3, 5, 4), f(2, 3, 6, 4), f(2, 3, 6, 4), f(2, 1, 5, 6).detach()),
+    "attention with a 2-D mask": lambda: (attend(), f(2, 5, 5, 4), f(2, 5, 6, 4), f(2, 5, 6, 4), f(5, 6).detach()),
+    "convolution": lambda: (lambda x, w, b: F.conv2d(x, w, b, stride=2, padding=1), f(2, 4, 5, 5), f(5, 4, 3, 3), f(5)),
+    "grouped convolution": lambda: (lambda x, w, b: F.conv1d(x, w, b, groups=4), f(2, 8, 5), f(12, 2, 3), f(12)),
+    "transposed convolution": lambda: (lambda x, w, b: F.conv_transpose1d(x, w, b, stride=2), f(2, 4, 5), f(4, 5, 3), f(5)),
+    "pooling": lambda: (lambda x: (F.max_pool2d(x, 2), F.avg_pool2d(x, 2), F.adaptive_avg_pool2d(x, 3)), f(2, 4, 4, 4)),
+    "dropout": lambda: (lambda x: F.dropout(x, 0.3) + torch.rand(5, 4), f(5, 4)),
+}  # fmt: skip
+
+
+def run_whole(graph, tensors, tangents):
+    values = dict(zip((given.value for given in graph.inputs), (tensor.detach() for tensor in tensors), strict=True))
+    values |= graph.constants | tangents
+    for call in graph.calls:
+        layouts = ([Layout.replicated(value.shape, 1) for value in side] for side in (call.inputs, call.outputs))
+        results = execute(call, analyse(call), Strategy(*map(tuple, layouts)), [values[v] for v in call.inputs], (0,))
+        values.update(zip(call.outputs, results, strict=True))
+    return values
+
+
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_graph_equals_eager(name):
+    function, *args = PROGRAMS[name]()
+    graph, tensors = graph_of(function, *args)
+    tangents = {o.tangent: torch.randn(o.value.shape, dtype=o.value.dtype) for o in graph.outputs if o.tangent is not None}
+    values = run_whole(graph, tensors, tangents)
+    assert [str(call.op) for call in graph.calls if analyse(call).rule is None] == []
+    if name == "dropout":
+        return  # Its numbers are its own. test_random.py covers them.
+    expected = torch.utils._pytree.tree_leaves(function(*args))
+    torch.testing.assert_close([values[output.value] for output in graph.outputs], expected)
+    if tangents:
+        torch.autograd.backward([e for e in expected if e.requires_grad], list(tangents.values()))
+        torch.testing.assert_close([values.get(given.gradient) for given in graph.inputs], [t.grad for t in tensors])
+
+
+@pytest.mark.parametrize("shape", [(3,), (2, 2)], ids=["3", "2x2"])
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_every_strategy_equals_the_whole_op(name, shape):
+    torch.manual_seed(0)
+    graph, tensors = graph_of(*PROGRAMS[name]())
+    tangents = {o.tangent: torch.randn(o.value.shape, dtype=o.value.dtype) for o in graph.outputs if o.tangent is not None}
+    values, mesh = run_whole(graph, tensors, tangents), mesh_of(*shape)
+    space = Space(graph, Boundary((None,) * len(graph.inputs), (None,) * len(graph.outputs)), CostModel(mesh, default_hardware("cpu")))
+    divided, seen = 0, set()
+    for call, decision in zip(graph.calls, space.decisions[len(graph.inputs) :], strict=False):
+        if call.is_random or decision.menu in seen:
+            continue
+        seen.add(decision.menu)
+        for option in decision.menu.options((None,) * mesh.ndim):
+            strategy, results = Strategy(option.reads, option.makes), {}
+            divided += option.share < 1
+            for at in mesh.coordinates():
+                parts = [part_of(values[v], layout, at, mesh) for v, layout in zip(call.inputs, option.reads, strict=True)]
+                results[at] = execute(call, analyse(call), strategy, parts, at)
+            for position, (value, layout) in enumerate(zip(call.outputs, option.makes, strict=True)):
+                for part, index in wholes_from({at: made[position] for at, made in results.items()}, layout, mesh):
+                    torch.testing.assert_close(part, values[value][index], msg=lambda m, c=call, s=strategy: f"{c.op} {s}\n{m}")
+    assert divided >= len(seen) / 2
