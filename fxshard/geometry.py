@@ -148,6 +148,8 @@ class _Steps:
             if not self.shape or self.shape[-1] * old.itemsize % new.itemsize:
                 total = math.prod(self.shape)
                 self.window(0, total - total % max(1, new.itemsize // old.itemsize))
+            if 1 in self.shape:  # Such dims may have any stride, but `view(dtype)` minds which.
+                self.steps.append((aten.view.default, (list(self.shape),)))
             self.shape[-1] = self.shape[-1] * old.itemsize // new.itemsize
         if old != new:
             self.steps.append((aten.view.dtype, (new,)))

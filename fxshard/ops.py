@@ -1,4 +1,4 @@
-"""Operators that exist only in global graphs. Lowering replaces each of them."""
+"""The operators that fxshard adds to graphs. Lowering replaces all but `fresh`."""
 
 from __future__ import annotations
 
@@ -11,6 +11,9 @@ _library = torch.library.Library("fxshard", "DEF")
 _library.define("note_pin(Tensor self, int mark) -> ()")
 _library.define("pin(Tensor self, int mark) -> Tensor")
 _library.define("uniform(Tensor seed, int stream, int[] size) -> Tensor")
+# A copy that Inductor can neither remove nor fuse, for values that a write must not reach.
+_library.define("fresh(Tensor self) -> Tensor")
+_library.impl("fresh", torch.clone, "CompositeExplicitAutograd")
 
 
 @torch.library.register_fake("fxshard::note_pin", lib=_library)
@@ -18,8 +21,9 @@ def _note_pin(tensor: torch.Tensor, mark: int) -> None:
     return None
 
 
+@torch.library.register_fake("fxshard::fresh", lib=_library)
 @torch.library.register_fake("fxshard::pin", lib=_library)
-def _pin(tensor: torch.Tensor, mark: int) -> torch.Tensor:
+def _alike(tensor: torch.Tensor, *ignored: int) -> torch.Tensor:
     return torch.empty_like(tensor)
 
 
@@ -31,3 +35,4 @@ def _uniform(seed: torch.Tensor, stream: int, size: Sequence[int]) -> torch.Tens
 note_pin = torch.fx.node.has_side_effect(torch.ops.fxshard.note_pin.default)
 pin = torch.ops.fxshard.pin.default
 uniform = torch.ops.fxshard.uniform.default
+fresh = torch.ops.fxshard.fresh.default

@@ -114,11 +114,11 @@ def mark_as_parameter(tensor: torch.Tensor) -> None:
     tensor._is_param = True  # type: ignore[attr-defined]
 
 
-def move_hooks(source: torch.Tensor, target: torch.Tensor) -> None:
-    """The dicts themselves move, so that handles to the hooks keep working."""
+def reattach_hooks(tensor: torch.Tensor) -> None:
+    """After a swap the Python object still has its hooks, but autograd no longer knows of them."""
     for name in ("_backward_hooks", "_post_accumulate_grad_hooks"):
-        if (hooks := getattr(source, name)) is not None:
-            setattr(target, name, hooks)
+        if (hooks := getattr(tensor, name)) is not None:
+            setattr(tensor, name, hooks)
 
 
 def gradient_hooks(tensor: torch.Tensor) -> dict[int, Any]:

@@ -71,7 +71,8 @@ def to_graph(
         saved_names = {_base(node).name for node in saved}
         for given, root, node in zip(graph.inputs, signature.roots, joint_inputs, strict=False):
             # Copying a weight just in case it is written to between the passes would cost too much.
-            given.is_watched = node in read or (root.is_parameter and node.name in saved_names)
+            is_read = node in read or (root.is_parameter and node.name in saved_names)
+            given.is_watched = is_read and given.written is None
         for output, (_, node) in zip(graph.outputs, forward_results, strict=True):
             output.is_watched = _base(node) in read
     _drop_unused(graph)

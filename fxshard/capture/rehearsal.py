@@ -9,7 +9,7 @@ import torch
 
 from fxshard.capture.interpreter import Run
 from fxshard.capture.marks import Pins
-from fxshard.capture.signature import Signature
+from fxshard.capture.signature import Signature, View
 from fxshard.capture.writes import check_write, written_tensors
 from fxshard.errors import Uncapturable
 from fxshard.geometry import Geometry
@@ -20,6 +20,7 @@ from fxshard.torch_internals import DataDependentErrors, OpOverload, TorchDispat
 @dataclass(frozen=True)
 class Rehearsal:
     written: frozenset[int]  # Positions of arguments whose memory is written to.
+    versioned: tuple[int, ...]  # Those whose version eager raises, which batch norm's statistics' it does not.
     marked: frozenset[int]  # Positions of arguments whose memory `mark_sharding` is applied to.
     marks: tuple[int, ...]
 
@@ -45,7 +46,9 @@ class _Watcher(TorchDispatchMode):
 def rehearse(module: torch.fx.GraphModule, signature: Signature) -> Rehearsal:
     pins, watcher = Pins(emits=False), _Watcher()
     with new_fake_mode(), torch.set_grad_enabled(torch.is_grad_enabled()):
-        run = Run(module, signature, [root.fake() for root in signature.roots], pins)
+        with torch.inference_mode(False):  # Inference tensors have no versions.
+            roots = [root.fake() for root in signature.roots]
+        run = Run(module, signature, roots, pins)
         tensors = {position: arg for position, arg in enumerate(run.arguments) if isinstance(arg, torch.Tensor)}
         before = {position: (Geometry.of(arg), storage_id(arg)) for position, arg in tensors.items()}
         versions = {position: version(arg) for position, arg in tensors.items()}
@@ -56,15 +59,19 @@ def rehearse(module: torch.fx.GraphModule, signature: Signature) -> Rehearsal:
             raise Uncapturable("a size or a Python number in it depends on data") from error
     if any((Geometry.of(arg), storage_id(arg)) != before[position] for position, arg in tensors.items()):
         raise Uncapturable("it changes the shape or the storage of an argument")
+    for argument, tensor in zip(signature.arguments, run.arguments, strict=True):
+        if isinstance(argument, View) and argument.tracking == "detached" and tensor.requires_grad:
+            raise Uncapturable("it writes values with a gradient to an argument that is a detached alias of another")
 
     def sharing_memory(others: list[torch.Tensor]) -> frozenset[int]:
         storages = {storage_id(other) for other in others}
         return frozenset(position for position, arg in tensors.items() if storage_id(arg) in storages)
 
     # Writes inside a higher-order op pass the watcher by.
-    bumped = [arg for position, arg in tensors.items() if version(arg) != versions[position]]
+    versioned = tuple(position for position, arg in tensors.items() if version(arg) != versions[position])
     return Rehearsal(
-        written=sharing_memory(watcher.written + bumped),
+        written=sharing_memory(watcher.written + [tensors[position] for position in versioned]),
+        versioned=versioned,
         marked=sharing_memory([pin.tensor for pin in pins.met]),
         marks=tuple(pin.mark for pin in pins.met),
     )

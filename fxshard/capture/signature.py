@@ -51,7 +51,7 @@ class View:
     def of(self, root: torch.Tensor) -> torch.Tensor:
         if self.geometry is None:
             return root
-        with torch.set_grad_enabled(self.tracking == "attached"):
+        with torch.set_grad_enabled(self.tracking != "no_grad"):
             return make_view(root.detach() if self.tracking == "detached" else root, self.geometry)
 
 

@@ -52,7 +52,7 @@ def _urgency(before: Placement, after: Placement) -> int:
 def _step(source: Layout, axis: int, after: Placement, ranks: int) -> Step:
     before, target = source.placements[axis], source.with_placement(axis, after)
     kind: Kind
-    if isinstance(before, Replicate) or 0 in source.shape:
+    if isinstance(before, Replicate) or 0 in source.shape or ranks == 1:
         kind, sent, received = "local", 0.0, 0.0
     elif isinstance(before, Split):
         sent, received = _exchanged_shares(source.shape, before, after)

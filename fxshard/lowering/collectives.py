@@ -48,6 +48,8 @@ class _Axis:
             return local.new_zeros(self.step.target.local_shape(self.coordinate))
         if isinstance(self.after, Partial):
             return torch.zeros_like(local) if self.after == SUM and self.me else local
+        if self.size == 1:
+            return local
         if self.step.kind == "local":
             return self._piece(local, self.me)
         if isinstance(self.before, Split):

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from fxshard import ops
 from fxshard.geometry import Geometry, copy_in_order, in_order
 from fxshard.graph import Graph, Input, Output, Value
 from fxshard.layout import Layout
@@ -122,13 +123,16 @@ class _Half:
         for (kind, _, edge), tensor in described:
             if kind != "write":
                 is_part = tensor.untyped_storage().nbytes() != tensor.numel() * tensor.element_size()
-                fresh = (copy_in_order if is_part or storage_id(tensor) in taken else in_order)(tensor, edge.strides)
+                if storage_id(tensor) in taken:
+                    fresh = in_order(ops.fresh(tensor), edge.strides)
+                else:
+                    fresh = (copy_in_order if is_part else in_order)(tensor, edge.strides)
                 taken.add(storage_id(fresh))
                 returned.append(fresh)
                 if not edge.is_watched:
                     unwatched.add(storage_id(fresh))
-        returned += [tensor.clone() if storage_id(tensor) in unwatched else tensor for tensor in saved]
-        writes = [(to, new.clone() if storage_id(new) in overwritten else new) for to, new in writes if new is not to]
+        returned += [ops.fresh(tensor) if storage_id(tensor) in unwatched else tensor for tensor in saved]
+        writes = [(to, ops.fresh(new) if storage_id(new) in overwritten else new) for to, new in writes if new is not to]
         for target, source in writes:
             if target.numel():
                 target.copy_(source)

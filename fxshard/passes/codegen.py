@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from fxshard.lowering import LocalGraph
-from fxshard.passes import in_place
+from fxshard.passes import in_place, overlap
 from fxshard.torch_internals import CustomGraphPass, get_hash_for_files, inductor_compile, inductor_config
 
 aten = torch.ops.aten
@@ -22,7 +22,7 @@ class _WriteInPlace(CustomGraphPass):
         in_place.write_in_place(graph)
 
     def uuid(self) -> Any:
-        return get_hash_for_files((in_place.__file__,))
+        return get_hash_for_files((in_place.__file__, overlap.__file__))
 
 
 def inductor_settings(local: LocalGraph) -> dict[str, Any]:

@@ -11,16 +11,10 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
-aten = torch.ops.aten
+from fxshard.passes.overlap import IN_PLACE, RESHAPES, is_view, is_window_of, isolate_sources
 
-_IN_PLACE = {
-    aten.index_put.default: aten.index_put_.default,
-    aten.scatter.src: aten.scatter_.src,
-    aten.scatter.value: aten.scatter_.value,
-    aten.scatter_add.default: aten.scatter_add_.default,
-}
-_RESHAPES = (aten.view.default, aten.reshape.default, aten._unsafe_view.default)
-_ONE_TO_ONE = (*_RESHAPES, aten.permute.default, aten.alias.default)
+aten = torch.ops.aten
+_ONE_TO_ONE = (*RESHAPES, aten.permute.default, aten.alias.default)
 
 
 @dataclass
@@ -33,6 +27,7 @@ class _Chain:
 
 
 def write_in_place(graph: Graph) -> None:
+    isolate_sources(graph)
     for copy in graph.find_nodes(op="call_function", target=aten.copy_.default):
         target, source = copy.args[:2]
         if target.op != "placeholder":
@@ -46,7 +41,7 @@ def _follow(node: Node, start: Node, tensor: torch.Tensor, chain: _Chain) -> boo
     """Extends `chain` if `node` is `start`, which is stored as `tensor`, updated and with each element where it was."""
     path = []
     while node is not start:
-        if node.target not in (*_ONE_TO_ONE, *_IN_PLACE, aten.slice_scatter.default):
+        if node.target not in (*_ONE_TO_ONE, *IN_PLACE, aten.slice_scatter.default):
             return False
         path.append(node)
         node = node.args[0]  # type: ignore[assignment]
@@ -55,7 +50,7 @@ def _follow(node: Node, start: Node, tensor: torch.Tensor, chain: _Chain) -> boo
         args: Any = node.args[1:]
         if node.target in _ONE_TO_ONE:
             try:
-                view = (aten.view.default if node.target in _RESHAPES else node.target)(view, *args)  # type: ignore[operator]
+                view = (aten.view.default if node.target in RESHAPES else node.target)(view, *args)  # type: ignore[operator]
             except (RuntimeError, ValueError):
                 return False  # It would be a copy.
         elif node.target == aten.slice_scatter.default and _follow_window(node, aten.slice(view, *args[1:]), chain):
@@ -69,7 +64,7 @@ def _follow(node: Node, start: Node, tensor: torch.Tensor, chain: _Chain) -> boo
 def _follow_window(scatter: Node, tensor: torch.Tensor, chain: _Chain) -> bool:
     base: Any = scatter.args[0]
     for window in base.users:
-        if window.target == aten.slice.Tensor and _bounds(window.args[1:]) == _bounds(scatter.args[2:]):
+        if is_window_of(window, scatter):
             inner = _Chain([window])
             if _follow(scatter.args[1], window, tensor, inner):  # type: ignore[arg-type]
                 chain.nodes += inner.nodes
@@ -77,15 +72,6 @@ def _follow_window(scatter: Node, tensor: torch.Tensor, chain: _Chain) -> bool:
                 chain.done_inside |= inner.done_inside
                 return True
     return False
-
-
-def _bounds(args: tuple[Any, ...]) -> tuple[Any, ...]:
-    return (*args, *(0, None, None, 1)[len(args) :])
-
-
-def _is_view(node: Node) -> bool:
-    """Whether `node` may share memory with its first argument."""
-    return getattr(node.target, "is_view", False) or node.target in _RESHAPES or getattr(node.target, "__name__", "") == "getitem"
 
 
 def _is_safe(graph: Graph, chain: _Chain, copy: Node) -> bool:
@@ -109,7 +95,7 @@ def _is_safe(graph: Graph, chain: _Chain, copy: Node) -> bool:
                 return False  # It would read what it is overwriting.
             current += 1
         elif node not in links and node is not copy and sources:
-            if _is_view(node):
+            if is_view(node):
                 versions[node] = versions[sources[0]]
             elif any(versions[source] != current for source in sources):
                 return False
@@ -118,8 +104,8 @@ def _is_safe(graph: Graph, chain: _Chain, copy: Node) -> bool:
 
 def _rewrite(graph: Graph, chain: _Chain, copy: Node) -> None:
     for node in chain.writes:
-        if node.target in _IN_PLACE:
-            node.target = _IN_PLACE[node.target]
+        if node.target in IN_PLACE:
+            node.target = IN_PLACE[node.target]
             continue
         base, source, *bounds = node.args
         with graph.inserting_before(node):

@@ -110,7 +110,7 @@ def _merge_numbered(rows: Sequence[tuple[str, str]]) -> list[tuple[str, str]]:
     """Lists `layers.0.w` to `layers.29.w` as `layers.{0..29}.w` where they are laid out alike."""
     groups: dict[tuple[str, str, str], list[int]] = {}
     for name, layout in rows:
-        match = re.fullmatch(r"(.*?\.|)(0|[1-9]\d*)(\..*)", name)
+        match = re.fullmatch(r"(|.*?\.)(0|[1-9]\d*)(\..*)", name)
         numbers = groups.setdefault((match[1], match[3], layout) if match else (name, "", layout), [])
         numbers += [int(match[2])] if match else []
     return [(head + _number_set(numbers) + tail, layout) for (head, tail, layout), numbers in groups.items()]

@@ -27,11 +27,6 @@ class Binding:
     alone: Sequence[int]  # The positions of the former.
     pattern: Pattern  # For each merged root, the position and the place of each argument in it.
 
-    def members(self, root: int) -> list[int]:
-        if root < len(self.alone):
-            return [self.alone[root]]
-        return [position for position, _, _ in self.pattern[root - len(self.alone)][1]]
-
     def signature(self, args: Sequence[Any], numbers: Collection[int]) -> Signature:
         """`numbers` are the positions of Python floats that Dynamo passes as tensors."""
         arguments: list[View | Constant] = [Constant(arg.item(), True) if at in numbers else Constant(arg) for at, arg in enumerate(args)]
@@ -62,8 +57,9 @@ def bind(args: Sequence[Any], tensors: Sequence[int], written: Collection[int], 
     inside = {position for group in merged for position in group}
     alone = [position for position in tensors if position not in inside]
     roots, pattern = [args[position] for position in alone], []
+    has_gradients = torch.is_grad_enabled() and any(args[position].requires_grad for position in tensors)
     for group in merged:
-        root = _root_of([args[position] for position in group], whole_storage)
+        root = _root_of([args[position] for position in group], whole_storage, has_gradients)
         start = Geometry.of(root).byte_range[0]
         members = tuple((at, Geometry.of(args[at]).shifted(start), _tracking(args[at], root)) for at in group)
         roots.append(root)
@@ -108,26 +104,27 @@ def _can_be_root(tensor: torch.Tensor, whole_storage: bool) -> bool:
 
 
 def _history_of(tensor: torch.Tensor) -> torch.Tensor:
-    """The tensor through which gradients reach `tensor`'s memory."""
+    """The tensor on which autograd records a write to `tensor`."""
     base = view_base(tensor)
-    return base if base is not None and base.requires_grad else tensor
+    return base if base is not None and base.requires_grad == tensor.requires_grad else tensor
 
 
 def _tracking(tensor: torch.Tensor, root: torch.Tensor) -> Tracking:
-    if not (tensor.requires_grad and root.requires_grad):
+    if _history_of(tensor) is not root:
         return "detached"
-    return "attached" if tensor is root or tensor.grad_fn is not None else "no_grad"
+    return "no_grad" if tensor is not root and tensor.requires_grad and tensor.grad_fn is None else "attached"
 
 
-def _root_of(members: list[torch.Tensor], whole_storage: bool) -> torch.Tensor:
+def _root_of(members: list[torch.Tensor], whole_storage: bool, has_gradients: bool) -> torch.Tensor:
+    """The members' own base where gradients may pass through it, and otherwise a new tensor over their memory."""
     first, geometries = members[0], [Geometry.of(member) for member in members]
-    histories = {id(base): base for base in (_history_of(member) for member in members if member.requires_grad)}
-    if histories:
-        root = next(iter(histories.values()))
+    tracked = [member for member in members if member.requires_grad]
+    if tracked or has_gradients:
+        root, *others = map(_history_of, tracked or members)
         is_enough = _can_be_root(root, whole_storage) and all(map(Geometry.of(root).covers, geometries))
-        if len(histories) == 1 and is_enough:
+        if is_enough and all(other is root for other in others):
             return root
-        if torch.is_grad_enabled():
+        if tracked and torch.is_grad_enabled():
             raise Uncapturable("it writes to memory that arguments with separate autograd histories share")
     if isinstance(first, Wrapper):
         root = type(first)._over(store_of(first))

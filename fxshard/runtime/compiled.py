@@ -75,7 +75,7 @@ class _Sizing:
         self.eager_calls: dict[str, int] = {}
         self.pinned: dict[int, weakref.ref[torch.Tensor]] = {}
         self.refusals: dict[Hashable, str] = {}
-        self.refusal, self.rehearsal = "", Rehearsal(frozenset(), frozenset(), ())
+        self.refusal, self.rehearsal = "", Rehearsal(frozenset(), (), frozenset(), ())
         try:
             binding = bind(args, graph.tensors, graph.tensors if graph.reads_storage else (), graph.reads_storage)
             self.rehearsal = self._rehearse(binding.signature(args, graph.numbers))
@@ -112,10 +112,8 @@ class _Sizing:
         if free:
             self._adopt(args, binding, free, variant, names, world)
         results = variant(args, binding.roots)
-        if binding.pattern:
-            merged = range(len(binding.alone), len(binding.roots))
-            changed = [at for root in merged for at in binding.members(root) if at in self.rehearsal.written]
-            torch.autograd.graph.increment_version([args[at] for at in changed])
+        if self.rehearsal.versioned:
+            torch.autograd.graph.increment_version([args[at] for at in self.rehearsal.versioned])
         return results
 
     def _world(self, args: Sequence[Any], names: Any) -> World:

@@ -56,6 +56,7 @@ class Program:
             if output.tangent is not None:
                 saved.append(self._tangent(output, tangent))
         results = iter(self._run(self.backward, saved, targets, self.written_in_backward, range(len(targets))))
+        torch.autograd.graph.increment_version(targets)
         arrived = sum(1 << at for at, tangent in enumerate(tangents) if tangent is not None)
         gradients: list[torch.Tensor | None] = []
         for given, reach in zip(self.inputs, self.reaches, strict=True):
@@ -67,7 +68,11 @@ class Program:
 
     def _run(self, half: _Half, leading: list[torch.Tensor], roots: Sequence[torch.Tensor], numbers: Sequence[int], written: Sequence[int]) -> Sequence[torch.Tensor]:
         """Calls a half on `leading` and the local tensors of `roots`, which are the graph's inputs `numbers`."""
-        own, passed = list(roots), list(roots)
+        own = list(roots)
+        for at in written:
+            if not isinstance(own[at], Wrapper):
+                own[at] = own[at].data  # The caller raises versions where eager would.
+        passed = list(own)
         for at, (root, number) in enumerate(zip(roots, numbers, strict=True)):
             if isinstance(root, Wrapper):
                 own[at] = shard_of(root, self.world).local
@@ -79,8 +84,6 @@ class Program:
         for at in written:
             if passed[at] is not own[at]:
                 own[at].copy_(passed[at])
-        if written:
-            torch.autograd.graph.increment_version([roots[at] for at in written])
         return results
 
     def _tangent(self, output: Output, tangent: torch.Tensor | None) -> torch.Tensor:

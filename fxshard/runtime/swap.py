@@ -11,7 +11,7 @@ from fxshard.layout import Layout
 from fxshard.runtime.store import Shard, Wrapper, is_root, store_of, whole
 from fxshard.runtime.tensor import laid_out, pin_gradient
 from fxshard.runtime.world import World
-from fxshard.torch_internals import has_live_aliases, is_held_by_autograd, mark_as_parameter, move_hooks, swap_tensors
+from fxshard.torch_internals import has_live_aliases, is_held_by_autograd, mark_as_parameter, reattach_hooks, swap_tensors
 
 
 def obstacle(tensor: torch.Tensor) -> str | None:
@@ -75,7 +75,7 @@ def _replace(tensor: torch.Tensor, convert: Any, convert_gradient: Any) -> None:
             new.__class__ = torch.nn.Parameter
         swap_tensors(tensor, new)
         if is_leaf:
-            move_hooks(new, tensor)
+            reattach_hooks(tensor)
             tensor.grad = gradient
         elif new.retains_grad:
             tensor.retain_grad()

@@ -1,0 +1,70 @@
+import random
+
+import pytest
+import torch
+
+from fxshard.layout import REPLICATE, SUM, Layout, Partial, Split, ranges, route
+from fxshard.lowering import redistribute
+from fxshard.runtime.world import world_for
+from tests.offline import part_of, wholes_from
+from tests.support import bytes_per_call, collectives_in, on_all_ranks, profiled
+
+pytestmark = pytest.mark.core
+
+
+def random_parts(generator, size, count):
+    if generator.random() < 0.4:
+        return ranges.chunk(size, count)
+    owners = [generator.sample(range(count), generator.choice([1, 1, 1, 2])) for _ in range(size)]
+    return tuple(ranges.normalize((i, i + 1) for i in range(size) if at in owners[i]) for at in range(count))
+
+
+def random_layout(generator, shape, mesh, partials):
+    def placement(count):
+        dim = generator.randrange(len(shape)) if shape else None
+        splits = [] if dim is None else [Split(dim, random_parts(generator, shape[dim], count))] * 3
+        return generator.choice([REPLICATE, *partials, *splits])
+
+    return Layout(shape, tuple(map(placement, mesh.shape)))
+
+
+@pytest.mark.ranks(3, (2, 2))
+def test_any_layout_becomes_any_other(mesh):
+    """Uneven, empty, interleaved and overlapping shards, and partial values."""
+    world, generator = world_for(mesh, torch.device("cpu")), random.Random(0)
+    for _ in range(150):
+        shape = tuple(generator.choice([0, 1, 2, 4, 4, 6, 6, 7, 24]) for _ in range(generator.randrange(4)))
+        dtype = generator.choice([torch.float32, torch.float32, torch.int16, torch.bfloat16, torch.complex64, torch.bool])
+        kinds = {torch.bool: [], torch.complex64: [SUM]}.get(dtype, [SUM, SUM, Partial("max"), Partial("min")])
+        source, target = (random_layout(generator, shape, world.mesh, generator.sample(kinds, len(kinds) > 0)) for _ in range(2))
+        whole = torch.randint(0, 9, shape).to(dtype)
+        local = redistribute(part_of(whole, source, world.rank.coordinate, world.mesh), source, target, world.rank)
+        parts = dict(zip(world.mesh.coordinates(), on_all_ranks(local), strict=True))
+        for part, index in wholes_from(parts, target, world.mesh):
+            torch.testing.assert_close(part, whole[index], rtol=0, atol=0, msg=f"{source} -> {target}")
+
+
+@pytest.mark.ranks(2)
+def test_a_partial_maximum_keeps_nan(mesh):
+    world = world_for(mesh, torch.device("cpu"))
+    local = torch.tensor([1.0, 2.0]).index_fill(0, torch.tensor(world.rank.coordinate), torch.nan)
+    assert redistribute(local, Layout((2,), (Partial("max"),)), world.replicated((2,)), world.rank).isnan().all()
+
+
+@pytest.mark.ranks(2)
+def test_even_shards_use_named_collectives(mesh):
+    world = world_for(mesh, torch.device("cpu"))
+    rows, total, whole = (Layout((4, 4), (p,)) for p in (Split(0, ranges.chunk(4, 2)), SUM, REPLICATE))
+    with profiled() as events:
+        redistribute(torch.ones(2, 4), rows, whole, world.rank)
+        redistribute(torch.ones(4, 4), total, whole, world.rank)
+        redistribute(torch.ones(4, 4), whole, rows, world.rank)
+    assert collectives_in(events) == ["gloo:all_gather", "gloo:all_reduce"]
+
+
+@pytest.mark.ranks(3)
+def test_predicted_bytes_are_those_sent(mesh):
+    world = world_for(mesh, torch.device("cpu"))
+    source, target = (Layout((300, 300), (Split(dim, ranges.chunk(300, 3)),)) for dim in (0, 1))
+    sent = bytes_per_call(redistribute, (torch.ones(100, 300), source, target, world.rank))
+    assert sent == pytest.approx(route(source, target, world.mesh)[0].sent_elements * 4, rel=0.02)
