@@ -1,13 +1,11 @@
 """Helpers that tests of several topics share."""
 
-import collections
 import contextlib
 import dataclasses
 from unittest import mock
 
 import torch
 import torch.distributed as dist
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
 import fxshard

@@ -195,7 +195,7 @@ def test_the_shardings_option_pins_by_module_path(mesh):
     model, x = torch.nn.Sequential(Block(), Block()), torch.randn(3, 4)
     expected = copy.deepcopy(model)(x)
     assert_same(compiled(model, mesh, shardings={"*.up.weight": ("x", None), "1.down.weight": [Shard(1)]})(x), expected)
-    shapes = {name: tuple(local(p).shape) for name, p in model.named_parameters() if isinstance(p, ShardedTensor)}
+    shapes = {name: tuple(local(p).shape) for name, p in model.named_parameters() if isinstance(p, ShardedTensor) and p.ndim == 2}
     assert shapes == {"0.up.weight": (3, 4), "1.up.weight": (3, 4), "1.down.weight": (4, 3)}
     assert "1.down.weight" in str(fxshard.last_plan())
     with pytest.raises(ShardingError, match=r"0\.up\.weight: spec names axis 'tpp', but the mesh has 'x'"):

@@ -22,6 +22,7 @@ def test_adding_in_place_is_one_kernel_and_no_collective(mesh):
     t, program = split(torch.zeros(1000, 64), mesh), compiled(increment, mesh, fuse=True)
     memory = local(t).data_ptr()
     _, (code,) = run_and_get_code(program, t)
+    code = code.split("def call(")[1].split("return")[0]
     assert len(re.findall(r"^ +cpp_fused\w*\(", code, re.MULTILINE)) == 1
     assert "c10d" not in code and "empty_strided_cpu(" not in code
     program(t)

@@ -16,7 +16,7 @@ from fxshard.capture.signature import Tracking
 from fxshard.errors import Uncapturable
 from fxshard.geometry import Geometry
 from fxshard.runtime.store import Wrapper, is_root, store_of
-from fxshard.torch_internals import set_geometry, storage_id, view_base
+from fxshard.torch_internals import storage_id, view_base
 
 Pattern = tuple[tuple[Root, tuple[tuple[int, Geometry, Tracking], ...]], ...]
 
@@ -127,9 +127,7 @@ def _root_of(members: list[torch.Tensor], whole_storage: bool, has_gradients: bo
         if tracked and torch.is_grad_enabled():
             raise Uncapturable("it writes to memory that arguments with separate autograd histories share")
     if isinstance(first, Wrapper):
-        root = type(first)._over(store_of(first))
-        set_geometry(root, first, *store_of(first).geometry[:3])
-        return root
+        return first._alias(store_of(first).geometry)
     widest = max((member.dtype for member in members), key=lambda dtype: dtype.itemsize)
     narrowest = min((member.dtype for member in members), key=lambda dtype: dtype.itemsize)
     storage = first.untyped_storage()

@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-import fnmatch
 import functools
-import logging
-import weakref
 from collections.abc import Hashable, Sequence
 from typing import Any
 
 import torch
 
 from fxshard.capture import Rehearsal, Signature, reads_storage, rehearse
+from fxshard.capture.lifting import lift_attributes
 from fxshard.capture.marks import MARKS
 from fxshard.errors import Uncapturable, UsageError
 from fxshard.geometry import Geometry
@@ -22,8 +20,8 @@ from fxshard.plan import Assignment, Fallback, GraphPlan
 from fxshard.plan.plan import Stored, record
 from fxshard.runtime.binding import Binding, bind
 from fxshard.runtime.consistency import require_same
-from fxshard.runtime.marking import refuse_dtensor, store_as
-from fxshard.runtime.names import argument_names, is_buffer
+from fxshard.runtime.marking import refuse_dtensor
+from fxshard.runtime.names import Names, argument_names, is_buffer
 from fxshard.runtime.site import Site
 from fxshard.runtime.state import free_tensors, settle
 from fxshard.runtime.store import Wrapper, store_of
@@ -32,14 +30,14 @@ from fxshard.runtime.variant import Variant, build_variant, refuse_if_strict
 from fxshard.runtime.world import World, world_for
 from fxshard.torch_internals import inductor_config, is_wrapped_number, source_of
 
-_log = logging.getLogger("fxshard")
 _CHECKED_CALLS = 2  # Of each variant, with check_inputs="first".
 
 
 class CompiledGraph:
     def __init__(self, module: torch.fx.GraphModule, site: Site) -> None:
-        self.module, self.site = module, site
-        placeholders = module.graph.find_nodes(op="placeholder")
+        self.site = site
+        self.module, self.held = lift_attributes(module)
+        placeholders = self.module.graph.find_nodes(op="placeholder")
         examples = [node.meta.get("example_value") for node in placeholders]
         self.sources = [source_of(node) for node in placeholders]
         self.numbers = {at for at, node in enumerate(placeholders) if is_wrapped_number(node)}
@@ -51,6 +49,7 @@ class CompiledGraph:
         self.sizings: dict[Hashable, _Sizing] = {}
 
     def __call__(self, *args: Any) -> Any:
+        args = (*args, *self.held)
         key = (
             tuple((args[at].shape, args[at].stride()) for at in self.dynamic),
             tuple(repr(args[at].item() if at in self.numbers else args[at]) for at in self.others),
@@ -73,7 +72,6 @@ class _Sizing:
         self.rehearsals: dict[Signature, Rehearsal] = {}
         self.variants: dict[Hashable, Variant] = {}
         self.eager_calls: dict[str, int] = {}
-        self.pinned: dict[int, weakref.ref[torch.Tensor]] = {}
         self.refusals: dict[Hashable, str] = {}
         self.refusal, self.rehearsal = "", Rehearsal(frozenset(), (), frozenset(), ())
         try:
@@ -85,6 +83,8 @@ class _Sizing:
         self.guarded = frozenset(graph.tensors) if graph.reads_storage else written
         large = {at for at in written - self.rehearsal.marked if args[at].nbytes > SMALL_BYTES and not args[at].requires_grad}
         self.storable = self.state | large
+        # An optimizer's graph sees neither the model nor the gradient's origin, so it has no say on a weight's layout.
+        self.optimized = frozenset(at for at in written & self.state if args[at].requires_grad)
         self.mark_worlds = {mark: world_for(parse_mesh(MARKS[mark][0]), self.device) for mark in self.rehearsal.marks}
 
     def _rehearse(self, signature: Signature) -> Rehearsal:
@@ -97,9 +97,12 @@ class _Sizing:
         names = functools.cache(lambda: argument_names(graph.sources, args))
         world = self._world(args, names)
         if self.options.shardings:
-            self._apply_shardings(args, names, world)
+            graph.site.shardings.apply({at: args[at] for at in self.state}, names, world)
         candidates = {at: args[at] for at in self.storable if not isinstance(args[at], Wrapper)} if world.mesh.size > 1 else {}
         free = free_tensors(candidates, self.state.__contains__, lambda at: names()[at], world)
+        for at in free & self.optimized:
+            settle(args[at], is_trained=True)
+        free -= self.optimized
         try:
             if self.refusal:
                 raise Uncapturable(self.refusal)
@@ -116,7 +119,7 @@ class _Sizing:
             torch.autograd.graph.increment_version([args[at] for at in self.rehearsal.versioned])
         return results
 
-    def _world(self, args: Sequence[Any], names: Any) -> World:
+    def _world(self, args: Sequence[Any], names: Names) -> World:
         """The `mesh` option, or else the mesh of the marks and the sharded arguments, or else all ranks."""
         found = {world: "mark_sharding" for world in self.mark_worlds.values()}
         owners = {store_of(args[at]).world: at for at in self.graph.tensors if isinstance(args[at], Wrapper)}
@@ -131,24 +134,7 @@ class _Sizing:
                 )
         return world
 
-    def _apply_shardings(self, args: Sequence[Any], names: Any, world: World) -> None:
-        site = self.graph.site
-        new = [at for at in sorted(self.state) if id(args[at]) not in self.pinned]
-        for at in new:
-            name, tensor = names()[at], args[at]
-            for pattern, spec in self.options.shardings:
-                if fnmatch.fnmatchcase(name, pattern) or fnmatch.fnmatchcase(f".{name}", pattern):
-                    site.matched_patterns.add(pattern)
-                    store_as(tensor, world, spec, name, is_state=True)
-                    break
-            self.pinned[id(tensor)] = weakref.ref(tensor, lambda _, key=id(tensor): self.pinned.pop(key, None))  # type: ignore[misc]
-        for pattern, _ in self.options.shardings if new else ():
-            if pattern not in site.matched_patterns:
-                site.matched_patterns.add(pattern)
-                if not any(world.rank.coordinate):
-                    _log.warning("shardings: %r matches no parameter or buffer so far, such as %r.", pattern, names()[new[0]])
-
-    def _variant(self, args: Sequence[Any], binding: Binding, free: frozenset[int], names: Any, world: World) -> Variant:
+    def _variant(self, args: Sequence[Any], binding: Binding, free: frozenset[int], names: Names, world: World) -> Variant:
         layouts = tuple(store_of(root).layout_of(Geometry.of(root)) if isinstance(root, Wrapper) else None for root in binding.roots)
         key = (world, binding.pattern, layouts, free)
         if key in self.refusals:
@@ -175,11 +161,11 @@ class _Sizing:
         self.variants[key] = variant
         return variant
 
-    def _check_inputs(self, args: Sequence[Any], names: Any, world: World) -> None:
+    def _check_inputs(self, args: Sequence[Any], names: Names, world: World) -> None:
         plain = [at for at, arg in enumerate(args) if at not in self.state and not isinstance(arg, Wrapper)]
         require_same([(f"input {names()[at]}", args[at]) for at in plain], world)
 
-    def _adopt(self, args: Sequence[Any], binding: Binding, free: frozenset[int], variant: Variant, names: Any, world: World) -> None:
+    def _adopt(self, args: Sequence[Any], binding: Binding, free: frozenset[int], variant: Variant, names: Names, world: World) -> None:
         for root, at in enumerate(binding.alone):
             if at in free:
                 settle(args[at], is_trained=args[at].requires_grad and torch.is_grad_enabled())
@@ -187,7 +173,7 @@ class _Sizing:
                     shard_in_place(args[at], variant.layouts[root], world)
         self._record(args, binding, variant, names, world)
 
-    def _record(self, args: Sequence[Any], binding: Binding, variant: Variant, names: Any, world: World) -> None:
+    def _record(self, args: Sequence[Any], binding: Binding, variant: Variant, names: Names, world: World) -> None:
         stored = {
             names()[at]: Stored(args[at].dtype, variant.layouts[root])
             for root, at in enumerate(binding.alone)
@@ -195,7 +181,7 @@ class _Sizing:
         }
         record(self.graph.site.use_plan(world.mesh), (self, binding.pattern), variant.plan, stored)
 
-    def _run_eagerly(self, args: Sequence[Any], reason: str, names: Any, world: World) -> Any:
+    def _run_eagerly(self, args: Sequence[Any], reason: str, names: Names, world: World) -> Any:
         """Eager ops on sharded tensors keep every promise too, only without a plan or fusion."""
         plan, calls = self.graph.site.use_plan(world.mesh), self.eager_calls.get(reason, 0)
         if not calls:

@@ -90,13 +90,8 @@ class _Op:
         return geometry
 
     def _view(self) -> Any:
-        def wrap(model: torch.Tensor) -> Wrapper:
-            geometry = self._checked(model)
-            view = self.cls._over(store_of(self.args[0]), geometry)
-            set_geometry(view, self.args[0], *geometry[:3])
-            return view
-
-        return map_leaves(torch.Tensor, wrap, self.op(self._model(), *self.args[1:], **self.kwargs))
+        models = self.op(self._model(), *self.args[1:], **self.kwargs)
+        return map_leaves(torch.Tensor, lambda model: self.args[0]._alias(self._checked(model)), models)
 
     def _change_geometry(self) -> torch.Tensor:
         tensor = self.args[0]

@@ -4,22 +4,29 @@ from __future__ import annotations
 
 import itertools
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from fxshard.torch_internals import outermost_module
+
+Names = Callable[[], Sequence[str]]  # Finding them walks the model, so it waits until one is needed.
 
 
 def is_buffer(source: str) -> bool:
     return "._buffers[" in source
 
 
+def module_paths() -> dict[int, str]:
+    """For the id of each parameter and buffer of the model that is being called, its path."""
+    module = outermost_module()
+    state = itertools.chain(module.named_parameters(), module.named_buffers()) if module is not None else ()
+    return {id(tensor): path.replace("_orig_mod.", "") for path, tensor in state}
+
+
 def argument_names(sources: Sequence[str], args: Sequence[Any]) -> list[str]:
     """Module paths for parameters and buffers, and the expressions that reach anything else."""
     # After a graph break inside a submodule, Dynamo's expressions start from that submodule.
-    module = outermost_module()
-    state = itertools.chain(module.named_parameters(), module.named_buffers()) if module is not None else ()
-    paths = {id(tensor): path.replace("_orig_mod.", "") for path, tensor in state}
+    paths = module_paths()
     return [paths.get(id(arg)) or _from_source(source) for source, arg in zip(sources, args, strict=True)]
 
 

@@ -3,22 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Hashable
-from dataclasses import dataclass, field
 from typing import Any
 
 from fxshard.layout import Mesh
 from fxshard.options import Options
 from fxshard.plan import Plan
+from fxshard.runtime.shardings import Shardings
 
 _last_plan: Plan | None = None
 
 
-@dataclass
 class Site:
-    options: Options
-    graphs: dict[Hashable, tuple[Any, set[Any]]] = field(default_factory=dict)
-    plans: dict[Mesh, Plan] = field(default_factory=dict)
-    matched_patterns: set[str] = field(default_factory=set)
+    def __init__(self, options: Options) -> None:
+        self.options, self.shardings = options, Shardings(options.shardings)
+        self.graphs: dict[Hashable, tuple[Any, set[Any]]] = {}
+        self.plans: dict[Mesh, Plan] = {}
 
     def use_plan(self, mesh: Mesh) -> Plan:
         global _last_plan

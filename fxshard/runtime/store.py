@@ -18,7 +18,7 @@ from fxshard.rules import Analysis, Strategy, analyse
 from fxshard.rules.slices import sliced_window
 from fxshard.runtime.choice import cheapest_strategy
 from fxshard.runtime.world import World
-from fxshard.torch_internals import make_wrapper_subclass, storage_id
+from fxshard.torch_internals import make_wrapper_subclass, set_geometry, storage_id
 
 aten = torch.ops.aten
 
@@ -123,6 +123,13 @@ class Wrapper(torch.Tensor):
         tensor = make_wrapper_subclass(cls, shape, strides, offset, dtype=dtype, device=store.local.device)
         tensor._store = store
         return tensor
+
+    def _alias(self, geometry: Geometry) -> Wrapper:
+        """Another tensor over the same store, which torch too sees as sharing this one's storage."""
+        with torch.inference_mode(self.is_inference()):
+            alias = self._over(self._store, geometry)
+            set_geometry(alias, self, *geometry[:3])
+        return alias
 
     @classmethod
     def _holding(cls, shard: Shard, strides: tuple[int, ...], world: World) -> Wrapper:

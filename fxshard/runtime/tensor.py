@@ -124,8 +124,7 @@ class ShardedTensor(Wrapper):
         store, geometry = store_of(self), Geometry.of(self)
         if id(store) not in memo:  # Views of one store stay views of one store.
             memo[id(store)] = type(self)._over(Store(store.local.clone(), store.layout, store.geometry, store.world))
-        twin = memo[id(self)] = type(self)._over(store_of(memo[id(store)]), geometry)
-        set_geometry(twin, memo[id(store)], *geometry[:3])
+        twin = memo[id(self)] = memo[id(store)]._alias(geometry)
         twin.__dict__.update(copy.deepcopy({k: v for k, v in self.__dict__.items() if k != "_store"}, memo))
         twin.requires_grad_(self.requires_grad)
         if self.grad is not None and not isinstance(self, torch.nn.Parameter):
