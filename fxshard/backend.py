@@ -41,7 +41,8 @@ def compile_graph(
 
 def _identity(module: torch.fx.GraphModule) -> Hashable:
     inputs = [
-        (source_of(node), _describe(node.meta.get("example_value"))) for node in module.graph.find_nodes(op="placeholder")
+        (source_of(node), _describe(node.meta.get("example_value")))
+        for node in module.graph.find_nodes(op="placeholder")
     ]
     autocast = [(torch.is_autocast_enabled(device), torch.get_autocast_dtype(device)) for device in ("cpu", "cuda")]
     modes = (torch.is_grad_enabled(), torch.is_inference_mode_enabled(), torch.get_default_dtype(), *autocast)
@@ -50,7 +51,7 @@ def _identity(module: torch.fx.GraphModule) -> Hashable:
 
 def _describe(example: Any) -> str:
     if isinstance(example, torch.Tensor):
-        return str((example.shape, example.stride(), example.dtype, example.device, example.requires_grad, example.is_leaf))
+        return str((example.shape, example.stride(), example.dtype, example.device, example.requires_grad))
     return str(example)
 
 

@@ -41,7 +41,9 @@ class Geometry(NamedTuple):
 
     @property
     def repeats_elements(self) -> bool:
-        return self.numel > 0 and any(size > 1 and stride == 0 for size, stride in zip(self.shape, self.strides, strict=True))
+        return self.numel > 0 and any(
+            size > 1 and stride == 0 for size, stride in zip(self.shape, self.strides, strict=True)
+        )
 
     @property
     def byte_range(self) -> tuple[int, int]:
@@ -174,7 +176,10 @@ def view_steps(root: Geometry, view: Geometry) -> list[ViewStep]:
     dims = [dim for dim in memory_order(view.strides) if view.shape[dim] > 1 and view.strides[dim]]
     cuts = _find_cuts(path.shape, view, dims, offset)
     if cuts is None:
-        path.window(offset, min(math.prod(path.shape) - offset, max(_reach(view, dims), view.shape[dims[0]] * view.strides[dims[0]])))
+        path.window(
+            offset,
+            min(math.prod(path.shape) - offset, max(_reach(view, dims), view.shape[dims[0]] * view.strides[dims[0]])),
+        )
         cuts = _find_cuts(path.shape, view, dims, 0)
     if cuts is None:
         return [*path.steps, (aten.as_strided.default, (list(view.shape), list(view.strides)))]

@@ -86,7 +86,9 @@ class Call:
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     outputs: tuple[Value, ...]
-    slots: tuple[int, ...] = (0,)  # Where each output is in the op's flattened result, which may also hold None or ints.
+    slots: tuple[int, ...] = (
+        0,
+    )  # Where each output is in the op's flattened result, which may also hold None or ints.
     is_backward: bool = False
     # As in eager. An op without a rule may depend on the order of its inputs in memory.
     input_strides: tuple[tuple[int, ...], ...] = ()

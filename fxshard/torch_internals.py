@@ -125,7 +125,9 @@ def gradient_hooks(tensor: torch.Tensor) -> dict[int, Any]:
     return tensor._backward_hooks or {}
 
 
-def set_geometry(tensor: torch.Tensor, like: torch.Tensor, shape: Sequence[int], strides: Sequence[int], offset: int) -> None:
+def set_geometry(
+    tensor: torch.Tensor, like: torch.Tensor, shape: Sequence[int], strides: Sequence[int], offset: int
+) -> None:
     """Points a wrapper tensor at the (empty) storage of `like`, without reaching `__torch_dispatch__`."""
     with torch.utils._mode_utils.no_dispatch(), torch._C._AutoDispatchBelowADInplaceOrView():
         included = torch._C._meta_in_tls_dispatch_include()
@@ -200,7 +202,9 @@ def inductor_decompositions() -> dict[Any, Callable[..., Any]]:
     return dict(select_decomp_table())
 
 
-def inductor_compile(module: torch.fx.GraphModule, inputs: list[Any], mode: FakeTensorMode) -> Callable[[list[Any]], Any]:
+def inductor_compile(
+    module: torch.fx.GraphModule, inputs: list[Any], mode: FakeTensorMode
+) -> Callable[[list[Any]], Any]:
     """Compiles a functional ATen graph whose results keep their traced strides. The callable empties its list."""
     from torch._inductor.compile_fx import compile_fx_inner
     from torch._inductor.virtualized import V

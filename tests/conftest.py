@@ -8,7 +8,9 @@ POOL = Pool()
 
 
 def pytest_configure(config):
-    config.addinivalue_line("markers", "ranks(*shapes, backend, device_type): run on real ranks, once for each mesh shape")
+    config.addinivalue_line(
+        "markers", "ranks(*shapes, backend, device_type): run on real ranks, once for each mesh shape"
+    )
 
 
 def pytest_generate_tests(metafunc):

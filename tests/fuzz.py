@@ -2,6 +2,8 @@
 
 import argparse
 import dataclasses
+import itertools
+import re
 import sys
 import time
 
@@ -11,26 +13,30 @@ from hypothesis import HealthCheck, Phase, given, seed, settings
 from tests import programs
 from tests.ranks import Pool
 
-MESHES = [(2,), (3,), (2, 2)]
+MESHES = [(2,), (2,), (2,), (2,), (3,), (2, 2)]  # Mostly the cheapest to run.
 
 
-def draw_cases(count, number, meshes=MESHES, **kinds):
+def draw_cases(count, number, meshes=MESHES):
     """`count` different programs that eager accepts."""
-    found = {}
+    seen, batch = set(), []
 
-    @settings(max_examples=200, database=None, deadline=None, phases=[Phase.generate], suppress_health_check=list(HealthCheck))
-    @given(programs.cases(meshes, **kinds))
+    @settings(
+        max_examples=100, database=None, deadline=None, phases=[Phase.generate], suppress_health_check=list(HealthCheck)
+    )
+    @given(programs.cases(meshes))
     def collect(case):
-        key = (case.source, case.calls, case.shapes)
-        # Hypothesis starts with its simplest examples, and a program of no steps shows little.
-        if len(found) < count and key not in found and case.source.count("\n") > 1 and programs.reference(case):
-            found[key] = case
+        # Hypothesis varies its examples a little at a time. Those that differ only in their numbers count as one.
+        key = re.sub(r"[-\d]", "", case.source.rpartition("return")[0])
+        if len(seen) < count and key not in seen and case.source.count("\n") > 1 and programs.reference(case):
+            seen.add(key)
+            batch.append(case)
 
-    batch = 0
-    while len(found) < count:
-        seed(f"{number}.{batch}")(collect)()
-        batch += 1
-    return list(found.values())
+    for round_number in itertools.count():
+        seed(f"{number}.{round_number}")(collect)()
+        yield from batch
+        batch.clear()
+        if len(seen) == count:
+            return
 
 
 def main():

@@ -12,7 +12,13 @@ NO_DROPOUT = {"attn_pdrop": 0.0, "embd_pdrop": 0.0, "resid_pdrop": 0.0}
 
 def small_llama(layers=2, **changes):
     """As SmolLM2: 9 query heads, 3 key/value heads and a tied embedding."""
-    sizes = {"hidden_size": 72, "intermediate_size": 100, "num_attention_heads": 9, "num_key_value_heads": 3, "vocab_size": 203}
+    sizes = {
+        "hidden_size": 72,
+        "intermediate_size": 100,
+        "num_attention_heads": 9,
+        "num_key_value_heads": 3,
+        "vocab_size": 203,
+    }
     config = transformers.LlamaConfig(num_hidden_layers=layers, tie_word_embeddings=True, **{**sizes, **changes})
     return transformers.LlamaForCausalLM(config)
 

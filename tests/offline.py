@@ -43,7 +43,10 @@ def boundary_of(graph, tensors, mesh):
     """As for a model: parameters are free, and all else is plain."""
     is_parameter = [isinstance(tensor, torch.nn.Parameter) for tensor in tensors]
     return Boundary(
-        tuple(None if free else Layout.replicated(g.value.shape, mesh.ndim) for g, free in zip(graph.inputs, is_parameter, strict=True)),
+        tuple(
+            None if free else Layout.replicated(g.value.shape, mesh.ndim)
+            for g, free in zip(graph.inputs, is_parameter, strict=True)
+        ),
         tuple(Layout.replicated(output.value.shape, mesh.ndim) for output in graph.outputs),
         frozenset(at for at, given in enumerate(graph.inputs) if is_parameter[at] and given.gradient is not None),
     )
@@ -56,12 +59,17 @@ def plan_of(graph, tensors, mesh, hardware=None):
 
 def lower_for(graph, plan, mesh, coordinate, group_names, decompositions=None):
     rank = Rank(mesh, coordinate, group_names)
-    geometries = [local_geometry(given, layout, rank) for given, layout in zip(graph.inputs, plan.assignment.inputs, strict=True)]
+    geometries = [
+        local_geometry(given, layout, rank) for given, layout in zip(graph.inputs, plan.assignment.inputs, strict=True)
+    ]
     return lower(graph, plan, rank, geometries, decompositions)
 
 
 def _index(layout, coordinate):
-    held = [torch.tensor(ranges.indices(layout.held(dim, coordinate)), dtype=torch.int64) for dim in range(len(layout.shape))]
+    held = [
+        torch.tensor(ranges.indices(layout.held(dim, coordinate)), dtype=torch.int64)
+        for dim in range(len(layout.shape))
+    ]
     return torch.meshgrid(*held, indexing="ij") if held else ()
 
 
@@ -80,6 +88,12 @@ def wholes_from(parts, layout, mesh):
     """For each rank: its part once partial values are complete, and where in the whole tensor that belongs."""
     axes = [axis for axis, placement in enumerate(layout.placements) if isinstance(placement, Partial)]
     for coordinate in mesh.coordinates():
-        peers = [c for c in parts if all(a == b or axis in axes for axis, (a, b) in enumerate(zip(c, coordinate, strict=True)))]
-        combine = {"sum": torch.add, "max": torch.maximum, "min": torch.minimum}[layout.placements[axes[0]].op if axes else "sum"]
+        peers = [
+            c
+            for c in parts
+            if all(a == b or axis in axes for axis, (a, b) in enumerate(zip(c, coordinate, strict=True)))
+        ]
+        combine = {"sum": torch.add, "max": torch.maximum, "min": torch.minimum}[
+            layout.placements[axes[0]].op if axes else "sum"
+        ]
         yield functools.reduce(combine, (parts[peer] for peer in peers)), _index(layout, coordinate)

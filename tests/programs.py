@@ -5,6 +5,8 @@ The program becomes Python source, which Dynamo traces as it would a user's.
 """
 
 import dataclasses
+import itertools
+import re
 
 import torch
 from hypothesis import strategies as st
@@ -54,7 +56,11 @@ def draw_view(draw, tensor):
         return f".unsqueeze({dim})"
     if kind == "chunk":
         return f".chunk(2, {dim})[-1]"
-    return draw(st.sampled_from([".detach()", ".squeeze()", ".diagonal()", ".view(torch.int64).view(torch.float64)", f"[{lead}1:1]"]))
+    return draw(
+        st.sampled_from(
+            [".detach()", ".squeeze()", ".diagonal()", ".view(torch.int64).view(torch.float64)", f"[{lead}1:1]"]
+        )
+    )
 
 
 def draw_operand(draw, values, target):
@@ -99,7 +105,14 @@ def draw_write(draw, values, name):
 def draw_computation(draw, values, name):
     tensor = values[name]
     operand = draw_operand(draw, values, tensor)
-    forms = [f"{name} + {operand}", f"{name} * {operand}", f"{name}.sin()", f"{name}.clone()", f"{name}.sum()", f"{name} * 1.0"]
+    forms = [
+        f"{name} + {operand}",
+        f"{name} * {operand}",
+        f"{name}.sin()",
+        f"{name}.clone()",
+        f"{name}.sum()",
+        f"{name} * 1.0",
+    ]
     if tensor.ndim and tensor.numel():
         dim = draw(st.integers(0, tensor.ndim - 1))
         index, _ = draw_index(draw, tensor.shape[dim], unique=False)
@@ -122,8 +135,12 @@ def draw_spec(draw, ndim, mesh):
 def make_bases(shapes, needs_grad, place=lambda number, tensor: tensor):
     """The leaves, and the bases: those that need a gradient are copies of their leaf, so that they may be written to."""
     generator = torch.Generator().manual_seed(0)
-    leaves = [place(at, torch.randn(shape, generator=generator, dtype=torch.float64)) for at, shape in enumerate(shapes)]
-    return leaves, [leaf.requires_grad_().clone() if grad else leaf for leaf, grad in zip(leaves, needs_grad, strict=True)]
+    leaves = [
+        place(at, torch.randn(shape, generator=generator, dtype=torch.float64)) for at, shape in enumerate(shapes)
+    ]
+    return leaves, [
+        leaf.requires_grad_().clone() if grad else leaf for leaf, grad in zip(leaves, needs_grad, strict=True)
+    ]
 
 
 def draw_arguments(draw, bases):
@@ -216,7 +233,8 @@ def observe(case, program, place=lambda number, tensor: tensor):
         }
     if losses := [tensor.sin().sum() for tensor in [*outputs, *bases] if tensor.requires_grad]:
         sum(losses).backward()
-        seen["gradients"] = [torch.zeros(leaf.shape, dtype=leaf.dtype) if leaf.grad is None else whole(leaf.grad) for leaf in leaves]
+        trained = itertools.compress(leaves, case.needs_grad)
+        seen["gradients"] = [torch.zeros(t.shape, dtype=t.dtype) if t.grad is None else whole(t.grad) for t in trained]
     with torch.no_grad():
         for number, tensor in enumerate([*bases, *outputs]):
             tensor.add_(1.0)
@@ -253,6 +271,11 @@ def check(case):
         program = torch.compile(program, backend="fxshard", options=options)
     actual, bases = observe(case, program, place)
     torch.testing.assert_close(actual, reference(case), rtol=1e-7, atol=1e-7)
+    for fallback in fxshard.last_plan().fallbacks if case.mode != "eager" and fxshard.last_plan() else ():
+        # Running eagerly would hide any fault. These two are torch's own limits.
+        assert "cannot trace" not in fallback.reason or re.search("view chain|invalid gradient", fallback.reason), (
+            fallback
+        )
     for base, shape, spec in zip(bases, case.shapes, case.specs, strict=True):
         if spec is not None:
             expected = fxshard.mark_sharding(torch.zeros(shape), mesh, spec).to_local().shape

@@ -16,7 +16,7 @@ import torch
 import torch.distributed as dist
 
 TEST_SECONDS = 900
-GRACE_SECONDS = 5  # For the other ranks to fail too, once one has.
+GRACE_SECONDS = 3  # For the other ranks to fail too, once one has.
 
 
 @functools.cache
@@ -31,7 +31,9 @@ def serve(rank, size, store_path, connection, backend, device_type):
     if device_type == "cuda":
         torch.cuda.set_device(rank % torch.cuda.device_count())
     store = dist.FileStore(store_path, size)
-    dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=datetime.timedelta(seconds=TEST_SECONDS))
+    dist.init_process_group(
+        backend, store=store, rank=rank, world_size=size, timeout=datetime.timedelta(seconds=TEST_SECONDS)
+    )
     while (job := connection.recv()) is not None:
         module, name, kwargs = job
         try:
@@ -98,10 +100,17 @@ class Pool:
         if problems:
             # Ranks that did not all fail alike may be out of step.
             last_lines = {problem.strip().splitlines()[-1] for problem in problems.values()}
-            if len(problems) < key[0] or len(last_lines) > 1 or "the process died" in last_lines or "no answer" in last_lines:
+            if (
+                len(problems) < key[0]
+                or len(last_lines) > 1
+                or "the process died" in last_lines
+                or "no answer" in last_lines
+            ):
                 self.groups.pop(key).close(kill=True)
             distinct = {problem: rank for rank, problem in reversed(problems.items())}
-            pytest.fail("\n".join(f"rank {rank}: {problem}" for problem, rank in reversed(distinct.items())), pytrace=False)
+            pytest.fail(
+                "\n".join(f"rank {rank}: {problem}" for problem, rank in reversed(distinct.items())), pytrace=False
+            )
 
     def close(self):
         for group in self.groups.values():

@@ -19,7 +19,9 @@ def compiled(function, mesh, **options):
 def whole(tree):
     """Plain, detached copies of the tensors in `tree`."""
     return tree_map_only(
-        torch.Tensor, lambda t: t.detach().full_tensor() if isinstance(t, fxshard.ShardedTensor) else t.detach().clone(), tree
+        torch.Tensor,
+        lambda t: t.detach().full_tensor() if isinstance(t, fxshard.ShardedTensor) else t.detach().clone(),
+        tree,
     )
 
 

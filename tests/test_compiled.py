@@ -22,7 +22,11 @@ def test_only_large_fresh_outputs_stay_sharded(mesh):
 
     x = split(torch.randn(513, 512), mesh)
     assert [type(out) for out in compiled(program, mesh)(x)] == [torch.Tensor, ShardedTensor, ShardedTensor]
-    assert [type(out) for out in compiled(program, mesh, outputs="plain")(x)] == [torch.Tensor, torch.Tensor, ShardedTensor]
+    assert [type(out) for out in compiled(program, mesh, outputs="plain")(x)] == [
+        torch.Tensor,
+        torch.Tensor,
+        ShardedTensor,
+    ]
 
 
 @pytest.mark.ranks(2)
@@ -172,14 +176,22 @@ def test_random_draws_depend_on_neither_mesh_nor_plan_nor_other_ranks_seeds(mesh
 
     alone = dist.init_device_mesh("cpu", (mesh.size(), 1), mesh_dim_names=("all", "one"))["one"]
     x, results = torch.ones(101, 64), []
-    for where, options in ((alone, {}), (mesh, {"solver": "random", "seed": 1}), (mesh, {"solver": "random", "seed": 2})):
+    for where, options in (
+        (alone, {}),
+        (mesh, {"solver": "random", "seed": 1}),
+        (mesh, {"solver": "random", "seed": 2}),
+    ):
         torch.manual_seed(0 if where is alone else dist.get_rank())
-        results.append(compiled(program, where, **options)(x if where is alone else split(x, mesh, options["seed"] - 1)))
+        results.append(
+            compiled(program, where, **options)(x if where is alone else split(x, mesh, options["seed"] - 1))
+        )
     torch.testing.assert_close(results[1:], [results[0]] * 2, rtol=0, atol=0)
     assert len(set(on_all_ranks(torch.rand(()).item()))) == mesh.size()
 
     dropped, first, second, _ = results[0]
-    assert (dropped == 0).float().mean().item() == pytest.approx(0.25, abs=0.02) and dropped.max() == pytest.approx(4 / 3)
+    assert (dropped == 0).float().mean().item() == pytest.approx(0.25, abs=0.02) and dropped.max() == pytest.approx(
+        4 / 3
+    )
     assert first.histc(10, 0, 1).min() > 0.085 * x.numel() and first.min() >= 0 and first.max() < 1
     neighbours = torch.stack([first[1:, 1:], first[:-1, 1:], first[1:, :-1], second[1:, 1:]]).flatten(1)
     assert (neighbours.corrcoef() - torch.eye(4)).abs().max() < 0.05

@@ -26,7 +26,9 @@ def runs_of(indices):
 def test_runs_act_as_sets(a, b):
     assert ranges.indices(ranges.intersect(runs_of(a), runs_of(b))) == sorted(a & b)
     assert ranges.indices(ranges.subtract(runs_of(a), runs_of(b))) == sorted(a - b)
-    assert ranges.indices(ranges.positions(runs_of(a & b), runs_of(a))) == [at for at, x in enumerate(sorted(a)) if x in b]
+    assert ranges.indices(ranges.positions(runs_of(a & b), runs_of(a))) == [
+        at for at, x in enumerate(sorted(a)) if x in b
+    ]
 
 
 @seeded
@@ -76,7 +78,10 @@ def test_bad_specs(spec, message):
 
 def test_a_route_shrinks_the_tensor_before_it_sends():
     source, target = Layout((12, 6), (SUM, REPLICATE)), layout_from_spec((None, "tp"), (12, 6), MESH, "t")
-    assert [(step.kind, step.sent_elements) for step in route(source, target, MESH)] == [("local", 0), ("all_reduce", 24)]
+    assert [(step.kind, step.sent_elements) for step in route(source, target, MESH)] == [
+        ("local", 0),
+        ("all_reduce", 24),
+    ]
 
 
 def test_a_shifted_border_sends_only_the_overlap():
@@ -88,7 +93,11 @@ def test_a_shifted_border_sends_only_the_overlap():
 @st.composite
 def roots_and_views(draw):
     shape = draw(st.lists(st.integers(1, 6), max_size=3))
-    root = torch.arange(torch.Size(shape).numel(), dtype=torch.int32).view(shape).permute(draw(st.permutations(range(len(shape)))))
+    root = (
+        torch.arange(torch.Size(shape).numel(), dtype=torch.int32)
+        .view(shape)
+        .permute(draw(st.permutations(range(len(shape)))))
+    )
     dtype = draw(st.sampled_from([torch.int32, torch.int32, torch.uint8, torch.int64]))
     flat = root.as_strided((root.numel() * 4 // dtype.itemsize * dtype.itemsize // 4,), (1,))
     flat = flat.view(dtype) if flat.numel() else flat
@@ -109,7 +118,11 @@ def test_any_view_is_recovered_from_its_strides(pair):
     assert not view.numel() or recovered.data_ptr() == view.data_ptr()
 
 
-@pytest.mark.parametrize("make", [lambda x: x[2:5], lambda x: x[::2, 1::3], lambda x: x[3], lambda x: x.t()[1:], lambda x: x.view(-1)[3:17]])
+@pytest.mark.parametrize(
+    "make", [lambda x: x[2:5], lambda x: x[::2, 1::3], lambda x: x[3], lambda x: x.t()[1:], lambda x: x.view(-1)[3:17]]
+)
 def test_ordinary_views_are_recovered_as_slices(make):
     root = torch.zeros(7, 6)
-    assert torch.ops.aten.as_strided.default not in [op for op, _ in view_steps(Geometry.of(root), Geometry.of(make(root)))]
+    assert torch.ops.aten.as_strided.default not in [
+        op for op, _ in view_steps(Geometry.of(root), Geometry.of(make(root)))
+    ]

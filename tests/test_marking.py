@@ -90,7 +90,9 @@ def test_marking_never_cuts_a_tensor_off(mesh):
 def test_marking_tensors_that_differ_between_ranks(mesh):
     with pytest.raises(ShardingError, match=r"differs between ranks.*from_local"):
         mark_sharding(torch.full((4,), float(dist.get_rank())), mesh, ("x",))
-    assert_same(mark_sharding(torch.nn.Parameter(torch.full((4,), float(dist.get_rank()))), mesh, ("x",)), torch.zeros(4))
+    assert_same(
+        mark_sharding(torch.nn.Parameter(torch.full((4,), float(dist.get_rank()))), mesh, ("x",)), torch.zeros(4)
+    )
 
 
 @pytest.mark.ranks(2)
@@ -195,7 +197,11 @@ def test_the_shardings_option_pins_by_module_path(mesh):
     model, x = torch.nn.Sequential(Block(), Block()), torch.randn(3, 4)
     expected = copy.deepcopy(model)(x)
     assert_same(compiled(model, mesh, shardings={"*.up.weight": ("x", None), "1.down.weight": [Shard(1)]})(x), expected)
-    shapes = {name: tuple(local(p).shape) for name, p in model.named_parameters() if isinstance(p, ShardedTensor) and p.ndim == 2}
+    shapes = {
+        name: tuple(local(p).shape)
+        for name, p in model.named_parameters()
+        if isinstance(p, ShardedTensor) and p.ndim == 2
+    }
     assert shapes == {"0.up.weight": (3, 4), "1.up.weight": (3, 4), "1.down.weight": (4, 3)}
     assert "1.down.weight" in str(fxshard.last_plan())
     with pytest.raises(ShardingError, match=r"0\.up\.weight: spec names axis 'tpp', but the mesh has 'x'"):

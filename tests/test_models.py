@@ -15,7 +15,9 @@ GPT2 = "openai-community/gpt2"
 
 
 def check_training(model, batches, options, lr=1e-3, logits_atol=1e-5):
-    (logits, losses, norms), (eager_logits, eager_losses, eager_norms), optimizer = train_beside_eager(model, batches, options, lr)
+    (logits, losses, norms), (eager_logits, eager_losses, eager_norms), optimizer = train_beside_eager(
+        model, batches, options, lr
+    )
     torch.testing.assert_close(logits, eager_logits, rtol=1e-4, atol=logits_atol)
     torch.testing.assert_close(losses, eager_losses, rtol=1e-4, atol=0)
     torch.testing.assert_close(norms, eager_norms, rtol=1e-3, atol=0)
@@ -26,8 +28,14 @@ def check_training(model, batches, options, lr=1e-3, logits_atol=1e-5):
 
 def held_share(model, optimizer):
     """Of the bytes of weights, gradients and Adam state."""
-    tensors = [t for p in model.parameters() for t in (p, p.grad, optimizer.state[p]["exp_avg"], optimizer.state[p]["exp_avg_sq"])]
-    return sum(local(t).untyped_storage().nbytes() for t in tensors) / sum(t.numel() * t.element_size() for t in tensors)
+    tensors = [
+        t
+        for p in model.parameters()
+        for t in (p, p.grad, optimizer.state[p]["exp_avg"], optimizer.state[p]["exp_avg_sq"])
+    ]
+    return sum(local(t).untyped_storage().nbytes() for t in tensors) / sum(
+        t.numel() * t.element_size() for t in tensors
+    )
 
 
 def flops_share():
@@ -48,7 +56,10 @@ def test_small_models_train_as_in_eager(mesh, name):
 @pytest.mark.ranks(2, 3, (2, 2))
 @pytest.mark.parametrize("name", SMALL_MODELS)
 def test_small_models_train_as_in_eager_under_random_plans(mesh, name):
-    model, options = SMALL_MODELS[name](layers=1), {"mesh": mesh, "fuse": False, "solver": "random", "seed": mesh.size()}
+    model, options = (
+        SMALL_MODELS[name](layers=1),
+        {"mesh": mesh, "fuse": False, "solver": "random", "seed": mesh.size()},
+    )
     optimizer = check_training(model, torch.randint(200, (5, 2, 12)), options)
     assert sum(on_all_ranks(held_share(model, optimizer))) < mesh.size()
     assert fxshard.last_plan().comm_bytes > 0
@@ -72,13 +83,21 @@ def test_evaluation_takes_the_layouts_that_training_stored(mesh):
         layouts = [repr(p) if isinstance(p, fxshard.ShardedTensor) else None for p in model.parameters()]
         with torch.inference_mode():
             assert_same(sharded(input_ids=ids[:1, :5]).logits, reference(input_ids=ids[:1, :5]).logits)
-    assert any(layouts) and layouts == [repr(p) if isinstance(p, fxshard.ShardedTensor) else None for p in model.parameters()]
+    assert any(layouts) and layouts == [
+        repr(p) if isinstance(p, fxshard.ShardedTensor) else None for p in model.parameters()
+    ]
 
 
 def check_generation(model, prompt, mesh, positions, fuse):
     def generate():
         cache = transformers.StaticCache(config=model.config, max_cache_len=positions)
-        settings = {"max_new_tokens": 8, "min_new_tokens": 8, "do_sample": False, "disable_compile": True, "pad_token_id": 0}
+        settings = {
+            "max_new_tokens": 8,
+            "min_new_tokens": 8,
+            "do_sample": False,
+            "disable_compile": True,
+            "pad_token_id": 0,
+        }
         return model.generate(prompt, attention_mask=torch.ones_like(prompt), past_key_values=cache, **settings), cache
 
     expected, eager_cache = generate()
@@ -98,7 +117,9 @@ def test_generation_with_a_static_cache(mesh):
 
 
 def pretrained(name):
-    return transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32, **(NO_DROPOUT if name == GPT2 else {}))
+    return transformers.AutoModelForCausalLM.from_pretrained(
+        name, dtype=torch.float32, **(NO_DROPOUT if name == GPT2 else {})
+    )
 
 
 def matmul_flops(model, batch):
@@ -116,8 +137,13 @@ def test_pretrained_models_train_as_in_eager(mesh, name):
     model.zero_grad()
     # These logits reach the hundreds, and those near zero are differences of such numbers.
     optimizer = check_training(model, batches, {"mesh": mesh}, lr=1e-4, logits_atol=1e-3)
-    held, done = held_share(model, optimizer), matmul_flops(torch.compile(model, backend="fxshard", options={"mesh": mesh}), batches[0])
-    print(f"{name}: holds {held:.1%}, does {done / eager_flops:.1%} of the matmul FLOPs, {fxshard.last_plan().fallbacks=}")
+    held, done = (
+        held_share(model, optimizer),
+        matmul_flops(torch.compile(model, backend="fxshard", options={"mesh": mesh}), batches[0]),
+    )
+    print(
+        f"{name}: holds {held:.1%}, does {done / eager_flops:.1%} of the matmul FLOPs, {fxshard.last_plan().fallbacks=}"
+    )
     assert held <= 0.6
     assert 0.4 <= done / eager_flops <= 0.55
 
@@ -125,5 +151,7 @@ def test_pretrained_models_train_as_in_eager(mesh, name):
 @pytest.mark.slow
 @pytest.mark.ranks(2, 3)
 def test_pretrained_generation_with_a_static_cache(mesh):
-    prompt = transformers.AutoTokenizer.from_pretrained(SMOL)("The three primary colours are", return_tensors="pt").input_ids
+    prompt = transformers.AutoTokenizer.from_pretrained(SMOL)(
+        "The three primary colours are", return_tensors="pt"
+    ).input_ids
     check_generation(pretrained(SMOL).eval(), prompt, mesh, positions=2048, fuse=True)

@@ -34,9 +34,13 @@ def test_any_layout_becomes_any_other(mesh):
     world, generator = world_for(mesh, torch.device("cpu")), random.Random(0)
     for _ in range(150):
         shape = tuple(generator.choice([0, 1, 2, 4, 4, 6, 6, 7, 24]) for _ in range(generator.randrange(4)))
-        dtype = generator.choice([torch.float32, torch.float32, torch.int16, torch.bfloat16, torch.complex64, torch.bool])
+        dtype = generator.choice(
+            [torch.float32, torch.float32, torch.int16, torch.bfloat16, torch.complex64, torch.bool]
+        )
         kinds = {torch.bool: [], torch.complex64: [SUM]}.get(dtype, [SUM, SUM, Partial("max"), Partial("min")])
-        source, target = (random_layout(generator, shape, world.mesh, generator.sample(kinds, len(kinds) > 0)) for _ in range(2))
+        source, target = (
+            random_layout(generator, shape, world.mesh, generator.sample(kinds, len(kinds) > 0)) for _ in range(2)
+        )
         whole = torch.randint(0, 9, shape).to(dtype)
         local = redistribute(part_of(whole, source, world.rank.coordinate, world.mesh), source, target, world.rank)
         parts = dict(zip(world.mesh.coordinates(), on_all_ranks(local), strict=True))

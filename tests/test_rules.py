@@ -93,7 +93,9 @@ def run_whole(graph, tensors, tangents):
 def test_graph_equals_eager(name):
     function, *args = PROGRAMS[name]()
     graph, tensors = graph_of(function, *args)
-    tangents = {o.tangent: torch.randn(o.value.shape, dtype=o.value.dtype) for o in graph.outputs if o.tangent is not None}
+    tangents = {
+        o.tangent: torch.randn(o.value.shape, dtype=o.value.dtype) for o in graph.outputs if o.tangent is not None
+    }
     values = run_whole(graph, tensors, tangents)
     assert [str(call.op) for call in graph.calls if analyse(call).rule is None] == []
     if name == "dropout":
@@ -110,9 +112,15 @@ def test_graph_equals_eager(name):
 def test_every_strategy_equals_the_whole_op(name, shape):
     torch.manual_seed(0)
     graph, tensors = graph_of(*PROGRAMS[name]())
-    tangents = {o.tangent: torch.randn(o.value.shape, dtype=o.value.dtype) for o in graph.outputs if o.tangent is not None}
+    tangents = {
+        o.tangent: torch.randn(o.value.shape, dtype=o.value.dtype) for o in graph.outputs if o.tangent is not None
+    }
     values, mesh = run_whole(graph, tensors, tangents), mesh_of(*shape)
-    space = Space(graph, Boundary((None,) * len(graph.inputs), (None,) * len(graph.outputs)), CostModel(mesh, default_hardware("cpu")))
+    space = Space(
+        graph,
+        Boundary((None,) * len(graph.inputs), (None,) * len(graph.outputs)),
+        CostModel(mesh, default_hardware("cpu")),
+    )
     divided, seen = 0, set()
     for call, decision in zip(graph.calls, space.decisions[len(graph.inputs) :], strict=False):
         if call.is_random or decision.menu in seen:
@@ -122,9 +130,13 @@ def test_every_strategy_equals_the_whole_op(name, shape):
             strategy, results = Strategy(option.reads, option.makes), {}
             divided += option.share < 1
             for at in mesh.coordinates():
-                parts = [part_of(values[v], layout, at, mesh) for v, layout in zip(call.inputs, option.reads, strict=True)]
+                parts = [
+                    part_of(values[v], layout, at, mesh) for v, layout in zip(call.inputs, option.reads, strict=True)
+                ]
                 results[at] = execute(call, analyse(call), strategy, parts, at)
             for position, (value, layout) in enumerate(zip(call.outputs, option.makes, strict=True)):
                 for part, index in wholes_from({at: made[position] for at, made in results.items()}, layout, mesh):
-                    torch.testing.assert_close(part, values[value][index], msg=lambda m, c=call, s=strategy: f"{c.op} {s}\n{m}")
+                    torch.testing.assert_close(
+                        part, values[value][index], msg=lambda m, c=call, s=strategy: f"{c.op} {s}\n{m}"
+                    )
     assert divided >= len(seen) / 2

@@ -25,21 +25,32 @@ def weight(*shape):
 
 def split_dims(model, tensors, plan, axis=0):
     names = {id(parameter): name for name, parameter in model.named_parameters()}
-    placements = ((names.get(id(t)), layout.placements[axis]) for t, layout in zip(tensors, plan.assignment.inputs, strict=True))
+    placements = (
+        (names.get(id(t)), layout.placements[axis]) for t, layout in zip(tensors, plan.assignment.inputs, strict=True)
+    )
     return {name: p.dim if isinstance(p, Split) else None for name, p in placements if name}
 
 
 def product_shapes(graph, plan):
     """Whole and local shapes of the first operand of each forward matrix product."""
     pairs = zip(graph.calls, plan.assignment.calls, strict=True)
-    products = [(c, s) for c, s in pairs if c.op in (torch.ops.aten.mm.default, torch.ops.aten.addmm.default) and not c.is_backward]
+    products = [
+        (c, s)
+        for c, s in pairs
+        if c.op in (torch.ops.aten.mm.default, torch.ops.aten.addmm.default) and not c.is_backward
+    ]
     return [(call.inputs[-2].shape, strategy.inputs[-2].largest_shape) for call, strategy in products]
 
 
 @pytest.mark.parametrize("training", [False, True])
 def test_a_wide_block_at_batch_one_is_split_as_megatron_does(training):
     config = transformers.LlamaConfig(
-        hidden_size=2048, intermediate_size=5632, num_attention_heads=16, num_key_value_heads=4, num_hidden_layers=1, vocab_size=8
+        hidden_size=2048,
+        intermediate_size=5632,
+        num_attention_heads=16,
+        num_key_value_heads=4,
+        num_hidden_layers=1,
+        vocab_size=8,
     )
     model = transformers.LlamaModel(config)
     with torch.set_grad_enabled(training):
@@ -52,7 +63,10 @@ def test_a_wide_block_at_batch_one_is_split_as_megatron_does(training):
 
 
 def test_a_narrow_model_with_a_large_batch_is_data_parallel():
-    model, batch = small_llama(hidden_size=64, num_attention_heads=4, num_key_value_heads=4, intermediate_size=192), torch.randint(203, (64, 64))
+    model, batch = (
+        small_llama(hidden_size=64, num_attention_heads=4, num_key_value_heads=4, intermediate_size=192),
+        torch.randint(203, (64, 64)),
+    )
     graph, tensors = graph_of(lambda ids: model(input_ids=ids, use_cache=False).logits.square().mean(), batch)
     plan = plan_of(graph, tensors, mesh_of(2))
     assert all(local == (whole[0] // 2, whole[1]) for whole, local in product_shapes(graph, plan))
@@ -62,13 +76,20 @@ def test_a_narrow_model_with_a_large_batch_is_data_parallel():
 
 
 def test_one_long_sequence_is_split_along_its_tokens():
-    model = torch.nn.Sequential(torch.nn.LayerNorm(64), torch.nn.Linear(64, 256), torch.nn.GELU(), torch.nn.Linear(256, 64))
+    model = torch.nn.Sequential(
+        torch.nn.LayerNorm(64), torch.nn.Linear(64, 256), torch.nn.GELU(), torch.nn.Linear(256, 64)
+    )
     graph, tensors = graph_of(lambda x: model(x).square().mean(), torch.randn(1, 16384, 64))
-    assert product_shapes(graph, plan_of(graph, tensors, mesh_of(4))) == [((16384, 64), (4096, 64)), ((16384, 256), (4096, 256))]
+    assert product_shapes(graph, plan_of(graph, tensors, mesh_of(4))) == [
+        ((16384, 64), (4096, 64)),
+        ((16384, 256), (4096, 256)),
+    ]
 
 
 def test_weights_are_fully_sharded_when_the_optimizer_step_matters():
-    model = torch.nn.Sequential(*(layer for _ in range(3) for layer in (torch.nn.Linear(1024, 1024, bias=False), torch.nn.Tanh())))
+    model = torch.nn.Sequential(
+        *(layer for _ in range(3) for layer in (torch.nn.Linear(1024, 1024, bias=False), torch.nn.Tanh()))
+    )
     graph, tensors = graph_of(lambda x: model(x).square().mean(), torch.randn(16384, 1024))
     plan = plan_of(graph, tensors, mesh_of(4))
     assert None not in split_dims(model, tensors, plan).values()
@@ -78,7 +99,9 @@ def test_weights_are_fully_sharded_when_the_optimizer_step_matters():
 
 def test_a_fused_projection_is_split_by_segments():
     model = small_gpt2(n_embd=64, n_head=4, layers=1)
-    graph, tensors = graph_of(lambda ids: model(input_ids=ids, use_cache=False).logits.sum(), torch.randint(211, (1, 3)))
+    graph, tensors = graph_of(
+        lambda ids: model(input_ids=ids, use_cache=False).logits.sum(), torch.randint(211, (1, 3))
+    )
     plan = plan_of(graph, tensors, mesh_of(2), dataclasses.replace(FAST_LINKS, collective_seconds=1e-6))
     (layout,) = (layout for t, layout in zip(tensors, plan.assignment.inputs, strict=True) if t.shape == (64, 192))
     assert layout.held(1, (0,)) == ((0, 32), (64, 96), (128, 160))
@@ -89,13 +112,17 @@ def test_partial_sums_add_up_before_one_reduction():
         return x @ a + y @ b
 
     with torch.no_grad():
-        graph, tensors = graph_of(program, torch.randn(1, 1 << 16), torch.randn(1, 1 << 16), weight(1 << 16, 63), weight(1 << 16, 63))
+        graph, tensors = graph_of(
+            program, torch.randn(1, 1 << 16), torch.randn(1, 1 << 16), weight(1 << 16, 63), weight(1 << 16, 63)
+        )
     assert collectives_of(plan_of(graph, tensors, mesh_of(2))) == ["all_reduce"]
 
 
 def test_two_axes_are_both_used():
     model = small_llama(hidden_size=64, num_attention_heads=4, num_key_value_heads=4, layers=1, vocab_size=200)
-    graph, tensors = graph_of(lambda ids: model(input_ids=ids, use_cache=False).logits.square().mean(), torch.randint(200, (4, 16)))
+    graph, tensors = graph_of(
+        lambda ids: model(input_ids=ids, use_cache=False).logits.square().mean(), torch.randint(200, (4, 16))
+    )
     plan = plan_of(graph, tensors, mesh_of(2, 2), FAST_LINKS)
     assert plan.rank_flops == pytest.approx(plan.flops / 4, rel=0.05)
 
@@ -115,7 +142,9 @@ def test_the_optimum_equals_exhaustive_search(name):
         graph, tensors = graph_of(*TINY[name]())
     mesh, optima = mesh_of(2, 2) if name == "two axes" else mesh_of(2), set()
     for latency, link in [(0.0, 1e3), (20.0, 10.0), (5.0, 1.0), (1e4, 1.0)]:
-        space = Space(graph, boundary_of(graph, tensors, mesh), CostModel(mesh, Hardware("cpu", 1.0, 1.0, 4.0, link, latency)))
+        space = Space(
+            graph, boundary_of(graph, tensors, mesh), CostModel(mesh, Hardware("cpu", 1.0, 1.0, 4.0, link, latency))
+        )
         offered = [decision.menu.options((None,) * mesh.ndim) for decision in space.decisions]
         assert 20 < math.prod(map(len, offered)) < 100_000
         best = min(search.total_seconds(space, chosen) for chosen in itertools.product(*offered))
@@ -127,7 +156,9 @@ def test_the_optimum_equals_exhaustive_search(name):
 
 def test_deciding_alike_in_repeated_blocks_loses_nothing(monkeypatch):
     model = small_gpt2(layers=4)
-    graph, tensors = graph_of(lambda ids: model(input_ids=ids, use_cache=False).logits.sum(), torch.randint(211, (2, 8)))
+    graph, tensors = graph_of(
+        lambda ids: model(input_ids=ids, use_cache=False).logits.sum(), torch.randint(211, (2, 8))
+    )
     hardware = dataclasses.replace(FAST_LINKS, collective_seconds=1e-6)
     space = Space(graph, boundary_of(graph, tensors, mesh_of(2)), CostModel(mesh_of(2), hardware))
     assert len(space.decisions) > ilp._LARGEST_UNTIED_GRAPH

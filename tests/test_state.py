@@ -17,7 +17,9 @@ pytestmark = pytest.mark.core
 
 
 def mlp():
-    return torch.nn.Sequential(torch.nn.Linear(32, 64), torch.nn.BatchNorm1d(64), torch.nn.ReLU(), torch.nn.Linear(64, 32))
+    return torch.nn.Sequential(
+        torch.nn.Linear(32, 64), torch.nn.BatchNorm1d(64), torch.nn.ReLU(), torch.nn.Linear(64, 32)
+    )
 
 
 def step(model, optimizer, x):

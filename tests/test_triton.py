@@ -42,13 +42,17 @@ def block(tmp_path_factory):
     graph, tensors = graph_of(loss, ids)
     plan = plan_of(graph, tensors, mesh, FAST_LINKS)
     assert collectives_of(plan) and collectives_of(plan, backward=True) and plan.rank_flops < 0.6 * plan.flops
-    inputs = [part_of(t.detach(), layout, (1,), mesh) for t, layout in zip(tensors, plan.assignment.inputs, strict=True)]
+    inputs = [
+        part_of(t.detach(), layout, (1,), mesh) for t, layout in zip(tensors, plan.assignment.inputs, strict=True)
+    ]
     with (
         mirror_group() as group,
         torch._inductor.config.patch(cpu_backend="triton", fx_graph_cache=False),
         mock.patch("torch.utils._triton.triton_hash_with_backend", return_value="none"),
     ):
-        fused, unfused = (lower_for(graph, plan, mesh, (1,), (group,), table) for table in (inductor_decompositions(), None))
+        fused, unfused = (
+            lower_for(graph, plan, mesh, (1,), (group,), table) for table in (inductor_decompositions(), None)
+        )
         for name, half, reference in zip(("forward", "backward"), fused, unfused, strict=True):
             (folder / f"{name}.py").write_text(get_code(compile_local, half, True)[0])
             inputs = [with_strides(tensor, fake.stride()) for tensor, fake in zip(inputs, half.inputs, strict=True)]
@@ -63,8 +67,13 @@ def block(tmp_path_factory):
 def test_a_blocks_kernels(block, mode):
     """They compile for sm_90, and in Triton's interpreter both halves give what eager ops give."""
     # Triton reads TRITON_INTERPRET when it is imported.
-    environment = os.environ | {"TRITON_INTERPRET": str(int(mode == "interpret")), "TRITON_CACHE_DIR": str(block / "cache")}
-    done = subprocess.run([sys.executable, "-m", "tests.triton_runner", str(block)], env=environment, capture_output=True, text=True)
+    environment = os.environ | {
+        "TRITON_INTERPRET": str(int(mode == "interpret")),
+        "TRITON_CACHE_DIR": str(block / "cache"),
+    }
+    done = subprocess.run(
+        [sys.executable, "-m", "tests.triton_runner", str(block)], env=environment, capture_output=True, text=True
+    )
     assert done.returncode == 0, done.stderr
     counts = json.loads(done.stdout.splitlines()[-1])
     assert counts["forward"] >= 10 and counts["backward"] >= 10
@@ -99,7 +108,9 @@ def test_cuda_attention_rules_on_fake_tensors(kind, ranks):
         q, k, v, bias = fake(2, 6, 64, 32), fake(2, key_heads, 48, 32), fake(2, key_heads, 48, 32), fake(2, 6, 64, 48)
         for op, args, result in attention_calls(kind, q, k, v, bias):
             slots = tuple(slot for slot, item in enumerate(result) if isinstance(item, torch.Tensor))
-            call = Call(op, map_leaves(torch.Tensor, Value.like, args), {}, tuple(Value.like(result[s]) for s in slots), slots)
+            call = Call(
+                op, map_leaves(torch.Tensor, Value.like, args), {}, tuple(Value.like(result[s]) for s in slots), slots
+            )
             graph = Graph([Input(value, ()) for value in call.inputs], calls=[call])
             space = Space(graph, Boundary((None,) * len(call.inputs), ()), CostModel(mesh, default_hardware("cuda")))
             options, split_dims = space.decisions[len(call.inputs)].menu.options((None,)), set()

@@ -69,7 +69,7 @@ def attend_pages(cache, q, k, v, page, slot, table, mask):
 
 
 def paged_cache(pages, mesh, by):
-    plain = torch.zeros(pages, 2 * SLOTS, HEADS, WIDTH)
+    plain = torch.zeros(pages, 2 * SLOTS, HEADS, WIDTH, device=mesh.device_type)
     return plain, split(plain, mesh, {"pages": 0, "heads": 2}[by])
 
 
@@ -80,7 +80,15 @@ def test_a_paged_cache_through_prefill_and_decode(mesh, by):
     program, shape = compiled(attend_pages, mesh, strict=True), local(cache).shape
     for positions in (torch.arange(14), *torch.arange(14, 18).split(1)):
         q, k, v = torch.randn(3, len(positions), HEADS, WIDTH).clone().unbind()
-        args = (q, k, v, table[positions // SLOTS], positions % SLOTS, table, torch.arange(3 * SLOTS) <= positions[:, None])
+        args = (
+            q,
+            k,
+            v,
+            table[positions // SLOTS],
+            positions % SLOTS,
+            table,
+            torch.arange(3 * SLOTS) <= positions[:, None],
+        )
         assert_same((program(cache, *args), cache), (attend_pages(plain, *args), plain))
     assert local(cache).shape == shape != plain.shape
 
@@ -94,7 +102,12 @@ def test_the_cost_of_a_write_does_not_grow_with_the_cache(mesh, by, fuse):
     for pages in (32, 512):
         torch.compiler.reset()
         (plain, cache), program = paged_cache(pages, mesh, by), compiled(write_pages, mesh, fuse=fuse)
-        args = (torch.randn(2, HEADS, WIDTH), torch.randn(2, HEADS, WIDTH), torch.tensor([pages - 1, 2]), torch.tensor([3, 0]))
+        args = (
+            torch.randn(2, HEADS, WIDTH),
+            torch.randn(2, HEADS, WIDTH),
+            torch.tensor([pages - 1, 2]),
+            torch.tensor([3, 0]),
+        )
         sent = bytes_per_call(program, (cache, *args))
         with profiled(profile_memory=True) as events:
             program(cache, *args)

@@ -41,7 +41,12 @@ class Kernel:
     def __init__(self, name, source, path, interpret):
         self.signature = eval(re.search(r"'signature': (\{.*?\})", source)[1])
         self.constants = eval(re.search(r"'constants': (\{.*?\})", source)[1])
-        source = re.sub(r"@triton_heuristics\..*?(?=@triton\.jit)|triton_helpers\.set_driver_to_\w+\(\)", "", source, flags=re.DOTALL)
+        source = re.sub(
+            r"@triton_heuristics\..*?(?=@triton\.jit)|triton_helpers\.set_driver_to_\w+\(\)",
+            "",
+            source,
+            flags=re.DOTALL,
+        )
         if interpret:  # The interpreter has no libdevice.
             source = source.replace("libdevice.isnan(", "(lambda x: x != x)(").replace("libdevice.", "tl.math.")
         path.write_text(source)
@@ -57,7 +62,11 @@ class Kernel:
 
     def run(self, *args, stream):
         named = dict(zip(self.signature, args, strict=False))
-        grid = [math.ceil(named[f"{axis}numel"] / self.blocks.get(f"{axis.upper()}BLOCK", 1)) for axis in "xyz" if f"{axis}numel" in named]
+        grid = [
+            math.ceil(named[f"{axis}numel"] / self.blocks.get(f"{axis.upper()}BLOCK", 1))
+            for axis in "xyz"
+            if f"{axis}numel" in named
+        ]
         self.function[tuple(grid)](*args, **self.blocks)
 
 

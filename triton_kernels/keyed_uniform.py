@@ -20,7 +20,9 @@ def _mix(word: torch.Tensor) -> torch.Tensor:
     return word ^ (word >> 15)
 
 
-def keyed_uniform(seed: torch.Tensor, stream: int, shape: Sequence[int], indices: Sequence[torch.Tensor]) -> torch.Tensor:
+def keyed_uniform(
+    seed: torch.Tensor, stream: int, shape: Sequence[int], indices: Sequence[torch.Tensor]
+) -> torch.Tensor:
     """Float32 numbers in [0, 1) for the elements `indices[0] x indices[1] x ...` of a tensor of global `shape`.
 
     `seed` is a non-negative 0-d int64 tensor. Each `stream` under one seed gives independent numbers.

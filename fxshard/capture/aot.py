@@ -16,12 +16,15 @@ from fxshard.capture.interpreter import Run
 from fxshard.capture.marks import Pins, connect_pins
 from fxshard.capture.results import Result, sort_results
 from fxshard.capture.signature import Signature
+from fxshard.capture.writes import written_tensors
 from fxshard.errors import Uncapturable
-from fxshard.graph import Graph
+from fxshard.graph import Graph, map_leaves
 from fxshard.layout import Layout
 from fxshard.rules import decomposition_table
 from fxshard.torch_internals import (
-    DataDependentErrors,
+    OpOverload,
+    TorchDispatchMode,
+    schema,
     aot_function,
     min_cut_rematerialization_partition,
     new_fake_mode,
@@ -40,6 +43,27 @@ class Capture:
 class _Traced(Exception):
     def __init__(self, halves: Halves) -> None:
         self.halves = halves
+
+
+class _KeepStrides(TorchDispatchMode):
+    """Makes every write a `copy_`, the one whose functional form keeps the strides of its destination.
+
+    After any other, a later `view` could fail, or a later `reshape` copy, where it does not in eager.
+    """
+
+    supports_higher_order_operators = True
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        is_write = isinstance(func, OpOverload) and schema(func).is_mutable and torch.Tag.inplace_view not in func.tags
+        if not is_write or func == torch.ops.aten.copy_.default:
+            return func(*args, **kwargs)
+        targets = {id(target): target for target in written_tensors(func, args, kwargs) if target.numel()}
+        scratch = {key: target.clone() for key, target in targets.items()}
+        args, kwargs = map_leaves(torch.Tensor, lambda tensor: scratch.get(id(tensor), tensor), (args, kwargs))
+        result = func(*args, **kwargs)
+        originals = {id(scratch[key]): target.copy_(scratch[key]) for key, target in targets.items()}
+        return map_leaves(torch.Tensor, lambda tensor: originals.get(id(tensor), tensor), result)
 
 
 def _keep_inference(module: torch.fx.GraphModule, inputs: Any) -> None:
@@ -64,13 +88,15 @@ def _copy(graph: torch.fx.Graph) -> torch.fx.Graph:
     return copy
 
 
-def capture(module: torch.fx.GraphModule, signature: Signature, resolve_mark: Callable[[int, tuple[int, ...]], Layout]) -> Capture:
+def capture(
+    module: torch.fx.GraphModule, signature: Signature, resolve_mark: Callable[[int, tuple[int, ...]], Layout]
+) -> Capture:
     """Traces under the current grad mode and autocast state, which Dynamo's guards hold fixed."""
     seen: dict[str, Any] = {}
 
     def pure(*roots: torch.Tensor) -> list[torch.Tensor]:
         run = Run(module, signature, roots, Pins(emits=True))
-        with torch.set_grad_enabled(torch.is_grad_enabled()):
+        with torch.set_grad_enabled(torch.is_grad_enabled()), _KeepStrides():
             values = run.results()
             seen["grad_enabled"] = torch.is_grad_enabled()
         found = sort_results(values, run, roots)
@@ -95,7 +121,9 @@ def capture(module: torch.fx.GraphModule, signature: Signature, resolve_mark: Ca
             traced(*roots)
         except _Traced as done:
             halves = done.halves
-        except DataDependentErrors as error:
-            raise Uncapturable("a size or a Python number in it depends on data") from error
+        except Uncapturable:
+            raise
+        except Exception as error:  # The rehearsal has shown that the program itself is valid.
+            raise Uncapturable(f"AOTAutograd cannot trace it: {str(error).strip().splitlines()[0][:200]}") from error
     graph = to_graph(halves, signature, seen["visible_bytes"], resolve_mark)
     return Capture(graph, seen["results"], seen["grad_enabled"])

@@ -33,7 +33,9 @@ class Builder:
             self._makers.update(dict.fromkeys(call.outputs, call))
         return self._known[key].outputs
 
-    def emit(self, op: Any, *args: Any, like: Value, shape: Sequence[int] | None = None, dtype: torch.dtype | None = None) -> Value:
+    def emit(
+        self, op: Any, *args: Any, like: Value, shape: Sequence[int] | None = None, dtype: torch.dtype | None = None
+    ) -> Value:
         """One call whose result is as `like`, but for what is given."""
         result = Value(like.shape if shape is None else tuple(shape), dtype or like.dtype, like.device)
         return self.add(Call(op, args, {}, (result,)))[0]
@@ -70,7 +72,9 @@ class Builder:
         shape = [*value.shape[:dim], len(chosen), *value.shape[dim + 1 :]]
         return self.emit(aten.slice.Tensor, value, dim, *_bounds(chosen), like=value, shape=shape)
 
-    def slice_scatter(self, value: Value, source: Value, dim: int, start: int | None, stop: int | None, step: int = 1) -> Value:
+    def slice_scatter(
+        self, value: Value, source: Value, dim: int, start: int | None, stop: int | None, step: int = 1
+    ) -> Value:
         dim %= value.ndim
         chosen, source = range(value.shape[dim])[start:stop:step], self.convert(source, value)
         if len(chosen) in (0, value.shape[dim]):
@@ -82,7 +86,9 @@ class Builder:
         if (value.dtype, value.device) == (like.dtype, like.device):
             return value
         settings = {"dtype": like.dtype} | ({} if value.device == like.device else {"device": like.device})
-        return self.add(Call(aten._to_copy.default, (value,), settings, (Value(value.shape, like.dtype, like.device),)))[0]
+        return self.add(
+            Call(aten._to_copy.default, (value,), settings, (Value(value.shape, like.dtype, like.device),))
+        )[0]
 
     def full(self, like: Value, fill: Any) -> Value:
         settings = {"dtype": like.dtype, "device": like.device}

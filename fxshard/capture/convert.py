@@ -38,20 +38,28 @@ def to_graph(
     resolve_mark: Callable[[int, tuple[int, ...]], Layout],
 ) -> Graph:
     joint_inputs = halves.joint.graph.find_nodes(op="placeholder")
-    if not all(isinstance(n.meta["desc"], descriptors.PlainAOTInput | descriptors.TangentAOTInput) for n in joint_inputs):
+    if not all(
+        isinstance(n.meta["desc"], descriptors.PlainAOTInput | descriptors.TangentAOTInput) for n in joint_inputs
+    ):
         raise Uncapturable("it has an op with side effects")
     joint_output = halves.joint.graph.output_node()
     described = list(zip(joint_output.meta["desc"], _returned(halves.joint), strict=True))
-    forward_results = [(desc, node) for desc, node in described if desc and not isinstance(desc, descriptors.GradAOTOutput)]
+    forward_results = [
+        (desc, node) for desc, node in described if desc and not isinstance(desc, descriptors.GradAOTOutput)
+    ]
 
     converter = _Converter(resolve_mark)
     graph = converter.build.graph
-    graph.inputs = [Input(Value(r.geometry.shape, r.geometry.dtype, r.device), r.geometry.strides) for r in signature.roots]
+    graph.inputs = [
+        Input(Value(r.geometry.shape, r.geometry.dtype, r.device), r.geometry.strides) for r in signature.roots
+    ]
     returned = converter.convert(halves.forward, [given.value for given in graph.inputs])
     for (desc, node), value in zip(forward_results, returned, strict=False):
         if isinstance(desc, descriptors.InputMutationAOTOutput):
             given = graph.inputs[desc.mutated_input.idx]  # type: ignore[attr-defined]
-            output = Output(value, dense_strides(value.shape, given.strides), value.nbytes, replaces=graph.inputs.index(given))
+            output = Output(
+                value, dense_strides(value.shape, given.strides), value.nbytes, replaces=graph.inputs.index(given)
+            )
         else:
             output = Output(value, dense_strides(value.shape, node.meta["val"].stride()), visible_bytes[desc.idx])
         graph.outputs.append(output)
@@ -64,7 +72,9 @@ def to_graph(
             by_name[node.name] = outputs[node.meta["desc"].output].tangent = Value.like(node.meta["val"])
         converter.build.is_backward = True
         wanted = halves.backward.graph.find_nodes(op="placeholder")
-        for given, gradient in zip(graph.inputs, converter.convert(halves.backward, [by_name[n.name] for n in wanted]), strict=True):
+        for given, gradient in zip(
+            graph.inputs, converter.convert(halves.backward, [by_name[n.name] for n in wanted]), strict=True
+        ):
             given.gradient = gradient
 
         read = _read_by_backward(halves.joint, [node for _, node in forward_results])
@@ -191,7 +201,9 @@ class _Converter:
         base = _base(tensor) if is_read else tensor
         shape, strides, *rest = node.args[1 if is_read else 2 :]
         stored_as, own = Geometry.of(base.meta["val"]), Geometry.of(tensor.meta["val"])
-        offset: Any = next((given for given in (*rest, node.kwargs.get("storage_offset")) if given is not None), own.offset)
+        offset: Any = next(
+            (given for given in (*rest, node.kwargs.get("storage_offset")) if given is not None), own.offset
+        )
         view = Geometry(tuple(shape), tuple(strides), offset, own.dtype)  # type: ignore[arg-type]
         if not stored_as.covers(view):
             raise Uncapturable("as_strided reaches memory outside the elements of its argument")

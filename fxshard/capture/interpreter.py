@@ -16,7 +16,9 @@ from fxshard.torch_internals import storage_id, view_base
 class Run(torch.fx.Interpreter):
     """One run, with what it showed about aliasing."""
 
-    def __init__(self, module: torch.fx.GraphModule, signature: Signature, roots: Sequence[torch.Tensor], pins: Pins) -> None:
+    def __init__(
+        self, module: torch.fx.GraphModule, signature: Signature, roots: Sequence[torch.Tensor], pins: Pins
+    ) -> None:
         super().__init__(module)
         self.extra_traceback = False
         self.pins = pins

@@ -63,7 +63,11 @@ class Pins:
         self.met.append(pin)
         if self.emits:
             _emit(tensor, mark)
-            if tensor.requires_grad:
+            if tensor.grad_fn is not None:
+                # `Tensor.register_hook` crashes on a view whose base has been written to.
+                slot = tensor.output_nr
+                tensor.grad_fn.register_prehook(lambda gradients: _emit(gradients[slot], mark))
+            elif tensor.requires_grad:
                 tensor.register_hook(lambda gradient: _emit(gradient, mark))
 
     def renew(self) -> None:

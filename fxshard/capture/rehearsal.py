@@ -14,7 +14,14 @@ from fxshard.capture.writes import check_write, written_tensors
 from fxshard.errors import Uncapturable
 from fxshard.geometry import Geometry
 from fxshard.graph import leaves
-from fxshard.torch_internals import DataDependentErrors, OpOverload, TorchDispatchMode, new_fake_mode, storage_id, version
+from fxshard.torch_internals import (
+    DataDependentErrors,
+    OpOverload,
+    TorchDispatchMode,
+    new_fake_mode,
+    storage_id,
+    version,
+)
 
 
 @dataclass(frozen=True)

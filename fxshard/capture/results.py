@@ -51,7 +51,9 @@ def sort_results(values: Sequence[Any], run: Run, inputs: Sequence[torch.Tensor]
             numbers[storage] = len(roots)
             roots.append(_fresh_root(list(group.values()), run.owners[storage]))
             visible_bytes.append(min(tensor.numel() * tensor.element_size() for tensor in group.values()))
-        views.update({key: _as_view(tensor, numbers[storage], roots[numbers[storage]]) for key, tensor in group.items()})
+        views.update(
+            {key: _as_view(tensor, numbers[storage], roots[numbers[storage]]) for key, tensor in group.items()}
+        )
 
     def result(value: Any) -> Result:
         if isinstance(value, torch.Tensor):

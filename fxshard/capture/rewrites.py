@@ -100,7 +100,9 @@ def _split(build: Builder, call: Call) -> list[Value]:
     value, dim = call.inputs[0], call.arg("dim")
     lengths = [piece.shape[dim] if piece.ndim == value.ndim else 1 for piece in call.outputs]
     bounds = itertools.pairwise(itertools.accumulate(lengths, initial=0))
-    return [build.reshape(build.slice(value, dim, *b), piece.shape) for b, piece in zip(bounds, call.outputs, strict=True)]
+    return [
+        build.reshape(build.slice(value, dim, *b), piece.shape) for b, piece in zip(bounds, call.outputs, strict=True)
+    ]
 
 
 @_rewrites(aten.constant_pad_nd)
@@ -181,7 +183,14 @@ def _dropout(build: Builder, call: Call) -> tuple[Value, Value]:
         mask = build.emit(aten.ge.Scalar, _uniform(build, value), chance, like=mask)
     else:
         # Eager's mask does not depend on the input, so the input need not be gathered to draw it.
-        draw = Call(call.op, (build.full(value, 1), chance, True), {}, call.outputs, call.slots, input_strides=call.input_strides)
+        draw = Call(
+            call.op,
+            (build.full(value, 1), chance, True),
+            {},
+            call.outputs,
+            call.slots,
+            input_strides=call.input_strides,
+        )
         mask = build.add(draw)[1]
     kept = build.emit(aten.mul.Tensor, value, mask, like=value)
     return build.emit(aten.mul.Tensor, kept, 0.0 if chance == 1 else 1 / (1 - chance), like=value), mask
@@ -211,7 +220,9 @@ def write_view(build: Builder, base: Value, stored_as: Geometry, view: Geometry,
             for dim, size in enumerate(value.shape):
                 source = build.slice(source, dim, 0, size)
         else:
-            source = build.emit(aten.index_put.default, value, [_offsets(build, *args, value.device)], source, like=value)
+            source = build.emit(
+                aten.index_put.default, value, [_offsets(build, *args, value.device)], source, like=value
+            )
     return source
 
 
@@ -236,5 +247,7 @@ def _offsets(build: Builder, shape: list[int], strides: list[int], device: torch
     total = build.full(Value((), torch.int64, device), 0)
     for dim, (size, stride) in enumerate(zip(shape, strides, strict=True)):
         along = build.iota(size, stride, device) if stride else build.full(Value((size,), torch.int64, device), 0)
-        total = build.emit(aten.add.Tensor, build.reshape(total, [*total.shape, 1]), along, like=total, shape=shape[: dim + 1])
+        total = build.emit(
+            aten.add.Tensor, build.reshape(total, [*total.shape, 1]), along, like=total, shape=shape[: dim + 1]
+        )
     return total

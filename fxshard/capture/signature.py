@@ -72,7 +72,10 @@ def make_view(root: torch.Tensor, geometry: Geometry) -> torch.Tensor:
     base = Geometry.of(root)
     wanted = geometry.shifted(-base.byte_range[0])
     if base.covers(wanted):
-        return replay(root, view_steps(base, wanted) or [(aten.alias.default, ())])
+        steps = view_steps(base, wanted) or [(aten.alias.default, ())]
+        # Functionalization can write through `as_strided` only if it is the sole step.
+        if steps[-1][0] != aten.as_strided.default or wanted.dtype != base.dtype:
+            return replay(root, steps)
     typed = root if wanted.dtype == base.dtype else root.view(wanted.dtype)
     return typed.as_strided(wanted.shape, wanted.strides, wanted.offset)
 

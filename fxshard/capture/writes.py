@@ -15,7 +15,13 @@ from fxshard.torch_internals import OpOverload, schema, storage_id
 aten = torch.ops.aten
 
 # Their schemas do not say that they update the running statistics.
-_BATCH_NORMS = (aten.native_batch_norm, aten.cudnn_batch_norm, aten.miopen_batch_norm, aten.batch_norm, aten.instance_norm)
+_BATCH_NORMS = (
+    aten.native_batch_norm,
+    aten.cudnn_batch_norm,
+    aten.miopen_batch_norm,
+    aten.batch_norm,
+    aten.instance_norm,
+)
 # Eager lets these write to a tensor whose elements share memory.
 _MAY_REPEAT = (aten.fill_, aten.zero_, aten.masked_fill_, aten.index_put_, aten.index_fill_)
 
@@ -47,7 +53,11 @@ def check_write(op: OpOverload, target: torch.Tensor, operands: Sequence[torch.T
     if not (torch.Tag.pointwise in op.tags or op == aten.copy_.default) or not written.is_dense:
         return
     for operand in operands:
-        if operand is target or storage_id(operand) != storage_id(target) or not (read := Geometry.of(operand)).is_dense:
+        if (
+            operand is target
+            or storage_id(operand) != storage_id(target)
+            or not (read := Geometry.of(operand)).is_dense
+        ):
             continue
         (start, stop), (low, high) = written.byte_range, read.byte_range
         is_same = (start, stop) == (low, high) and read.strides == written.strides

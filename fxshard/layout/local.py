@@ -32,7 +32,9 @@ def index_tensor(runs: Sequence[tuple[int, int]], device: torch.device) -> torch
     period = runs[1][0] - first if len(runs) > 1 else 0
     if all(run == (first + i * period, stop + i * period) for i, run in enumerate(runs)):
         within = torch.arange(first, stop, device=device)
-        return within if len(runs) == 1 else (torch.arange(len(runs), device=device)[:, None] * period + within).flatten()
+        return (
+            within if len(runs) == 1 else (torch.arange(len(runs), device=device)[:, None] * period + within).flatten()
+        )
     return torch.tensor(ranges.indices(runs), device=device)
 
 

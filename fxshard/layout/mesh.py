@@ -23,7 +23,9 @@ class Mesh:
             raise UsageError("mesh: it has no axes. Name at least one, as in {'dp': 2, 'tp': 4}.")
         for name, size in axes.items():
             if not isinstance(name, str) or type(size) is not int or size < 1:
-                raise UsageError(f"mesh: {name!r}: {size!r} is not an axis. Map names to positive ints, as in {{'tp': 4}}.")
+                raise UsageError(
+                    f"mesh: {name!r}: {size!r} is not an axis. Map names to positive ints, as in {{'tp': 4}}."
+                )
         return Mesh(tuple(axes.values()), tuple(axes))
 
     @property

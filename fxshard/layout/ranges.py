@@ -79,8 +79,11 @@ def nested_chunks(size: int, pieces: Sequence[int]) -> list[Parts]:
     """Chunks `range(size)`, then each chunk again, and so on. Part j of a level is the j-th chunk of all its blocks."""
     blocks, levels = [(0, size)], []
     for number in pieces:
-        cut = [[(start + a, start + b) for part in [chunk(stop - start, number)[j]] for a, b in part]
-               for start, stop in blocks for j in range(number)]
+        cut = [
+            [(start + a, start + b) for part in [chunk(stop - start, number)[j]] for a, b in part]
+            for start, stop in blocks
+            for j in range(number)
+        ]
         levels.append(tuple(normalize(itertools.chain.from_iterable(cut[j::number])) for j in range(number)))
         blocks = list(itertools.chain.from_iterable(cut))
     return levels

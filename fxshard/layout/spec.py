@@ -76,7 +76,11 @@ def layout_from_spec(spec: Spec, shape: Sequence[int], mesh: Mesh, where: str) -
 def nearest_placements(layout: Layout) -> tuple[dtensor.Placement, ...]:
     """The DTensor placements that split the same dims, though perhaps at other places."""
     return tuple(
-        dtensor.Shard(p.dim) if isinstance(p, Split) else dtensor.Partial(p.op) if isinstance(p, Partial) else dtensor.Replicate()
+        dtensor.Shard(p.dim)
+        if isinstance(p, Split)
+        else dtensor.Partial(p.op)
+        if isinstance(p, Partial)
+        else dtensor.Replicate()
         for p in layout.placements
     )
 

@@ -15,7 +15,16 @@ from fxshard.layout.route import suppliers, wanted_by
 from fxshard.torch_internals import collectives
 
 # What both gloo and NCCL can send. Anything else travels as bytes.
-_NATIVE = (torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.uint8, torch.int8, torch.int32, torch.int64)
+_NATIVE = (
+    torch.float16,
+    torch.bfloat16,
+    torch.float32,
+    torch.float64,
+    torch.uint8,
+    torch.int8,
+    torch.int32,
+    torch.int64,
+)
 
 
 @dataclass(frozen=True)
@@ -44,8 +53,8 @@ class _Axis:
         self.before, self.after = step.source.placements[step.axis], step.target.placements[step.axis]
 
     def run(self, local: torch.Tensor) -> torch.Tensor:
-        if 0 in self.step.source.shape:
-            return local.new_zeros(self.step.target.local_shape(self.coordinate))
+        if self.step.kind == "local" and 0 in (shape := self.step.target.local_shape(self.coordinate)):
+            return local.new_zeros(shape)
         if isinstance(self.after, Partial):
             return torch.zeros_like(local) if self.after == SUM and self.me else local
         if self.size == 1:
@@ -99,7 +108,13 @@ class _Axis:
                 total = _wait(collectives.reduce_scatter_tensor(stacked, "sum", self.size, self.group))
                 return total.view(self._piece_shape(self.me, self.me))
         terms = self._all_gather(local) if isinstance(self.after, Replicate) else torch.stack(self._all_to_all(local))
-        return terms.sum(0, dtype=local.dtype) if partial == SUM else terms.amax(0) if partial.op == "max" else terms.amin(0)
+        return (
+            terms.sum(0, dtype=local.dtype)
+            if partial == SUM
+            else terms.amax(0)
+            if partial.op == "max"
+            else terms.amin(0)
+        )
 
     def _all_gather(self, local: torch.Tensor) -> torch.Tensor:
         if not local.numel():
@@ -137,7 +152,11 @@ def _to_wire(tensor: torch.Tensor) -> torch.Tensor:
     flat = tensor.contiguous().view(-1)
     if flat.dtype in _NATIVE:
         return flat
-    return flat.to(torch.uint8) if flat.dtype == torch.bool else flat.clone(memory_format=torch.contiguous_format).view(torch.uint8)
+    return (
+        flat.to(torch.uint8)
+        if flat.dtype == torch.bool
+        else flat.clone(memory_format=torch.contiguous_format).view(torch.uint8)
+    )
 
 
 def _from_wire(flat: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:

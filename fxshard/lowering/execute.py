@@ -42,5 +42,7 @@ def execute(
     outputs = [flat[slot] for slot in call.slots]
     for tensor, value, layout, shape in zip(outputs, call.outputs, strategy.outputs, shapes, strict=True):
         if not layout.is_replicated and (tensor.shape, tensor.dtype) != (shape, value.dtype):
-            raise AssertionError(f"the rule for {call.op} made {tensor.dtype}{list(tensor.shape)}, not {value.dtype}{list(shape)}")
+            raise AssertionError(
+                f"the rule for {call.op} made {tensor.dtype}{list(tensor.shape)}, not {value.dtype}{list(shape)}"
+            )
     return outputs

@@ -55,7 +55,11 @@ def lower(
     def trace(is_backward: bool, held: list[Held], geometries: list[Geometry], targets: list[Input]) -> LocalGraph:
         def run(*tensors: torch.Tensor) -> list[torch.Tensor]:
             half = _Half(graph, plan, rank, is_backward, dict(zip(held, tensors, strict=False)))
-            return half.run(dict(zip(targets, tensors[len(tensors) - len(targets) :], strict=True)), tensors, [] if is_backward else saved)
+            return half.run(
+                dict(zip(targets, tensors[len(tensors) - len(targets) :], strict=True)),
+                tensors,
+                [] if is_backward else saved,
+            )
 
         devices = [value.device for value, _ in held] + [given.value.device for given in targets if is_backward]
         with mode:
@@ -66,7 +70,9 @@ def lower(
         module.recompile()
         return LocalGraph(module, inputs, mode, any(c.is_random for c in graph.calls if c.is_backward == is_backward))
 
-    forward = trace(False, [(given.value, layouts[given]) for given in graph.inputs], list(input_geometries), graph.inputs)
+    forward = trace(
+        False, [(given.value, layouts[given]) for given in graph.inputs], list(input_geometries), graph.inputs
+    )
     if not graph.has_backward:
         return forward, None
     returned = forward.module.graph.output_node().args[0][len(graph.outputs) :]  # type: ignore[index]
@@ -79,7 +85,9 @@ def lower(
 
 
 class _Half:
-    def __init__(self, graph: Graph, plan: GraphPlan, rank: Rank, is_backward: bool, tensors: dict[Held, torch.Tensor]) -> None:
+    def __init__(
+        self, graph: Graph, plan: GraphPlan, rank: Rank, is_backward: bool, tensors: dict[Held, torch.Tensor]
+    ) -> None:
         self.graph, self.plan, self.rank, self.is_backward, self.tensors = graph, plan, rank, is_backward, tensors
         self.numbers = graph.numbering()
         self.sources = {(move.value, move.target): move.source for move in plan.moves}
@@ -94,7 +102,9 @@ class _Half:
             self.tensors[value, layout] = tensor
         return self.tensors[value, layout]
 
-    def run(self, targets: dict[Input, torch.Tensor], arguments: Sequence[torch.Tensor], saved: list[Held]) -> list[torch.Tensor]:
+    def run(
+        self, targets: dict[Input, torch.Tensor], arguments: Sequence[torch.Tensor], saved: list[Held]
+    ) -> list[torch.Tensor]:
         for call, strategy in zip(self.graph.calls, self.plan.assignment.calls, strict=True):
             if call.is_backward == self.is_backward:
                 inputs = [self.get(*held) for held in zip(call.inputs, strategy.inputs, strict=True)]
@@ -132,7 +142,9 @@ class _Half:
                 if not edge.is_watched:
                     unwatched.add(storage_id(fresh))
         returned += [ops.fresh(tensor) if storage_id(tensor) in unwatched else tensor for tensor in saved]
-        writes = [(to, ops.fresh(new) if storage_id(new) in overwritten else new) for to, new in writes if new is not to]
+        writes = [
+            (to, ops.fresh(new) if storage_id(new) in overwritten else new) for to, new in writes if new is not to
+        ]
         for target, source in writes:
             if target.numel():
                 target.copy_(source)

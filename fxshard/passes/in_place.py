@@ -58,7 +58,9 @@ def _follow(node: Node, start: Node, tensor: torch.Tensor, chain: _Chain) -> boo
         else:
             chain.writes.append(node)
         chain.nodes.append(node)
-    return view.shape == stored.shape and all(n == 1 or a == b for n, a, b in zip(view.shape, view.stride(), stored.stride(), strict=True))
+    return view.shape == stored.shape and all(
+        n == 1 or a == b for n, a, b in zip(view.shape, view.stride(), stored.stride(), strict=True)
+    )
 
 
 def _follow_window(scatter: Node, tensor: torch.Tensor, chain: _Chain) -> bool:

@@ -74,9 +74,16 @@ def isolate_sources(graph: Graph) -> None:
         if node.target in _SCATTERS:
             operands: list[Node] = []
             torch.fx.map_arg(node.args[1:], operands.append)
-            copies = {source: _copy(graph, source, node) for source in dict.fromkeys(operands) if not is_elementwise(source, node)}
+            copies = {
+                source: _copy(graph, source, node)
+                for source in dict.fromkeys(operands)
+                if not is_elementwise(source, node)
+            }
             readers.update(dict.fromkeys(copies.values(), frozenset()))
-            node.args = (node.args[0], *torch.fx.map_arg(node.args[1:], lambda source, copies=copies: copies.get(source, source)))
+            node.args = (
+                node.args[0],
+                *torch.fx.map_arg(node.args[1:], lambda source, copies=copies: copies.get(source, source)),
+            )
         sources = () if node.target in _NEVER_FUSED else node.all_input_nodes
         readers[node] = frozenset({memory[node]} & targets).union(*(readers[source] for source in sources))
 

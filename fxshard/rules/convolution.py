@@ -45,10 +45,15 @@ def convolution(call: Call) -> list[Factor]:
     results = ["grad_output"] if is_forward else [("input", "weight")[slot] for slot in call.slots]
     names = [*call.input_names, *results]
     added = [position for position, name in enumerate(call.input_names) if name == "bias"]
-    factors = labelled(call, [labels[name] for name in call.input_names], [labels[name] for name in results], added=added)
+    factors = labelled(
+        call, [labels[name] for name in call.input_names], [labels[name] for name in results], added=added
+    )
     if groups > 1:
         dims = [0 if name in ("weight", "bias") else 1 for name in names]
-        uses = [digit(dim, 1, groups, v.shape[dim] // groups) for dim, v in zip(dims, call.inputs + call.outputs, strict=True)]
+        uses = [
+            digit(dim, 1, groups, v.shape[dim] // groups)
+            for dim, v in zip(dims, call.inputs + call.outputs, strict=True)
+        ]
         factors.append(Factor(groups, tuple(uses[: len(call.inputs)]), tuple(uses[len(call.inputs) :])))
     return factors
 

@@ -20,7 +20,9 @@ from fxshard.torch_internals import assert_async
 aten = torch.ops.aten
 
 
-def _localize(call: LocalCall, name: str, dim: int, index: torch.Tensor, wraps: bool) -> tuple[torch.Tensor, torch.Tensor]:
+def _localize(
+    call: LocalCall, name: str, dim: int, index: torch.Tensor, wraps: bool
+) -> tuple[torch.Tensor, torch.Tensor]:
     """Local positions for global indices into `dim` of an argument, and which of them this rank holds."""
     size = call.layout(name).shape[dim]
     index = index.long()
@@ -94,7 +96,9 @@ class _Indexing:
         first = indexed[0] if indexed[-1] - indexed[0] == len(indexed) - 1 else 0
         entry_ndim = max(index.ndim for index in indices if index is not None)
         kept = [dim for dim in range(call.inputs[0].ndim) if dim not in indexed]
-        return _Indexing(indexed, first, entry_ndim, [*kept[:first], *(f"entry{i}" for i in range(entry_ndim)), *kept[first:]])
+        return _Indexing(
+            indexed, first, entry_ndim, [*kept[:first], *(f"entry{i}" for i in range(entry_ndim)), *kept[first:]]
+        )
 
     @property
     def entries(self) -> list[int | str]:
@@ -147,7 +151,9 @@ def _local_index_put(call: LocalCall) -> torch.Tensor:
     values = values.expand(shape).reshape([*shape[:at], -1, *shape[at + indexing.entry_ndim :]])
     owned = owned.expand(entry_shape).reshape(-1)
     order = _stand_ins(owned, 0)
-    indices = [i if i is None else i.to(tensor.device).expand(entry_shape).reshape(-1).index_select(0, order) for i in indices]
+    indices = [
+        i if i is None else i.to(tensor.device).expand(entry_shape).reshape(-1).index_select(0, order) for i in indices
+    ]
     # A rank that owns none of the entries writes back what is already there.
     values = torch.where(owned.any(), values.index_select(at, order), aten.index(tensor, indices))
     return call.run(indices=indices, values=values)

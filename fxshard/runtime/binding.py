@@ -29,7 +29,9 @@ class Binding:
 
     def signature(self, args: Sequence[Any], numbers: Collection[int]) -> Signature:
         """`numbers` are the positions of Python floats that Dynamo passes as tensors."""
-        arguments: list[View | Constant] = [Constant(arg.item(), True) if at in numbers else Constant(arg) for at, arg in enumerate(args)]
+        arguments: list[View | Constant] = [
+            Constant(arg.item(), True) if at in numbers else Constant(arg) for at, arg in enumerate(args)
+        ]
         for root, position in enumerate(self.alone):
             arguments[position] = View(root)
         for root, (_, members) in enumerate(self.pattern, start=len(self.alone)):
@@ -67,11 +69,15 @@ def bind(args: Sequence[Any], tensors: Sequence[int], written: Collection[int], 
     return Binding(roots, alone, tuple(pattern))
 
 
-def _groups_to_merge(args: Sequence[Any], tensors: Sequence[int], written: Collection[int], whole_storage: bool) -> Iterator[list[int]]:
+def _groups_to_merge(
+    args: Sequence[Any], tensors: Sequence[int], written: Collection[int], whole_storage: bool
+) -> Iterator[list[int]]:
     by_memory: dict[int, list[int]] = {}
     for position in tensors:
         tensor = args[position]
-        by_memory.setdefault(storage_id(store_of(tensor).local if isinstance(tensor, Wrapper) else tensor), []).append(position)
+        by_memory.setdefault(storage_id(store_of(tensor).local if isinstance(tensor, Wrapper) else tensor), []).append(
+            position
+        )
     for group in by_memory.values():
         if not any(position in written for position in group):
             continue
@@ -79,7 +85,9 @@ def _groups_to_merge(args: Sequence[Any], tensors: Sequence[int], written: Colle
         if len(stores) > 1:
             raise Uncapturable("it writes to memory that from_local or to_local shares between two of its arguments")
         for cluster in [group] if stores != {None} or whole_storage or len(group) == 1 else _overlapping(args, group):
-            if any(at in written for at in cluster) and (len(cluster) > 1 or not _can_be_root(args[cluster[0]], whole_storage)):
+            if any(at in written for at in cluster) and (
+                len(cluster) > 1 or not _can_be_root(args[cluster[0]], whole_storage)
+            ):
                 yield cluster
 
 

@@ -35,7 +35,9 @@ def cheapest_strategy(
     return min(strategies, key=cost, default=None)
 
 
-def _choices(call: Call, analysis: Analysis, layouts: Sequence[Layout], axis: int, device_type: str) -> list[AxisChoice]:
+def _choices(
+    call: Call, analysis: Analysis, layouts: Sequence[Layout], axis: int, device_type: str
+) -> list[AxisChoice]:
     found = []
     for factor in analysis.factors:
         for layout, use in zip(layouts, factor.inputs, strict=True):

@@ -43,7 +43,9 @@ class CompiledGraph:
         self.numbers = {at for at, node in enumerate(placeholders) if is_wrapped_number(node)}
         self.tensors = [at for at, e in enumerate(examples) if isinstance(e, torch.Tensor) and at not in self.numbers]
         # Dynamo's guards vouch for the sizes of the other tensors.
-        self.dynamic = [at for at in self.tensors if not all(type(n) is int for n in (*examples[at].shape, *examples[at].stride()))]
+        self.dynamic = [
+            at for at in self.tensors if not all(type(n) is int for n in (*examples[at].shape, *examples[at].stride()))
+        ]
         self.others = sorted(set(range(len(placeholders))) - set(self.tensors))
         self.reads_storage = reads_storage(module)
         self.sizings: dict[Hashable, _Sizing] = {}
@@ -67,8 +69,12 @@ class _Sizing:
         self.graph, self.options = graph, graph.site.options
         for arg, name in zip(args, argument_names(graph.sources, args), strict=True):
             refuse_dtensor(arg, name)
-        self.state = {at for at in graph.tensors if isinstance(args[at], torch.nn.Parameter) or is_buffer(graph.sources[at])}
-        self.device = max((args[at].device for at in graph.tensors), key=lambda d: d.type != "cpu", default=torch.get_default_device())
+        self.state = {
+            at for at in graph.tensors if isinstance(args[at], torch.nn.Parameter) or is_buffer(graph.sources[at])
+        }
+        self.device = max(
+            (args[at].device for at in graph.tensors), key=lambda d: d.type != "cpu", default=torch.get_default_device()
+        )
         self.rehearsals: dict[Signature, Rehearsal] = {}
         self.variants: dict[Hashable, Variant] = {}
         self.eager_calls: dict[str, int] = {}
@@ -81,7 +87,9 @@ class _Sizing:
             self.refusal = str(reason)
         written = self.rehearsal.written
         self.guarded = frozenset(graph.tensors) if graph.reads_storage else written
-        large = {at for at in written - self.rehearsal.marked if args[at].nbytes > SMALL_BYTES and not args[at].requires_grad}
+        large = {
+            at for at in written - self.rehearsal.marked if args[at].nbytes > SMALL_BYTES and not args[at].requires_grad
+        }
         self.storable = self.state | large
         # An optimizer's graph sees neither the model nor the gradient's origin, so it has no say on a weight's layout.
         self.optimized = frozenset(at for at in written & self.state if args[at].requires_grad)
@@ -98,7 +106,9 @@ class _Sizing:
         world = self._world(args, names)
         if self.options.shardings:
             graph.site.shardings.apply({at: args[at] for at in self.state}, names, world)
-        candidates = {at: args[at] for at in self.storable if not isinstance(args[at], Wrapper)} if world.mesh.size > 1 else {}
+        candidates = (
+            {at: args[at] for at in self.storable if not isinstance(args[at], Wrapper)} if world.mesh.size > 1 else {}
+        )
         free = free_tensors(candidates, self.state.__contains__, lambda at: names()[at], world)
         for at in free & self.optimized:
             settle(args[at], is_trained=True)
@@ -134,15 +144,21 @@ class _Sizing:
                 )
         return world
 
-    def _variant(self, args: Sequence[Any], binding: Binding, free: frozenset[int], names: Names, world: World) -> Variant:
-        layouts = tuple(store_of(root).layout_of(Geometry.of(root)) if isinstance(root, Wrapper) else None for root in binding.roots)
+    def _variant(
+        self, args: Sequence[Any], binding: Binding, free: frozenset[int], names: Names, world: World
+    ) -> Variant:
+        layouts = tuple(
+            store_of(root).layout_of(Geometry.of(root)) if isinstance(root, Wrapper) else None for root in binding.roots
+        )
         key = (world, binding.pattern, layouts, free)
         if key in self.refusals:
             raise Uncapturable(self.refusals[key])
         variant = self.variants.get(key)
         if variant is None:
             stored = [
-                None if at < len(binding.alone) and binding.alone[at] in free else layout or world.replicated(tuple(root.shape))
+                None
+                if at < len(binding.alone) and binding.alone[at] in free
+                else layout or world.replicated(tuple(root.shape))
                 for at, (root, layout) in enumerate(zip(binding.roots, layouts, strict=True))
             ]
             variant = next((v for k, v in self.variants.items() if k[:2] == key[:2] and _fits(v, stored)), None)  # type: ignore[index]
@@ -165,7 +181,9 @@ class _Sizing:
         plain = [at for at, arg in enumerate(args) if at not in self.state and not isinstance(arg, Wrapper)]
         require_same([(f"input {names()[at]}", args[at]) for at in plain], world)
 
-    def _adopt(self, args: Sequence[Any], binding: Binding, free: frozenset[int], variant: Variant, names: Names, world: World) -> None:
+    def _adopt(
+        self, args: Sequence[Any], binding: Binding, free: frozenset[int], variant: Variant, names: Names, world: World
+    ) -> None:
         for root, at in enumerate(binding.alone):
             if at in free:
                 settle(args[at], is_trained=args[at].requires_grad and torch.is_grad_enabled())

@@ -37,7 +37,9 @@ def _differing(values: Named, world: World, remedy: str) -> Iterator[tuple[str, 
         ranks = [rank for rank, digests in reports.items() if digests[at] != expected]
         for rank in ranks:
             if (kind := reports[rank][at][0]) != expected[0]:
-                raise ShardingError(f"{name} differs between ranks: {expected[0]} on rank {first}, {kind} on rank {rank}. {remedy}")
+                raise ShardingError(
+                    f"{name} differs between ranks: {expected[0]} on rank {first}, {kind} on rank {rank}. {remedy}"
+                )
         if ranks:
             yield name, value, ranks
 
@@ -46,7 +48,9 @@ def require_same(values: Named, world: World) -> None:
     remedy = "A plain input must be the same on every rank: seed them alike, or wrap each rank's own data with fxshard.from_local."
     for name, tensor, ranks in _differing(values, world, remedy):
         if not all(world.gather(_is_close(tensor.detach(), world.from_first(tensor)))):
-            raise ShardingError(f"{name} differs between ranks: the values on {_ranks(ranks)} are not those on rank {world.ranks[0]}. {remedy}")
+            raise ShardingError(
+                f"{name} differs between ranks: the values on {_ranks(ranks)} are not those on rank {world.ranks[0]}. {remedy}"
+            )
 
 
 def take_first_ranks(tensors: Named, world: World) -> None:

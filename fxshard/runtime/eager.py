@@ -21,7 +21,6 @@ from fxshard.runtime import like_layouts
 from fxshard.runtime.choice import cheapest_strategy
 from fxshard.runtime.store import Shard, Store, Wrapper, shard_of, store_of, whole
 from fxshard.torch_internals import (
-
     OpOverload,
     is_composite,
     quiet_fake_mode,
@@ -96,7 +95,9 @@ class _Op:
     def _change_geometry(self) -> torch.Tensor:
         tensor = self.args[0]
         if self.op.overloadpacket == aten.set_ or not isinstance(tensor, Wrapper):
-            raise ShardingError(f"{self.op} cannot exchange memory with a sharded tensor. Use copy_, or clear_sharding first.")
+            raise ShardingError(
+                f"{self.op} cannot exchange memory with a sharded tensor. Use copy_, or clear_sharding first."
+            )
         others = map_leaves(torch.Tensor, lambda other: Geometry.of(other).empty("meta"), self.args[1:])
         set_geometry(tensor, tensor, *self._checked(self.op(self._model(), *others, **self.kwargs))[:3])
         return tensor
@@ -108,10 +109,19 @@ class _Op:
         model, layout = store.local.new_empty(0, dtype=tensor.dtype), store.layout_of(Geometry.of(tensor)).reduced()
         strides = self.args[2] if self.op.overloadpacket == aten.new_empty_strided else None
         is_dense = strides is None or Geometry(tuple(size), tuple(strides), 0, tensor.dtype).is_dense
-        if tuple(size) != layout.shape or layout.is_replicated or not is_dense or self.kwargs.get("device") not in (None, tensor.device):
+        if (
+            tuple(size) != layout.shape
+            or layout.is_replicated
+            or not is_dense
+            or self.kwargs.get("device") not in (None, tensor.device)
+        ):
             return self.op(model, *self.args[1:], **self.kwargs)
         shape = layout.local_shape(self.world.rank.coordinate)
-        local = self.op(model, shape, *self.args[2:], **self.kwargs) if strides is None else aten.new_empty(model, shape, **self.kwargs)
+        local = (
+            self.op(model, shape, *self.args[2:], **self.kwargs)
+            if strides is None
+            else aten.new_empty(model, shape, **self.kwargs)
+        )
         return self.cls._holding(Shard(local, layout), Geometry.dense(size, local.dtype, strides).strides, self.world)
 
     def _decomposed(self) -> Any:
@@ -123,7 +133,9 @@ class _Op:
         if result is NotImplemented or schema(self.op).is_mutable:
             return result
         flat, structure = tree_flatten(result)
-        return tree_unflatten([self._as_eager(item, like) for item, like in zip(flat, expected[0], strict=True)], structure)
+        return tree_unflatten(
+            [self._as_eager(item, like) for item, like in zip(flat, expected[0], strict=True)], structure
+        )
 
     def _as_eager(self, item: Any, like: Any) -> Any:
         """A result of a decomposition, fresh and with the strides that the op itself gives."""
@@ -167,7 +179,9 @@ class _Op:
             check_write(op, target, self.tensors if len(targets) == 1 else ())
         if name.startswith("_foreach_") and for_each(op, *self.args, **self.kwargs) is not NotImplemented:
             return None
-        is_ordinary = torch.Tag.nondeterministic_seeded not in op.tags and not any(Geometry.of(t).repeats_elements for t in targets)
+        is_ordinary = torch.Tag.nondeterministic_seeded not in op.tags and not any(
+            Geometry.of(t).repeats_elements for t in targets
+        )
         if is_ordinary and (outs := [arg.name for arg in schema(op).arguments if arg.is_out]):
             return self._write_out(outs)
         if is_ordinary and (result := self._decomposed()) is not NotImplemented:
@@ -186,7 +200,9 @@ class _Op:
             kwargs["dtype"] = outs[0].dtype
         for out, result in zip(outs, tree_flatten(self.op.overloadpacket(*self.args, **kwargs))[0], strict=True):
             if not torch.can_cast(result.dtype, out.dtype):
-                raise RuntimeError(f"{self.op}: result type {result.dtype} can't be cast to the desired output type {out.dtype}")
+                raise RuntimeError(
+                    f"{self.op}: result type {result.dtype} can't be cast to the desired output type {out.dtype}"
+                )
             (out if out.shape == result.shape else out.resize_(result.shape)).copy_(result)
         return outs[0] if len(outs) == 1 else tuple(outs)
 
@@ -200,11 +216,20 @@ class _Op:
             layouts = [store.layout_of(geometry), *(shard.layout for shard in others)]
             strategy = cheapest_strategy(call, analysis, layouts, world.mesh, world.device_type, in_place=True)
         if strategy is None:
-            result = self.args[1].expand(target.shape) if self.op == aten.copy_.default else functional(*self.args, **self.kwargs)
+            result = (
+                self.args[1].expand(target.shape)
+                if self.op == aten.copy_.default
+                else functional(*self.args, **self.kwargs)
+            )
             _assign(store, geometry, shard_of(result, world))
             return target
-        inputs = [_apart(shard.to(layout, world), store) for shard, layout in zip(others, strategy.inputs[1:], strict=True)]
-        store.update(geometry, lambda part: execute(call, analysis, strategy, [part.local, *inputs], world.rank.coordinate, self.op))
+        inputs = [
+            _apart(shard.to(layout, world), store) for shard, layout in zip(others, strategy.inputs[1:], strict=True)
+        ]
+        store.update(
+            geometry,
+            lambda part: execute(call, analysis, strategy, [part.local, *inputs], world.rank.coordinate, self.op),
+        )
         return target
 
     def _write_gathered(self, targets: list[torch.Tensor]) -> Any:
@@ -243,7 +268,12 @@ def _functional_form(op: OpOverload) -> OpOverload | None:
     """For an op that writes to its first argument only, the one that returns the new value."""
     name, arguments = op.overloadpacket.__name__, schema(op).arguments
     packet = getattr(getattr(torch.ops, op.namespace), name.removesuffix("_"), None)
-    if not name.endswith("_") or packet is None or str(arguments[0].type) != "Tensor" or any(a.is_write for a in arguments[1:]):
+    if (
+        not name.endswith("_")
+        or packet is None
+        or str(arguments[0].type) != "Tensor"
+        or any(a.is_write for a in arguments[1:])
+    ):
         return None
     wanted = [(arg.name, str(arg.type)) for arg in arguments]
     candidates = (getattr(packet, overload) for overload in packet.overloads())
@@ -260,7 +290,9 @@ class _Inference:
 
     def __init__(self, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self.op, self.tree = op, map_leaves(torch.Tensor, _Result, (args, kwargs))
-        described = map_leaves(_Result, lambda t: (t.value.shape, t.strides, t.value.dtype, str(t.value.device)), self.tree)
+        described = map_leaves(
+            _Result, lambda t: (t.value.shape, t.strides, t.value.dtype, str(t.value.device)), self.tree
+        )
         self.key: Hashable = op, freeze(described, id), torch.get_default_dtype()
 
     def __hash__(self) -> int:

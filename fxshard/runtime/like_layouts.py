@@ -21,12 +21,20 @@ _FUSED_OPTIMIZERS = ("_fused_adam_", "_fused_adamw_", "_fused_sgd_", "_fused_ada
 @functools.cache
 def _kind(op: OpOverload) -> str | None:
     name = op.overloadpacket.__name__
-    if any(arg.is_out for arg in schema(op).arguments) or torch.Tag.nondeterministic_seeded in op.tags or is_composite(op):
+    if (
+        any(arg.is_out for arg in schema(op).arguments)
+        or torch.Tag.nondeterministic_seeded in op.tags
+        or is_composite(op)
+    ):
         return None
     if name.endswith("_") and (name.startswith("_foreach_") or name in _FUSED_OPTIMIZERS):
         return "lists"
     if schema(op).is_mutable:
-        return "in place" if torch.Tag.pointwise in op.tags or op.overloadpacket in (aten.copy_, aten.zero_, aten.fill_) else None
+        return (
+            "in place"
+            if torch.Tag.pointwise in op.tags or op.overloadpacket in (aten.copy_, aten.zero_, aten.fill_)
+            else None
+        )
     rule = rule_for(op)
     return "fresh" if rule is not None and rule.factors is pointwise else None
 
@@ -72,7 +80,11 @@ def run(cls: type[Wrapper], op: OpOverload, args: tuple[Any, ...], kwargs: dict[
         _on_locals(op, args, kwargs)
         return args[0]
     result = _on_locals(op, args, kwargs)
-    return map_leaves(torch.Tensor, lambda local: cls._holding(Shard(local, store.layout), store.geometry.strides, store.world), result)
+    return map_leaves(
+        torch.Tensor,
+        lambda local: cls._holding(Shard(local, store.layout), store.geometry.strides, store.world),
+        result,
+    )
 
 
 def _on_locals(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

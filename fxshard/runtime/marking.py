@@ -92,13 +92,17 @@ def _world_of(tensor: Any, mesh: Any, where: str) -> World:
     refuse_dtensor(tensor, where)
     world = world_for(parse_mesh(mesh), tensor.device)
     if tensor.device.type != world.device_type:
-        raise UsageError(f"{where}: the tensor is on {tensor.device}, but the mesh is of {world.device_type} devices. Move it first.")
+        raise UsageError(
+            f"{where}: the tensor is on {tensor.device}, but the mesh is of {world.device_type} devices. Move it first."
+        )
     return world
 
 
 def refuse_dtensor(value: Any, where: str) -> None:
     if isinstance(value, dtensor.DTensor):
-        raise UsageError(f"{where}: fxshard does not take a DTensor. Convert it with fxshard.from_local(t.to_local(), t.device_mesh, t.placements).")
+        raise UsageError(
+            f"{where}: fxshard does not take a DTensor. Convert it with fxshard.from_local(t.to_local(), t.device_mesh, t.placements)."
+        )
 
 
 @without_dynamo
@@ -129,7 +133,12 @@ def from_local(local: torch.Tensor, mesh: Any, spec: Spec) -> ShardedTensor:
     return tensor
 
 
-def _layout_of_parts(shapes: dict[tuple[int, ...], tuple[int, ...]], axes_per_dim: AxesPerDim, placements: dict[int, Placement], world: World) -> Layout:
+def _layout_of_parts(
+    shapes: dict[tuple[int, ...], tuple[int, ...]],
+    axes_per_dim: AxesPerDim,
+    placements: dict[int, Placement],
+    world: World,
+) -> Layout:
     whole_shape = []
     for dim, axes in enumerate(axes_per_dim):
         lengths: dict[tuple[int, ...], tuple[int, int]] = {}
@@ -144,7 +153,9 @@ def _layout_of_parts(shapes: dict[tuple[int, ...], tuple[int, ...]], axes_per_di
         edges = list(itertools.accumulate((lengths[block][0] for block in blocks), initial=0))
         spans = dict(zip(blocks, itertools.pairwise(edges), strict=True))
         for level, axis in enumerate(axes):
-            parts = (ranges.normalize(spans[b] for b in blocks if b[level] == at) for at in range(world.mesh.shape[axis]))
+            parts = (
+                ranges.normalize(spans[b] for b in blocks if b[level] == at) for at in range(world.mesh.shape[axis])
+            )
             placements[axis] = Split(dim, tuple(parts))
         whole_shape.append(edges[-1])
     return Layout(tuple(whole_shape), tuple(placements.get(axis, REPLICATE) for axis in range(world.mesh.ndim)))

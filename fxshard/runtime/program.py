@@ -28,18 +28,26 @@ class _Half:
 
     def __call__(self, inputs: list[torch.Tensor]) -> Sequence[torch.Tensor]:
         # Autocast has already had its effect, in the trace.
-        with torch.no_grad(), autocast_disabled(), self.world.first_ranks_generator() if self.is_random else contextlib.nullcontext():
+        with (
+            torch.no_grad(),
+            autocast_disabled(),
+            self.world.first_ranks_generator() if self.is_random else contextlib.nullcontext(),
+        ):
             return self.compiled(inputs)
 
 
 class Program:
-    def __init__(self, graph: Graph, plan: GraphPlan, halves: tuple[LocalGraph, LocalGraph | None], fuse: bool, world: World) -> None:
+    def __init__(
+        self, graph: Graph, plan: GraphPlan, halves: tuple[LocalGraph, LocalGraph | None], fuse: bool, world: World
+    ) -> None:
         self.inputs, self.outputs, self.world = graph.inputs, graph.outputs, world
         self.layouts = plan.assignment.result_layouts(graph)
         self.forward = _Half(halves[0], fuse, world)
         self.backward = None if halves[1] is None else _Half(halves[1], fuse, world)
         self.written = [at for at, given in enumerate(graph.inputs) if given.written is not None]
-        self.written_in_backward = [at for at, given in enumerate(graph.inputs) if given.written_in_backward is not None]
+        self.written_in_backward = [
+            at for at, given in enumerate(graph.inputs) if given.written_in_backward is not None
+        ]
         self.reaches = _tangents_reaching_gradients(graph)
 
     def __call__(self, roots: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
@@ -47,10 +55,15 @@ class Program:
 
     def run_forward(self, roots: Sequence[torch.Tensor]) -> tuple[list[torch.Tensor], Sequence[torch.Tensor]]:
         results = self._run(self.forward, [], roots, range(len(roots)), self.written)
-        outputs = [self._wrap(local, output, self.layouts[output]) for local, output in zip(results, self.outputs, strict=False)]
+        outputs = [
+            self._wrap(local, output, self.layouts[output])
+            for local, output in zip(results, self.outputs, strict=False)
+        ]
         return outputs, results[len(outputs) :]
 
-    def run_backward(self, saved: list[torch.Tensor], tangents: Sequence[torch.Tensor | None], targets: Sequence[torch.Tensor]) -> list[torch.Tensor | None]:
+    def run_backward(
+        self, saved: list[torch.Tensor], tangents: Sequence[torch.Tensor | None], targets: Sequence[torch.Tensor]
+    ) -> list[torch.Tensor | None]:
         assert self.backward is not None
         for output, tangent in zip(self.outputs, tangents, strict=True):
             if output.tangent is not None:
@@ -63,10 +76,21 @@ class Program:
             local = None if given.gradient is None else next(results)
             # As in eager, what only unused outputs depend on gets no gradient, so that an optimizer skips it.
             is_wanted = local is not None and (reach & arrived or not reach)
-            gradients.append(self._wrap(local, given, gradient_layout(self.layouts[given])) if local is not None and is_wanted else None)
+            gradients.append(
+                self._wrap(local, given, gradient_layout(self.layouts[given]))
+                if local is not None and is_wanted
+                else None
+            )
         return gradients
 
-    def _run(self, half: _Half, leading: list[torch.Tensor], roots: Sequence[torch.Tensor], numbers: Sequence[int], written: Sequence[int]) -> Sequence[torch.Tensor]:
+    def _run(
+        self,
+        half: _Half,
+        leading: list[torch.Tensor],
+        roots: Sequence[torch.Tensor],
+        numbers: Sequence[int],
+        written: Sequence[int],
+    ) -> Sequence[torch.Tensor]:
         """Calls a half on `leading` and the local tensors of `roots`, which are the graph's inputs `numbers`."""
         own = list(roots)
         for at in written:
@@ -117,16 +141,24 @@ class _Node(torch.autograd.Function):
         pairs = zip([*program.inputs, *program.outputs], [*roots, *outputs], strict=True)
         # Saving these as well lets autograd notice a write to them before backward.
         ctx.save_for_backward(*saved, *(tensor for edge, tensor in pairs if edge.is_watched))
-        ctx.program, ctx.saved_count, ctx.targets = program, len(saved), [roots[at] for at in program.written_in_backward]
+        ctx.program, ctx.saved_count, ctx.targets = (
+            program,
+            len(saved),
+            [roots[at] for at in program.written_in_backward],
+        )
         ctx.set_materialize_grads(False)
-        ctx.mark_non_differentiable(*(t for t, output in zip(outputs, program.outputs, strict=True) if output.tangent is None))
+        ctx.mark_non_differentiable(
+            *(t for t, output in zip(outputs, program.outputs, strict=True) if output.tangent is None)
+        )
         return tuple(outputs)
 
     @staticmethod
     @without_dynamo
     def backward(ctx: Any, *tangents: torch.Tensor | None) -> Any:
         if torch.is_grad_enabled():
-            raise ShardingError("create_graph=True cannot differentiate through a compiled backward. Run that part eagerly.")
+            raise ShardingError(
+                "create_graph=True cannot differentiate through a compiled backward. Run that part eagerly."
+            )
         saved = list(ctx.saved_tensors[: ctx.saved_count])
         release_saved_tensors(ctx)
         return None, *ctx.program.run_backward(saved, tangents, ctx.targets)

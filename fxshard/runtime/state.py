@@ -43,7 +43,9 @@ def _is_due(tensor: torch.Tensor) -> bool:
     return True
 
 
-def free_tensors(candidates: Mapping[int, torch.Tensor], is_state: Callable[[int], bool], name: Callable[[int], str], world: World) -> frozenset[int]:
+def free_tensors(
+    candidates: Mapping[int, torch.Tensor], is_state: Callable[[int], bool], name: Callable[[int], str], world: World
+) -> frozenset[int]:
     """The keys of those plain `candidates` whose layout is still open, and that every rank can swap now.
 
     Parameters and buffers that are met for the first time take the first rank's values.

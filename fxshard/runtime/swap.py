@@ -11,7 +11,13 @@ from fxshard.layout import Layout
 from fxshard.runtime.store import Shard, Wrapper, is_root, store_of, whole
 from fxshard.runtime.tensor import laid_out, pin_gradient
 from fxshard.runtime.world import World
-from fxshard.torch_internals import has_live_aliases, is_held_by_autograd, mark_as_parameter, reattach_hooks, swap_tensors
+from fxshard.torch_internals import (
+    has_live_aliases,
+    is_held_by_autograd,
+    mark_as_parameter,
+    reattach_hooks,
+    swap_tensors,
+)
 
 
 def obstacle(tensor: torch.Tensor) -> str | None:
@@ -21,12 +27,18 @@ def obstacle(tensor: torch.Tensor) -> str | None:
     if has_live_aliases(tensor):
         return "other tensors share its memory (views, or a state_dict), and would be cut off. Delete them first, or clone it"
     if tensor.is_leaf and is_held_by_autograd(tensor):
-        return "a live autograd graph uses it, and would lose its gradient. Delete earlier results, such as a loss, first"
+        return (
+            "a live autograd graph uses it, and would lose its gradient. Delete earlier results, such as a loss, first"
+        )
     return None
 
 
 def shard_in_place(tensor: torch.Tensor, layout: Layout, world: World) -> None:
-    _replace(tensor, lambda old: laid_out(old, layout, old.stride(), world), lambda grad: laid_out(grad.to_dense(), layout, tensor.stride(), world))
+    _replace(
+        tensor,
+        lambda old: laid_out(old, layout, old.stride(), world),
+        lambda grad: laid_out(grad.to_dense(), layout, tensor.stride(), world),
+    )
     pin_gradient(tensor)
 
 
@@ -67,7 +79,11 @@ def _replace(tensor: torch.Tensor, convert: Any, convert_gradient: Any) -> None:
     # A parameter made under `inference_mode` could never be trained.
     with torch.inference_mode(tensor.is_inference()), torch.set_grad_enabled(not is_leaf):
         gradient = convert_gradient(tensor.grad) if is_leaf and tensor.grad is not None else None
-        new = convert(tensor).detach().requires_grad_(tensor.requires_grad) if is_leaf else _SameValues.apply(tensor, convert)
+        new = (
+            convert(tensor).detach().requires_grad_(tensor.requires_grad)
+            if is_leaf
+            else _SameValues.apply(tensor, convert)
+        )
         new.__dict__.update({key: item for key, item in tensor.__dict__.items() if key not in ("_store", "_is_param")})
         if is_parameter and isinstance(new, Wrapper):
             mark_as_parameter(new)

@@ -66,7 +66,9 @@ class ShardedTensor(Wrapper):
         placements = nearest_placements(self._layout())
         layout = layout_from_spec(placements, self.shape, store_of(self).world.mesh, "to_dtensor")
         strides = Geometry.dense(self.shape, self.dtype, like=self.stride()).strides
-        return dtensor.DTensor.from_local(_ToLocal.apply(self, layout), self.device_mesh, placements, shape=self.shape, stride=strides)
+        return dtensor.DTensor.from_local(
+            _ToLocal.apply(self, layout), self.device_mesh, placements, shape=self.shape, stride=strides
+        )
 
     @property
     def device_mesh(self) -> DeviceMesh:
@@ -120,7 +122,9 @@ class ShardedTensor(Wrapper):
     @without_dynamo
     def __deepcopy__(self, memo: dict[Any, Any]) -> ShardedTensor:
         if not self.is_leaf:
-            raise RuntimeError("Only Tensors created explicitly by the user (graph leaves) support the deepcopy protocol.")
+            raise RuntimeError(
+                "Only Tensors created explicitly by the user (graph leaves) support the deepcopy protocol."
+            )
         store, geometry = store_of(self), Geometry.of(self)
         if id(store) not in memo:  # Views of one store stay views of one store.
             memo[id(store)] = type(self)._over(Store(store.local.clone(), store.layout, store.geometry, store.world))
@@ -142,6 +146,17 @@ class ShardedTensor(Wrapper):
     def _token(self) -> torch.Tensor:
         fake = self.__dict__.get("_fake_token")
         return _real_token(self.dtype, self.device) if fake is None else fake
+
+    def _is_view(self) -> bool:
+        """Keeps Dynamo from rebuilding views on fake bases. fxshard finds the aliasing itself, on every call."""
+        return False
+
+    def set_(self, *args: Any, **kwargs: Any) -> Any:
+        if "_store" in self.__dict__:
+            return super().set_(*args, **kwargs)
+        _, offset, shape, strides = args  # This is how Dynamo gives a fake its offset, with a storage it cannot hold.
+        set_geometry(self, self, shape, strides, offset)
+        return self
 
     def __tensor_flatten__(self) -> tuple[list[str], None]:
         return ["_token"], None

@@ -78,7 +78,9 @@ def build_variant(
     boundary = Boundary(
         inputs=tuple(stored),
         outputs=tuple(_output_layout(output, stored, options, world) for output in graph.outputs),
-        trained=frozenset(at for at, root in enumerate(signature.roots) if root.is_parameter and graph.inputs[at].gradient),
+        trained=frozenset(
+            at for at, root in enumerate(signature.roots) if root.is_parameter and graph.inputs[at].gradient
+        ),
     )
     # One rank solves for all, since ties may break differently.
     is_first = not any(world.rank.coordinate)
@@ -99,10 +101,14 @@ def build_variant(
 def refuse_if_strict(fallbacks: Sequence[Fallback], options: Options, world: World) -> None:
     if options.strict and fallbacks and world.mesh.size > 1:
         lines = dict.fromkeys(f"  {item.op}: {item.reason} {item.source}".rstrip() for item in fallbacks)
-        raise ShardingError("\n".join(["strict=True, but these cannot be planned:", *lines, "Rewrite them, or drop strict."]))
+        raise ShardingError(
+            "\n".join(["strict=True, but these cannot be planned:", *lines, "Rewrite them, or drop strict."])
+        )
 
 
-def _capture_everywhere(module: torch.fx.GraphModule, signature: Signature, mark_meshes: Mapping[int, Mesh], world: World) -> Capture:
+def _capture_everywhere(
+    module: torch.fx.GraphModule, signature: Signature, mark_meshes: Mapping[int, Mesh], world: World
+) -> Capture:
     def resolve_mark(mark: int, shape: tuple[int, ...]) -> Layout:
         return marked_layout(MARKS[mark][1], shape, mark_meshes[mark], "mark_sharding")
 

@@ -62,7 +62,9 @@ class World:
                 dist.broadcast(copy.view(-1).view(torch.uint8), group=group, group_src=0)
         return copy.to(tensor.device)
 
-    def together(self, what: str, work: Callable[[], _Result], share: Callable[[_Result], Any] = lambda _: None) -> tuple[_Result, list[Any]]:
+    def together(
+        self, what: str, work: Callable[[], _Result], share: Callable[[_Result], Any] = lambda _: None
+    ) -> tuple[_Result, list[Any]]:
         """Runs `work`, which must not communicate, and raises on every rank if it fails on any.
 
         Returns its result, and what `share` makes of each rank's.
@@ -88,7 +90,9 @@ class World:
         modules = [torch] if self.device_type == "cpu" else [torch, torch.get_device_module(self.device_type)]
         own = [module.get_rng_state() for module in modules]
         shared = self.from_first(torch.cat(own)).split([len(state) for state in own])
-        differing = [(m, mine, first) for m, mine, first in zip(modules, own, shared, strict=True) if not mine.equal(first)]
+        differing = [
+            (m, mine, first) for m, mine, first in zip(modules, own, shared, strict=True) if not mine.equal(first)
+        ]
         for module, _, first in differing:
             module.set_rng_state(first.clone())
         try:

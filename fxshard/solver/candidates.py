@@ -141,9 +141,13 @@ class Candidates:
             if isinstance(origin, tuple) and origin[0] == size:
                 continue  # The even split of the whole dim, seen through the windows.
             outer = origin[1] if isinstance(origin, tuple) else ()
-            pieces = [known.get(origin) or self._even(tile[1], outer) for tile, known in zip(tiles, by_origin, strict=True)]
+            pieces = [
+                known.get(origin) or self._even(tile[1], outer) for tile, known in zip(tiles, by_origin, strict=True)
+            ]
             joined = tuple(
-                ranges.normalize((a + tile[0], b + tile[0]) for tile, runs in zip(tiles, held, strict=True) for a, b in runs)
+                ranges.normalize(
+                    (a + tile[0], b + tile[0]) for tile, runs in zip(tiles, held, strict=True) for a, b in runs
+                )
                 for held in zip(*pieces, strict=True)
             )
             self._add(member, joined, origin)

@@ -55,7 +55,10 @@ def random_choices(space: Space, seed: int) -> list[Option]:
         following = [
             option
             for option in options
-            if any(not got.is_replicated and made.get(v) == got for v, got in zip(decision.reads, option.reads, strict=True))
+            if any(
+                not got.is_replicated and made.get(v) == got
+                for v, got in zip(decision.reads, option.reads, strict=True)
+            )
         ]
         chosen.append(generator.choice(following if following and generator.random() < 0.5 else options))
         made.update(zip(decision.makes, chosen[-1].makes, strict=True))

@@ -106,7 +106,9 @@ class _EdgeMenu(Menu):
         layout = self.layout(pick)
         if any(pick) and _wastes_ranks(layout):
             return None
-        reads, makes = (tuple(gradient_layout(layout) if g else layout for g in tied) for tied in (self.reads, self.makes))
+        reads, makes = (
+            tuple(gradient_layout(layout) if g else layout for g in tied) for tied in (self.reads, self.makes)
+        )
         return Option(pick, reads, makes, self.costs.holding_seconds(self.value, layout, self.is_trained))
 
 
@@ -143,7 +145,10 @@ class Space:
             *(self._input(given, fixed[given], at in boundary.trained) for at, given in enumerate(graph.inputs)),
             *(self._call(call, analyses[call.signature]) for call in graph.calls),
             *(self._output(output, fixed[output]) for output in graph.outputs),
-            *(self._edge(value, Layout.replicated(value.shape, costs.mesh.ndim), [], [(value, False)]) for value in graph.constants),
+            *(
+                self._edge(value, Layout.replicated(value.shape, costs.mesh.ndim), [], [(value, False)])
+                for value in graph.constants
+            ),
         ]
 
     def _input(self, given: Input, fixed: Layout | None, is_trained: bool) -> Decision:
@@ -198,7 +203,9 @@ class Space:
                 self._maybe_partial.add(value)
         return Decision(call.inputs, call.outputs, menu)
 
-    def _choices(self, call: Call, analysis: Analysis, axis: int, offered: Sequence[Sequence[ranges.Parts]]) -> list[AxisChoice]:
+    def _choices(
+        self, call: Call, analysis: Analysis, axis: int, offered: Sequence[Sequence[ranges.Parts]]
+    ) -> list[AxisChoice]:
         if call.pinned is not None:
             return [AxisChoice((call.pinned.placements[axis],), (call.pinned.placements[axis],))]
         found = [

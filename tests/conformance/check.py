@@ -65,13 +65,19 @@ def observe(case, prepare=lambda tensor: None, wrap=lambda fn: fn):
     outputs = tree_leaves(wrap(fn)(*args))
     args = tree_leaves(args)
     tensors = [out for out in outputs if isinstance(out, torch.Tensor)]
-    seen = {"outputs": [whole(out) for out in outputs], "arguments": [whole(arg) for arg in args],
-            "bases": [whole(base) for base in bases.found],
-            "outputs that are arguments": [out is arg for out in tensors for arg in args]}
+    seen = {
+        "outputs": [whole(out) for out in outputs],
+        "arguments": [whole(arg) for arg in args],
+        "bases": [whole(base) for base in bases.found],
+        "outputs that are arguments": [out is arg for out in tensors for arg in args],
+    }
     if losses := [out.sin().sum() for out in tensors if out.requires_grad]:
         sum(losses).backward()
-        seen["gradients"] = [whole(base.grad) for base in bases.found + args
-                             if isinstance(base, torch.Tensor) and base.requires_grad and base.is_leaf]
+        seen["gradients"] = [
+            whole(base.grad)
+            for base in bases.found + args
+            if isinstance(base, torch.Tensor) and base.requires_grad and base.is_leaf
+        ]
     with torch.no_grad():
         for base in bases.found:
             base.add_(1.0)
