@@ -61,7 +61,8 @@ def _parse_shardings(shardings: Any) -> tuple[tuple[str, Any], ...]:
         return ()
     if not isinstance(shardings, Mapping) or not all(isinstance(pattern, str) for pattern in shardings):
         raise UsageError(
-            f"option 'shardings' is {shardings!r}. Map name patterns to specs, as in {{'*.q_proj.weight': ('tp', None)}}."
+            f"option 'shardings' is {shardings!r}. Map name patterns to specs, as in "
+            f"{{'*.q_proj.weight': ('tp', None)}}."
         )
     return tuple((pattern, _as_tuple(spec)) for pattern, spec in shardings.items())
 

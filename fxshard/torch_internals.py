@@ -111,7 +111,7 @@ def swap_tensors(first: torch.Tensor, second: torch.Tensor) -> None:
 
 def mark_as_parameter(tensor: torch.Tensor) -> None:
     """Makes `isinstance(tensor, Parameter)` true for a tensor subclass."""
-    tensor._is_param = True  # type: ignore[attr-defined]
+    tensor._is_param = True
 
 
 def reattach_hooks(tensor: torch.Tensor) -> None:

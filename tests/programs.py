@@ -87,18 +87,32 @@ def draw_write(draw, values, name):
     # Eager leaves the result undefined where a source overlaps its destination.
     if any(torch._C._is_alias_of(tensor, value) for key, value in values.items() if operand.startswith(key)):
         operand += ".clone()"
-    forms = [f"{name}.add_({operand})", f"{name}.mul_(0.5)", f"{name}.copy_({operand})", f"{name}.tanh_()", f"{name}.fill_(1.5)",
-             f"{name}.masked_fill_({operand} > 0.123, -1.0)", f"torch.mul({name}, {operand}, out={name})",
-             f"torch._foreach_sub_([{name}], 0.25)", f"{name}[{name} < 0.123] = 0.75"]  # fmt: skip
+    forms = [
+        f"{name}.add_({operand})",
+        f"{name}.mul_(0.5)",
+        f"{name}.copy_({operand})",
+        f"{name}.tanh_()",
+        f"{name}.fill_(1.5)",
+        f"{name}.masked_fill_({operand} > 0.123, -1.0)",
+        f"torch.mul({name}, {operand}, out={name})",
+        f"torch._foreach_sub_([{name}], 0.25)",
+        f"{name}[{name} < 0.123] = 0.75",
+    ]
     if tensor.ndim and tensor.numel():
         dim = draw(st.integers(0, tensor.ndim - 1))
         lead, (index, count) = ":, " * dim, draw_index(draw, tensor.shape[dim], unique=True)
         rows = f"{name}.narrow({dim}, 0, {count}).cos()"
         lanes = f"{index}.view({[-1 if d == dim else 1 for d in range(tensor.ndim)]})"
-        forms += [f"{name}[{lead}{index}] = 2.0", f"{name}[{lead}{index} - {tensor.shape[dim]}] = {rows}",
-                  f"{name}.index_copy_({dim}, {index}, {rows})", f"{name}.index_add_({dim}, {index} // 2, {rows})",
-                  f"{name}.scatter_({dim}, {lanes}, 3.0)", f"{name}.scatter_add_({dim}, {lanes} // 2, {rows})",
-                  f"{name}[{lead}{draw_slice(draw, tensor.shape[dim])}] *= -2", f"{name}.cumsum_({dim})"]  # fmt: skip
+        forms += [
+            f"{name}[{lead}{index}] = 2.0",
+            f"{name}[{lead}{index} - {tensor.shape[dim]}] = {rows}",
+            f"{name}.index_copy_({dim}, {index}, {rows})",
+            f"{name}.index_add_({dim}, {index} // 2, {rows})",
+            f"{name}.scatter_({dim}, {lanes}, 3.0)",
+            f"{name}.scatter_add_({dim}, {lanes} // 2, {rows})",
+            f"{name}[{lead}{draw_slice(draw, tensor.shape[dim])}] *= -2",
+            f"{name}.cumsum_({dim})",
+        ]
     return draw(st.sampled_from(forms))
 
 
@@ -116,9 +130,16 @@ def draw_computation(draw, values, name):
     if tensor.ndim and tensor.numel():
         dim = draw(st.integers(0, tensor.ndim - 1))
         index, _ = draw_index(draw, tensor.shape[dim], unique=False)
-        forms += [f"{name}.sum({dim})", f"{name}.mean({dim}, keepdim=True)", f"{name}.detach().amax({dim})", f"{name}.softmax({dim})",
-                  f"torch.cat([{name}, {name}.cos()], {dim})", f"{name}.index_select({dim}, {index})", f"{name}.roll(1, {dim})",
-                  f"{name}[{':, ' * dim}{index}]"]  # fmt: skip
+        forms += [
+            f"{name}.sum({dim})",
+            f"{name}.mean({dim}, keepdim=True)",
+            f"{name}.detach().amax({dim})",
+            f"{name}.softmax({dim})",
+            f"torch.cat([{name}, {name}.cos()], {dim})",
+            f"{name}.index_select({dim}, {index})",
+            f"{name}.roll(1, {dim})",
+            f"{name}[{':, ' * dim}{index}]",
+        ]
     if tensor.ndim >= 2:
         forms += [f"{name} @ {name}.transpose(-1, -2)", f"{name}.transpose(-1, -2) @ ({name} * {operand})"]
     return draw(st.sampled_from(forms))

@@ -15,6 +15,8 @@ import pytest
 import torch
 import torch.distributed as dist
 
+import fxshard.runtime.site
+
 TEST_SECONDS = 900
 GRACE_SECONDS = 3  # For the other ranks to fail too, once one has.
 
@@ -41,6 +43,7 @@ def serve(rank, size, store_path, connection, backend, device_type):
                 kwargs["mesh"] = device_mesh(kwargs["mesh"], device_type)
             torch.compiler.reset()
             torch.manual_seed(0)
+            fxshard.runtime.site._last_plan = None
             getattr(importlib.import_module(module), name)(**kwargs)
             connection.send(None)
         except (Exception, pytest.fail.Exception):

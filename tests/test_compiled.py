@@ -203,9 +203,15 @@ def test_random_draws_depend_on_neither_mesh_nor_plan_nor_other_ranks_seeds(mesh
 @pytest.mark.ranks(2)
 def test_a_convolutional_network_under_a_random_plan(mesh):
     model = torch.nn.Sequential(
-        torch.nn.Conv2d(3, 6, 3, padding=1), torch.nn.BatchNorm2d(6), torch.nn.ReLU(inplace=True), torch.nn.MaxPool2d(2),
-        torch.nn.Conv2d(6, 6, 3, groups=3), torch.nn.AdaptiveAvgPool2d(1), torch.nn.Flatten(), torch.nn.Linear(6, 5),
-    )  # fmt: skip
+        torch.nn.Conv2d(3, 6, 3, padding=1),
+        torch.nn.BatchNorm2d(6),
+        torch.nn.ReLU(inplace=True),
+        torch.nn.MaxPool2d(2),
+        torch.nn.Conv2d(6, 6, 3, groups=3),
+        torch.nn.AdaptiveAvgPool2d(1),
+        torch.nn.Flatten(),
+        torch.nn.Linear(6, 5),
+    )
     reference, x, target = copy.deepcopy(model), torch.randn(3, 3, 8, 8), torch.tensor([4, 0, 2])
     for each in (compiled(model, mesh, solver="random", strict=True), reference):
         F.cross_entropy(each(x), target).backward()

@@ -16,27 +16,78 @@ ROWS = torch.tensor([6, 0, 3])
 
 READS = [
     lambda x: x * x.t().t().sum(0) + torch.arange(6),
-    lambda x: (x.sum().item(), x.max().item(), x[3, 2].item(), x.tolist(), bool((x > 0).any()), f"{x[1, 1]:.3f}" == f"{x[1, 1].item():.3f}"),
-    lambda x: (x.view(-1)[3:29:5], x.reshape(3, 14), x.diagonal(), x.unfold(0, 3, 2), x.expand(2, 7, 6), x.view(torch.int16)),
-    lambda x: (x @ x.t(), x.softmax(0), F.layer_norm(x, (6,)), x.std(0), x.norm(), x.cumsum(0), x.sort(0).values, x.argmax()),
+    lambda x: (
+        x.sum().item(),
+        x.max().item(),
+        x[3, 2].item(),
+        x.tolist(),
+        bool((x > 0).any()),
+        f"{x[1, 1]:.3f}" == f"{x[1, 1].item():.3f}",
+    ),
+    lambda x: (
+        x.view(-1)[3:29:5],
+        x.reshape(3, 14),
+        x.diagonal(),
+        x.unfold(0, 3, 2),
+        x.expand(2, 7, 6),
+        x.view(torch.int16),
+    ),
+    lambda x: (
+        x @ x.t(),
+        x.softmax(0),
+        F.layer_norm(x, (6,)),
+        x.std(0),
+        x.norm(),
+        x.cumsum(0),
+        x.sort(0).values,
+        x.argmax(),
+    ),
     lambda x: (x[ROWS], x[x > 0], x.nonzero(), torch.linalg.svdvals(x), torch.cat([x, x]), torch.stack(x.unbind(1))),
-    lambda x: (x.double(), x.to("cpu", torch.int32), x.t().contiguous(), torch.zeros_like(x), x.new_ones(2), x.new_full((7, 6), 3.0)),
-    lambda x: (torch.equal(x, x.clone()), torch.allclose(x, x + 1), torch.complex(x, x).conj().imag, torch.tensor(x.numpy())),
+    lambda x: (
+        x.double(),
+        x.to("cpu", torch.int32),
+        x.t().contiguous(),
+        torch.zeros_like(x),
+        x.new_ones(2),
+        x.new_full((7, 6), 3.0),
+    ),
+    lambda x: (
+        torch.equal(x, x.clone()),
+        torch.allclose(x, x + 1),
+        torch.complex(x, x).conj().imag,
+        torch.tensor(x.numpy()),
+    ),
     lambda x: (torch.rand_like(x), F.dropout(x), torch.multinomial(x.abs(), 2)),
-]  # fmt: skip
+]
 
 WRITES = [
     lambda x: x.add_(torch.arange(6.0)).mul_(x.sum(1, keepdim=True)),
     lambda x: (x[2:6:3, 1:].zero_(), x[5].fill_(2), x.t()[1].copy_(x[:, 3] * 2), x.view(-1)[7:31].neg_()),
-    lambda x: (x.diagonal().add_(10), x.view(torch.int32).bitwise_and_(0x7FFFFFFF), x.view(torch.uint8)[:, 1::4].zero_()),
-    lambda x: (x.index_put_((ROWS,), torch.ones(6)), x.index_add_(0, ROWS, x[:3].clone()), x.index_copy_(1, ROWS % 5, x[:, :3] * 2)),
-    lambda x: (x.scatter_(0, ROWS.view(1, 3), 5.0), x.masked_fill_(x < 0, 0.5), x.__setitem__(x == 5, torch.arange(3.0))),
+    lambda x: (
+        x.diagonal().add_(10),
+        x.view(torch.int32).bitwise_and_(0x7FFFFFFF),
+        x.view(torch.uint8)[:, 1::4].zero_(),
+    ),
+    lambda x: (
+        x.index_put_((ROWS,), torch.ones(6)),
+        x.index_add_(0, ROWS, x[:3].clone()),
+        x.index_copy_(1, ROWS % 5, x[:, :3] * 2),
+    ),
+    lambda x: (
+        x.scatter_(0, ROWS.view(1, 3), 5.0),
+        x.masked_fill_(x < 0, 0.5),
+        x.__setitem__(x == 5, torch.arange(3.0)),
+    ),
     lambda x: (torch.add(x, 1, out=x), torch.mm(torch.eye(7), x.cos(), out=x), torch.sum(x, 1, out=x[:, 0].clone())),
-    lambda x: (torch._foreach_mul_([x], 2.0), torch._foreach_add_([x[1:]], [torch.ones(6, 6)]), torch._foreach_norm([x])),
+    lambda x: (
+        torch._foreach_mul_([x], 2.0),
+        torch._foreach_add_([x[1:]], [torch.ones(6, 6)]),
+        torch._foreach_norm([x]),
+    ),
     lambda x: (x.t_(), x.unsqueeze_(0), x.shape, x[0, 1].add_(1), x.squeeze_()),
     lambda x: (x.cumsum_(0), x[:6].tril_(), x[1:].normal_(), x[:1].expand(3, 6).fill_(4.0)),
     lambda x: (torch.zeros(7, 6).add_(x), torch.zeros(6).copy_(x[4]), x.data.mul_(2), x.detach()[0].sub_(1)),
-]  # fmt: skip
+]
 
 
 @pytest.mark.ranks(3, (2, 2))

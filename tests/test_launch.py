@@ -25,7 +25,8 @@ for each, run in ((model, torch.compile(model, backend="fxshard")), (reference, 
         run(x).square().mean().backward()
         optimizer.step()
 torch.testing.assert_close(model[0].weight.full_tensor(), reference[0].weight)
-print(f"holds {model[0].weight.to_local().numel() / model[0].weight.numel()} from {sys.modules['fxshard'].__file__}\\n", end="")
+share = model[0].weight.to_local().numel() / model[0].weight.numel()
+print(f"holds {share} from {sys.modules['fxshard'].__file__}\\n", end="")
 """
 
 

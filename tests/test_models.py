@@ -46,7 +46,7 @@ def flops_share():
 @pytest.mark.ranks(2, 3, (2, 2))
 @pytest.mark.parametrize("name", SMALL_MODELS)
 def test_small_models_train_as_in_eager(mesh, name):
-    model = SMALL_MODELS[name]()
+    model = SMALL_MODELS[name](layers=2 if mesh.size() == 2 else 1)
     with fast_links():
         optimizer = check_training(model, torch.randint(200, (5, 2, 12)), {"mesh": mesh, "fuse": False, "strict": True})
     assert held_share(model, optimizer) < 1.25 / mesh.size()

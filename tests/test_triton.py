@@ -32,7 +32,7 @@ aten = torch.ops.aten
 
 @pytest.fixture(scope="module")
 def block(tmp_path_factory):
-    """A folder with Inductor's Triton code for rank 1's halves of a transformer, their inputs and the unfused results."""
+    """A folder with the Triton code of rank 1's halves of a transformer, their inputs and the unfused results."""
     folder, model = tmp_path_factory.mktemp("triton"), small_llama(layers=1, attention_dropout=0.0)
     ids, mesh = torch.randint(200, (2, 8)), mesh_of(2)
 

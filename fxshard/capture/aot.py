@@ -24,10 +24,10 @@ from fxshard.rules import decomposition_table
 from fxshard.torch_internals import (
     OpOverload,
     TorchDispatchMode,
-    schema,
     aot_function,
     min_cut_rematerialization_partition,
     new_fake_mode,
+    schema,
     tracing_with,
     views_replayed_in_backward,
 )
@@ -66,9 +66,9 @@ class _KeepStrides(TorchDispatchMode):
         return map_leaves(torch.Tensor, lambda tensor: originals.get(id(tensor), tensor), result)
 
 
-def _keep_inference(module: torch.fx.GraphModule, inputs: Any) -> None:
-    connect_pins(module.graph)
-    raise _Traced(Halves(module, module, None))
+def _keep_inference(gm: torch.fx.GraphModule, example_inputs: Any) -> None:
+    connect_pins(gm.graph)
+    raise _Traced(Halves(gm, gm, None))
 
 
 def _keep_training(joint: torch.fx.GraphModule, inputs: Any, **settings: Any) -> None:

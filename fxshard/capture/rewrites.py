@@ -116,16 +116,11 @@ def _pad(build: Builder, call: Call) -> Value:
     return build.emit(call.op, value, [max(0, amount) for amount in pad], call.arg("value"), like=result)
 
 
-@_rewrites(aten.copy.default)
+@_rewrites(aten.copy.default, aten.fill.Tensor)
 def _copy(build: Builder, call: Call) -> Value:
     target, source = call.inputs
     source = build.reshape(source, source.shape[max(0, source.ndim - target.ndim) :])
     return build.expand(build.convert(source, target), target.shape)
-
-
-@_rewrites(aten.fill.Tensor)
-def _fill_from_tensor(build: Builder, call: Call) -> Value:
-    return _copy(build, call)
 
 
 @_rewrites(aten.full_like, aten.new_full, aten.fill.Scalar)
@@ -221,7 +216,7 @@ def write_view(build: Builder, base: Value, stored_as: Geometry, view: Geometry,
                 source = build.slice(source, dim, 0, size)
         else:
             source = build.emit(
-                aten.index_put.default, value, [_offsets(build, *args, value.device)], source, like=value
+                aten.index_put.default, value, [_offsets(build, value.device, *args)], source, like=value
             )
     return source
 
@@ -229,7 +224,7 @@ def write_view(build: Builder, base: Value, stored_as: Geometry, view: Geometry,
 def _apply(build: Builder, value: Value, step: ViewStep) -> Value:
     op, args = step
     if op == aten.as_strided.default:
-        return build.emit(aten.index.Tensor, value, [_offsets(build, *args, value.device)], like=value, shape=args[0])
+        return build.emit(aten.index.Tensor, value, [_offsets(build, value.device, *args)], like=value, shape=args[0])
     if op == aten.view.dtype:
         last = [size * value.dtype.itemsize // args[0].itemsize for size in value.shape[-1:]]
         return build.emit(op, value, *args, like=value, shape=[*value.shape[:-1], *last], dtype=args[0])
@@ -242,7 +237,7 @@ def _apply(build: Builder, value: Value, step: ViewStep) -> Value:
     return methods[op](value, *args)
 
 
-def _offsets(build: Builder, shape: list[int], strides: list[int], device: torch.device) -> Value:
+def _offsets(build: Builder, device: torch.device, shape: list[int], strides: list[int]) -> Value:
     """The position in storage of each element of a view."""
     total = build.full(Value((), torch.int64, device), 0)
     for dim, (size, stride) in enumerate(zip(shape, strides, strict=True)):

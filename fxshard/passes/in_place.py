@@ -50,7 +50,7 @@ def _follow(node: Node, start: Node, tensor: torch.Tensor, chain: _Chain) -> boo
         args: Any = node.args[1:]
         if node.target in _ONE_TO_ONE:
             try:
-                view = (aten.view.default if node.target in RESHAPES else node.target)(view, *args)  # type: ignore[operator]
+                view = (aten.view.default if node.target in RESHAPES else node.target)(view, *args)
             except (RuntimeError, ValueError):
                 return False  # It would be a copy.
         elif node.target == aten.slice_scatter.default and _follow_window(node, aten.slice(view, *args[1:]), chain):

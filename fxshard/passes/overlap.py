@@ -13,6 +13,7 @@ import torch
 from torch.fx import Graph, Node
 
 from fxshard import ops
+from fxshard.graph import leaves
 
 aten = torch.ops.aten
 
@@ -50,7 +51,7 @@ def isolate_sources(graph: Graph) -> None:
     readers: dict[Node, frozenset[Node]] = {}  # The scattered-to memories that each may read when it is fused.
     for node in graph.nodes:
         follows = node.op == "call_function" and (is_view(node) or node.target in _SCATTERS)
-        memory[node] = memory[node.args[0]] if follows else node  # type: ignore[index]
+        memory[node] = memory[node.args[0]] if follows else node
     targets = {memory[node] for node in graph.nodes if node.target in _SCATTERS}
 
     def is_elementwise(source: Node, scatter: Node) -> bool:
@@ -72,18 +73,9 @@ def isolate_sources(graph: Graph) -> None:
 
     for node in list(graph.nodes):
         if node.target in _SCATTERS:
-            operands: list[Node] = []
-            torch.fx.map_arg(node.args[1:], operands.append)
-            copies = {
-                source: _copy(graph, source, node)
-                for source in dict.fromkeys(operands)
-                if not is_elementwise(source, node)
-            }
-            readers.update(dict.fromkeys(copies.values(), frozenset()))
-            node.args = (
-                node.args[0],
-                *torch.fx.map_arg(node.args[1:], lambda source, copies=copies: copies.get(source, source)),
-            )
+            for source in dict.fromkeys(leaves(Node, node.args[1:])):
+                if not is_elementwise(source, node):
+                    readers[_pass_a_copy(graph, source, node)] = frozenset()
         sources = () if node.target in _NEVER_FUSED else node.all_input_nodes
         readers[node] = frozenset({memory[node]} & targets).union(*(readers[source] for source in sources))
 
@@ -95,8 +87,10 @@ def _is_updated_window(node: Node, scatter: Node) -> bool:
     return is_window_of(node, scatter)
 
 
-def _copy(graph: Graph, source: Node, user: Node) -> Node:
-    with graph.inserting_before(user):
+def _pass_a_copy(graph: Graph, source: Node, scatter: Node) -> Node:
+    with graph.inserting_before(scatter):
         copy = graph.call_function(ops.fresh, (source,))
     copy.meta["val"] = ops.fresh(source.meta["val"])
+    operands = torch.fx.map_arg(scatter.args[1:], lambda operand: copy if operand is source else operand)
+    scatter.args = (scatter.args[0], *operands)
     return copy

@@ -80,7 +80,7 @@ def index_select(call: Call) -> list[Factor]:
 
 @dataclass(frozen=True)
 class _Indexing:
-    """The shape of `tensor[indices]`: the broadcast indices' dims replace the indexed ones, or lead if those are apart."""
+    """The shape of `tensor[indices]`: the indices' dims replace the indexed ones, or lead if those are apart."""
 
     indexed: list[int]
     first_entry_dim: int

@@ -142,4 +142,4 @@ def _root_of(members: list[torch.Tensor], whole_storage: bool, has_gradients: bo
     start = 0 if whole_storage else min(g.byte_range[0] for g in geometries) // widest.itemsize * widest.itemsize
     stop = storage.nbytes() if whole_storage else max(g.byte_range[1] for g in geometries)
     flat = torch.empty(0, dtype=narrowest, device=first.device)
-    return flat.set_(storage, start // narrowest.itemsize, ((stop - start) // narrowest.itemsize,))
+    return flat.set_(storage, start // narrowest.itemsize, ((stop - start) // narrowest.itemsize,), (1,))

@@ -131,7 +131,7 @@ class _Sizing:
 
     def _world(self, args: Sequence[Any], names: Names) -> World:
         """The `mesh` option, or else the mesh of the marks and the sharded arguments, or else all ranks."""
-        found = {world: "mark_sharding" for world in self.mark_worlds.values()}
+        found = dict.fromkeys(self.mark_worlds.values(), "mark_sharding")
         owners = {store_of(args[at]).world: at for at in self.graph.tensors if isinstance(args[at], Wrapper)}
         world = next(iter(found | owners), None)
         if world is None or self.options.mesh is not None:
@@ -139,7 +139,8 @@ class _Sizing:
         for other in found | owners:
             if not other.matches(world):
                 raise UsageError(
-                    f"{found.get(other) or names()[owners[other]]} uses the mesh {other.mesh} of ranks {list(other.ranks)}, but "
+                    f"{found.get(other) or names()[owners[other]]} uses the mesh {other.mesh} of ranks "
+                    f"{list(other.ranks)}, but "
                     f"the graph runs on {world.mesh} of ranks {list(world.ranks)}. Use one mesh for both."
                 )
         return world

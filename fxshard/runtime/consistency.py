@@ -45,11 +45,15 @@ def _differing(values: Named, world: World, remedy: str) -> Iterator[tuple[str, 
 
 
 def require_same(values: Named, world: World) -> None:
-    remedy = "A plain input must be the same on every rank: seed them alike, or wrap each rank's own data with fxshard.from_local."
+    remedy = (
+        "A plain input must be the same on every rank: seed them alike, or wrap each rank's own data with "
+        "fxshard.from_local."
+    )
     for name, tensor, ranks in _differing(values, world, remedy):
         if not all(world.gather(_is_close(tensor.detach(), world.from_first(tensor)))):
             raise ShardingError(
-                f"{name} differs between ranks: the values on {_ranks(ranks)} are not those on rank {world.ranks[0]}. {remedy}"
+                f"{name} differs between ranks: the values on {_ranks(ranks)} are not those on rank "
+                f"{world.ranks[0]}. {remedy}"
             )
 
 

@@ -94,10 +94,14 @@ class _Op:
 
     def _change_geometry(self) -> torch.Tensor:
         tensor = self.args[0]
+        if self.op == aten.set_.source_Tensor and all(isinstance(arg, Wrapper) for arg in self.args):
+            tensor._store = store_of(self.args[1])
+            set_geometry(tensor, self.args[1], *Geometry.of(self.args[1])[:3])
+            return tensor
         if self.op.overloadpacket == aten.set_ or not isinstance(tensor, Wrapper):
-            raise ShardingError(
-                f"{self.op} cannot exchange memory with a sharded tensor. Use copy_, or clear_sharding first."
-            )
+            if self.op == aten.resize_as_.default:
+                return tensor.resize_(self.args[1].shape, **self.kwargs)
+            raise ShardingError(f"{self.op}: a plain and a sharded tensor cannot share memory. Use copy_ instead.")
         others = map_leaves(torch.Tensor, lambda other: Geometry.of(other).empty("meta"), self.args[1:])
         set_geometry(tensor, tensor, *self._checked(self.op(self._model(), *others, **self.kwargs))[:3])
         return tensor

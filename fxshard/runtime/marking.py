@@ -53,7 +53,7 @@ def marked_layout(spec: Spec, shape: tuple[int, ...], mesh: Mesh, where: str) ->
 
 
 def store_as(tensor: torch.Tensor, world: World, spec: Spec, where: str, is_state: bool) -> None:
-    """Shards or reshards in place. A parameter or buffer (`is_state`) that differs between ranks takes the first's values."""
+    """Shards or reshards in place. State that differs between ranks takes the first rank's values."""
     layout = marked_layout(spec, tuple(tensor.shape), world.mesh, where)
     if isinstance(tensor, Wrapper) and store_of(tensor).world.matches(world):
         if is_root(tensor):
@@ -101,7 +101,8 @@ def _world_of(tensor: Any, mesh: Any, where: str) -> World:
 def refuse_dtensor(value: Any, where: str) -> None:
     if isinstance(value, dtensor.DTensor):
         raise UsageError(
-            f"{where}: fxshard does not take a DTensor. Convert it with fxshard.from_local(t.to_local(), t.device_mesh, t.placements)."
+            f"{where}: fxshard does not take a DTensor. Convert it with fxshard.from_local(t.to_local(), "
+            "t.device_mesh, t.placements)."
         )
 
 

@@ -138,7 +138,8 @@ class _Node(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, program: Program, *roots: torch.Tensor) -> tuple[torch.Tensor, ...]:
         outputs, saved = program.run_forward(roots)
-        pairs = zip([*program.inputs, *program.outputs], [*roots, *outputs], strict=True)
+        edges: list[Input | Output] = [*program.inputs, *program.outputs]
+        pairs = zip(edges, [*roots, *outputs], strict=True)
         # Saving these as well lets autograd notice a write to them before backward.
         ctx.save_for_backward(*saved, *(tensor for edge, tensor in pairs if edge.is_watched))
         ctx.program, ctx.saved_count, ctx.targets = (

@@ -25,7 +25,10 @@ def obstacle(tensor: torch.Tensor) -> str | None:
     if not isinstance(tensor, Wrapper) and type(tensor) not in (torch.Tensor, torch.nn.Parameter):
         return f"it is a {type(tensor).__name__}, which sharding would replace. Use a plain Tensor or Parameter"
     if has_live_aliases(tensor):
-        return "other tensors share its memory (views, or a state_dict), and would be cut off. Delete them first, or clone it"
+        return (
+            "other tensors share its memory (views, or a state_dict), and would be cut off. Delete them first, "
+            "or clone it"
+        )
     if tensor.is_leaf and is_held_by_autograd(tensor):
         return (
             "a live autograd graph uses it, and would lose its gradient. Delete earlier results, such as a loss, first"

@@ -88,7 +88,7 @@ class ShardedTensor(Wrapper):
     def _describe(self) -> str:
         return self._layout().describe(store_of(self).world.mesh, self.dtype)
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self) -> str:  # type: ignore[override]
         if "_store" not in self.__dict__:
             return f"ShardedTensor(fake, shape={tuple(self.shape)})"
         return f"ShardedTensor({self._describe()}, device='{self.device}'{', requires_grad=True' * self.requires_grad})"
@@ -134,11 +134,12 @@ class ShardedTensor(Wrapper):
         if self.grad is not None and not isinstance(self, torch.nn.Parameter):
             twin.grad = copy.deepcopy(self.grad, memo)
         pin_gradient(twin)
-        return twin  # type: ignore[return-value]
+        return twin
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         raise ShardingError(
-            f"cannot pickle {self!r}, since this rank holds only a part of it. Call full_tensor() on every rank, and save that."
+            f"cannot pickle {self!r}, since this rank holds only a part of it. Call full_tensor() on every "
+            "rank, and save that."
         )
 
     # Dynamo must see nothing that depends on the rank, so the only inner tensor that it is shown is empty.

@@ -118,7 +118,8 @@ def _capture_everywhere(
     for rank, fingerprint in zip(world.ranks, fingerprints, strict=True):
         if fingerprint != fingerprints[0]:
             raise ShardingError(
-                f"ranks {world.ranks[0]} and {rank} traced different graphs. Compiled code must not depend on the rank: "
+                f"ranks {world.ranks[0]} and {rank} traced different graphs. Compiled code must not depend on "
+                "the rank: "
                 "pass each rank's own data in through fxshard.from_local."
             )
     return captured

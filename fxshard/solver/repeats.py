@@ -15,7 +15,7 @@ def _numbered(keys: Iterable[Hashable]) -> list[int]:
 
 
 def group_repeats(decisions: Sequence[Decision], offered: Sequence[tuple[Option, ...]]) -> list[int]:
-    """A group number for each decision. Those in one group have the same options and look alike out to `_RADIUS` edges."""
+    """A group number for each decision. A group has the same options, and looks alike out to `_RADIUS` edges."""
     makers = {value: (at, slot) for at, decision in enumerate(decisions) for slot, value in enumerate(decision.makes)}
     sources = [[makers[value] for value in decision.reads] for decision in decisions]
     readers: list[list[tuple[int, int, int]]] = [[] for _ in decisions]

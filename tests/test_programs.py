@@ -1,0 +1,83 @@
+"""Random programs against eager. `scripts/test fuzz` runs many more."""
+
+from unittest import mock
+
+import pytest
+import torch
+
+from fxshard.runtime import binding
+from tests import programs
+from tests.conftest import POOL
+from tests.fuzz import draw_cases
+from tests.programs import Case
+
+
+def test_random_programs_equal_eager():
+    for case in draw_cases(120, number=0):
+        print(case, case.source, sep="\n")
+        POOL.run(case.mesh, "tests.programs", "check", {"case": case})
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("fault", ["no alias check", "no write-back"])
+def test_the_programs_notice_a_broken_runtime(mesh, fault):
+    broken = {
+        "no alias check": mock.patch.object(binding, "_groups_to_merge", return_value=()),
+        "no write-back": mock.patch("fxshard.capture.convert._Converter._write", lambda self, target, source: source),
+    }[fault]
+    # Every rank compares whole tensors, so all fail at the same point.
+    with broken, pytest.raises(AssertionError, match="not close"):
+        for case in draw_cases(120, number=0, meshes=[(2,)]):
+            torch.compiler.reset()
+            programs.check(case)
+
+
+def case(bases, *calls, body, grad=(), mesh=(2,), seed=0, fuse=False):
+    """`bases` pairs shapes with specs, and `grad` numbers those that need a gradient."""
+    shapes, specs = zip(*bases, strict=True)
+    source = "\n    ".join([f"def program({', '.join('xyz'[: len(calls[0])])}):", *body.split("; ")])
+    return Case(shapes, specs, calls, source, tuple(at in grad for at in range(len(bases))), mesh, "random", seed, fuse)
+
+
+FOUND = {
+    "a gradient is written into a view that had none": case(
+        [((3,), (0,)), ((3,), None)], ("b[1]", "b[0][0:3:2]"), body="y.add_(x[0:1]); return [y]", grad=[1]
+    ),
+    "one rank holds everything along two different dims": case(
+        [((4,), (0,))], ("b[0].unsqueeze(0)",), seed=528,
+        body="h = x + x; fxshard.mark_sharding(x, mesh, (0, None)); x.cumsum_(1); torch._dynamo.graph_break(); "
+        "fxshard.mark_sharding(x, mesh, (None, 0)); return []",
+    ),
+    "a view of a written argument with gaps is returned": case(
+        [((6, 6), None)], ("b[0][1:6:3]",), body="x[:, torch.tensor([5])] = 2.0; x.mul_(0.5); return [x.t()]"
+    ),
+    "a reshape follows a write through a transpose": case(
+        [((4, 6), (0, None))], ("b[0]", "b[0].t()"),
+        body="y.scatter_add_(0, torch.tensor([[1], [0]]), y[:2].cos()); x.reshape(-1).sub_(1); return [x]",
+    ),
+    "the first sharded tensor that Dynamo sees has an offset": case(
+        [((7, 2), (0, None))], ("b[0][3:].detach()",), body="x.mul_(2); return [x]"
+    ),
+    "sharded views change size between calls": case(
+        [((6, 1), (0, None))], ("b[0][2:5:2]", "b[0][1:]"), ("b[0][1:4]", "b[0][3:]"),
+        body="v = x.reshape(-1); torch._dynamo.graph_break(); return [v, y * 2]",
+    ),
+    "a view is marked after its base was written to": case(
+        [((4,), (0,))], ("b[0]",), grad=[0],
+        body="v = x[1:3]; x.cumsum_(0); fxshard.mark_sharding(v, mesh, (0,)); return [v * 2]",
+    ),
+    "a chunk's base is written to after its last use": case(
+        [((3, 4), (None, 0))], ("b[0][:, 1:3]", "b[0].chunk(2, 0)[-1]"), grad=[0],
+        body="h = y.roll(1, 1); x.scatter_(1, torch.tensor([[0]]), 3.0); return [h]",
+    ),
+    "an argument that no slices express is written to": case(
+        [((5, 5, 3), None)], ("b[0].as_strided((25,), (3,), 0)", "b[0].as_strided((5, 2, 3), (15, 3, 1), 4)"),
+        body="y.add_(x[0:3].clone()); y[1:].mul_(2); return []",
+    ),
+}  # fmt: skip
+
+
+@pytest.mark.core
+@pytest.mark.parametrize("name", FOUND)
+def test_faults_that_random_programs_found(name):
+    POOL.run(FOUND[name].mesh, "tests.programs", "check", {"case": FOUND[name]})
