@@ -154,7 +154,7 @@ def draw_spec(draw, ndim, mesh):
 
 
 def make_bases(shapes, needs_grad, place=lambda number, tensor: tensor):
-    """The leaves, and the bases: those that need a gradient are copies of their leaf, so that they may be written to."""
+    """The leaves, and the bases: copies of those leaves that need a gradient, so that they may be written to."""
     generator = torch.Generator().manual_seed(0)
     leaves = [
         place(at, torch.randn(shape, generator=generator, dtype=torch.float64)) for at, shape in enumerate(shapes)
