@@ -16,7 +16,8 @@ _library.define("fresh(Tensor self) -> Tensor")
 _library.impl("fresh", torch.clone, "CompositeExplicitAutograd")
 
 
-@torch.library.register_fake("fxshard::note_pin", lib=_library)
+# Not only a fake kernel, since tracing really runs ops on one-element constants.
+@torch.library.impl(_library, "note_pin", "CompositeExplicitAutograd")
 def _note_pin(tensor: torch.Tensor, mark: int) -> None:
     return None
 

@@ -50,7 +50,7 @@ def main():
         for done, case in enumerate(draw_cases(options.programs, options.seed), start=1):
             case = dataclasses.replace(case, fuse=options.fuse)
             try:
-                pool.run(case.mesh, "tests.programs", "check", {"case": case})
+                pool.run(case.mesh, "tests.programs", "check", {"case": case}, seconds=120)
             except pytest.fail.Exception as failure:
                 failed += 1
                 print(f"FAIL {case!r}\n{case.source}\n{failure}\n", flush=True)

@@ -64,12 +64,12 @@ class Ranks:
             self.processes[-1].start()
             theirs.close()
 
-    def run(self, module, name, kwargs):
+    def run(self, module, name, kwargs, seconds):
         """What went wrong on each rank where something did."""
         for connection in self.connections:
             connection.send((module, name, kwargs))
         waiting, problems = list(self.connections), {}
-        deadline = time.monotonic() + TEST_SECONDS
+        deadline = time.monotonic() + seconds
         while waiting and (ready := multiprocessing.connection.wait(waiting, max(0, deadline - time.monotonic()))):
             for connection in ready:
                 waiting.remove(connection)
@@ -95,11 +95,11 @@ class Pool:
     def __init__(self):
         self.groups = {}
 
-    def run(self, shape, module, name, kwargs, backend="gloo", device_type="cpu"):
+    def run(self, shape, module, name, kwargs, backend="gloo", device_type="cpu", seconds=TEST_SECONDS):
         key = (math.prod(shape), backend, device_type)
         if key not in self.groups:
             self.groups[key] = Ranks(*key)
-        problems = self.groups[key].run(module, name, kwargs)
+        problems = self.groups[key].run(module, name, kwargs, seconds)
         if problems:
             # Ranks that did not all fail alike may be out of step.
             last_lines = {problem.strip().splitlines()[-1] for problem in problems.values()}

@@ -74,6 +74,10 @@ FOUND = {
         [((5, 5, 3), None)], ("b[0].as_strided((25,), (3,), 0)", "b[0].as_strided((5, 2, 3), (15, 3, 1), 4)"),
         body="y.add_(x[0:3].clone()); y[1:].mul_(2); return []",
     ),
+    "a one-element constant is split": case(
+        [((4, 3), (0, None))], ("b[0]",),
+        body="rows = fxshard.mark_sharding(torch.tensor([2]), mesh, (0,)); x[rows // 2] = 1.0; return [x[rows]]",
+    ),
 }  # fmt: skip
 
 

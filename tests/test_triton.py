@@ -45,6 +45,7 @@ def block(tmp_path_factory):
     inputs = [
         part_of(t.detach(), layout, (1,), mesh) for t, layout in zip(tensors, plan.assignment.inputs, strict=True)
     ]
+    inputs = [*graph.constants.values(), *inputs]
     with (
         mirror_group() as group,
         torch._inductor.config.patch(cpu_backend="triton", fx_graph_cache=False),

@@ -37,54 +37,51 @@ def to_graph(
     visible_bytes: Sequence[int],
     resolve_mark: Callable[[int, tuple[int, ...]], Layout],
 ) -> Graph:
-    joint_inputs = halves.joint.graph.find_nodes(op="placeholder")
-    if not all(
-        isinstance(n.meta["desc"], descriptors.PlainAOTInput | descriptors.TangentAOTInput) for n in joint_inputs
-    ):
+    placeholders = halves.joint.graph.find_nodes(op="placeholder")
+    tangents = {node.name: node for node in placeholders[len(signature.roots) :]}
+    if not all(isinstance(node.meta["desc"], descriptors.TangentAOTInput) for node in tangents.values()):
         raise Uncapturable("it has an op with side effects")
-    joint_output = halves.joint.graph.output_node()
-    described = list(zip(joint_output.meta["desc"], _returned(halves.joint), strict=True))
-    forward_results = [
-        (desc, node) for desc, node in described if desc and not isinstance(desc, descriptors.GradAOTOutput)
-    ]
+    described = zip(halves.joint.graph.output_node().meta["desc"], _returned(halves.joint), strict=True)
+    results = {desc: node for desc, node in described if desc and not isinstance(desc, descriptors.GradAOTOutput)}
 
     converter = _Converter(resolve_mark)
     graph = converter.build.graph
-    graph.inputs = [
-        Input(Value(r.geometry.shape, r.geometry.dtype, r.device), r.geometry.strides) for r in signature.roots
-    ]
+    for root in signature.roots:
+        graph.inputs.append(Input(Value(root.geometry.shape, root.geometry.dtype, root.device), root.geometry.strides))
     returned = converter.convert(halves.forward, [given.value for given in graph.inputs])
-    for (desc, node), value in zip(forward_results, returned, strict=False):
-        if isinstance(desc, descriptors.InputMutationAOTOutput):
-            given = graph.inputs[desc.mutated_input.idx]  # type: ignore[attr-defined]
-            output = Output(
-                value, dense_strides(value.shape, given.strides), value.nbytes, replaces=graph.inputs.index(given)
-            )
+    outputs: dict[Any, Output] = {}
+    for (desc, node), value in zip(results.items(), returned, strict=False):
+        if not isinstance(desc, descriptors.InputMutationAOTOutput):
+            strides = dense_strides(value.shape, node.meta["val"].stride())
+            outputs[desc] = Output(value, strides, visible_bytes[desc.idx])
+        elif (root := signature.roots[at := desc.mutated_input.idx]).is_leaf and root.requires_grad:  # type: ignore[attr-defined]
+            graph.inputs[at].written = value  # Through `.data` or `detach`, or eager would have refused it.
         else:
-            output = Output(value, dense_strides(value.shape, node.meta["val"].stride()), visible_bytes[desc.idx])
-        graph.outputs.append(output)
+            outputs[desc] = Output(value, dense_strides(value.shape, root.geometry.strides), value.nbytes, replaces=at)
+    graph.outputs = list(outputs.values())
 
-    if halves.backward is not None:
-        saved = _returned(halves.forward)[len(forward_results) :]
-        by_name = dict(zip((node.name for node in saved), returned[len(forward_results) :], strict=True))
-        outputs = dict(zip((desc for desc, _ in forward_results), graph.outputs, strict=True))
-        for node in joint_inputs[len(graph.inputs) :]:
-            by_name[node.name] = outputs[node.meta["desc"].output].tangent = Value.like(node.meta["val"])
+    if halves.backward is not None and any(node.meta["desc"].output in outputs for node in tangents.values()):
+        saved = _returned(halves.forward)[len(results) :]
+        by_name = dict(zip((node.name for node in saved), returned[len(results) :], strict=True))
         converter.build.is_backward = True
-        wanted = halves.backward.graph.find_nodes(op="placeholder")
-        for given, gradient in zip(
-            graph.inputs, converter.convert(halves.backward, [by_name[n.name] for n in wanted]), strict=True
-        ):
+        for name, node in tangents.items():
+            by_name[name] = Value.like(node.meta["val"])
+            if output := outputs.get(node.meta["desc"].output):
+                output.tangent = by_name[name]
+            else:
+                by_name[name] = converter.build.full(by_name[name], 0)
+        wanted = [by_name[node.name] for node in halves.backward.graph.find_nodes(op="placeholder")]
+        for given, gradient in zip(graph.inputs, converter.convert(halves.backward, wanted), strict=True):
             given.gradient = gradient
 
-        read = _read_by_backward(halves.joint, [node for _, node in forward_results])
-        saved_names = {_base(node).name for node in saved}
-        for given, root, node in zip(graph.inputs, signature.roots, joint_inputs, strict=False):
+        read, saved_names = _read_by_backward(halves.joint, list(results.values())), {_base(n).name for n in saved}
+        replaced = {output.replaces for output in graph.outputs}
+        for at, (given, root, node) in enumerate(zip(graph.inputs, signature.roots, placeholders, strict=False)):
             # Copying a weight just in case it is written to between the passes would cost too much.
             is_read = node in read or (root.is_parameter and node.name in saved_names)
-            given.is_watched = is_read and given.written is None
-        for output, (_, node) in zip(graph.outputs, forward_results, strict=True):
-            output.is_watched = _base(node) in read
+            given.is_watched = is_read and given.written is None and at not in replaced
+        for desc, output in outputs.items():
+            output.is_watched = _base(results[desc]) in read
     _drop_unused(graph)
     return graph
 

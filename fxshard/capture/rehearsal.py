@@ -38,6 +38,7 @@ class _Watcher(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self.written: list[torch.Tensor] = []  # Kept alive, so that no storage id is used twice.
+        self.unfolded: dict[int, torch.Tensor] = {}  # Results of `unfold`, and views of those.
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -46,8 +47,13 @@ class _Watcher(TorchDispatchMode):
                 check_write(func, target, leaves(torch.Tensor, (args, kwargs)))
                 if Geometry.of(target).repeats_elements:
                     raise Uncapturable("it writes to elements that share memory")
+                if id(target) in self.unfolded:
+                    raise Uncapturable("it writes through unfold, where tracing would lose the other elements")
                 self.written.append(target)
-        return func(*args, **kwargs)
+        result = func(*args, **kwargs)
+        if func == torch.ops.aten.unfold.default or (getattr(func, "is_view", False) and id(args[0]) in self.unfolded):
+            self.unfolded.update({id(view): view for view in leaves(torch.Tensor, result)})
+        return result
 
 
 def rehearse(module: torch.fx.GraphModule, signature: Signature) -> Rehearsal:

@@ -26,8 +26,8 @@ Held = tuple[Value, Layout]
 class LocalGraph:
     """Functional, but for a `copy_` into each written input at the end.
 
-    Forward takes the inputs, and returns the outputs and then what is saved. Backward takes what is saved, the tangents
-    and the inputs that it writes to, and returns the gradients.
+    Forward takes the constants and the inputs, and returns the outputs and then what is saved. Backward takes what is
+    saved, the tangents and the inputs that it writes to, and returns the gradients.
     """
 
     module: torch.fx.GraphModule
@@ -70,9 +70,10 @@ def lower(
         module.recompile()
         return LocalGraph(module, inputs, mode, any(c.is_random for c in graph.calls if c.is_backward == is_backward))
 
-    forward = trace(
-        False, [(given.value, layouts[given]) for given in graph.inputs], list(input_geometries), graph.inputs
-    )
+    # Tracing would compute with a constant that it can see, and so run real collectives on some ranks.
+    held = [(value, Layout.replicated(value.shape, rank.mesh.ndim)) for value in graph.constants]
+    held += [(given.value, layouts[given]) for given in graph.inputs]
+    forward = trace(False, held, [*map(Geometry.of, graph.constants.values()), *input_geometries], graph.inputs)
     if not graph.has_backward:
         return forward, None
     returned = forward.module.graph.output_node().args[0][len(graph.outputs) :]  # type: ignore[index]
@@ -94,12 +95,8 @@ class _Half:
 
     def get(self, value: Value, layout: Layout) -> torch.Tensor:
         if (value, layout) not in self.tensors:
-            if value in self.graph.constants and layout.is_replicated:
-                tensor = torch.ops.aten.lift_fresh_copy(self.graph.constants[value])
-            else:
-                source = self.sources[self.numbers[value], layout]
-                tensor = redistribute(self.get(value, source), source, layout, self.rank)
-            self.tensors[value, layout] = tensor
+            source = self.sources[self.numbers[value], layout]
+            self.tensors[value, layout] = redistribute(self.get(value, source), source, layout, self.rank)
         return self.tensors[value, layout]
 
     def run(

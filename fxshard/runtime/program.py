@@ -41,6 +41,7 @@ class Program:
         self, graph: Graph, plan: GraphPlan, halves: tuple[LocalGraph, LocalGraph | None], fuse: bool, world: World
     ) -> None:
         self.inputs, self.outputs, self.world = graph.inputs, graph.outputs, world
+        self.constants = list(graph.constants.values())
         self.layouts = plan.assignment.result_layouts(graph)
         self.forward = _Half(halves[0], fuse, world)
         self.backward = None if halves[1] is None else _Half(halves[1], fuse, world)
@@ -54,7 +55,7 @@ class Program:
         return self.run_forward(roots)[0] if self.backward is None else _Node.apply(self, *roots)
 
     def run_forward(self, roots: Sequence[torch.Tensor]) -> tuple[list[torch.Tensor], Sequence[torch.Tensor]]:
-        results = self._run(self.forward, [], roots, range(len(roots)), self.written)
+        results = self._run(self.forward, list(self.constants), roots, range(len(roots)), self.written)
         outputs = [
             self._wrap(local, output, self.layouts[output])
             for local, output in zip(results, self.outputs, strict=False)

@@ -152,6 +152,7 @@ class ShardedTensor(Wrapper):
         """Keeps Dynamo from rebuilding views on fake bases. fxshard finds the aliasing itself, on every call."""
         return False
 
+    @without_dynamo
     def set_(self, *args: Any, **kwargs: Any) -> Any:
         if "_store" in self.__dict__:
             return super().set_(*args, **kwargs)
