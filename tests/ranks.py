@@ -2,6 +2,7 @@
 
 import datetime
 import functools
+import gc
 import importlib
 import math
 import multiprocessing
@@ -10,6 +11,7 @@ import os
 import tempfile
 import time
 import traceback
+from unittest import mock
 
 import pytest
 import torch
@@ -36,6 +38,9 @@ def serve(rank, size, store_path, connection, backend, device_type):
     dist.init_process_group(
         backend, store=store, rank=rank, world_size=size, timeout=datetime.timedelta(seconds=TEST_SECONDS)
     )
+    # Each compile would otherwise flush the CPU's caches to time its guards, and scan torch's objects for garbage.
+    mock.patch("torch._dynamo.guards.profile_guard_manager", return_value=0.0).start()
+    gc.freeze()
     while (job := connection.recv()) is not None:
         module, name, kwargs = job
         try:

@@ -148,7 +148,7 @@ def test_graph_equals_eager(name):
     values = run_whole(graph, tensors, tangents)
     assert [str(call.op) for call in graph.calls if analyse(call).rule is None] == []
     if name == "dropout":
-        return  # Its numbers are its own. test_random.py covers them.
+        return  # Its numbers are its own. test_compiled.py covers them.
     expected = torch.utils._pytree.tree_leaves(function(*args))
     torch.testing.assert_close([values[output.value] for output in graph.outputs], expected)
     if tangents:
