@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 
-from fxshard.errors import UsageError
 from fxshard.options import Options
 from fxshard.runtime.compiled import CompiledGraph
 from fxshard.runtime.site import Site
@@ -22,10 +21,9 @@ def compile_graph(
     mode: str | None = None,
 ) -> Callable[..., Any]:
     """All work waits for the first call, when the real arguments show their layouts and their aliasing."""
-    if mode is not None:
-        raise UsageError(f"fxshard does not support mode={mode!r}. Leave it out.")
+    options = {**(options or {}), **({"mode": mode} if mode else {})}
     owner = compile_call_site()
-    site = getattr(owner, "fxshard_site", None) or Site(Options.parse(options or {}))
+    site = getattr(owner, "fxshard_site", None) or Site(Options.parse(options))
     if owner is not None:
         owner.fxshard_site = site
 

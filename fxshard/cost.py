@@ -2,78 +2,85 @@
 
 from __future__ import annotations
 
-import functools
-from dataclasses import dataclass
+from collections.abc import Sequence
 
-import torch
-
+from fxshard.flow import Cargo
 from fxshard.graph import Call, Value
-from fxshard.layout import Layout, Mesh, Step, route
+from fxshard.hardware import Hardware, Timing
+from fxshard.layout import Collective, Layout, Mesh, Split, Step, route
 from fxshard.rules import Analysis, Strategy
 
-# Passes over a parameter's bytes in one unfused Adam step, counting reads and writes.
-_OPTIMIZER_PASSES = 18
-# Neighbouring pointwise ops and reductions fuse, so that most of their tensors never reach memory.
-_UNFUSED_SHARE = 0.25
-# Far below the cost of reading the bytes once. It only breaks ties, in favour of holding less.
-_HOLDING_PASSES = 0.02
+_OPTIMIZER_OPS = 10  # On each parameter, in one AdamW step.
+# Not time but a price on memory: saving a byte of state is worth a fifth of the time that reading it takes.
+_HOLDING_PASSES = 0.2
+_SLICING_PASSES = 0.25  # Taking a part of what a rank holds is usually a view, or fuses.
+_BUCKET_LATENCIES = 10  # A bucket is full once its bytes take this many times as long as an empty collective.
 
 
-@dataclass(frozen=True)
-class Hardware:
-    """What one rank achieves."""
-
-    device_type: str
-    flops_per_second: float  # In float32.
-    half_precision_speedup: float
-    memory_bytes_per_second: float
-    link_bytes_per_second: float
-    collective_seconds: float  # For one with no payload.
-
-
-def default_hardware(device_type: str) -> Hardware:
-    """Round figures for one CPU core with gloo, and for a data-centre GPU with NCCL."""
-    if device_type == "cpu":
-        return Hardware(device_type, 6e10, 1.0, 1e10, 1e9, 3e-4)
-    return Hardware(device_type, 5e13, 10.0, 2.5e12, 2e11, 2e-5)
-
-
-@dataclass(frozen=True)
 class CostModel:
-    mesh: Mesh
-    hardware: Hardware
+    def __init__(self, mesh: Mesh, hardware: Hardware, device_type: str = "cpu") -> None:
+        self.mesh, self.hardware, self.device_type = mesh, hardware, device_type
+        self._moves: dict[tuple[Layout, Layout, Cargo], float] = {}
 
-    def compute_seconds(self, call: Call, analysis: Analysis, strategy: Strategy) -> float:
-        rule = analysis.rule
-        if rule is not None and rule.is_view:
-            return 0.0
-        tensors = zip(call.inputs + call.outputs, strategy.inputs + strategy.outputs, strict=True)
-        seconds = self._memory_seconds(sum(layout.largest_numel * value.dtype.itemsize for value, layout in tensors))
-        if rule is None:
+    def compute_seconds(self, call: Call, analysis: Analysis, strategy: Strategy, passes: Sequence[float]) -> float:
+        """`passes` is what `Flow.passes` gives."""
+        tensors = zip(call.inputs + call.outputs, strategy.inputs + strategy.outputs, passes, strict=True)
+        seconds = self._memory_seconds(sum(n * layout.largest_numel * v.dtype.itemsize for v, layout, n in tensors))
+        if analysis.rule is None or analysis.rule.flops is None:
             return seconds
-        if rule.flops is None:
-            return seconds * _UNFUSED_SHARE
-        speedup = self.hardware.half_precision_speedup if call.outputs[0].dtype.itemsize <= 2 else 1.0
-        return seconds + rule.flops(call) * strategy.share / (self.hardware.flops_per_second * speedup)
+        speedup = self.hardware.half_precision_speedup if call.inputs[0].dtype.itemsize <= 2 else 1.0
+        return seconds + analysis.rule.flops(call) * strategy.share / (self.hardware.flops_per_second * speedup)
 
-    def holding_seconds(self, value: Value, layout: Layout, is_trained: bool) -> float:
-        passes = _HOLDING_PASSES + (_OPTIMIZER_PASSES if is_trained else 0)
-        return self._memory_seconds(passes * layout.largest_numel * value.dtype.itemsize)
+    def state_seconds(self, value: Value, layout: Layout, is_trained: bool) -> float:
+        """What an input or an output costs outside the graph: the optimizer's step, and Python if it is split."""
+        python = 0.0 if layout.is_replicated else self.hardware.dispatch_seconds
+        if not is_trained:
+            return python
+        nbytes = layout.largest_numel * value.dtype.itemsize
+        return python * _OPTIMIZER_OPS + nbytes / self.hardware.optimizer_bytes_per_second
 
-    def move_seconds(self, source: Layout, target: Layout, dtype: torch.dtype) -> float:
-        return 0.0 if source == target else _move_seconds(self, source, target, dtype.itemsize)
+    def holding_seconds(self, value: Value, layout: Layout) -> float:
+        return self._memory_seconds(_HOLDING_PASSES * layout.largest_numel * value.dtype.itemsize)
 
-    def step_seconds(self, step: Step, itemsize: int) -> float:
-        copying = self._memory_seconds(step.target.largest_numel * itemsize)
+    def move_seconds(self, source: Layout, target: Layout, cargo: Cargo) -> float:
+        if (key := (source, target, cargo)) not in self._moves:
+            self._moves[key] = sum(self._step_seconds(step, cargo) for step in route(source, target, self.mesh))
+        return self._moves[key]
+
+    def _step_seconds(self, step: Step, cargo: Cargo) -> float:
         if step.kind == "local":
-            return copying * _UNFUSED_SHARE
-        sending = max(step.sent_elements, step.received_elements) * itemsize / self.hardware.link_bytes_per_second
-        return self.hardware.collective_seconds + sending + copying
+            return self.copying_seconds(step, cargo)
+        return self.copying_seconds(step, cargo) + min(self._ways(step, cargo).values())
+
+    def cheapest_way(self, step: Step, cargo: Cargo) -> Collective:
+        ways = self._ways(step, cargo)
+        return min(ways, key=ways.__getitem__)
+
+    def _ways(self, step: Step, cargo: Cargo) -> dict[Collective, float]:
+        found = {}
+        for collective, elements in step.ways(cargo.dtype).items():
+            timing = self.timing(collective, step.axis)
+            sending = elements * cargo.dtype.itemsize / timing.bytes_per_second
+            found[collective] = sending + min(
+                timing.seconds, timing.seconds / cargo.company + sending / _BUCKET_LATENCIES
+            )
+        return found
+
+    def timing(self, collective: Collective, axis: int) -> Timing:
+        return getattr(self.hardware.link(axis, self.mesh.ndim), collective)
+
+    def bucket_bytes(self, collective: Collective, axis: int) -> float:
+        timing = self.timing(collective, axis)
+        return _BUCKET_LATENCIES * timing.seconds * timing.bytes_per_second
+
+    def copying_seconds(self, step: Step, cargo: Cargo) -> float:
+        """For packing what is sent and assembling the result. Both take longer where elements lie apart."""
+        if step.kind == "local":
+            return self._memory_seconds(_SLICING_PASSES * step.target.largest_numel * cargo.dtype.itemsize)
+        placements = (step.source.placements[step.axis], step.target.placements[step.axis])
+        is_strided = any(isinstance(placement, Split) and placement.dim for placement in placements)
+        elements = step.source.largest_numel + step.target.largest_numel
+        return self._memory_seconds((1 + is_strided / 4 + cargo.is_transposed) * elements * cargo.dtype.itemsize)
 
     def _memory_seconds(self, nbytes: float) -> float:
         return nbytes / self.hardware.memory_bytes_per_second
-
-
-@functools.lru_cache(maxsize=1 << 16)
-def _move_seconds(model: CostModel, source: Layout, target: Layout, itemsize: int) -> float:
-    return sum(model.step_seconds(step, itemsize) for step in route(source, target, model.mesh))

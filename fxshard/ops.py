@@ -11,6 +11,8 @@ _library = torch.library.Library("fxshard", "DEF")
 _library.define("note_pin(Tensor self, int mark) -> ()")
 _library.define("pin(Tensor self, int mark) -> Tensor")
 _library.define("uniform(Tensor seed, int stream, int[] size) -> Tensor")
+# Attention's result and its log-sum-exp, from the terms of its softmax.
+_library.define("attention_results(Tensor terms, ScalarType dtype) -> (Tensor, Tensor)")
 # A copy that Inductor can neither remove nor fuse, for values that a write must not reach.
 _library.define("fresh(Tensor self) -> Tensor")
 _library.impl("fresh", torch.clone, "CompositeExplicitAutograd")
@@ -36,4 +38,5 @@ def _uniform(seed: torch.Tensor, stream: int, size: Sequence[int]) -> torch.Tens
 note_pin = torch.fx.node.has_side_effect(torch.ops.fxshard.note_pin.default)
 pin = torch.ops.fxshard.pin.default
 uniform = torch.ops.fxshard.uniform.default
+attention_results = torch.ops.fxshard.attention_results.default
 fresh = torch.ops.fxshard.fresh.default

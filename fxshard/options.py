@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import difflib
+import os
 from collections.abc import Mapping
 from typing import Any
 
@@ -17,6 +18,7 @@ _CHOICES: dict[str, tuple[Any, ...]] = {
     "strict": (False, True),
     "outputs": ("auto", "plain"),
     "check_inputs": ("first", "always"),
+    "mode": ("default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs"),
     "solver": ("ilp", "random"),
 }
 
@@ -25,6 +27,8 @@ _CHOICES: dict[str, tuple[Any, ...]] = {
 class Options:
     mesh: DeviceMesh | Mesh | None = None
     shardings: tuple[tuple[str, Any], ...] = ()
+    hardware: str | None = None
+    mode: str = "default"
     fuse: bool = True
     strict: bool = False
     outputs: str = "auto"
@@ -44,6 +48,11 @@ class Options:
                 raise UsageError(f"option {name!r} is {value!r}. Use {' or '.join(map(repr, _CHOICES[name]))}.")
         if type(given.get("seed", 0)) is not int:
             raise UsageError(f"option 'seed' is {given['seed']!r}. Use an int.")
+        if not isinstance(hardware := given.get("hardware"), str | os.PathLike | None):
+            raise UsageError(
+                f"option 'hardware' is {hardware!r}. Name a profile file, or a built-in one such as 'h100'."
+            )
+        given = {**given, "hardware": None if hardware is None else os.fspath(hardware)}
         mesh = None if given.get("mesh") is None else parse_mesh(given["mesh"])
         return Options(**{**given, "mesh": mesh, "shardings": _parse_shardings(given.get("shardings"))})
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import importlib
 import logging
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -202,8 +203,16 @@ def inductor_decompositions() -> dict[Any, Callable[..., Any]]:
     return dict(select_decomp_table())
 
 
+def cuda_graph_settings(enabled: bool) -> dict[str, Any]:
+    """What a forward and its backward share, so that Inductor records them into one pool of memory."""
+    from torch._inductor.cudagraph_utils import BoxedDeviceIndex
+    from torch._inductor.utils import BoxedBool
+
+    return {"cudagraphs": BoxedBool(enabled), "boxed_forward_device_index": BoxedDeviceIndex(None)}
+
+
 def inductor_compile(
-    module: torch.fx.GraphModule, inputs: list[Any], mode: FakeTensorMode
+    module: torch.fx.GraphModule, inputs: list[Any], mode: FakeTensorMode, **settings: Any
 ) -> Callable[[list[Any]], Any]:
     """Compiles a functional ATen graph whose results keep their traced strides. The callable empties its list."""
     from torch._inductor.compile_fx import compile_fx_inner
@@ -212,7 +221,14 @@ def inductor_compile(
     output = module.graph.output_node()
     output.meta["user_visible_output_idxs"] = list(range(len(tree_leaves(output.args))))
     with tracing_with(mode), V.set_fake_mode(mode), enable_python_dispatcher():
-        return compile_fx_inner(module, inputs, is_inference=True, layout_opt=False)
+        return compile_fx_inner(module, inputs, layout_opt=False, **{"is_inference": True, **settings})
+
+
+def allow_foreach(cls: type) -> None:
+    """Lets optimizers and `clip_grad_norm_` use their `foreach` forms on a tensor subclass, as DTensor does."""
+    for module in ("torch.optim.optimizer", "torch.utils._foreach_utils"):
+        if cls not in (supported := importlib.import_module(module)._foreach_supported_types):
+            supported.append(cls)
 
 
 @contextlib.contextmanager

@@ -13,7 +13,7 @@ from hypothesis import HealthCheck, Phase, given, seed, settings
 from tests import programs
 from tests.ranks import Pool
 
-MESHES = [(2,), (2,), (2,), (2,), (3,), (2, 2)]  # Mostly the cheapest to run.
+MESHES = [*[(2,)] * 10, (3,), (2, 2)]  # Mostly the cheapest to run.
 
 
 def draw_cases(count, number, meshes=MESHES):

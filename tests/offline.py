@@ -5,7 +5,9 @@ import functools
 import torch
 
 from fxshard.capture import capture
-from fxshard.cost import CostModel, default_hardware
+from fxshard.cost import CostModel
+from fxshard.hardware import default_hardware
+from fxshard.kernels.softmax_merge import softmax_merge
 from fxshard.layout import SUM, Layout, Mesh, Partial, ranges
 from fxshard.lowering import Rank, lower
 from fxshard.lowering.trace import local_geometry
@@ -54,7 +56,8 @@ def boundary_of(graph, tensors, mesh):
 
 def plan_of(graph, tensors, mesh, hardware=None):
     costs = CostModel(mesh, hardware or default_hardware("cpu"))
-    return assemble(graph, solve(graph, boundary_of(graph, tensors, mesh), costs), costs)
+    boundary = boundary_of(graph, tensors, mesh)
+    return assemble(graph, solve(graph, boundary, costs), costs, boundary.trained)
 
 
 def lower_for(graph, plan, mesh, coordinate, group_names, decompositions=None):
@@ -84,6 +87,9 @@ def part_of(tensor, layout, coordinate, mesh):
     return part
 
 
+_COMBINE = {"sum": torch.add, "max": torch.maximum, "min": torch.minimum, "softmax": lambda *both: softmax_merge(both)}
+
+
 def wholes_from(parts, layout, mesh):
     """For each rank: its part once partial values are complete, and where in the whole tensor that belongs."""
     axes = [axis for axis, placement in enumerate(layout.placements) if isinstance(placement, Partial)]
@@ -93,7 +99,5 @@ def wholes_from(parts, layout, mesh):
             for c in parts
             if all(a == b or axis in axes for axis, (a, b) in enumerate(zip(c, coordinate, strict=True)))
         ]
-        combine = {"sum": torch.add, "max": torch.maximum, "min": torch.minimum}[
-            layout.placements[axes[0]].op if axes else "sum"
-        ]
+        combine = _COMBINE[layout.placements[axes[0]].op if axes else "sum"]
         yield functools.reduce(combine, (parts[peer] for peer in peers)), _index(layout, coordinate)

@@ -18,6 +18,8 @@ import torch
 import torch.distributed as dist
 
 import fxshard.runtime.site
+from fxshard.hardware import default_hardware
+from tests.support import assuming
 
 TEST_SECONDS = 900
 GRACE_SECONDS = 3  # For the other ranks to fail too, once one has.
@@ -41,6 +43,7 @@ def serve(rank, size, store_path, connection, backend, device_type):
     # Each compile would otherwise flush the CPU's caches to time its guards, and scan torch's objects for garbage.
     mock.patch("torch._dynamo.guards.profile_guard_manager", return_value=0.0).start()
     gc.freeze()
+    assuming(default_hardware).start()
     while (job := connection.recv()) is not None:
         module, name, kwargs = job
         try:
@@ -54,6 +57,7 @@ def serve(rank, size, store_path, connection, backend, device_type):
         except (Exception, pytest.fail.Exception):
             connection.send(traceback.format_exc())
     dist.destroy_process_group()
+    gc.unfreeze()
 
 
 class Ranks:

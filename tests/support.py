@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch.utils._pytree import tree_map_only
 
 import fxshard
-from fxshard.cost import default_hardware
+from fxshard.hardware import Link, default_hardware
 
 
 def compiled(function, mesh, **options):
@@ -55,13 +55,19 @@ def collectives_of(graph_plan, backward=False):
     return [step.kind for move in moves for step in move.steps if step.kind != "local"]
 
 
+def with_links(seconds, bytes_per_second=1e11, device_type="cpu"):
+    link = Link.uniform(seconds, bytes_per_second)
+    return dataclasses.replace(default_hardware(device_type), dispatch_seconds=0.0, links=(link,))
+
+
+def assuming(hardware_of):
+    """Plans for the hardware that `hardware_of` gives for a device type, so that tests do not depend on timings."""
+    return mock.patch("fxshard.runtime.variant.hardware_for", lambda world: hardware_of(world.device_type))
+
+
 def fast_links():
     """Makes splitting pay for tiny models, as it does for real ones on real links."""
-
-    def hardware(device_type):
-        return dataclasses.replace(default_hardware(device_type), collective_seconds=1e-8, link_bytes_per_second=1e11)
-
-    return mock.patch("fxshard.runtime.variant.default_hardware", hardware)
+    return assuming(lambda device: with_links(1e-8, 1e11) if device == "cpu" else with_links(1e-12, 1e14, device))
 
 
 def bytes_written():

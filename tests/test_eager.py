@@ -53,6 +53,7 @@ READS = [
     ),
     lambda x: (
         torch.equal(x, x.clone()),
+        torch.equal(x, x.clamp(max=x.max().item() - 1e-3)),  # They differ on one rank only.
         torch.allclose(x, x + 1),
         torch.complex(x, x).conj().imag,
         torch.tensor(x.numpy()),

@@ -78,6 +78,10 @@ FOUND = {
         [((4, 3), (0, None))], ("b[0]",),
         body="rows = fxshard.mark_sharding(torch.tensor([2]), mesh, (0,)); x[rows // 2] = 1.0; return [x[rows]]",
     ),
+    "a chunk with a gradient is written to behind autograd's back": case(
+        [((7,), None)], ("b[0].chunk(2, 0)[-1]",), grad=[0],
+        body="x.view(torch.int64).view(torch.float64).mul_(0.5); return []",
+    ),
 }  # fmt: skip
 
 

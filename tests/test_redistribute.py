@@ -1,3 +1,5 @@
+import collections
+import contextlib
 import random
 
 import pytest
@@ -5,6 +7,8 @@ import torch
 
 from fxshard.layout import REPLICATE, SUM, Layout, Partial, Split, ranges, route
 from fxshard.lowering import redistribute
+from fxshard.lowering.collectives import start
+from fxshard.lowering.pieces import Pieces
 from fxshard.runtime.world import world_for
 from tests.offline import part_of, wholes_from
 from tests.support import bytes_per_call, collectives_in, on_all_ranks, profiled
@@ -55,15 +59,26 @@ def test_a_partial_maximum_keeps_nan(mesh):
     assert redistribute(local, Layout((2,), (Partial("max"),)), world.replicated((2,)), world.rank).isnan().all()
 
 
-@pytest.mark.ranks(2)
-def test_even_shards_use_named_collectives(mesh):
-    world = world_for(mesh, torch.device("cpu"))
-    rows, total, whole = (Layout((4, 4), (p,)) for p in (Split(0, ranges.chunk(4, 2)), SUM, REPLICATE))
-    with profiled() as events:
-        redistribute(torch.ones(2, 4), rows, whole, world.rank)
-        redistribute(torch.ones(4, 4), total, whole, world.rank)
-        redistribute(torch.ones(4, 4), whole, rows, world.rank)
-    assert collectives_in(events) == ["gloo:all_gather", "gloo:all_reduce"]
+@pytest.mark.ranks(3, (2, 2))
+def test_every_collective_gives_the_same_for_any_bucket(mesh):
+    world, generator, used = world_for(mesh, torch.device("cpu")), random.Random(0), collections.Counter()
+    at, buckets = world.rank.coordinate, collections.defaultdict(list)
+    for _ in range(400):
+        shape, dtype = generator.choice([(), (6,), (12, 6), (1, 12)]), generator.choice([torch.float32, torch.int16])
+        source, target = (random_layout(generator, shape, world.mesh, [p]) for p in (SUM, REPLICATE))
+        for step in route(source, target, world.mesh):
+            for way in step.ways(dtype) if step.kind != "local" else ():
+                buckets[way, step.axis, dtype].append((step, torch.randint(0, 9, shape).to(dtype)))
+    for (way, _, _), members in buckets.items():
+        for bucket in (*([member] for member in members[:12]), members[:40]):
+            own = [Pieces(part_of(whole, step.source, at, world.mesh), step, world.rank) for step, whole in bucket]
+            with profiled() if len(bucket) > 1 else contextlib.nullcontext([]) as events:
+                results = start(way, own, world.rank)()
+            assert len(collectives_in(events)) == (len(bucket) > 1)
+            for result, (step, whole) in zip(results, bucket, strict=True):
+                assert torch.equal(result, part_of(whole, step.target, at, world.mesh)), (way, step)
+            used[way] += len(bucket) > 1
+    assert len(+used) == 4
 
 
 @pytest.mark.ranks(3)

@@ -4,8 +4,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from fxshard.cost import CostModel, default_hardware
-from fxshard.layout import Layout
+from fxshard.cost import CostModel
+from fxshard.hardware import default_hardware
+from fxshard.layout import SOFTMAX, Layout
 from fxshard.lowering import execute
 from fxshard.rules import Strategy, analyse
 from fxshard.solver import Boundary
@@ -25,6 +26,21 @@ def i(*values):
 
 def attend(**settings):
     return lambda q, k, v, *mask: F.scaled_dot_product_attention(q, k, v, *mask, **settings)
+
+
+def hiding_mask():
+    """Queries that see only the first keys, only the last, none, and all through the lowest finite number."""
+    mask = torch.full((4, 7), -torch.inf, dtype=torch.float64)
+    mask[0, :2], mask[1, 6:], mask[3] = 0.0, 0.0, torch.finfo(torch.float64).min
+    return mask
+
+
+def comparable(tensor, layout):
+    """Softmax terms that stand for the same result may differ in their peak."""
+    if SOFTMAX not in layout.placements:
+        return tensor
+    mass = tensor[..., 1:2]
+    return torch.where(mass == 0, 0.0, torch.cat([tensor[..., :1] + mass.log(), tensor[..., 2:] / mass], -1))
 
 
 def written(write):
@@ -115,6 +131,8 @@ PROGRAMS = {
     ),
     "masked attention": lambda: (attend(), f(2, 3, 5, 4), f(2, 3, 6, 4), f(2, 3, 6, 4), f(2, 1, 5, 6).detach()),
     "attention with a 2-D mask": lambda: (attend(), f(2, 5, 5, 4), f(2, 5, 6, 4), f(2, 5, 6, 4), f(5, 6).detach()),
+    "attention to many keys": lambda: (attend(enable_gqa=True), f(2, 4, 2, 4), f(2, 2, 7, 4), f(2, 2, 7, 4)),
+    "attention to masked keys": lambda: (attend(), f(1, 2, 4, 4), f(1, 2, 7, 4), f(1, 2, 7, 4), hiding_mask()),
     "convolution": lambda: (lambda x, w, b: F.conv2d(x, w, b, stride=2, padding=1), f(2, 4, 5, 5), f(5, 4, 3, 3), f(5)),
     "grouped convolution": lambda: (lambda x, w, b: F.conv1d(x, w, b, groups=4), f(2, 8, 5), f(12, 2, 3), f(12)),
     "transposed convolution": lambda: (
@@ -186,6 +204,8 @@ def test_every_strategy_equals_the_whole_op(name, shape):
             for position, (value, layout) in enumerate(zip(call.outputs, option.makes, strict=True)):
                 for part, index in wholes_from({at: made[position] for at, made in results.items()}, layout, mesh):
                     torch.testing.assert_close(
-                        part, values[value][index], msg=lambda m, c=call, s=strategy: f"{c.op} {s}\n{m}"
+                        comparable(part, layout),
+                        comparable(values[value][index], layout),
+                        msg=lambda m, c=call, s=strategy: f"{c.op} {s}\n{m}",
                     )
     assert divided >= len(seen) / 2

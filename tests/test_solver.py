@@ -1,4 +1,3 @@
-import dataclasses
 import itertools
 import math
 
@@ -7,16 +6,17 @@ import torch
 import torch.nn.functional as F
 import transformers
 
-from fxshard.cost import CostModel, Hardware, default_hardware
+from fxshard.cost import CostModel
+from fxshard.hardware import Hardware, Link
 from fxshard.layout import Split
 from fxshard.solver import ilp, search
 from fxshard.solver.space import Space
 from tests.models import small_gpt2, small_llama
 from tests.offline import boundary_of, graph_of, mesh_of, plan_of
-from tests.support import collectives_of
+from tests.support import collectives_of, with_links
 
 pytestmark = pytest.mark.core
-FAST_LINKS = dataclasses.replace(default_hardware("cpu"), collective_seconds=1e-8, link_bytes_per_second=1e11)
+FAST_LINKS = with_links(1e-8)
 
 
 def weight(*shape):
@@ -102,7 +102,7 @@ def test_a_fused_projection_is_split_by_segments():
     graph, tensors = graph_of(
         lambda ids: model(input_ids=ids, use_cache=False).logits.sum(), torch.randint(211, (1, 3))
     )
-    plan = plan_of(graph, tensors, mesh_of(2), dataclasses.replace(FAST_LINKS, collective_seconds=1e-6))
+    plan = plan_of(graph, tensors, mesh_of(2), with_links(1e-6))
     (layout,) = (layout for t, layout in zip(tensors, plan.assignment.inputs, strict=True) if t.shape == (64, 192))
     assert layout.held(1, (0,)) == ((0, 32), (64, 96), (128, 160))
 
@@ -143,7 +143,9 @@ def test_the_optimum_equals_exhaustive_search(name):
     mesh, optima = mesh_of(2, 2) if name == "two axes" else mesh_of(2), set()
     for latency, link in [(0.0, 1e3), (20.0, 10.0), (5.0, 1.0), (1e4, 1.0)]:
         space = Space(
-            graph, boundary_of(graph, tensors, mesh), CostModel(mesh, Hardware("cpu", 1.0, 1.0, 4.0, link, latency))
+            graph,
+            boundary_of(graph, tensors, mesh),
+            CostModel(mesh, Hardware(1.0, 1.0, 4.0, 0.2, 0.0, (Link.uniform(latency, link),))),
         )
         offered = [decision.menu.options((None,) * mesh.ndim) for decision in space.decisions]
         assert 20 < math.prod(map(len, offered)) < 100_000
@@ -159,7 +161,7 @@ def test_deciding_alike_in_repeated_blocks_loses_nothing(monkeypatch):
     graph, tensors = graph_of(
         lambda ids: model(input_ids=ids, use_cache=False).logits.sum(), torch.randint(211, (2, 8))
     )
-    hardware = dataclasses.replace(FAST_LINKS, collective_seconds=1e-6)
+    hardware = with_links(1e-6)
     space = Space(graph, boundary_of(graph, tensors, mesh_of(2)), CostModel(mesh_of(2), hardware))
     assert len(space.decisions) > ilp._LARGEST_UNTIED_GRAPH
     tied = search.total_seconds(space, search.best_choices(space))

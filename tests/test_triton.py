@@ -11,9 +11,10 @@ import torch
 import torch.nn.functional as F
 from torch._inductor.utils import get_code
 
-from fxshard.cost import CostModel, default_hardware
+from fxshard.cost import CostModel
 from fxshard.geometry import with_strides
 from fxshard.graph import Call, Graph, Input, Value, map_leaves
+from fxshard.hardware import default_hardware
 from fxshard.layout import Split, ranges
 from fxshard.lowering import execute
 from fxshard.passes import compile_local
@@ -113,7 +114,9 @@ def test_cuda_attention_rules_on_fake_tensors(kind, ranks):
                 op, map_leaves(torch.Tensor, Value.like, args), {}, tuple(Value.like(result[s]) for s in slots), slots
             )
             graph = Graph([Input(value, ()) for value in call.inputs], calls=[call])
-            space = Space(graph, Boundary((None,) * len(call.inputs), ()), CostModel(mesh, default_hardware("cuda")))
+            space = Space(
+                graph, Boundary((None,) * len(call.inputs), ()), CostModel(mesh, default_hardware("cuda"), "cuda")
+            )
             options, split_dims = space.decisions[len(call.inputs)].menu.options((None,)), set()
             for option in options[1:]:
                 layouts = dict(zip(call.input_names, option.reads, strict=True))

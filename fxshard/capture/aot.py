@@ -12,8 +12,8 @@ import torch.fx.traceback
 from torch.utils.checkpoint import CheckpointPolicy
 
 from fxshard.capture.convert import Halves, to_graph
-from fxshard.capture.interpreter import Run
-from fxshard.capture.marks import Pins, connect_pins
+from fxshard.capture.interpreter import TracedRun
+from fxshard.capture.marks import connect_pins
 from fxshard.capture.results import Result, sort_results
 from fxshard.capture.signature import Signature
 from fxshard.capture.writes import written_tensors
@@ -95,10 +95,13 @@ def capture(
     seen: dict[str, Any] = {}
 
     def pure(*roots: torch.Tensor) -> list[torch.Tensor]:
-        run = Run(module, signature, roots, Pins(emits=True))
+        run, histories = TracedRun(module, signature, roots), [root.grad_fn for root in roots]
         with torch.set_grad_enabled(torch.is_grad_enabled()), _KeepStrides():
             values = run.results()
             seen["grad_enabled"] = torch.is_grad_enabled()
+        seen["unrecorded"] = {
+            at for at, root in enumerate(roots) if root.requires_grad and root.grad_fn is histories[at]
+        }
         found = sort_results(values, run, roots)
         seen.update(results=tuple(found.results), visible_bytes=found.visible_bytes)
         return found.fresh
@@ -125,5 +128,5 @@ def capture(
             raise
         except Exception as error:  # The rehearsal has shown that the program itself is valid.
             raise Uncapturable(f"AOTAutograd cannot trace it: {str(error).strip().splitlines()[0][:200]}") from error
-    graph = to_graph(halves, signature, seen["visible_bytes"], resolve_mark)
+    graph = to_graph(halves, signature, seen["visible_bytes"], seen["unrecorded"], resolve_mark)
     return Capture(graph, seen["results"], seen["grad_enabled"])

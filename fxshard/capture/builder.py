@@ -44,6 +44,14 @@ class Builder:
         maker = self._makers.get(value)
         return maker if maker is not None and maker.op == op else None
 
+    def before_widening(self, value: Value) -> Value:
+        """The half-precision tensor that `value` is a cast and reshaped copy of, or else `value`."""
+        reshaped = self._made_by(value, aten.view.default)
+        wide = value if reshaped is None else reshaped.inputs[0]
+        cast = self._made_by(wide, aten._to_copy.default) or self._made_by(wide, prims.convert_element_type.default)
+        narrow = value if cast is None else cast.inputs[0]
+        return narrow if narrow.dtype in (torch.float16, torch.bfloat16) and narrow.device == value.device else value
+
     def reshape(self, value: Value, shape: Sequence[int]) -> Value:
         if tuple(shape) != value.shape and (earlier := self._made_by(value, aten.view.default)):
             value = earlier.inputs[0]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -35,8 +35,10 @@ def to_graph(
     halves: Halves,
     signature: Signature,
     visible_bytes: Sequence[int],
+    unrecorded: Collection[int],
     resolve_mark: Callable[[int, tuple[int, ...]], Layout],
 ) -> Graph:
+    """`unrecorded` are the roots that require a gradient, and whose autograd history no write has changed."""
     placeholders = halves.joint.graph.find_nodes(op="placeholder")
     tangents = {node.name: node for node in placeholders[len(signature.roots) :]}
     if not all(isinstance(node.meta["desc"], descriptors.TangentAOTInput) for node in tangents.values()):
@@ -54,8 +56,10 @@ def to_graph(
         if not isinstance(desc, descriptors.InputMutationAOTOutput):
             strides = dense_strides(value.shape, node.meta["val"].stride())
             outputs[desc] = Output(value, strides, visible_bytes[desc.idx])
-        elif (root := signature.roots[at := desc.mutated_input.idx]).is_leaf and root.requires_grad:  # type: ignore[attr-defined]
-            graph.inputs[at].written = value  # Through `.data` or `detach`, or eager would have refused it.
+            continue
+        root = signature.roots[at := desc.mutated_input.idx]  # type: ignore[attr-defined]
+        if at in unrecorded or (root.is_leaf and root.requires_grad):
+            graph.inputs[at].written = value  # Through `.data`, `detach` or another dtype.
         else:
             outputs[desc] = Output(value, dense_strides(value.shape, root.geometry.strides), value.nbytes, replaces=at)
     graph.outputs = list(outputs.values())

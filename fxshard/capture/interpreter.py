@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from fxshard.capture import losses
 from fxshard.capture.marks import Pins
 from fxshard.capture.signature import Constant, Signature, View
 from fxshard.graph import leaves
@@ -47,6 +48,25 @@ class Run(torch.fx.Interpreter):
         if target == "item" and id(args[0]) in self._numbers:
             return self._numbers[id(args[0])]
         return super().call_method(target, args, kwargs)
+
+
+class TracedRun(Run):
+    """The run that is traced, in which some functions take forms that split better than torch's own."""
+
+    def __init__(self, module: torch.fx.GraphModule, signature: Signature, roots: Sequence[torch.Tensor]) -> None:
+        super().__init__(module, signature, roots, Pins(emits=True))
+        self._projections: dict[torch.fx.Node | None, losses.Projection] = {}
+        self._watched = set(map(losses.projection_behind, module.graph.nodes))
+
+    def run_node(self, n: torch.fx.Node) -> Any:
+        result = super().run_node(n)
+        if n in self._watched:
+            self._projections[n] = losses.Projection.of(result, *self.fetch_args_kwargs_from_env(n)[0])
+        if n.target is torch.nn.functional.cross_entropy:
+            projection = self._projections.get(losses.projection_behind(n))
+            result = losses.cross_entropy(result, projection, *self.fetch_args_kwargs_from_env(n))
+            self.owners.setdefault(storage_id(result), result)
+        return result
 
 
 def _argument(argument: View | Constant, roots: Sequence[torch.Tensor]) -> Any:

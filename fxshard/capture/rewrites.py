@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,6 +13,8 @@ from fxshard import ops
 from fxshard.capture.builder import Builder
 from fxshard.geometry import Geometry, ViewStep, inverse, view_steps
 from fxshard.graph import Call, Value
+from fxshard.kernels.cross_entropy import statistics_op
+from fxshard.rules import attention
 from fxshard.rules.registry import overloads
 from fxshard.torch_internals import inductor_config
 
@@ -140,6 +143,33 @@ def _ones(build: Builder, call: Call) -> Value:
 def _zeros(build: Builder, call: Call) -> Value:
     """Uninitialised memory too, which would differ between ranks."""
     return build.full(call.outputs[0], 0)
+
+
+@_rewrites(*attention.FORWARD)
+def _attention(build: Builder, call: Call) -> list[Value] | None:
+    """Goes by way of the softmax's terms wherever the solver might want to split the keys."""
+    if not attention.can_split_keys(call):
+        return None
+    result, stored, *rest = call.outputs
+    logsumexp = Value(result.shape[:3], torch.promote_types(result.dtype, torch.float32), result.device)
+    terms = Value((*logsumexp.shape, result.shape[3] + 2), logsumexp.dtype, result.device)
+    build.add(Call(call.op, call.args, call.kwargs, (terms, *rest), (0, *call.slots[2:])))
+    build.add(Call(ops.attention_results, (terms, result.dtype), {}, (result, logsumexp), (0, 1)))
+    if stored.nbytes < logsumexp.nbytes:  # The call did not ask for it.
+        return [result, build.full(stored, 0), *rest]
+    if stored.nbytes > logsumexp.nbytes:  # The memory-efficient kernel pads it.
+        padding = [0, stored.shape[2] - logsumexp.shape[2]]
+        logsumexp = build.emit(aten.constant_pad_nd.default, logsumexp, padding, math.inf, like=stored)
+    return [result, build.reshape(logsumexp, stored.shape), *rest]
+
+
+@_rewrites(statistics_op)
+def _statistics(build: Builder, call: Call) -> Sequence[Value]:
+    """The kernel widens the logits as it reads them, so a wide copy is never made."""
+    logits = call.inputs[0]
+    if logits.dtype == torch.float32:
+        logits = build.reshape(build.before_widening(logits), logits.shape)
+    return build.add(Call(call.op, (logits, *call.args[1:]), {}, call.outputs, call.slots))
 
 
 def _uniform(build: Builder, like: Value) -> Value:

@@ -27,9 +27,9 @@ class Replicate:
 
 @dataclass(frozen=True)
 class Partial:
-    """The value is the elementwise `op` of what the coordinates of the axis hold."""
+    """The value is the elementwise `op` of what the coordinates of the axis hold, or the merge of softmax terms."""
 
-    op: Literal["sum", "max", "min"]
+    op: Literal["sum", "max", "min", "softmax"]
 
 
 @dataclass(frozen=True)
@@ -50,6 +50,7 @@ class Split:
 Placement = Replicate | Partial | Split
 REPLICATE = Replicate()
 SUM = Partial("sum")
+SOFTMAX = Partial("softmax")
 
 _SHORT_DTYPES = {"float": "f", "bfloat": "bf", "int": "i", "uint": "u", "complex": "c"}
 
@@ -77,7 +78,7 @@ class Layout:
     def is_replicated(self) -> bool:
         return all(isinstance(placement, Replicate) for placement in self.placements)
 
-    @property
+    @functools.cached_property
     def is_partial(self) -> bool:
         return any(isinstance(placement, Partial) for placement in self.placements)
 
@@ -86,6 +87,8 @@ class Layout:
 
     def reduced(self) -> Layout:
         """This layout once its partial values are complete."""
+        if not self.is_partial:
+            return self
         return Layout(self.shape, tuple(REPLICATE if isinstance(p, Partial) else p for p in self.placements))
 
     def splits(self, dim: int) -> dict[int, Parts]:

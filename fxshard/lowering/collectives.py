@@ -1,163 +1,149 @@
-"""Changes of layout on one rank. The same code is traced into graphs and run by eager ops."""
+"""Carries out steps with collectives. The same code is traced into graphs and run by eager ops.
+
+Each function starts one collective for several steps, and returns the function that awaits their results.
+"""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
 
 import torch
 
-from fxshard.layout import SUM, Coordinate, Layout, Mesh, Partial, Replicate, Split, Step, ranges, route
-from fxshard.layout.local import merge, take
-from fxshard.layout.ranges import Runs
-from fxshard.layout.route import suppliers, wanted_by
+from fxshard.cost import CostModel
+from fxshard.flow import Cargo
+from fxshard.hardware import default_hardware
+from fxshard.kernels import library, packing
+from fxshard.layout import Collective, Layout, route
+from fxshard.layout.route import WIRE_DTYPES
+from fxshard.lowering.pieces import Pieces, Rank
 from fxshard.torch_internals import collectives
 
-# What both gloo and NCCL can send. Anything else travels as bytes.
-_NATIVE = (
-    torch.float16,
-    torch.bfloat16,
-    torch.float32,
-    torch.float64,
-    torch.uint8,
-    torch.int8,
-    torch.int32,
-    torch.int64,
-)
-
-
-@dataclass(frozen=True)
-class Rank:
-    """One rank's place in a mesh."""
-
-    mesh: Mesh
-    coordinate: Coordinate
-    group_names: tuple[str, ...]  # Of the process group along each axis.
+Await = Callable[[], list[torch.Tensor]]
 
 
 def redistribute(local: torch.Tensor, source: Layout, target: Layout, rank: Rank) -> torch.Tensor:
-    """This rank's part under `target`. It may be a view of `local`."""
+    """This rank's part under `target`, at once. It may be a view of `local`."""
     for step in route(source, target, rank.mesh):
-        local = _Axis(step, rank).run(local)
+        pieces = Pieces(local, step, rank)
+        if step.kind == "local":
+            local = pieces.kept()
+        else:
+            costs = CostModel(rank.mesh, default_hardware(local.device.type))
+            (local,) = start(costs.cheapest_way(step, Cargo(local.dtype)), [pieces], rank)()
     return local
 
 
-class _Axis:
-    """One step, among the ranks that differ from this one only along the step's axis."""
-
-    def __init__(self, step: Step, rank: Rank) -> None:
-        self.step, self.coordinate = step, rank.coordinate
-        self.me, self.size = rank.coordinate[step.axis], rank.mesh.shape[step.axis]
-        self.group = rank.group_names[step.axis] if step.kind != "local" else ""
-        self.before, self.after = step.source.placements[step.axis], step.target.placements[step.axis]
-
-    def run(self, local: torch.Tensor) -> torch.Tensor:
-        if self.step.kind == "local" and 0 in (shape := self.step.target.local_shape(self.coordinate)):
-            return local.new_zeros(shape)
-        if isinstance(self.after, Partial):
-            return torch.zeros_like(local) if self.after == SUM and self.me else local
-        if self.size == 1:
-            return local
-        if self.step.kind == "local":
-            return self._piece(local, self.me)
-        if isinstance(self.before, Split):
-            return self._exchange(local, self.before)
-        assert isinstance(self.before, Partial)
-        return self._reduce(local, self.before)
-
-    def _peer(self, index: int) -> Coordinate:
-        return (*self.coordinate[: self.step.axis], index, *self.coordinate[self.step.axis + 1 :])
-
-    def _sent(self, sender: int, receiver: int, dim: int) -> Runs:
-        """The indices of `dim` in what one coordinate sends another."""
-        wanted = self.step.target.held(dim, self._peer(receiver))
-        if isinstance(self.before, Split) and dim == self.before.dim:
-            on_axis = wanted_by(receiver, self.after, dim, self.step.source.shape[dim])
-            return ranges.intersect(wanted, suppliers(self.before.parts, receiver, on_axis)[sender])
-        return wanted
-
-    def _piece_shape(self, sender: int, receiver: int) -> list[int]:
-        return [ranges.count(self._sent(sender, receiver, dim)) for dim in range(len(self.step.source.shape))]
-
-    def _piece(self, local: torch.Tensor, receiver: int) -> torch.Tensor:
-        for dim in sorted({placement.dim for placement in (self.before, self.after) if isinstance(placement, Split)}):
-            held = self.step.source.held(dim, self.coordinate)
-            local = take(local, dim, ranges.positions(self._sent(self.me, receiver, dim), held))
-        return local
-
-    def _is_even(self, layout: Layout, split: Split) -> bool:
-        """Whether the group's shards have one shape and no overlaps, as NCCL's named collectives need."""
-        shapes = {layout.local_shape(self._peer(peer)) for peer in range(self.size)}
-        return len(shapes) == 1 and ranges.is_partition(split.parts, layout.shape[split.dim])
-
-    def _exchange(self, local: torch.Tensor, split: Split) -> torch.Tensor:
-        if isinstance(self.after, Replicate) and self._is_even(self.step.source, split):
-            pieces = list(self._all_gather(local).unbind(0))
-        else:
-            pieces = self._all_to_all(local)
-        return merge(pieces, [self._sent(peer, self.me, split.dim) for peer in range(self.size)], split.dim)
-
-    def _reduce(self, local: torch.Tensor, partial: Partial) -> torch.Tensor:
-        # The backends' max and min do not propagate NaN, so only sums are left to them.
-        if partial == SUM and local.dtype in _NATIVE:
-            if isinstance(self.after, Replicate):
-                return _wait(collectives.all_reduce(local.contiguous(), "sum", self.group)) if local.numel() else local
-            if isinstance(self.after, Split) and local.numel() and self._is_even(self.step.target, self.after):
-                stacked = torch.cat([self._piece(local, peer).reshape(-1) for peer in range(self.size)])
-                total = _wait(collectives.reduce_scatter_tensor(stacked, "sum", self.size, self.group))
-                return total.view(self._piece_shape(self.me, self.me))
-        terms = self._all_gather(local) if isinstance(self.after, Replicate) else torch.stack(self._all_to_all(local))
-        return (
-            terms.sum(0, dtype=local.dtype)
-            if partial == SUM
-            else terms.amax(0)
-            if partial.op == "max"
-            else terms.amin(0)
-        )
-
-    def _all_gather(self, local: torch.Tensor) -> torch.Tensor:
-        if not local.numel():
-            return local.new_zeros([self.size, *local.shape])
-        gathered = _wait(collectives.all_gather_into_tensor(_to_wire(local), self.size, self.group))
-        return _from_wire(gathered, local.dtype).view(self.size, *local.shape)
-
-    def _all_to_all(self, local: torch.Tensor) -> list[torch.Tensor]:
-        """The piece from each coordinate. Only overlaps travel, and a rank's own piece stays where it is."""
-        outgoing = [self._piece(local, peer) for peer in range(self.size)]
-        shapes = [self._piece_shape(peer, self.me) for peer in range(self.size)]
-        sent = [0 if peer == self.me else piece.numel() for peer, piece in enumerate(outgoing)]
-        received = [0 if peer == self.me else math.prod(shape) for peer, shape in enumerate(shapes)]
-        flat = [piece.reshape(-1) for piece, numel in zip(outgoing, sent, strict=True) if numel]
-        # A compiler may drop a collective on empty tensors, and the peers would then wait for this rank for ever.
-        if not any(sent) or not any(received):
-            flat.insert(sum(map(bool, sent[: self.me])), local.new_zeros(1))
-            sent[self.me] = received[self.me] = 1
-        packed = _to_wire(flat[0] if len(flat) == 1 else torch.cat(flat))
-        scale = packed.numel() // sum(sent)
-        wire = collectives.all_to_all_single(packed, _scaled(received, scale), _scaled(sent, scale), self.group)
-        incoming = _from_wire(_wait(wire), local.dtype).split(received)
-        return [outgoing[peer] if peer == self.me else incoming[peer].view(shapes[peer]) for peer in range(self.size)]
+def start(collective: Collective, bucket: Sequence[Pieces], rank: Rank) -> Await:
+    # The named collectives have the same sizes on all peers, so all skip an empty one.
+    if collective != "all_to_all" and not any(pieces.local.numel() for pieces in bucket):
+        return lambda: [pieces.local.new_zeros(pieces.step.target.local_shape(rank.coordinate)) for pieces in bucket]
+    return _STARTS[collective](bucket, rank.group_names[bucket[0].step.axis])
 
 
-def _scaled(counts: Sequence[int], scale: int) -> list[int]:
-    return [count * scale for count in counts]
+def _all_reduce(bucket: Sequence[Pieces], group: str) -> Await:
+    shapes = [pieces.local.shape for pieces in bucket]
+    own = bucket[0].local.contiguous() if len(bucket) == 1 else _pack([pieces.local for pieces in bucket])
+    total = collectives.all_reduce(own, "sum", group)
+    return lambda: _unpack(_wait(total), shapes)
+
+
+def _reduce_scatter(bucket: Sequence[Pieces], group: str) -> Await:
+    first, ranks = bucket[0], bucket[0].step.ranks
+    if len(bucket) == 1 and (dim := first.chunked_dim()) is not None:
+        # The form that needs no copy on dim 0, and that Inductor can pipeline with a product.
+        own = torch.cat(first.local.chunk(ranks, dim)) if dim else first.local.contiguous()
+    else:
+        own = _pack([pieces.to(peer) for peer in first.peers for pieces in bucket])
+    total, shapes = collectives.reduce_scatter_tensor(own, "sum", ranks, group), [p.shape_from(p.me) for p in bucket]
+    return lambda: _unpack(_wait(total), shapes)
+
+
+def _all_gather(bucket: Sequence[Pieces], group: str) -> Await:
+    first, ranks = bucket[0], bucket[0].step.ranks
+    if len(bucket) == 1 and first.local.dtype in WIRE_DTYPES and (dim := first.chunked_dim()) is not None:
+        stacked = collectives.all_gather_into_tensor(first.local.contiguous(), ranks, group)
+        return lambda: [torch.cat(_wait(stacked).chunk(ranks), dim) if dim else _wait(stacked)]
+    gathered = collectives.all_gather_into_tensor(_pack([pieces.local for pieces in bucket]), ranks, group)
+
+    def finish() -> list[torch.Tensor]:
+        parts = _views(_from_wire(_wait(gathered), first.local.dtype), [p.local.shape for p in bucket] * ranks)
+        return [pieces.combine(parts[at :: len(bucket)]) for at, pieces in enumerate(bucket)]
+
+    return finish
+
+
+def _all_to_all(bucket: Sequence[Pieces], group: str) -> Await:
+    """Serves any step. Only overlaps travel, and a rank's own piece stays where it is."""
+    model, me, peers = bucket[0].local, bucket[0].me, bucket[0].peers
+    outgoing = [[] if peer == me else [pieces.to(peer) for pieces in bucket] for peer in peers]
+    shapes = [[] if peer == me else [pieces.shape_from(peer) for pieces in bucket] for peer in peers]
+    # A compiler may drop a collective on empty tensors, and the peers would then wait for this rank for ever.
+    if not any(t.numel() for row in outgoing for t in row) or not any(math.prod(s) for row in shapes for s in row):
+        outgoing[me], shapes[me] = [model.new_zeros(1)], [[1]]
+    sent, received = [sum(t.numel() for t in row) for row in outgoing], [sum(map(math.prod, row)) for row in shapes]
+    packed = _pack([piece for row in outgoing for piece in row])
+    scale = packed.numel() // sum(sent)
+    wire = collectives.all_to_all_single(packed, [n * scale for n in received], [n * scale for n in sent], group)
+
+    def finish() -> list[torch.Tensor]:
+        flat = _from_wire(_wait(wire), model.dtype)
+        incoming = [_views(part, row) for part, row in zip(flat.split(received), shapes, strict=True)]
+        incoming[me] = [pieces.to(me) for pieces in bucket]
+        if any(pieces.step.kind == "all_reduce" for pieces in bucket):
+            # Fusion could compute a rank's own term again, with other rounding than the one that its peers got.
+            other = int(me == 0)
+            as_sent = _views(_from_wire(packed, model.dtype).split(sent)[other], [t.shape for t in outgoing[other]])
+            incoming[me] = [
+                as_sent[at] if p.step.kind == "all_reduce" else incoming[me][at] for at, p in enumerate(bucket)
+            ]
+        return [pieces.combine([row[at] for row in incoming]) for at, pieces in enumerate(bucket)]
+
+    return finish
+
+
+_STARTS = {
+    "all_reduce": _all_reduce,
+    "reduce_scatter": _reduce_scatter,
+    "all_gather": _all_gather,
+    "all_to_all": _all_to_all,
+}
 
 
 def _wait(tensor: torch.Tensor) -> torch.Tensor:
     return collectives.wait_tensor(tensor)
 
 
-def _to_wire(tensor: torch.Tensor) -> torch.Tensor:
-    flat = tensor.contiguous().view(-1)
-    if flat.dtype in _NATIVE:
-        return flat
-    return (
-        flat.to(torch.uint8)
-        if flat.dtype == torch.bool
-        else flat.clone(memory_format=torch.contiguous_format).view(torch.uint8)
-    )
+def _needs_kernel(count: int, model: torch.Tensor) -> bool:
+    is_supported = model.dtype in (*WIRE_DTYPES, torch.bool)
+    return count > packing.MOST_FUSED_PIECES and is_supported and library.is_used_on(model.device)
+
+
+def _pack(pieces: Sequence[torch.Tensor]) -> torch.Tensor:
+    """A flat tensor of a dtype that can be sent. Not all of the pieces may be empty."""
+    pieces = [piece for piece in pieces if piece.numel()]
+    dtype = torch.uint8 if pieces[0].dtype == torch.bool else pieces[0].dtype
+    if len(pieces) == 1:
+        flat = pieces[0].to(dtype).contiguous().view(-1)
+    else:
+        flat = (packing.pack_op if _needs_kernel(len(pieces), pieces[0]) else packing.pack)(pieces, dtype)
+    return flat if dtype in WIRE_DTYPES else flat.clone(memory_format=torch.contiguous_format).view(torch.uint8)
 
 
 def _from_wire(flat: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    return flat if dtype in _NATIVE else flat.to(dtype) if dtype == torch.bool else flat.view(dtype)
+    return flat if dtype in WIRE_DTYPES else flat.to(dtype) if dtype == torch.bool else flat.view(dtype)
+
+
+def _views(flat: torch.Tensor, shapes: Sequence[Sequence[int]]) -> list[torch.Tensor]:
+    parts = flat.split([math.prod(shape) for shape in shapes]) if len(shapes) > 1 else [flat] * len(shapes)
+    return [
+        part if list(part.shape) == list(shape) else part.view(shape) for part, shape in zip(parts, shapes, strict=True)
+    ]
+
+
+def _unpack(flat: torch.Tensor, shapes: Sequence[Sequence[int]]) -> list[torch.Tensor]:
+    """Views, unless there are so many that copying each of them by itself, as results need, would be slow."""
+    if not _needs_kernel(len(shapes), flat):
+        return _views(flat, shapes)
+    parts = packing.unpack_op(flat, [math.prod(shape) for shape in shapes], flat.dtype)
+    return [part.view(shape) for part, shape in zip(parts, shapes, strict=True)]

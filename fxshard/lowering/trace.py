@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,10 +12,12 @@ from fxshard import ops
 from fxshard.geometry import Geometry, copy_in_order, in_order
 from fxshard.graph import Graph, Input, Output, Value
 from fxshard.layout import Layout
-from fxshard.lowering.collectives import Rank, redistribute
+from fxshard.lowering.collectives import Await, start
 from fxshard.lowering.execute import execute
+from fxshard.lowering.pieces import Pieces, Rank
 from fxshard.plan import GraphPlan
 from fxshard.plan.graph_plan import gradient_layout, result_layouts
+from fxshard.plan.schedule import Action, Bucket, Start, Transfer
 from fxshard.rules import analyse
 from fxshard.torch_internals import FakeTensorMode, enable_python_dispatcher, make_fx, new_fake_mode, storage_id
 
@@ -34,6 +36,7 @@ class LocalGraph:
     inputs: list[torch.Tensor]  # Fake.
     mode: FakeTensorMode
     is_random: bool
+    results: int  # How many of the returned tensors are outputs or gradients.
 
 
 def local_geometry(edge: Input | Output, layout: Layout, rank: Rank) -> Geometry:
@@ -68,7 +71,10 @@ def lower(
             module = make_fx(run, decomposition_table=decompositions, _allow_non_fake_inputs=True)(*inputs)
         module.graph.eliminate_dead_code()
         module.recompile()
-        return LocalGraph(module, inputs, mode, any(c.is_random for c in graph.calls if c.is_backward == is_backward))
+        is_random = any(call.is_random for call in graph.calls if call.is_backward == is_backward)
+        return LocalGraph(
+            module, inputs, mode, is_random, sum(kind != "write" for kind, *_ in graph.results(is_backward))
+        )
 
     # Tracing would compute with a constant that it can see, and so run real collectives on some ranks.
     held = [(value, Layout.replicated(value.shape, rank.mesh.ndim)) for value in graph.constants]
@@ -85,30 +91,51 @@ def lower(
     return forward, trace(True, held, geometries + list(written.values()), list(written))
 
 
+def _compact(tensor: torch.Tensor, strides: Sequence[int]) -> torch.Tensor:
+    """`tensor` in the order of `strides`, and keeping no more memory alive than its own."""
+    is_part = tensor.untyped_storage().nbytes() != tensor.numel() * tensor.element_size()
+    return (copy_in_order if is_part else in_order)(tensor, strides)
+
+
 class _Half:
     def __init__(
         self, graph: Graph, plan: GraphPlan, rank: Rank, is_backward: bool, tensors: dict[Held, torch.Tensor]
     ) -> None:
         self.graph, self.plan, self.rank, self.is_backward, self.tensors = graph, plan, rank, is_backward, tensors
-        self.numbers = graph.numbering()
-        self.sources = {(move.value, move.target): move.source for move in plan.moves}
-
-    def get(self, value: Value, layout: Layout) -> torch.Tensor:
-        if (value, layout) not in self.tensors:
-            source = self.sources[self.numbers[value], layout]
-            self.tensors[value, layout] = redistribute(self.get(value, source), source, layout, self.rank)
-        return self.tensors[value, layout]
+        self.values = list(graph.numbering())
+        self.in_flight: dict[Bucket, Await] = {}
 
     def run(
         self, targets: dict[Input, torch.Tensor], arguments: Sequence[torch.Tensor], saved: list[Held]
     ) -> list[torch.Tensor]:
-        for call, strategy in zip(self.graph.calls, self.plan.assignment.calls, strict=True):
-            if call.is_backward == self.is_backward:
-                inputs = [self.get(*held) for held in zip(call.inputs, strategy.inputs, strict=True)]
-                outputs = execute(call, analyse(call), strategy, inputs, self.rank.coordinate)
-                self.tensors.update(zip(zip(call.outputs, strategy.outputs, strict=True), outputs, strict=True))
-        results = [self.get(*held) for held in result_layouts(self.graph, self.plan.assignment, self.is_backward)]
-        return self._finish(results, targets, arguments, [self.get(*held) for held in saved])
+        results = result_layouts(self.graph, self.plan.assignment, self.is_backward)
+        kinds = zip(results, self.graph.results(self.is_backward), strict=True)
+        strides = {held: edge.strides for held, (kind, _, edge) in kinds if kind == "gradient"}
+        for action in self.plan.actions[self.is_backward]:
+            for held, tensor in self._perform(action):
+                # A gradient that is copied out at once lets go of its bucket.
+                self.tensors[held] = _compact(tensor, strides[held]) if held in strides else tensor
+        return self._finish([self.tensors[h] for h in results], targets, arguments, [self.tensors[h] for h in saved])
+
+    def _perform(self, action: Action) -> Iterable[tuple[Held, torch.Tensor]]:
+        if isinstance(action, int):
+            call, strategy = self.graph.calls[action], self.plan.assignment.calls[action]
+            inputs = [self.tensors[held] for held in zip(call.inputs, strategy.inputs, strict=True)]
+            outputs = execute(call, analyse(call), strategy, inputs, self.rank.coordinate)
+            return zip(zip(call.outputs, strategy.outputs, strict=True), outputs, strict=True)
+        if isinstance(action, Transfer):
+            return [(self._target(action), self._pieces(action).kept())]
+        bucket = action.bucket
+        if isinstance(action, Start):
+            self.in_flight[bucket] = start(bucket.collective, list(map(self._pieces, bucket.transfers)), self.rank)
+            return []
+        return zip(map(self._target, bucket.transfers), self.in_flight.pop(bucket)(), strict=True)
+
+    def _pieces(self, transfer: Transfer) -> Pieces:
+        return Pieces(self.tensors[self.values[transfer.value], transfer.step.source], transfer.step, self.rank)
+
+    def _target(self, transfer: Transfer) -> Held:
+        return self.values[transfer.value], transfer.step.target
 
     def _finish(
         self,
@@ -129,11 +156,10 @@ class _Half:
         returned = []
         for (kind, _, edge), tensor in described:
             if kind != "write":
-                is_part = tensor.untyped_storage().nbytes() != tensor.numel() * tensor.element_size()
                 if storage_id(tensor) in taken:
                     fresh = in_order(ops.fresh(tensor), edge.strides)
                 else:
-                    fresh = (copy_in_order if is_part else in_order)(tensor, edge.strides)
+                    fresh = _compact(tensor, edge.strides)
                 taken.add(storage_id(fresh))
                 returned.append(fresh)
                 if not edge.is_watched:

@@ -11,7 +11,8 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
-from fxshard.passes.overlap import IN_PLACE, RESHAPES, is_view, is_window_of, isolate_sources
+from fxshard.passes.overlap import IN_PLACE, RESHAPES, is_view, is_window_of, isolate_sources, wait_before_writes
+from fxshard.torch_internals import schema
 
 aten = torch.ops.aten
 _ONE_TO_ONE = (*RESHAPES, aten.permute.default, aten.alias.default)
@@ -27,6 +28,7 @@ class _Chain:
 
 
 def write_in_place(graph: Graph) -> None:
+    wait_before_writes(graph)
     isolate_sources(graph)
     for copy in graph.find_nodes(op="call_function", target=aten.copy_.default):
         target, source = copy.args[:2]
@@ -108,6 +110,9 @@ def _rewrite(graph: Graph, chain: _Chain, copy: Node) -> None:
     for node in chain.writes:
         if node.target in IN_PLACE:
             node.target = IN_PLACE[node.target]
+            if not schema(node.target).returns:
+                node.replace_all_uses_with(node.args[0])  # type: ignore[arg-type]
+                node.meta["val"] = None
             continue
         base, source, *bounds = node.args
         with graph.inserting_before(node):

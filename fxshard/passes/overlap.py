@@ -14,6 +14,8 @@ from torch.fx import Graph, Node
 
 from fxshard import ops
 from fxshard.graph import leaves
+from fxshard.kernels.put_rows import put_rows_in_place_op, put_rows_op
+from fxshard.torch_internals import collectives
 
 aten = torch.ops.aten
 
@@ -22,12 +24,13 @@ IN_PLACE = {
     aten.scatter.src: aten.scatter_.src,
     aten.scatter.value: aten.scatter_.value,
     aten.scatter_add.default: aten.scatter_add_.default,
+    put_rows_op: put_rows_in_place_op,
 }
 RESHAPES = (aten.view.default, aten.reshape.default, aten._unsafe_view.default)
 _SCATTERS = (*IN_PLACE, aten.slice_scatter.default, aten.select_scatter.default)
 _NEVER_FUSED = (
     ops.fresh, aten.mm.default, aten.addmm.default, aten.bmm.default, aten.convolution.default,
-    torch.ops._c10d_functional.wait_tensor.default,
+    collectives.wait_tensor.default,
 )  # fmt: skip
 
 
@@ -46,12 +49,34 @@ def is_window_of(node: Node, scatter: Node) -> bool:
     return is_pair and node.args[0] is scatter.args[0] and bounds(node.args[1:]) == bounds(scatter.args[2:])
 
 
-def isolate_sources(graph: Graph) -> None:
-    memory: dict[Node, Node] = {}  # The node whose memory each would have if all scatters were done in place.
-    readers: dict[Node, frozenset[Node]] = {}  # The scattered-to memories that each may read when it is fused.
+def _memories(graph: Graph) -> dict[Node, Node]:
+    """For each node, the one whose memory it would have if all scatters were done in place."""
+    memory: dict[Node, Node] = {}
     for node in graph.nodes:
         follows = node.op == "call_function" and (is_view(node) or node.target in _SCATTERS)
         memory[node] = memory[node.args[0]] if follows else node
+    return memory
+
+
+def wait_before_writes(graph: Graph) -> None:
+    """A collective reads its input until it is awaited, which passes that write in place do not know."""
+    memory, in_flight = _memories(graph), dict[Node, Node]()
+    waits = {
+        wait.args[0]: wait for wait in graph.find_nodes(op="call_function", target=collectives.wait_tensor.default)
+    }
+    for node in list(graph.nodes):
+        if node.target in (*_SCATTERS, aten.copy_.default, collectives.all_reduce.default):
+            for wait in [wait for wait, read in in_flight.items() if read is memory[node.args[0]]]:
+                node.prepend(wait)
+                del in_flight[wait]
+        if node in waits:
+            in_flight[waits[node]] = memory[node.args[0]]
+        in_flight.pop(node, None)
+
+
+def isolate_sources(graph: Graph) -> None:
+    memory = _memories(graph)
+    readers: dict[Node, frozenset[Node]] = {}  # The scattered-to memories that each may read when it is fused.
     targets = {memory[node] for node in graph.nodes if node.target in _SCATTERS}
 
     def is_elementwise(source: Node, scatter: Node) -> bool:

@@ -36,7 +36,7 @@ class Plan:
 
     @property
     def step_seconds(self) -> float:
-        """The cost model's estimate for running each graph once."""
+        """The cost model's estimate for running each graph once, and an AdamW step on the parameters that it trains."""
         return sum(graph.step_seconds for graph in self._graphs.values())
 
     @property
@@ -71,21 +71,23 @@ class Plan:
 
     def _graph_lines(self, number: int, graph: GraphPlan) -> Iterator[str]:
         work = f", {graph.rank_flops / graph.flops:.0%} of the FLOPs" if graph.flops else ""
-        yield f"\nGraph {number}: {format_bytes(graph.comm_bytes)} sent per rank{work}"
-        collectives = collections.Counter(
-            ("backward" if move.is_backward else "forward", step, move.dtype)
-            for move in graph.moves
-            for step in move.steps
-            if step.kind != "local"
+        buckets = [(phase, b) for at, phase in enumerate(("forward", "backward")) for b in graph.buckets(bool(at))]
+        sent = f"{format_bytes(graph.comm_bytes)} sent per rank in {len(buckets)} collective{'s' * (len(buckets) != 1)}"
+        yield f"\nGraph {number}: {sent}{work}"
+        steps = collections.Counter(
+            (phase, transfer.step, transfer.dtype, bucket.collective)
+            for phase, bucket in buckets
+            for transfer in bucket.transfers
         )
         yield from _table(
             (
                 phase,
                 f"{count} x {step.kind}({self._mesh.names[step.axis]})",
                 f"{step.source.describe(self._mesh, dtype)} -> {step.target.describe(self._mesh, dtype)}",
-                format_bytes(count * step.sent_elements * dtype.itemsize),
+                format_bytes(count * step.sent_by(collective) * dtype.itemsize),
+                "" if collective == step.kind else "sent directly",
             )
-            for (phase, step, dtype), count in collectives.items()
+            for (phase, step, dtype, collective), count in steps.items()
         )
         yield "  Fallbacks:" if graph.fallbacks else "  Fallbacks: none"
         for item, count in collections.Counter(graph.fallbacks).items():

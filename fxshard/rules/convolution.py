@@ -29,7 +29,12 @@ def _local(call: LocalCall) -> Any:
         bias = call.arg("bias")
         return call.filled() if bias is None else call.filled() + bias.view([-1] + [1] * (tensor.ndim - 2))
     groups = call.arg("groups")
-    return call.run(groups=groups * tensor.shape[1] // call.whole.arg("input").shape[1] if groups > 1 else 1)
+    changes = {"groups": groups * tensor.shape[1] // call.whole.arg("input").shape[1] if groups > 1 else 1}
+    # The kernels work with channels last. Later ops keep that order, so a chain of convolutions converts only once.
+    if tensor.ndim == 4 and tensor.dtype != torch.float64 and (tensor.device.type == "cpu" or groups == 1):
+        images = (name for name in call.whole.input_names if name != "bias")
+        changes |= {name: call.arg(name).contiguous(memory_format=torch.channels_last) for name in images}
+    return call.run(**changes)
 
 
 @rule(aten.convolution.default, aten.convolution_backward.default, local=_local, flops=_flops)

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 import torch
 
 from fxshard.graph import Call, Value
+from fxshard.kernels import library, put_rows
 from fxshard.layout import REPLICATE, SUM, ranges
 from fxshard.layout.local import locate
 from fxshard.rules.factors import Along, Factor, NoRule, Use, all_but, labelled, window
@@ -35,15 +36,6 @@ def _localize(
 
 def _zero_unless(owned: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
     return torch.where(owned, values, values.new_zeros(()))
-
-
-def _stand_ins(owned: torch.Tensor, dim: int) -> torch.Tensor:
-    """For each write along `dim`: itself if this rank owns it, else the last one that it does own.
-
-    Repeating the last write changes nothing, even among writes to one place.
-    """
-    number = torch.arange(owned.shape[dim], device=owned.device).view([-1] + [1] * (owned.ndim - dim - 1))
-    return torch.where(owned, number, torch.where(owned, number, 0).amax(dim, keepdim=True))
 
 
 def _local_embedding(call: LocalCall) -> torch.Tensor:
@@ -148,15 +140,19 @@ def _local_index_put(call: LocalCall) -> torch.Tensor:
 
     at, entries = indexing.first_entry_dim, iter(entry_shape)
     shape = [next(entries) if isinstance(label, str) else tensor.shape[label] for label in indexing.labels]
-    values = values.expand(shape).reshape([*shape[:at], -1, *shape[at + indexing.entry_ndim :]])
-    owned = owned.expand(entry_shape).reshape(-1)
-    order = _stand_ins(owned, 0)
-    indices = [
-        i if i is None else i.to(tensor.device).expand(entry_shape).reshape(-1).index_select(0, order) for i in indices
-    ]
-    # A rank that owns none of the entries writes back what is already there.
-    values = torch.where(owned.any(), values.index_select(at, order), aten.index(tensor, indices))
-    return call.run(indices=indices, values=values)
+    values = values.expand(shape).reshape([*shape[:at], -1, *shape[at + indexing.entry_ndim :]]).movedim(at, 0)
+    flat = [i.to(tensor.device).expand(entry_shape).reshape(-1) for i in indices if i is not None]
+    rows = (indexing.indexed, flat, owned.expand(entry_shape).reshape(-1), values)
+    has_kernel = library.is_used_on(tensor.device) and values.dtype == tensor.dtype
+    if has_kernel:
+        # The kernel neither wraps nor checks the indices of dims that are not split.
+        for number, dim in enumerate(indexing.indexed):
+            if not call.layout("self").splits(dim):
+                flat[number] = _localize(call, "self", dim, flat[number], wraps=True)[0]
+    if call.local.op == call.whole.op:
+        return (put_rows.put_rows_op if has_kernel else put_rows.put_rows)(tensor, *rows)
+    (put_rows.put_rows_in_place_op if has_kernel else put_rows.put_rows_)(tensor, *rows)
+    return tensor
 
 
 @rule(aten.index_put.default, local=_local_index_put)
@@ -217,7 +213,7 @@ def _local_scatter(call: LocalCall) -> torch.Tensor:
         source = tensor.new_full(index.shape, call.arg("value"))
     if call.whole.op == aten.scatter_add.default:
         return call.run(index=index, src=_zero_unless(owned, source))
-    order = _stand_ins(owned, dim)
+    order = put_rows.stand_ins(owned, dim)
     index = index.gather(dim, order)
     # A rank that owns nothing of a lane writes back what is already there.
     source = torch.where(owned.any(dim, keepdim=True), source.gather(dim, order), tensor.gather(dim, index))

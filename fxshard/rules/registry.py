@@ -99,8 +99,10 @@ TAGGED_POINTWISE = "pointwise"  # The key of the rule for every op that torch ta
 def rule_for(op: Any) -> Rule | None:
     if op in RULES or not isinstance(op, OpOverload):
         return RULES.get(op)
+    # Torch also tags `equal`, whose one answer depends on every element.
+    is_pointwise = torch.Tag.pointwise in op.tags and all(str(result.type) == "Tensor" for result in schema(op).returns)
     is_pure = torch.Tag.nondeterministic_seeded not in op.tags and not schema(op).is_mutable
-    return RULES[TAGGED_POINTWISE] if torch.Tag.pointwise in op.tags and is_pure else None
+    return RULES[TAGGED_POINTWISE] if is_pointwise and is_pure else None
 
 
 @dataclass(frozen=True)

@@ -72,8 +72,9 @@ def _placement(use: Use, parts: Parts) -> Placement | None:
 
 def combine(call: Call, choices: Sequence[AxisChoice]) -> Strategy | None:
     """The strategy with one choice for each mesh axis, unless those mix kinds of partial, whose order would matter."""
-    if len({p for choice in choices for p in choice.inputs + choice.outputs if isinstance(p, Partial)}) > 1:
-        return None
+    for placements in zip(*(choice.inputs + choice.outputs for choice in choices), strict=True):
+        if len({placement for placement in placements if isinstance(placement, Partial)}) > 1:
+            return None
     share = 1.0
     for choice in choices:
         share *= choice.share

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Hashable, Sequence
 from typing import Any
 
@@ -12,7 +11,6 @@ from fxshard.capture import Rehearsal, Signature, reads_storage, rehearse
 from fxshard.capture.lifting import lift_attributes
 from fxshard.capture.marks import MARKS
 from fxshard.errors import Uncapturable, UsageError
-from fxshard.geometry import Geometry
 from fxshard.graph import SMALL_BYTES
 from fxshard.layout import Layout
 from fxshard.options import parse_mesh
@@ -21,10 +19,10 @@ from fxshard.plan.plan import Stored, record
 from fxshard.runtime.binding import Binding, bind
 from fxshard.runtime.consistency import require_same
 from fxshard.runtime.marking import refuse_dtensor
-from fxshard.runtime.names import Names, argument_names, is_buffer
+from fxshard.runtime.names import Names, argument_names, is_buffer, lazy_names
 from fxshard.runtime.site import Site
 from fxshard.runtime.state import free_tensors, settle
-from fxshard.runtime.store import Wrapper, store_of
+from fxshard.runtime.store import Wrapper, layout_of, store_of
 from fxshard.runtime.swap import shard_in_place
 from fxshard.runtime.variant import Variant, build_variant, refuse_if_strict
 from fxshard.runtime.world import World, world_for
@@ -102,7 +100,7 @@ class _Sizing:
 
     def __call__(self, args: Sequence[Any]) -> Any:
         graph = self.graph
-        names = functools.cache(lambda: argument_names(graph.sources, args))
+        names = lazy_names(graph.sources, args)
         world = self._world(args, names)
         if self.options.shardings:
             graph.site.shardings.apply({at: args[at] for at in self.state}, names, world)
@@ -148,9 +146,7 @@ class _Sizing:
     def _variant(
         self, args: Sequence[Any], binding: Binding, free: frozenset[int], names: Names, world: World
     ) -> Variant:
-        layouts = tuple(
-            store_of(root).layout_of(Geometry.of(root)) if isinstance(root, Wrapper) else None for root in binding.roots
-        )
+        layouts = tuple([layout_of(root) if isinstance(root, Wrapper) else None for root in binding.roots])
         key = (world, binding.pattern, layouts, free)
         if key in self.refusals:
             raise Uncapturable(self.refusals[key])
@@ -170,7 +166,8 @@ class _Sizing:
             try:
                 self._rehearse(signature)
                 meshes = {mark: other.mesh for mark, other in self.mark_worlds.items()}
-                variant = build_variant(self.graph.module, signature, stored, meshes, self.options, world)
+                kept = [root for root, at in enumerate(binding.alone) if at in self.storable]
+                variant = build_variant(self.graph.module, signature, stored, kept, meshes, self.options, world)
             except Uncapturable as reason:
                 self.refusals[key] = str(reason)
                 raise

@@ -17,7 +17,7 @@ from fxshard.layout.spec import AxesPerDim, Spec, layout_from_spec, parse_spec
 from fxshard.options import parse_mesh
 from fxshard.runtime.consistency import require_same, take_first_ranks
 from fxshard.runtime.state import reopen
-from fxshard.runtime.store import Store, Wrapper, is_root, shard_of, store_of
+from fxshard.runtime.store import Store, Wrapper, is_root, layout_of, shard_of, store_of
 from fxshard.runtime.swap import obstacle, reshard_in_place, shard_in_place, unshard_in_place
 from fxshard.runtime.tensor import ShardedTensor, pin_gradient
 from fxshard.runtime.world import World, world_for
@@ -59,7 +59,7 @@ def store_as(tensor: torch.Tensor, world: World, spec: Spec, where: str, is_stat
         if is_root(tensor):
             reshard_in_place(tensor, layout)
             return
-        if store_of(tensor).layout_of(Geometry.of(tensor)) == layout:
+        if layout_of(tensor) == layout:
             return
     _require_swappable(tensor, world, where)
     if not isinstance(tensor, Wrapper):

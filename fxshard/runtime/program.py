@@ -12,19 +12,19 @@ from fxshard.errors import ShardingError
 from fxshard.geometry import in_order, with_strides
 from fxshard.graph import Graph, Input, Output
 from fxshard.layout import Layout
-from fxshard.lowering import LocalGraph
-from fxshard.passes import compile_local
+from fxshard.lowering.trace import local_geometry
+from fxshard.passes import Compiled
 from fxshard.plan import GraphPlan
 from fxshard.plan.graph_plan import gradient_layout
-from fxshard.runtime.store import Shard, Wrapper, shard_of
+from fxshard.runtime.store import Shard, Wrapper, is_root, shard_of, store_of
 from fxshard.runtime.tensor import ShardedTensor
 from fxshard.runtime.world import World
 from fxshard.torch_internals import autocast_disabled, release_saved_tensors, without_dynamo
 
 
 class _Half:
-    def __init__(self, local: LocalGraph, fuse: bool, world: World) -> None:
-        self.compiled, self.is_random, self.world = compile_local(local, fuse), local.is_random, world
+    def __init__(self, compiled: Compiled, is_random: bool, world: World) -> None:
+        self.compiled, self.is_random, self.world = compiled, is_random, world
 
     def __call__(self, inputs: list[torch.Tensor]) -> Sequence[torch.Tensor]:
         # Autocast has already had its effect, in the trace.
@@ -37,14 +37,17 @@ class _Half:
 
 
 class Program:
-    def __init__(
-        self, graph: Graph, plan: GraphPlan, halves: tuple[LocalGraph, LocalGraph | None], fuse: bool, world: World
-    ) -> None:
+    def __init__(self, graph: Graph, plan: GraphPlan, halves: tuple[Compiled, Compiled | None], world: World) -> None:
         self.inputs, self.outputs, self.world = graph.inputs, graph.outputs, world
         self.constants = list(graph.constants.values())
         self.layouts = plan.assignment.result_layouts(graph)
-        self.forward = _Half(halves[0], fuse, world)
-        self.backward = None if halves[1] is None else _Half(halves[1], fuse, world)
+        self.strides = [  # Of the local tensors that the halves are compiled for.
+            given.strides if layout.is_replicated else local_geometry(given, layout, world.rank).strides
+            for given, layout in zip(graph.inputs, plan.assignment.inputs, strict=True)
+        ]
+        random = {call.is_backward for call in graph.calls if call.is_random}
+        self.forward = _Half(halves[0], False in random, world)
+        self.backward = None if halves[1] is None else _Half(halves[1], True in random, world)
         self.written = [at for at, given in enumerate(graph.inputs) if given.written is not None]
         self.written_in_backward = [
             at for at, given in enumerate(graph.inputs) if given.written_in_backward is not None
@@ -99,7 +102,11 @@ class Program:
                 own[at] = own[at].data  # The caller raises versions where eager would.
         passed = list(own)
         for at, (root, number) in enumerate(zip(roots, numbers, strict=True)):
-            if isinstance(root, Wrapper):
+            if not isinstance(root, Wrapper):
+                continue
+            if is_root(root) and (local := store_of(root).local).stride() == self.strides[number]:
+                passed[at] = own[at] = local
+            else:
                 own[at] = shard_of(root, self.world).local
                 given = self.inputs[number]
                 # A replicated input is compiled for its eager strides, whether it comes wrapped or plain.

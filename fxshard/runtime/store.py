@@ -44,6 +44,14 @@ class Store:
     geometry: Geometry  # Of the whole tensor, which is dense. Views count their offsets from its start.
     world: World
 
+    def is_like(self, other: Store) -> bool:
+        """Whether the same place in both local tensors stands for the same element."""
+        return (
+            (self.layout is other.layout or self.layout == other.layout)
+            and self.geometry.strides == other.geometry.strides
+            and self.world.matches(other.world)
+        )
+
     def layout_of(self, view: Geometry) -> Layout:
         """The layout that `read` gives."""
         stages = self._stages(view)
@@ -121,7 +129,7 @@ class Wrapper(torch.Tensor):
     def _over(cls, store: Store, geometry: Geometry | None = None) -> Wrapper:
         shape, strides, offset, dtype = geometry or store.geometry
         tensor = make_wrapper_subclass(cls, shape, strides, offset, dtype=dtype, device=store.local.device)
-        tensor._store = store
+        tensor.__dict__["_store"] = store
         return tensor
 
     def _alias(self, geometry: Geometry) -> Wrapper:
@@ -144,7 +152,14 @@ def store_of(tensor: Wrapper) -> Store:
 
 def is_root(tensor: Wrapper) -> bool:
     """Whether the tensor is all of its store, as stored."""
-    return Geometry.of(tensor) == tensor._store.geometry
+    shape, strides, _, dtype = tensor._store.geometry
+    return (
+        tensor.stride() == strides and tensor.shape == shape and tensor.dtype is dtype and not tensor.storage_offset()
+    )
+
+
+def layout_of(tensor: Wrapper) -> Layout:
+    return tensor._store.layout if is_root(tensor) else tensor._store.layout_of(Geometry.of(tensor))
 
 
 def shard_of(tensor: torch.Tensor, world: World) -> Shard:

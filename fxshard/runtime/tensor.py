@@ -16,10 +16,11 @@ from fxshard.graph import leaves, map_leaves
 from fxshard.layout import Layout
 from fxshard.layout.spec import exact_placements, layout_from_spec, nearest_placements
 from fxshard.runtime import eager
-from fxshard.runtime.store import Shard, Store, Wrapper, is_root, shard_of, store_of
+from fxshard.runtime.store import Shard, Store, Wrapper, is_root, layout_of, shard_of, store_of
 from fxshard.runtime.world import World
 from fxshard.torch_internals import (
     FakeTensor,
+    allow_foreach,
     gradient_hooks,
     make_wrapper_subclass,
     no_torch_function,
@@ -83,7 +84,7 @@ class ShardedTensor(Wrapper):
         return exact_placements(self._layout(), store_of(self).world.mesh, self._describe())
 
     def _layout(self) -> Layout:
-        return store_of(self).layout_of(Geometry.of(self))
+        return layout_of(self)
 
     def _describe(self) -> str:
         return self._layout().describe(store_of(self).world.mesh, self.dtype)
@@ -207,6 +208,7 @@ def pin_gradient(tensor: torch.Tensor) -> None:
     """Makes the gradient of a sharded leaf arrive in the leaf's layout, whichever ops produced it."""
     if not tensor.is_leaf or tensor.is_inference() or not (tensor.is_floating_point() or tensor.is_complex()):
         return
+    allow_foreach(ShardedTensor)  # Not on import, which must leave torch as it is.
     for hook in gradient_hooks(tensor).values():
         if isinstance(hook, _GradientPin):
             hook.attributes = tensor.__dict__

@@ -12,14 +12,17 @@ import torch
 from fxshard.capture import Capture, Signature, View, capture
 from fxshard.capture.marks import MARKS
 from fxshard.capture.results import Argument
-from fxshard.cost import CostModel, default_hardware
+from fxshard.cost import CostModel
 from fxshard.errors import ShardingError
 from fxshard.graph import SMALL_BYTES, Graph, Output
+from fxshard.hardware import Hardware, load_profile
 from fxshard.layout import Layout, Mesh
 from fxshard.lowering import lower
 from fxshard.lowering.trace import local_geometry
 from fxshard.options import Options
+from fxshard.passes import compile_halves
 from fxshard.plan import Fallback, GraphPlan, assemble
+from fxshard.runtime.calibration import hardware_for
 from fxshard.runtime.marking import marked_layout
 from fxshard.runtime.program import Program
 from fxshard.runtime.world import World
@@ -65,12 +68,16 @@ def build_variant(
     module: torch.fx.GraphModule,
     signature: Signature,
     stored: Sequence[Layout | None],
+    kept: Collection[int],
     mark_meshes: Mapping[int, Mesh],
     options: Options,
     world: World,
 ) -> Variant:
-    """`stored` has None for each root whose layout is the solver's to choose. Every rank must call this together."""
-    costs = CostModel(world.mesh, default_hardware(world.device_type))
+    """Every rank must call this together.
+
+    `stored` has None for each root whose layout is the solver's to choose. `kept` are the roots that outlive a call.
+    """
+    costs = CostModel(world.mesh, _hardware(options, world), world.device_type)
     started = time.perf_counter()
     captured = _capture_everywhere(module, signature, mark_meshes, world)
     graph, traced = captured.graph, time.perf_counter()
@@ -89,13 +96,20 @@ def build_variant(
         lambda: solve(graph, boundary, costs, options.solver, options.seed) if is_first else None,
         share=lambda assignment: assignment,
     )
-    plan = assemble(graph, assignments[0], costs)
+    plan = assemble(graph, assignments[0], costs, boundary.trained)
     refuse_if_strict(plan.fallbacks, options, world)
     solved = time.perf_counter()
 
-    program, _ = world.together("compiling", lambda: _compile(graph, plan, signature, options, world))
+    program, _ = world.together("compiling", lambda: _compile(graph, plan, signature, kept, options, world))
     plan.timings = {"trace": traced - started, "solve": solved - traced, "lower": time.perf_counter() - solved}
     return Variant(captured, plan, program, {at for at, layout in enumerate(stored) if layout is None})
+
+
+def _hardware(options: Options, world: World) -> Hardware:
+    if (name := options.hardware) is None:
+        return hardware_for(world)
+    # Ranks must agree on the costs, since those decide what shares a collective.
+    return world.together("reading the hardware profile", lambda: load_profile(name), share=lambda own: own)[1][0]
 
 
 def refuse_if_strict(fallbacks: Sequence[Fallback], options: Options, world: World) -> None:
@@ -132,10 +146,14 @@ def _output_layout(output: Output, stored: Sequence[Layout | None], options: Opt
     return world.replicated(output.value.shape) if is_plain else None
 
 
-def _compile(graph: Graph, plan: GraphPlan, signature: Signature, options: Options, world: World) -> Program:
+def _compile(
+    graph: Graph, plan: GraphPlan, signature: Signature, kept: Collection[int], options: Options, world: World
+) -> Program:
     geometries = [
         local_geometry(given, layout, world.rank) if not layout.is_replicated else root.geometry
         for given, root, layout in zip(graph.inputs, signature.roots, plan.assignment.inputs, strict=True)
     ]
     halves = lower(graph, plan, world.rank, geometries, inductor_decompositions() if options.fuse else None)
-    return Program(graph, plan, halves, options.fuse, world)
+    constants = len(graph.constants)
+    static = [*range(constants), *(constants + at for at in kept)]
+    return Program(graph, plan, compile_halves(*halves, options, static), world)

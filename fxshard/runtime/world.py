@@ -36,8 +36,9 @@ class World:
 
     def matches(self, other: World) -> bool:
         """Whether a layout means the same in both. Axis names may differ."""
-        mine, theirs = ((world.device_type, world.mesh.shape, world.ranks) for world in (self, other))
-        return self is other or mine == theirs
+        if self is other:
+            return True
+        return (self.device_type, self.mesh.shape, self.ranks) == (other.device_type, other.mesh.shape, other.ranks)
 
     def _groups(self) -> list[dist.ProcessGroup]:
         """Innermost first. Going axis by axis needs no group over the whole mesh, which may be part of a larger one."""

@@ -14,9 +14,9 @@ from collections.abc import Hashable, Iterable, Sequence
 
 import highspy
 import numpy as np
-import torch
 
 from fxshard.errors import ShardingError
+from fxshard.flow import Cargo
 from fxshard.layout import Layout
 from fxshard.solver.repeats import group_repeats
 from fxshard.solver.space import Option, Space
@@ -125,12 +125,12 @@ def minimise(space: Space, offered: Sequence[tuple[Option, ...]]) -> list[Option
     for decision, group in zip(decisions, groups, strict=True):
         for position, value in enumerate(decision.reads):
             readers[value][group, position] = None
-    edges: collections.Counter[tuple[Port, tuple[Port, ...], torch.dtype]] = collections.Counter(
-        ((group, slot), tuple(readers[value]), value.dtype)
+    edges: collections.Counter[tuple[Port, tuple[Port, ...], Cargo]] = collections.Counter(
+        ((group, slot), tuple(readers[value]), space.flow.cargo(value))
         for decision, group in zip(decisions, groups, strict=True)
         for slot, value in enumerate(decision.makes)
     )
-    for (maker, ports, dtype), repeats in edges.items():
+    for (maker, ports, cargo), repeats in edges.items():
         made = side(maker, is_read=False)
         uses: dict[tuple[Layout, Layout], list[int]] = collections.defaultdict(list)
         for port in ports:
@@ -139,7 +139,7 @@ def minimise(space: Space, offered: Sequence[tuple[Option, ...]]) -> list[Option
             for move, variable in zip(moves, _match_layouts(program, made, read), strict=True):
                 uses[move].append(variable)
         for (source, target), variables in uses.items():
-            _share_move(program, variables, repeats * space.costs.move_seconds(source, target, dtype))
+            _share_move(program, variables, repeats * space.costs.move_seconds(source, target, cargo))
 
     values = program.solve(integers)
     return [options_of[group][int(values[taken[group].start : taken[group].stop].argmax())] for group in groups]

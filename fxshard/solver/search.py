@@ -19,7 +19,7 @@ def total_seconds(space: Space, chosen: Sequence[Option]) -> float:
     pairs = list(zip(space.decisions, chosen, strict=True))
     made = {value: layout for d, option in pairs for value, layout in zip(d.makes, option.makes, strict=True)}
     read = dict.fromkeys(pair for d, option in pairs for pair in zip(d.reads, option.reads, strict=True))
-    moves = sum(space.costs.move_seconds(made[value], layout, value.dtype) for value, layout in read)
+    moves = sum(space.costs.move_seconds(made[value], layout, space.flow.cargo(value)) for value, layout in read)
     return sum(option.seconds for option in chosen) + moves
 
 

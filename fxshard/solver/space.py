@@ -8,6 +8,7 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 
 from fxshard.cost import CostModel
+from fxshard.flow import Flow
 from fxshard.graph import Call, Graph, Input, Output, Value
 from fxshard.layout import REPLICATE, SUM, Layout, Placement, Split, ranges
 from fxshard.plan import Assignment
@@ -76,6 +77,7 @@ class _CallMenu(Menu):
     choices: list[list[AxisChoice]]
     costs: CostModel
     given: frozenset[Layout]
+    passes: tuple[float, ...]
 
     def _build(self, pick: Pick) -> Option | None:
         strategy = combine(self.call, [choices[at] for choices, at in zip(self.choices, pick, strict=True)])
@@ -84,7 +86,7 @@ class _CallMenu(Menu):
         layouts = strategy.inputs + strategy.outputs
         if sum(map(bool, pick)) > 1 and self.given.isdisjoint(layouts) and any(map(_wastes_ranks, layouts)):
             return None
-        seconds = self.costs.compute_seconds(self.call, self.analysis, strategy)
+        seconds = self.costs.compute_seconds(self.call, self.analysis, strategy, self.passes)
         return Option(pick, strategy.inputs, strategy.outputs, seconds, strategy.share)
 
 
@@ -109,7 +111,8 @@ class _EdgeMenu(Menu):
         reads, makes = (
             tuple(gradient_layout(layout) if g else layout for g in tied) for tied in (self.reads, self.makes)
         )
-        return Option(pick, reads, makes, self.costs.holding_seconds(self.value, layout, self.is_trained))
+        seconds = self.costs.state_seconds(self.value, layout, self.is_trained)
+        return Option(pick, reads, makes, seconds + self.costs.holding_seconds(self.value, layout))
 
 
 @dataclass(eq=False)
@@ -123,7 +126,7 @@ class Space:
     """Decisions for the inputs, the calls, the outputs and the constants, in that order."""
 
     def __init__(self, graph: Graph, boundary: Boundary, costs: CostModel) -> None:
-        self.graph, self.costs = graph, costs
+        self.graph, self.costs, self.flow = graph, costs, Flow(graph)
         analyses: dict[Hashable, Analysis] = {}
         for call in graph.calls:
             if call.signature not in analyses:
@@ -171,7 +174,7 @@ class Space:
             if fixed is not None:
                 placements.append([fixed.placements[axis]])
                 continue
-            dims = range(value.ndim if value.device.type == self.costs.hardware.device_type else 0)
+            dims = range(value.ndim if value.device.type == self.costs.device_type else 0)
             splits = [Split(dim, parts) for dim in dims for parts in candidates.of(self._classes.of_dim(value, dim))]
             placements.append([REPLICATE, *splits])
         read_kinds, made_kinds = (tuple(kind for v, kind in tied if v is not None) for tied in (reads, makes))
@@ -192,10 +195,12 @@ class Space:
             )
             for candidates in self._candidates
         )
-        key = (call.signature, offered)
+        passes = self.flow.passes(call)
+        key = (call.signature, offered, passes)
         if key not in self._menus:
             choices = [self._choices(call, analysis, axis, per_factor) for axis, per_factor in enumerate(offered)]
-            self._menus[key] = _CallMenu(tuple(map(len, choices)), call, analysis, choices, self.costs, self._given)
+            counts = tuple(map(len, choices))
+            self._menus[key] = _CallMenu(counts, call, analysis, choices, self.costs, self._given, passes)
         menu = self._menus[key]
         assert isinstance(menu, _CallMenu)
         for position, value in enumerate(call.outputs):
@@ -209,7 +214,7 @@ class Space:
         if call.pinned is not None:
             return [AxisChoice((call.pinned.placements[axis],), (call.pinned.placements[axis],))]
         found = [
-            choose(call, factor, parts, self.costs.hardware.device_type)
+            choose(call, factor, parts, self.costs.device_type)
             for factor, splits in zip(analysis.factors, offered, strict=True)
             for parts in splits
         ]

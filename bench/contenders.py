@@ -1,0 +1,117 @@
+"""fxshard and its peers, each set up as an expert would. Every one returns a function for one step on a whole batch."""
+
+from __future__ import annotations
+
+import contextlib
+import fnmatch
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+import transformers
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor, Replicate, Shard, parallel
+
+from bench.workloads import Workload
+
+Step = Callable[[torch.Tensor], torch.Tensor]
+CACHE_POSITIONS = 512
+
+
+def _own_rows(batch: torch.Tensor) -> torch.Tensor:
+    return batch.chunk(dist.get_world_size())[dist.get_rank()]
+
+
+def _loss(logits: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
+    return F.cross_entropy(logits.flatten(0, 1), ids.roll(-1, 1).flatten())
+
+
+class _Job(torch.nn.Module):
+    """The model with its loss, so that each contender can compile both together."""
+
+    def __init__(self, workload: Workload, device: torch.device) -> None:
+        super().__init__()
+        self.model, self.trains = workload.model().to(device).train(workload.job == "train"), workload.job == "train"
+        self.settings: dict[str, Any] = {}
+        if workload.job == "decode":
+            config = self.model.config
+            cache = transformers.StaticCache(config=config, max_cache_len=CACHE_POSITIONS)
+            cache.early_initialization(1, config.num_key_value_heads, config.head_dim, torch.float32, device)
+            self.settings = {"past_key_values": cache, "use_cache": True}
+
+    def forward(self, batch: torch.Tensor) -> torch.Tensor:
+        logits = self.model(batch, **self.settings).logits
+        return _loss(logits, batch) if self.trains else logits
+
+
+def _step(job: _Job, run: Step, context: Callable[[], Any] = contextlib.nullcontext) -> Step:
+    if not job.trains:
+        return torch.no_grad()(run)
+    optimizer = torch.optim.AdamW(job.parameters(), lr=1e-4)
+
+    def step(batch: torch.Tensor) -> torch.Tensor:
+        with context():
+            loss = run(batch)
+            loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        return loss.detach()
+
+    return step
+
+
+def single(job: _Job, workload: Workload, mesh: DeviceMesh, options: dict[str, Any]) -> Step:
+    return _step(job, torch.compile(job))
+
+
+def fxshard(job: _Job, workload: Workload, mesh: DeviceMesh, options: dict[str, Any]) -> Step:
+    return _step(job, torch.compile(job, backend="fxshard", options=options))
+
+
+def ddp(job: _Job, workload: Workload, mesh: DeviceMesh, options: dict[str, Any]) -> Step:
+    if job.trains:
+        wrapped = torch.nn.parallel.DistributedDataParallel(job, gradient_as_bucket_view=True, broadcast_buffers=False)
+        compiled = torch.compile(wrapped)
+        return _step(job, lambda batch: compiled(_own_rows(batch)))
+    compiled = torch.compile(job)
+    return _step(job, lambda batch: DTensor.from_local(compiled(_own_rows(batch)), mesh, [Shard(0)]).full_tensor())
+
+
+def fsdp2(job: _Job, workload: Workload, mesh: DeviceMesh, options: dict[str, Any]) -> Step:
+    (blocks,) = (module for module in job.modules() if isinstance(module, torch.nn.ModuleList))
+    for block in blocks:
+        block.compile()
+        fully_shard(block, mesh=mesh, reshard_after_forward=False)
+    fully_shard(job.model, mesh=mesh, reshard_after_forward=False)
+    loss = torch.compile(_loss)
+    return _step(job, lambda batch: loss(job.model(_own_rows(batch)).logits, _own_rows(batch)))
+
+
+def tp(job: _Job, workload: Workload, mesh: DeviceMesh, options: dict[str, Any]) -> Step:
+    styles = {
+        "columns": parallel.ColwiseParallel(),
+        "rows": parallel.RowwiseParallel(),
+        "embedding": parallel.RowwiseParallel(input_layouts=Replicate()),
+        "head": parallel.ColwiseParallel(
+            output_layouts=Shard(-1) if job.trains else Replicate(), use_local_output=not job.trains
+        ),
+    }
+    for name, module in job.model.named_modules():
+        for pattern, style in workload.styles.items():
+            if fnmatch.fnmatchcase(name, pattern):
+                parallel.parallelize_module(module, mesh, styles[style])
+    if not job.trains:
+        return _step(job, torch.compile(job))
+    compiled = torch.compile(job.model)
+    step = _step(job, lambda batch: _loss(compiled(batch).logits, batch), parallel.loss_parallel)
+    return lambda batch: step(batch).to_local()  # type: ignore[attr-defined]
+
+
+CONTENDERS = {function.__name__: function for function in (single, ddp, fsdp2, tp, fxshard)}
+
+
+def prepare(name: str, workload: Workload, mesh: DeviceMesh, device: torch.device, options: dict[str, Any]) -> Step:
+    return CONTENDERS[name](_Job(workload, device), workload, mesh, options)

@@ -1,0 +1,40 @@
+"""Peak tensor memory and bytes sent, measured in the same way for every contender."""
+
+from __future__ import annotations
+
+import ctypes
+import subprocess
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+
+
+def build_allocator(folder: Path) -> Path:
+    root, library = Path(torch.__file__).parent, folder / "counting_allocator.so"
+    source = Path(__file__).with_name("counting_allocator.cpp")
+    flags = ["-O2", "-std=c++20", "-shared", "-fPIC", f"-I{root / 'include'}", f"-L{root / 'lib'}"]
+    subprocess.run(["c++", source, *flags, "-lc10", "-o", library], check=True)
+    return library
+
+
+def peak_meter(device: torch.device, allocator: Path) -> Callable[[], int]:
+    """A function that gives the most bytes that tensors have taken since its last call."""
+
+    def take_cuda_peak() -> int:
+        peak = torch.cuda.max_memory_allocated()
+        torch.cuda.reset_peak_memory_stats()
+        return peak
+
+    if device.type == "cuda":
+        return take_cuda_peak
+    library = ctypes.CDLL(str(allocator))
+    library.install()
+    library.take_peak.restype = ctypes.c_longlong
+    return library.take_peak
+
+
+def bytes_written() -> int:
+    """Linux counts gloo's writes to sockets here. NCCL's transfers do not show."""
+    lines = Path("/proc/self/io").read_text().splitlines()
+    return int(dict(line.split(": ") for line in lines)["wchar"])

@@ -1,0 +1,112 @@
+"""Each contender has processes of its own, so that it has its own memory and sleeps while the others are timed."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import multiprocessing
+import multiprocessing.connection
+import os
+import statistics
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+
+import fxshard
+from bench import contenders, meters
+from bench.workloads import WORKLOADS
+
+
+class Turn(NamedTuple):
+    seconds: float  # For one step, as are the bytes sent.
+    sent_bytes: float
+    peak_bytes: int
+    result: Any
+
+
+@contextlib.contextmanager
+def joined(rank: int, ranks: int, store: str) -> Iterator[torch.device]:
+    """One thread or one GPU for each rank, on loopback."""
+    os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
+    torch.set_num_threads(1)
+    device = torch.device("cuda", rank) if torch.cuda.is_available() else torch.device("cpu")
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    backend = "nccl" if device.type == "cuda" else "gloo"
+    dist.init_process_group(backend, store=dist.FileStore(store, ranks), rank=rank, world_size=ranks)
+    yield device
+    dist.destroy_process_group()
+
+
+def timed(work: Callable[[], Any], device: torch.device) -> tuple[float, Any]:
+    synchronize = torch.get_device_module(device).synchronize
+    synchronize()
+    started, result = time.perf_counter(), work()
+    synchronize()
+    return time.perf_counter() - started, result
+
+
+def _serve(rank: int, ranks: int, store: str, connection: Any, allocator: Path, *job: Any) -> None:
+    contender, workload, options = job[0], WORKLOADS[job[1]], job[2]
+    with joined(rank, ranks, store) as device:
+        take_peak = meters.peak_meter(device, allocator)
+        torch.manual_seed(0)
+        step = contenders.prepare(contender, workload, dist.init_device_mesh(device.type, (ranks,)), device, options)
+        while (request := connection.recv()) is not None:
+            if request == "plan":
+                plan = fxshard.last_plan()
+                connection.send(plan and (plan.step_seconds, str(plan)))
+                continue
+            torch.manual_seed(request)
+            batches = [workload.draw_batch(device) for _ in range(workload.repeats)]
+            gc.collect(1)
+            dist.barrier()
+            take_peak()
+            written = meters.bytes_written()
+            seconds, results = timed(lambda batches=batches: list(map(step, batches)), device)
+            sent, count = meters.bytes_written() - written, len(batches)
+            connection.send(Turn(seconds / count, sent / count, take_peak(), results[-1].cpu().numpy()))
+
+
+class Team:
+    """The ranks of one contender on one workload."""
+
+    def __init__(self, ranks: int, allocator: Path, contender: str, workload: str, options: dict[str, Any]) -> None:
+        context, self._folder = multiprocessing.get_context("spawn"), tempfile.TemporaryDirectory()
+        self._connections, self._processes = [], []
+        for rank in range(ranks):
+            ours, theirs = context.Pipe()
+            args = (rank, ranks, f"{self._folder.name}/store", theirs, allocator, contender, workload, options)
+            self._connections.append(ours)
+            self._processes.append(context.Process(target=_serve, args=args))
+            self._processes[-1].start()
+            theirs.close()
+
+    def ask(self, request: Any) -> list[Any]:
+        """Raises `EOFError` if a rank has failed, whose own error is then on the terminal."""
+        for connection in self._connections:
+            connection.send(request)
+        answers: dict[Any, Any] = {}
+        while waiting := [connection for connection in self._connections if connection not in answers]:
+            answers |= {ready: ready.recv() for ready in multiprocessing.connection.wait(waiting)}  # type: ignore[union-attr]
+        return list(answers.values())
+
+    def turn(self, seed: int) -> Turn:
+        """The worst rank's figures. The result is the mean, since under data parallelism each has its own loss."""
+        seconds, sent, peaks, results = zip(*self.ask(seed), strict=True)
+        return Turn(max(seconds), max(sent), max(peaks), sum(results) / len(results))
+
+    def close(self) -> None:
+        for process in self._processes:
+            process.kill()
+            process.join()
+        self._folder.cleanup()
+
+
+def median_seconds(turns: list[Turn]) -> float:
+    return statistics.median(turn.seconds for turn in turns)

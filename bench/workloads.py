@@ -1,0 +1,68 @@
+"""What is measured. Weights are random, since their values do not affect speed."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Literal
+
+import torch
+import transformers
+
+# Module patterns, for tensor parallelism by hand.
+Style = Literal["columns", "rows", "embedding", "head"]
+_MLP: dict[str, Style] = {"*.mlp.gate_proj": "columns", "*.mlp.up_proj": "columns", "*.mlp.down_proj": "rows"}
+_ATTENTION: dict[str, Style] = {"*.self_attn.[qkv]_proj": "columns", "*.self_attn.o_proj": "rows"}
+_MEGATRON: dict[str, Style] = {**_MLP, **_ATTENTION, "*.embed_tokens": "embedding", "lm_head": "head"}
+
+
+@dataclass(frozen=True)
+class Workload:
+    job: Literal["train", "forward", "decode"]
+    model: Callable[[], torch.nn.Module]
+    batch: tuple[int, ...]  # Tokens if it has two dims, and otherwise images.
+    peers: tuple[str, ...]
+    styles: Mapping[str, Style] = field(default_factory=dict)
+    repeats: int = 1  # Steps in each turn, so that short ones are timed with warm caches and threads.
+
+    def draw_batch(self, device: torch.device) -> torch.Tensor:
+        return (torch.randint(8192, self.batch) if len(self.batch) == 2 else torch.randn(self.batch)).to(device)
+
+
+def _llama(width: int) -> Callable[[], torch.nn.Module]:
+    sizes = {"hidden_size": width, "intermediate_size": 3 * width, "num_attention_heads": width // 64}
+    config = transformers.LlamaConfig(num_hidden_layers=3, vocab_size=8192, use_cache=False, **sizes)
+    return lambda: transformers.LlamaForCausalLM(config)
+
+
+def _gpt2() -> torch.nn.Module:
+    no_dropout = {"attn_pdrop": 0.0, "embd_pdrop": 0.0, "resid_pdrop": 0.0}  # So that results can be compared.
+    return transformers.GPT2LMHeadModel(transformers.GPT2Config(use_cache=False, **no_dropout))
+
+
+def _smollm2() -> torch.nn.Module:
+    sizes = {"hidden_size": 576, "intermediate_size": 1536, "num_attention_heads": 9, "num_key_value_heads": 3}
+    config = transformers.LlamaConfig(num_hidden_layers=30, vocab_size=49152, tie_word_embeddings=True, **sizes)
+    return transformers.LlamaForCausalLM(config)
+
+
+def _resnet50() -> torch.nn.Module:
+    return transformers.ResNetForImageClassification(transformers.ResNetConfig(num_labels=1000))
+
+
+def _vit() -> torch.nn.Module:
+    return transformers.ViTForImageClassification(transformers.ViTConfig(num_labels=1000))
+
+
+_TRAINERS = ("single", "ddp", "fsdp2", "tp")
+WORKLOADS = {
+    "train-wide": Workload("train", _llama(1024), (2, 64), _TRAINERS, _MEGATRON),
+    "train-long": Workload("train", _llama(256), (8, 256), _TRAINERS, _MEGATRON),
+    "one-token": Workload("forward", _llama(2048), (1, 1), ("single", "tp"), _MEGATRON, repeats=8),
+    # DTensor has no style for GPT-2's Conv1D layers, nor for its fused queries, keys and values.
+    "gpt2": Workload("train", _gpt2, (2, 64), ("single", "ddp", "fsdp2")),
+    # DTensor cannot split 3 key/value heads evenly, so attention stays whole.
+    "smollm2": Workload("decode", _smollm2, (1, 1), ("single", "tp"), _MLP, repeats=8),
+    "resnet50": Workload("forward", _resnet50, (8, 3, 224, 224), ("single", "ddp")),
+    "vit": Workload("forward", _vit, (4, 3, 224, 224), ("single", "ddp")),
+}

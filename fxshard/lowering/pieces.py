@@ -1,0 +1,85 @@
+"""One rank's side of one step: the piece that it has for each peer, and what it makes of the pieces that it gets."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+
+from fxshard.kernels.softmax_merge import softmax_merge
+from fxshard.layout import SUM, Coordinate, Mesh, Partial, Split, Step, ranges
+from fxshard.layout.local import merge, take
+from fxshard.layout.ranges import Runs
+from fxshard.layout.route import suppliers, wanted_by
+
+
+@dataclass(frozen=True)
+class Rank:
+    """One rank's place in a mesh."""
+
+    mesh: Mesh
+    coordinate: Coordinate
+    group_names: tuple[str, ...]  # Of the process group along each axis.
+
+
+class Pieces:
+    """Peers are the ranks that differ from this one only along the step's axis, and are numbered along it."""
+
+    def __init__(self, local: torch.Tensor, step: Step, rank: Rank) -> None:
+        self.local, self.step, self.coordinate = local, step, rank.coordinate
+        self.me, self.peers = rank.coordinate[step.axis], range(step.ranks)
+        self.before, self.after = step.source.placements[step.axis], step.target.placements[step.axis]
+
+    def kept(self) -> torch.Tensor:
+        """The result of a step that sends nothing."""
+        if 0 in (shape := self.step.target.local_shape(self.coordinate)):
+            return self.local.new_zeros(shape)
+        if isinstance(self.after, Partial):
+            return torch.zeros_like(self.local) if self.after == SUM and self.me else self.local
+        return self.local if self.step.ranks == 1 else self.to(self.me)
+
+    def to(self, receiver: int) -> torch.Tensor:
+        piece = self.local
+        for dim in sorted({placement.dim for placement in (self.before, self.after) if isinstance(placement, Split)}):
+            held = self.step.source.held(dim, self.coordinate)
+            piece = take(piece, dim, ranges.positions(self._sent(self.me, receiver, dim), held))
+        return piece
+
+    def shape_from(self, sender: int) -> list[int]:
+        return [ranges.count(self._sent(sender, self.me, dim)) for dim in range(self.local.ndim)]
+
+    def combine(self, pieces: Sequence[torch.Tensor]) -> torch.Tensor:
+        """The result, from each peer's piece. Terms combine in the order of peers, so all get the same bits."""
+        if isinstance(self.before, Split):
+            dim = self.before.dim
+            return merge(pieces, [self._sent(peer, self.me, dim) for peer in self.peers], dim)
+        assert isinstance(self.before, Partial)
+        if self.before.op == "softmax":
+            return softmax_merge(pieces)
+        if self.before.op != "sum":
+            return functools.reduce(torch.maximum if self.before.op == "max" else torch.minimum, pieces)
+        dtype = self.local.dtype
+        wide = torch.promote_types(dtype, torch.float32) if dtype.is_floating_point else dtype
+        return functools.reduce(torch.add, (piece.to(wide) for piece in pieces)).to(dtype)
+
+    def chunked_dim(self) -> int | None:
+        """For an even step, the dim that it splits or joins, if the peers' pieces follow each other along it."""
+        split, whole = (
+            (self.before, self.step.target) if isinstance(self.before, Split) else (self.after, self.step.source)
+        )
+        if not isinstance(split, Split):
+            return None
+        held = whole.held(split.dim, self.coordinate)
+        places = tuple(ranges.positions(ranges.intersect(part, held), held) for part in split.parts)
+        return split.dim if places == ranges.chunk(ranges.count(held), self.step.ranks) else None
+
+    def _sent(self, sender: int, receiver: int, dim: int) -> Runs:
+        """The indices of `dim` in what one peer sends another."""
+        axis = self.step.axis
+        wanted = self.step.target.held(dim, (*self.coordinate[:axis], receiver, *self.coordinate[axis + 1 :]))
+        if isinstance(self.before, Split) and dim == self.before.dim:
+            on_axis = wanted_by(receiver, self.after, dim, self.step.source.shape[dim])
+            return ranges.intersect(wanted, suppliers(self.before.parts, receiver, on_axis)[sender])
+        return wanted

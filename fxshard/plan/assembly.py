@@ -1,0 +1,120 @@
+"""From a solver's decisions to a plan: the changes of layout that they need, their order, and the predicted time."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+
+from fxshard.cost import CostModel
+from fxshard.flow import Flow, is_heavy
+from fxshard.graph import SMALL_BYTES, Call, Graph, Value
+from fxshard.layout import Layout, Step, route
+from fxshard.plan.graph_plan import Assignment, Fallback, GraphPlan, Move, gradient_layout, result_layouts
+from fxshard.plan.schedule import Task, Transfer, schedule
+from fxshard.rules import Strategy, analyse
+
+Held = tuple[Value, Layout]
+
+
+def assemble(graph: Graph, assignment: Assignment, costs: CostModel, trained: Collection[int] = ()) -> GraphPlan:
+    """`trained` are the inputs that an optimizer will update."""
+    assembly = _Assembly(graph, GraphPlan(assignment), costs)
+    plan, layouts = assembly.plan, assignment.result_layouts(graph)
+    for at, given in enumerate(graph.inputs):
+        assembly.make(given.value, layouts[given])
+        plan.step_seconds += costs.state_seconds(given.value, layouts[given], at in trained)
+    for value in graph.constants:
+        assembly.make(value, Layout.replicated(value.shape, costs.mesh.ndim))
+    for is_backward in (False, True):
+        for output in graph.outputs:
+            if is_backward and output.tangent is not None:
+                assembly.make(output.tangent, gradient_layout(layouts[output]))
+        for number, (call, strategy) in enumerate(zip(graph.calls, assignment.calls, strict=True)):
+            if call.is_backward == is_backward:
+                assembly.run(number, call, strategy)
+        for value, layout in result_layouts(graph, assignment, is_backward):
+            assembly.need(value, layout)
+        assembly.end_pass()
+    return plan
+
+
+class _Assembly:
+    def __init__(self, graph: Graph, plan: GraphPlan, costs: CostModel) -> None:
+        self.plan, self.costs, self.numbers, self.flow = plan, costs, graph.numbering(), Flow(graph)
+        self.is_backward = False
+        self._at_hand: dict[Value, dict[Layout, bool]] = {}  # For each layout, whether backward has it.
+        self._tasks: list[Task] = []
+        self._made: dict[Held, Task] = {}  # In this pass.
+
+    def make(self, value: Value, layout: Layout) -> None:
+        self._at_hand.setdefault(value, {})[layout] = self.is_backward
+
+    def need(self, value: Value, layout: Layout) -> int:
+        """Returns the bytes that this sends."""
+        at_hand, cargo = self._at_hand[value], self.flow.cargo(value)
+        source = min(at_hand, key=lambda known: (self.costs.move_seconds(known, layout, cargo), known != layout))
+        steps = route(source, layout, self.costs.mesh)
+        # Where a step leads to a layout that this pass has already, the route starts from there.
+        for done, step in reversed(list(enumerate(steps, start=1))):
+            if at_hand.get(step.target) == self.is_backward:
+                source, steps = step.target, steps[done:]
+                break
+        if self.is_backward and not at_hand[source]:
+            at_hand[source] = True
+            self.plan.saved.append((self.numbers[value], source))
+        if steps:
+            self.plan.moves.append(Move(self.numbers[value], value.dtype, source, layout, self.is_backward, steps))
+        for step in steps:
+            self._transfer(value, step)
+        return round(sum(step.sent_elements for step in steps) * value.dtype.itemsize)
+
+    def _transfer(self, value: Value, step: Step) -> None:
+        cargo = self.flow.cargo(value)
+        task = Task(Transfer(self.numbers[value], value.dtype, step), ((value, step.source),), ((value, step.target),))
+        task.is_ordered = value in self.flow.written
+        task.is_early = not task.is_ordered and self._is_early(task)
+        if step.kind == "local":
+            task.may_wait = ()
+        else:
+            task.collective = collective = self.costs.cheapest_way(step, cargo)
+            # Nothing urgent waits for a bucket of gradients to arrive.
+            task.bucket_key = (collective, step.axis, value.dtype, value in self.flow.late)
+            full_bytes = max(1.0, self.costs.bucket_bytes(collective, step.axis))
+            task.fill = step.sent_by(collective) * value.dtype.itemsize / full_bytes
+        self.plan.step_seconds += self.costs.copying_seconds(step, cargo)
+        self._add(task)
+
+    def _is_early(self, task: Task) -> bool:
+        makers = (self._made.get(held) for held in task.reads)  # type: ignore[call-overload]
+        return all(maker is None or (maker.is_early and not maker.collective) for maker in makers)
+
+    def _add(self, task: Task) -> None:
+        self._tasks.append(task)
+        for held in task.makes:
+            self._made[held] = task  # type: ignore[index]
+            self.make(*held)  # type: ignore[misc]
+
+    def run(self, number: int, call: Call, strategy: Strategy) -> None:
+        reads = tuple(zip(call.inputs, strategy.inputs, strict=True))
+        comm_bytes = sum(self.need(*held) for held in reads)
+        task = Task(number, reads, tuple(zip(call.outputs, strategy.outputs, strict=True)), is_heavy(call))
+        task.is_ordered = call.is_random or not call.outputs or not self.flow.written.isdisjoint(call.inputs)
+        task.is_early = not task.is_ordered and self.flow.early.issuperset(call.outputs) and self._is_early(task)
+        if call in self.flow.tail:
+            task.may_wait = tuple(held for held in reads if held[0].nbytes > SMALL_BYTES)
+        self._add(task)
+
+        analysis = analyse(call)
+        self.plan.step_seconds += self.costs.compute_seconds(call, analysis, strategy, self.flow.passes(call))
+        if analysis.rule is None:
+            largest = max((value.nbytes for value in call.inputs + call.outputs), default=0)
+            self.plan.fallbacks.append(Fallback(str(call.op), analysis.reason, comm_bytes, largest, call.source))
+        elif analysis.rule.flops is not None:
+            self.plan.flops += analysis.rule.flops(call)
+            self.plan.rank_flops += analysis.rule.flops(call) * strategy.share
+
+    def end_pass(self) -> None:
+        self.plan.actions[self.is_backward].extend(schedule(self._tasks))
+        for bucket in self.plan.buckets(self.is_backward):
+            timing = self.costs.timing(bucket.collective, bucket.transfers[0].step.axis)
+            self.plan.step_seconds += timing.seconds + bucket.comm_bytes / timing.bytes_per_second
+        self.is_backward, self._tasks, self._made = True, [], {}
