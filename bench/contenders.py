@@ -15,6 +15,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Replicate, Shard, parallel
 
+from bench.distortion import distort_the_solver
 from bench.workloads import Workload
 
 Step = Callable[[torch.Tensor], torch.Tensor]
@@ -71,6 +72,11 @@ def fxshard(job: _Job, workload: Workload, mesh: DeviceMesh, options: dict[str, 
     return _step(job, torch.compile(job, backend="fxshard", options=options))
 
 
+def varied(job: _Job, workload: Workload, mesh: DeviceMesh, options: dict[str, Any]) -> Step:
+    distort_the_solver()
+    return fxshard(job, workload, mesh, options)
+
+
 def ddp(job: _Job, workload: Workload, mesh: DeviceMesh, options: dict[str, Any]) -> Step:
     if job.trains:
         wrapped = torch.nn.parallel.DistributedDataParallel(job, gradient_as_bucket_view=True, broadcast_buffers=False)
@@ -110,7 +116,7 @@ def tp(job: _Job, workload: Workload, mesh: DeviceMesh, options: dict[str, Any])
     return lambda batch: step(batch).to_local()  # type: ignore[attr-defined]
 
 
-CONTENDERS = {function.__name__: function for function in (single, ddp, fsdp2, tp, fxshard)}
+CONTENDERS = {function.__name__: function for function in (single, ddp, fsdp2, tp, fxshard, varied)}
 
 
 def prepare(name: str, workload: Workload, mesh: DeviceMesh, device: torch.device, options: dict[str, Any]) -> Step:

@@ -102,9 +102,12 @@ class Team:
         return Turn(max(seconds), max(sent), max(peaks), sum(results) / len(results))
 
     def close(self) -> None:
+        for connection in self._connections:
+            with contextlib.suppress(OSError):
+                connection.send(None)
         for process in self._processes:
+            process.join(10)
             process.kill()
-            process.join()
         self._folder.cleanup()
 
 

@@ -27,7 +27,7 @@ def draw_cases(count, number, meshes=MESHES):
     def collect(case):
         # Hypothesis varies its examples a little at a time. Those that differ only in their numbers count as one.
         key = re.sub(r"[-\d]", "", case.source.rpartition("return")[0])
-        if len(seen) < count and key not in seen and case.source.count("\n") > 1 and programs.reference(case):
+        if len(seen) < count and key not in seen and case.source.count("\n") > 1 and programs.is_defined(case):
             seen.add(key)
             batch.append(case)
 

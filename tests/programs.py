@@ -10,8 +10,11 @@ import re
 
 import torch
 from hypothesis import strategies as st
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import fxshard
+from fxshard.capture.writes import written_tensors
+from fxshard.graph import leaves
 from tests.ranks import device_mesh
 from tests.support import whole
 
@@ -239,7 +242,7 @@ def cases(draw, meshes, modes=("random", "random", "random", "ilp", "eager")):
 
 def observe(case, program, place=lambda number, tensor: tensor):
     """All that a caller can see."""
-    leaves, bases = make_bases(case.shapes, case.needs_grad, place)
+    originals, bases = make_bases(case.shapes, case.needs_grad, place)
     seen, outputs = {}, []
     for number, call in enumerate(case.calls):
         args = [eval(expression, {"b": bases, "torch": torch}) for expression in call]
@@ -254,7 +257,7 @@ def observe(case, program, place=lambda number, tensor: tensor):
         }
     if losses := [tensor.sin().sum() for tensor in [*outputs, *bases] if tensor.requires_grad]:
         sum(losses).backward()
-        trained = itertools.compress(leaves, case.needs_grad)
+        trained = itertools.compress(originals, case.needs_grad)
         seen["gradients"] = [torch.zeros(t.shape, dtype=t.dtype) if t.grad is None else whole(t.grad) for t in trained]
     with torch.no_grad():
         for number, tensor in enumerate([*bases, *outputs]):
@@ -267,6 +270,29 @@ def define(case, library, mesh):
     names = {"torch": torch, "fxshard": library, "mesh": mesh, "__name__": __name__}
     exec(case.source, names)
     return names["program"]
+
+
+class RejectsUndefined(TorchDispatchMode):
+    """Eager's result is undefined where a source overlaps its destination, as it may once the aliasing changes."""
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        for target in written_tensors(func, args, kwargs or {}):
+            for other in leaves(torch.Tensor, (args, kwargs)):
+                if other is not target and torch._C._is_alias_of(other, target):
+                    ours, theirs = addresses(target), addresses(other)
+                    if not torch.equal(ours, theirs) and torch.isin(ours, theirs).any():
+                        raise RuntimeError("undefined")
+        return func(*args, **(kwargs or {}))
+
+
+def addresses(tensor):
+    every = torch.arange(0, tensor.untyped_storage().nbytes(), tensor.element_size())
+    return every.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+
+
+def is_defined(case):
+    with RejectsUndefined():
+        return reference(case) is not None
 
 
 def reference(case):
@@ -290,7 +316,12 @@ def check(case):
     if case.mode != "eager":
         options = {"mesh": mesh, "fuse": case.fuse, "solver": case.mode, "seed": case.seed}
         program = torch.compile(program, backend="fxshard", options=options)
-    actual, bases = observe(case, program, place)
+    try:
+        actual, bases = observe(case, program, place)
+    except torch._dynamo.exc.InternalTorchDynamoError as error:
+        # With any backend, Dynamo cannot look at a chunk with a gradient whose base has been written to.
+        assert "function that returns multiple views" in str(error), error
+        return
     torch.testing.assert_close(actual, reference(case), rtol=1e-7, atol=1e-7)
     for fallback in fxshard.last_plan().fallbacks if case.mode != "eager" and fxshard.last_plan() else ():
         # Running eagerly would hide any fault. These two are torch's own limits.

@@ -189,3 +189,18 @@ def test_assigning_data_and_loading_whole_weights(mesh):
         assert local(model.weight).shape == (3, 4)
     model.double()
     assert_same(model(torch.ones(4, dtype=torch.float64)), 2 * source.weight.double().sum(1) + source.bias)
+
+
+@pytest.mark.ranks(3, (2, 2))
+@pytest.mark.parametrize("order", [2.0, 1.0, float("inf")])
+def test_clipping_takes_one_collective_for_each_axis(mesh, order):
+    plain = [torch.randn(shape, requires_grad=True) for shape in ((7, 3), (2, 5), (4,), (1, 2))]
+    sharded = [split(plain[0], mesh), split(plain[1], mesh, 1), plain[2].detach().clone(), split(plain[3], mesh)]
+    for ours, theirs in zip(sharded, plain, strict=True):
+        theirs.grad = torch.randn_like(theirs)
+        ours.grad = torch.zeros_like(ours).copy_(theirs.grad)
+    with profiled() as events:
+        norm = torch.nn.utils.clip_grad_norm_(sharded, 0.5, order)
+    expected = torch.nn.utils.clip_grad_norm_(plain, 0.5, order)
+    assert_same((norm, [t.grad for t in sharded]), (expected, [t.grad for t in plain]))
+    assert len(collectives_in(events)) == mesh.ndim

@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import fxshard
+from tests import kernel_cases
 from tests.models import SMALL_MODELS
 from tests.support import assert_same, compiled, fast_links, local, split, whole
 from tests.test_models import check_training, held_share
@@ -72,9 +73,36 @@ def drop(mesh, name):
     assert torch.equal(*masks) and 0.45 < (masks[0] == 0).float().mean() < 0.55
 
 
+def attend_to_split_keys(mesh, name):
+    q, k, v = (torch.randn(1, 2, length, 64).to(mesh.device_type, torch.bfloat16) for length in (2, 4096, 4096))
+    truth = F.scaled_dot_product_attention(q.double(), k.double(), v.double())
+    with sdpa_kernel(KERNELS[name]):
+        expected = F.scaled_dot_product_attention(q, k, v)
+        actual = compiled(F.scaled_dot_product_attention, mesh, fuse=True)(q, split(k, mesh, 2), split(v, mesh, 2))
+    # Each rank's result is rounded once before the merge, and once after.
+    assert (actual - truth).abs().max() <= 4 * (expected - truth).abs().max()
+    assert fxshard.last_plan().comm_bytes < k.nbytes / 100
+
+
+def train_in_a_mode(mesh, name):
+    model = SMALL_MODELS["llama"](layers=1).to(mesh.device_type)
+    if name == "reduce-overhead" and mesh.size() > 1 and torch.distributed.get_backend() == "gloo":
+        name = "default"  # CUDA graphs cannot record gloo.
+    with fast_links():
+        check_training(model, torch.randint(200, (5, 2, 12)).to(mesh.device_type), {"mesh": mesh, "mode": name})
+
+
+@pytest.mark.parametrize("dtype", kernel_cases.DTYPES, ids=str)
+def test_kernels_equal_their_references(dtype):
+    for case in kernel_cases.cases(dtype, "cuda"):
+        kernel_cases.check(*case)
+
+
 CHECKS = [
     *((check, name) for check in (train, train_under_a_random_plan) for name in SMALL_MODELS),
-    *((attend, name) for name in KERNELS),
+    *((check, name) for check in (attend, attend_to_split_keys) for name in KERNELS),
+    (train_in_a_mode, "reduce-overhead"),
+    (train_in_a_mode, "max-autotune-no-cudagraphs"),
     (write, "pages"),
     (write, "heads"),
     (drop, "dropout"),

@@ -82,6 +82,10 @@ FOUND = {
         [((7,), None)], ("b[0].chunk(2, 0)[-1]",), grad=[0],
         body="x.view(torch.int64).view(torch.float64).mul_(0.5); return []",
     ),
+    "a gradient is written into a view that an earlier graph made": case(
+        [((4, 3), None), ((4, 3), (0, None))], ("b[0]", "b[1]"), grad=[1],
+        body="v = x[:, 1:]; torch._dynamo.graph_break(); v.add_(y[:, :2]); return []",
+    ),
 }  # fmt: skip
 
 

@@ -11,6 +11,8 @@ import torch
 import torch.nn.functional as F
 from torch._inductor.utils import get_code
 
+from fxshard.capture.builder import Builder
+from fxshard.capture.rewrites import REWRITES
 from fxshard.cost import CostModel
 from fxshard.geometry import with_strides
 from fxshard.graph import Call, Graph, Input, Value, map_leaves
@@ -19,6 +21,7 @@ from fxshard.layout import Split, ranges
 from fxshard.lowering import execute
 from fxshard.passes import compile_local
 from fxshard.rules import Strategy, analyse
+from fxshard.rules.strategies import choose, combine
 from fxshard.solver import Boundary
 from fxshard.solver.space import Space
 from fxshard.torch_internals import FakeTensorMode, inductor_decompositions
@@ -133,3 +136,28 @@ def test_cuda_attention_rules_on_fake_tensors(kind, ranks):
                         queries, keys = (ranges.indices(layouts[name].held(1, at)) for name in ("query", "key"))
                         assert sorted({head // (6 // key_heads) for head in queries}) == keys
             assert split_dims == ({0, 1} if kind == "efficient" else {0, 1, 2})
+
+
+@pytest.mark.core
+@pytest.mark.parametrize("kind", ["flash", "efficient", "cudnn"])
+def test_cuda_attention_splits_along_its_keys_on_fake_tensors(kind):
+    mesh, build, merged = mesh_of(2), Builder(), 0
+    with FakeTensorMode():
+        q, k, bias = (torch.empty(2, 4, *s, dtype=torch.bfloat16, device="cuda") for s in ((3, 32), (49, 32), (3, 49)))
+        for op, args, result in attention_calls(kind, q, k, k, bias):
+            slots = tuple(slot for slot, item in enumerate(result) if isinstance(item, torch.Tensor))
+            outputs = tuple(Value.like(result[slot]) for slot in slots)
+            call = Call(op, map_leaves(torch.Tensor, Value.like, args), {}, outputs, slots)
+            made = REWRITES[op](build, call) if op in REWRITES else build.add(call)
+            assert [value.shape for value in made] == [value.shape for value in outputs]
+        for call in build.graph.calls:
+            for factor in analyse(call).factors:
+                if factor.size == 49:
+                    strategy = combine(call, [choose(call, factor, ranges.chunk(49, 2), "cuda")])
+                    for at in mesh.coordinates():
+                        pairs = zip(call.inputs, strategy.inputs, strict=True)
+                        inputs = [torch.empty(own.local_shape(at), dtype=v.dtype, device=v.device) for v, own in pairs]
+                        made = execute(call, analyse(call), strategy, inputs, at)
+                        assert [t.shape for t in made] == [layout.local_shape(at) for layout in strategy.outputs]
+                    merged += strategy.outputs[0].is_partial
+    assert merged == 2

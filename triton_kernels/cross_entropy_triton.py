@@ -23,7 +23,7 @@ def _statistics(
 ) -> None:
     row = tl.program_id(0).to(tl.int64)
     logits += row * row_stride
-    wide = terms.dtype.element_ty
+    wide: tl.constexpr = terms.dtype.element_ty
     # Each lane keeps its own peak, so that the loop needs no reduction.
     peaks, masses, totals = tl.full([BLOCK], -float("inf"), wide), tl.zeros([BLOCK], wide), tl.zeros([BLOCK], wide)
     for start in range(0, CLASSES, BLOCK):
@@ -61,7 +61,8 @@ def _gradient(
 ) -> None:
     program, blocks = tl.program_id(0).to(tl.int64), (CLASSES + BLOCK - 1) // BLOCK
     row, classes = program // blocks, program % blocks * BLOCK + tl.arange(0, BLOCK)
-    inside, wide = classes < CLASSES, peak.dtype.element_ty
+    inside = classes < CLASSES
+    wide: tl.constexpr = peak.dtype.element_ty
     scores = tl.load(logits + row * row_stride + classes, inside, other=0.0).to(wide)
     values = tl.exp(scores - tl.load(peak + row)) * tl.load(of_mass + row)
     values += tl.where(classes == tl.load(target + row), tl.load(of_picked + row), 0.0)

@@ -103,4 +103,4 @@ def _as_view(tensor: torch.Tensor, number: int, root: torch.Tensor) -> View:
         return View(number)
     if not _has_history_of_view(tensor, root):
         raise Uncapturable("it returns a view of an argument that has a gradient of its own")
-    return View(number, Geometry.of(tensor).shifted(Geometry.of(root).byte_range[0]), tracking_of(tensor))
+    return View(number, Geometry.of(tensor).shifted(Geometry.of(root).byte_range[0]), tracking_of(tensor, root))

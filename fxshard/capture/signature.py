@@ -12,6 +12,7 @@ from typing import Any, Literal
 import torch
 
 from fxshard.geometry import Geometry, replay, view_steps
+from fxshard.torch_internals import view_base
 
 aten = torch.ops.aten
 Tracking = Literal["attached", "no_grad", "detached"]
@@ -80,5 +81,10 @@ def make_view(root: torch.Tensor, geometry: Geometry) -> torch.Tensor:
     return typed.as_strided(wanted.shape, wanted.strides, wanted.offset)
 
 
-def tracking_of(tensor: torch.Tensor) -> Tracking:
-    return "detached" if not tensor.requires_grad else "no_grad" if tensor.grad_fn is None else "attached"
+def tracking_of(tensor: torch.Tensor, root: torch.Tensor) -> Tracking:
+    if tensor.requires_grad:
+        return "no_grad" if tensor.grad_fn is None else "attached"
+    # A later write of values that have a gradient gives one to the base too, unless the view was detached.
+    base = view_base(tensor)
+    is_tied = base is not None and (base is root or base is view_base(root)) and not root.requires_grad
+    return "attached" if is_tied else "detached"

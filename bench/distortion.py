@@ -1,0 +1,41 @@
+"""Plans that differ from the chosen one without being absurd, as random ones are: optima under distorted costs."""
+
+from __future__ import annotations
+
+import functools
+import random
+from collections.abc import Hashable
+from typing import Any
+from unittest import mock
+
+from fxshard.cost import CostModel
+from fxshard.solver import solve
+
+
+class _Distorted(CostModel):
+    def __init__(self, true: CostModel, seed: int) -> None:
+        super().__init__(true.mesh, true.hardware, true.device_type)
+        generator = random.Random(seed)
+        spread = generator.uniform(0.2, 1.2)
+        self._factor = functools.cache(lambda key: generator.lognormvariate(0, spread))
+
+    def _scaled(self, seconds: float, key: Hashable) -> float:
+        return seconds * self._factor(key)
+
+    def compute_seconds(self, call: Any, analysis: Any, strategy: Any, passes: Any) -> float:
+        return self._scaled(super().compute_seconds(call, analysis, strategy, passes), strategy)
+
+    def state_seconds(self, value: Any, layout: Any, is_trained: bool) -> float:
+        return self._scaled(super().state_seconds(value, layout, is_trained), layout)
+
+    def move_seconds(self, source: Any, target: Any, cargo: Any) -> float:
+        return self._scaled(super().move_seconds(source, target, cargo), (source, target))
+
+
+def distort_the_solver() -> None:
+    """In this process. The option `seed` picks the distortion, and predictions still use the true costs."""
+
+    def distorted(graph: Any, boundary: Any, costs: CostModel, solver: str, seed: int) -> Any:
+        return solve(graph, boundary, _Distorted(costs, seed))
+
+    mock.patch("fxshard.runtime.variant.solve", distorted).start()

@@ -1,0 +1,99 @@
+"""Measured and stored hardware profiles, and the modes."""
+
+import dataclasses
+import json
+import os
+import tempfile
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import torch
+
+import fxshard
+from fxshard.errors import UsageError
+from fxshard.hardware import BUILT_IN, Hardware, Link, Timing, load_profile, save_profile
+from fxshard.passes import codegen
+from fxshard.runtime import calibration
+from fxshard.runtime.world import world_for
+from tests.support import assert_same, compiled, local, on_all_ranks, split, with_links
+
+pytestmark = pytest.mark.core
+VERSION_1 = """{"version": 1, "flops_per_second": 6e10, "half_precision_speedup": 1, "memory_bytes_per_second": 1e10,
+"optimizer_bytes_per_second": 6e8, "dispatch_seconds": 0, "links": [{
+"all_to_all": {"seconds": 1, "bytes_per_second": 2}, "all_gather": {"seconds": 3, "bytes_per_second": 4},
+"all_reduce": {"seconds": 5, "bytes_per_second": 6}, "reduce_scatter": {"seconds": 7, "bytes_per_second": 8}}]}"""
+
+
+def test_a_profile_of_version_1_opens(tmp_path):
+    (tmp_path / "old.json").write_text(VERSION_1)
+    link = Link(Timing(1, 2), Timing(3, 4), Timing(5, 6), Timing(7, 8))
+    assert load_profile(tmp_path / "old.json") == Hardware(6e10, 1, 1e10, 6e8, 0, (link,))
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ('"version": 1', '"version": 2', "has version 2, but this fxshard reads version 1"),
+        ('"seconds": 5', '"seconds": -5', r"links\[0\].all_reduce.seconds is -5"),
+        ("6e10", "0", "flops_per_second is 0"),
+        ("6e10", '"fast"', "flops_per_second is 'fast'"),
+        ("6e10", "NaN", "flops_per_second is nan"),
+        ('"all_gather"', '"allgather"', r"links\[0\] has the keys .*allgather.* Give it just these"),
+        ("}]}", "}]", "is not JSON: .*line 4"),
+    ],
+)
+def test_a_bad_profile_says_where(tmp_path, old, new, message):
+    (tmp_path / "bad.json").write_text(VERSION_1.replace(old, new))
+    with pytest.raises(UsageError, match=f"bad.json.*{message}"):
+        load_profile(tmp_path / "bad.json")
+
+
+def test_outer_axes_take_the_first_link():
+    slow, fast = Link.uniform(1, 1), Link.uniform(0, 9)
+    hardware = dataclasses.replace(BUILT_IN["h100"], links=(slow, fast))
+    assert [hardware.link(axis, 3) for axis in range(3)] == [slow, slow, fast] and hardware.link(0, 1) == fast
+
+
+@pytest.mark.ranks(2)
+def test_hardware_is_measured_once_and_leaves_no_trace(mesh):
+    world, generator = world_for(mesh, torch.device("cpu")), torch.get_rng_state()
+    with tempfile.TemporaryDirectory() as folder, mock.patch.dict(os.environ, XDG_CACHE_HOME=folder):
+        with torch.inference_mode(), mock.patch.dict(calibration._KNOWN, clear=True):
+            measured = calibration.hardware_for(world)
+        with mock.patch.dict(calibration._KNOWN, clear=True), mock.patch.object(calibration, "_Probe", None):
+            assert calibration.hardware_for(world) == measured
+        files = [json.loads(path.read_text())["version"] for path in Path(folder).glob("fxshard/*")]
+    assert on_all_ranks((measured, files)) == [(measured, [1]), (measured, [])]
+    assert measured != BUILT_IN["cpu"] and torch.equal(generator, torch.get_rng_state())
+
+
+@pytest.mark.ranks(2)
+def test_the_profile_decides_the_plan(mesh):
+    x = torch.randn(4, 256)
+    with tempfile.TemporaryDirectory() as folder:
+        for seconds, share in ((1e-8, 0.5), (1.0, 1.0)):
+            model, path = torch.nn.Linear(256, 256), Path(folder) / f"{seconds}.json"
+            save_profile(with_links(seconds), path)
+            expected = model(x).detach()
+            assert_same(compiled(model, mesh, hardware=path)(x), expected)
+            assert local(model.weight).numel() == share * model.weight.numel()
+        with pytest.raises(fxshard.ShardingError, match=r"'h1000': No such file.*'h100'"):
+            compiled(torch.sin, mesh, hardware="h1000")(x)
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("mode", ["reduce-overhead", "max-autotune"])
+def test_modes_reach_inductor(mesh, mode):
+    def program(x, w):
+        return (x * w).sin().sum()
+
+    def spy(*args, **settings):
+        seen.append((torch._inductor.config.max_autotune, bool(settings["cudagraphs"]), settings["static_input_idxs"]))
+        return real(*args, **settings)
+
+    x, w, seen, real = torch.randn(6, 4), torch.nn.Parameter(torch.randn(4)), [], codegen.inductor_compile
+    with mock.patch.object(codegen, "inductor_compile", spy):
+        loss = torch.compile(program, backend="fxshard", mode=mode)(split(x, mesh), w)
+    assert_same(torch.autograd.grad(loss, w), torch.autograd.grad(program(x, w), w))
+    assert seen[0] == (mode == "max-autotune", True, [1]) and len(seen) == 2
