@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import fnmatch
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -14,6 +15,7 @@ import transformers
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Replicate, Shard, parallel
+from torch.nn.parallel import DistributedDataParallel
 
 from bench.distortion import distort_the_solver
 from bench.workloads import Workload
@@ -79,8 +81,11 @@ def varied(job: _Job, workload: Workload, mesh: DeviceMesh, options: dict[str, A
 
 def ddp(job: _Job, workload: Workload, mesh: DeviceMesh, options: dict[str, Any]) -> Step:
     if job.trains:
-        wrapped = torch.nn.parallel.DistributedDataParallel(job, gradient_as_bucket_view=True, broadcast_buffers=False)
-        compiled = torch.compile(wrapped)
+        with warnings.catch_warnings():  # Newer releases rename the option.
+            warnings.simplefilter("ignore", FutureWarning)
+            compiled = torch.compile(
+                DistributedDataParallel(job, gradient_as_bucket_view=True, broadcast_buffers=False)
+            )
         return _step(job, lambda batch: compiled(_own_rows(batch)))
     compiled = torch.compile(job)
     return _step(job, lambda batch: DTensor.from_local(compiled(_own_rows(batch)), mesh, [Shard(0)]).full_tensor())

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from bench.meters import build_allocator
 from bench.steps import WARM_TURNS, check_agreement, parse
-from bench.teams import Team, median_seconds
+from bench.teams import Team, median_seconds, speedup
 
 
 def survey(workload: str, given: argparse.Namespace, allocator: Path) -> None:
@@ -22,9 +22,9 @@ def survey(workload: str, given: argparse.Namespace, allocator: Path) -> None:
                 predicted = varied.ask("plan")[0][0]
             if number == 1:  # Later the chosen plan's model has trained for longer than the other.
                 check_agreement(dict(zip(("chosen", "varied"), pairs[-1], strict=True)))
-            ours, theirs = (median_seconds(list(turns[WARM_TURNS:])) for turns in zip(*pairs, strict=True))
-            ratios.append(theirs / ours)
-            errors.append(predicted / theirs)
+            ours, theirs = (list(turns[WARM_TURNS:]) for turns in zip(*pairs, strict=True))
+            ratios.append(speedup(ours, theirs))
+            errors.append(predicted / median_seconds(theirs))
             print(f"  {number:4} {ratios[-1]:24.2f} {errors[-1]:27.2f}", flush=True)
     print(f"  The chosen plan takes {1 / min(1, *ratios):.2f}x the time of the fastest.")
     print(f"  Predictions are {min(errors):.2f}x to {max(errors):.2f}x the measured times.")

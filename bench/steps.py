@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 
 from bench.meters import build_allocator
-from bench.teams import Team, Turn, median_seconds
+from bench.teams import Team, Turn, median_seconds, speedup
 from bench.workloads import WORKLOADS
 
 WARM_TURNS = 4  # Compiling, tracing again once parameters are sharded, and the checks on the first calls.
@@ -50,13 +50,13 @@ def compare(workload: str, names: list[str], given: argparse.Namespace, allocato
     print(
         f"  predicted: {predicted / seconds['fxshard']:.2f}x the measured time" + f"\n{plan}" * given.plan, flush=True
     )
-    best = min((name for name in names if name != "fxshard"), key=seconds.__getitem__, default=None)
-    if best is None:
+    speeds = {name: speedup(turns["fxshard"][WARM_TURNS:], turns[name][WARM_TURNS:]) for name in names[:-1]}
+    if not speeds:
         return None
-    speed = seconds[best] / seconds["fxshard"]
+    best, speed = min(speeds.items(), key=lambda item: item[1])
     print(f"  against {best}: {speed:.2f}x the speed, {peaks['fxshard'] / peaks[best]:.2f}x the memory", flush=True)
     if "single" in names:
-        print(f"  {seconds['single'] / given.ranks / seconds['fxshard']:.0%} of perfect scaling", flush=True)
+        print(f"  {speeds['single'] / given.ranks:.0%} of perfect scaling", flush=True)
     return speed
 
 

@@ -113,3 +113,8 @@ class Team:
 
 def median_seconds(turns: list[Turn]) -> float:
     return statistics.median(turn.seconds for turn in turns)
+
+
+def speedup(turns: list[Turn], others: list[Turn]) -> float:
+    """The median ratio of neighbouring turns, in which a machine's slow spells cancel."""
+    return statistics.median(other.seconds / turn.seconds for turn, other in zip(turns, others, strict=True))

@@ -26,6 +26,8 @@ class CostModel:
         """`passes` is what `Flow.passes` gives."""
         tensors = zip(call.inputs + call.outputs, strategy.inputs + strategy.outputs, passes, strict=True)
         seconds = self._memory_seconds(sum(n * layout.largest_numel * v.dtype.itemsize for v, layout, n in tensors))
+        if passes and passes[-1] >= 1:  # A result in memory means a kernel to launch.
+            seconds += self.hardware.dispatch_seconds
         if analysis.rule is None or analysis.rule.flops is None:
             return seconds
         speedup = self.hardware.half_precision_speedup if call.inputs[0].dtype.itemsize <= 2 else 1.0
@@ -78,9 +80,10 @@ class CostModel:
         if step.kind == "local":
             return self._memory_seconds(_SLICING_PASSES * step.target.largest_numel * cargo.dtype.itemsize)
         placements = (step.source.placements[step.axis], step.target.placements[step.axis])
-        is_strided = any(isinstance(placement, Split) and placement.dim for placement in placements)
+        splits = [placement for placement in placements if isinstance(placement, Split)]
+        scatter = any(split.dim for split in splits) + any(len(part) > 1 for split in splits for part in split.parts)
         elements = step.source.largest_numel + step.target.largest_numel
-        return self._memory_seconds((1 + is_strided / 4 + cargo.is_transposed) * elements * cargo.dtype.itemsize)
+        return self._memory_seconds((1 + scatter / 4 + cargo.is_transposed) * elements * cargo.dtype.itemsize)
 
     def _memory_seconds(self, nbytes: float) -> float:
         return nbytes / self.hardware.memory_bytes_per_second

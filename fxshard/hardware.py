@@ -43,7 +43,7 @@ class Hardware:
     half_precision_speedup: float
     memory_bytes_per_second: float
     optimizer_bytes_per_second: float  # Of parameters, in a default AdamW step.
-    dispatch_seconds: float  # What an eager op on a sharded tensor takes beyond the local op.
+    dispatch_seconds: float  # Python's time to launch a kernel, or to pass an op on a sharded tensor on.
     links: tuple[Link, ...]  # For the last axes of a mesh. Any axes before those have the first link.
 
     def link(self, axis: int, axes: int) -> Link:

@@ -6,6 +6,7 @@ import contextlib
 import importlib
 import logging
 import sys
+import types
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
@@ -55,6 +56,8 @@ collectives = torch.ops._c10d_functional
 assert_async = torch.ops.aten._assert_async.msg
 real_tensors = torch.utils._python_dispatch._disable_current_modes
 autocast_disabled = torch._C._DisableAutocast
+autograd_skipped = torch._C._AutoDispatchBelowAutograd
+is_graph_retained = torch._C._autograd._get_current_graph_task_keep_graph
 views_replayed_in_backward = torch.autograd._force_original_view_tracking
 no_torch_function: Any = torch._C._disabled_torch_function_impl
 make_wrapper_subclass: Any = torch.Tensor._make_wrapper_subclass
@@ -203,24 +206,29 @@ def inductor_decompositions() -> dict[Any, Callable[..., Any]]:
     return dict(select_decomp_table())
 
 
-def cuda_graph_settings(enabled: bool) -> dict[str, Any]:
+def cuda_graph_settings() -> dict[str, Any]:
     """What a forward and its backward share, so that Inductor records them into one pool of memory."""
     from torch._inductor.cudagraph_utils import BoxedDeviceIndex
     from torch._inductor.utils import BoxedBool
 
-    return {"cudagraphs": BoxedBool(enabled), "boxed_forward_device_index": BoxedDeviceIndex(None)}
+    return {"cudagraphs": BoxedBool(True), "boxed_forward_device_index": BoxedDeviceIndex(None)}
 
 
 def inductor_compile(
-    module: torch.fx.GraphModule, inputs: list[Any], mode: FakeTensorMode, **settings: Any
+    module: torch.fx.GraphModule, inputs: list[Any], mode: FakeTensorMode, donated: Sequence[int], **settings: Any
 ) -> Callable[[list[Any]], Any]:
-    """Compiles a functional ATen graph whose results keep their traced strides. The callable empties its list."""
+    """Compiles a functional ATen graph whose results keep their traced strides.
+
+    The callable empties its list, and a backward may overwrite the inputs that are `donated`.
+    """
     from torch._inductor.compile_fx import compile_fx_inner
     from torch._inductor.virtualized import V
 
     output = module.graph.output_node()
     output.meta["user_visible_output_idxs"] = list(range(len(tree_leaves(output.args))))
     with tracing_with(mode), V.set_fake_mode(mode), enable_python_dispatcher():
+        if donated:
+            TracingContext.get().fw_metadata = types.SimpleNamespace(bw_donated_idxs=list(donated))  # type: ignore[assignment]
         return compile_fx_inner(module, inputs, layout_opt=False, **{"is_inference": True, **settings})
 
 

@@ -20,6 +20,7 @@ from tests.support import (
     bytes_allocated,
     bytes_per_call,
     compiled,
+    fast_links,
     last_graph_plan,
     profiled,
     split,
@@ -175,3 +176,19 @@ def test_graphs_that_call_the_operators_as_on_cuda(mesh, fuse):
     called = {event.name.removeprefix("fxshard::") for event in events}
     assert {"put_rows_", "cross_entropy_statistics", "pack", "unpack"} <= called, fxshard.last_plan()
     assert bytes_allocated(events) < cache.nbytes / 8
+
+
+@pytest.mark.core
+@pytest.mark.ranks(2)
+def test_the_gradient_reuses_the_logits_memory_unless_the_graph_is_retained(mesh):
+    def program(hidden, weight, target):
+        return F.cross_entropy(hidden @ weight.t(), target)
+
+    hidden, plain, target = torch.randn(256, 4), torch.randn(4096, 4, requires_grad=True), torch.randint(4096, (256,))
+    weight, (expected,) = split(plain, mesh), torch.autograd.grad(program(hidden, plain, target), plain)
+    with fast_links():
+        loss = compiled(program, mesh, fuse=True)(hidden, weight, target)
+    for retain in (True, True, False):
+        with profiled(profile_memory=True) as events:
+            assert_same(torch.autograd.grad(loss, weight, retain_graph=retain)[0], expected)
+        assert (bytes_allocated(events) >= 256 * 2048 * 4) == retain

@@ -19,7 +19,7 @@ from fxshard.graph import Call, Graph, Input, Value, map_leaves
 from fxshard.hardware import default_hardware
 from fxshard.layout import Split, ranges
 from fxshard.lowering import execute
-from fxshard.passes import compile_local
+from fxshard.passes import fused
 from fxshard.rules import Strategy, analyse
 from fxshard.rules.strategies import choose, combine
 from fxshard.solver import Boundary
@@ -55,11 +55,11 @@ def block(tmp_path_factory):
         torch._inductor.config.patch(cpu_backend="triton", fx_graph_cache=False),
         mock.patch("torch.utils._triton.triton_hash_with_backend", return_value="none"),
     ):
-        fused, unfused = (
+        halves, unfused = (
             lower_for(graph, plan, mesh, (1,), (group,), table) for table in (inductor_decompositions(), None)
         )
-        for name, half, reference in zip(("forward", "backward"), fused, unfused, strict=True):
-            (folder / f"{name}.py").write_text(get_code(compile_local, half, True)[0])
+        for name, half, reference in zip(("forward", "backward"), halves, unfused, strict=True):
+            (folder / f"{name}.py").write_text(get_code(fused, half)[0])
             inputs = [with_strides(tensor, fake.stride()) for tensor, fake in zip(inputs, half.inputs, strict=True)]
             torch.manual_seed(0)
             results = reference.module(*inputs)

@@ -43,7 +43,8 @@ def gradient(
     of_total: torch.Tensor,
 ) -> torch.Tensor:
     """The logits' gradient, from the peak over all ranks and the gradients of the other statistics."""
-    is_target = torch.arange(logits.shape[1], device=logits.device) == target.unsqueeze(1)
+    narrow = torch.int32 if logits.shape[1] < 1 << 31 else torch.int64  # Vectors of int64 are slow on CPUs.
+    is_target = torch.arange(logits.shape[1], dtype=narrow, device=logits.device) == target.unsqueeze(1).to(narrow)
     result = (logits.to(peak.dtype) - peak.unsqueeze(1)).exp() * of_mass.unsqueeze(1)
     result = result + torch.where(is_target, of_picked.unsqueeze(1), 0.0)
     return (result if smoothing is None else result + of_total.unsqueeze(1) * smoothing).to(logits.dtype)

@@ -84,9 +84,9 @@ def cross_entropy(
 def _statistics_of(logits: torch.Tensor, projection: Projection | None) -> Callable[..., Any]:
     if projection is not None and logits.nbytes >= CHUNKED_BYTES and projection.gives(logits):
         # Under autocast the product has another dtype than its arguments.
-        made, *tensors = projection.tensors
-        hidden, weight, bias = (tensor if tensor is None else tensor.to(made.dtype) for tensor in tensors)
-        return lambda *rest: _ProjectedStatistics.apply(hidden.reshape(len(logits), -1), weight, bias, *rest)
+        made, hidden, *others = projection.tensors
+        tensors = [t if t is None else t.to(made.dtype) for t in (hidden.reshape(len(logits), -1), *others)]
+        return lambda *rest: _ProjectedStatistics.apply(*tensors, *rest)
     # Eager lets the logits be written to before backward. The copy costs nothing unless they can be.
     return lambda *rest: _Statistics.apply(logits.clone(), *rest)
 

@@ -1,5 +1,5 @@
 """Passes over one rank's graph, and its compilation."""
 
-from fxshard.passes.codegen import Compiled, compile_halves, compile_local
+from fxshard.passes.codegen import Compiled, compile_halves, fused
 
-__all__ = ["Compiled", "compile_halves", "compile_local"]
+__all__ = ["Compiled", "compile_halves", "fused"]

@@ -1,12 +1,14 @@
-"""Makes a local graph callable: fused by Inductor, or op by op."""
+"""Makes local graphs callable: fused by Inductor, or op by op."""
 
 from __future__ import annotations
 
+import collections
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import torch
 
+from fxshard.graph import SMALL_BYTES
 from fxshard.lowering import LocalGraph
 from fxshard.options import Options
 from fxshard.passes import in_place, overlap
@@ -17,24 +19,31 @@ from fxshard.torch_internals import (
     get_hash_for_files,
     inductor_compile,
     inductor_config,
+    is_graph_retained,
+    storage_id,
     tree_leaves,
 )
 
 aten = torch.ops.aten
 Compiled = Callable[[list[torch.Tensor]], Sequence[torch.Tensor]]
+_PRODUCTS = (aten.mm.default, aten.addmm.default, aten.bmm.default, aten.convolution.default)
 
 
 class _WriteInPlace(CustomGraphPass):
     """Runs last, because Inductor's other passes take the graph to be functional."""
 
+    def __init__(self, donated: Sequence[int]) -> None:
+        self.donated = donated
+
     def __call__(self, graph: torch.fx.Graph) -> None:
         in_place.write_in_place(graph)
 
     def uuid(self) -> Any:
-        return get_hash_for_files((in_place.__file__, overlap.__file__))
+        # Inductor's own cache key leaves out which inputs are donated.
+        return get_hash_for_files((in_place.__file__, overlap.__file__)), tuple(self.donated)
 
 
-def inductor_settings(local: LocalGraph, mode: str) -> dict[str, Any]:
+def _inductor_settings(local: LocalGraph, mode: str, donated: Sequence[int]) -> dict[str, Any]:
     has_collectives = bool(local.module.graph.find_nodes(op="call_function", target=collectives.wait_tensor.default))
     return {
         **torch._inductor.list_mode_options(mode),
@@ -44,35 +53,61 @@ def inductor_settings(local: LocalGraph, mode: str) -> dict[str, Any]:
         "fallback_random": True,
         # It would give results strides of its own choosing.
         "comprehensive_padding": False,
-        "post_grad_custom_post_pass": _WriteInPlace(),
+        "post_grad_custom_post_pass": _WriteInPlace(donated),
     }
 
 
 def compile_halves(
     forward: LocalGraph, backward: LocalGraph | None, options: Options, static: Collection[int]
 ) -> tuple[Compiled, Compiled | None]:
-    """`static` are the inputs of forward that keep their address from call to call, which CUDA graphs need not copy."""
-    settings: list[dict[str, Any]] = [{}, {}]
-    if options.fuse and inductor_settings(forward, options.mode).get(
-        "triton.cudagraphs", inductor_config.triton.cudagraphs
-    ):
-        graph, shared = forward.module.graph, cuda_graph_settings(True) | {"is_inference": backward is None}
-        fixed = {node for at, node in enumerate(graph.find_nodes(op="placeholder")) if at in static}
-        saved = tree_leaves(graph.output_node().args)[forward.results :]
-        settings[0] = shared | {"static_input_idxs": sorted(static)}
-        settings[1] = shared | {
-            "static_input_idxs": [at for at, n in enumerate(saved) if n in fixed],
-            "is_backward": True,
-        }
-    first = compile_local(forward, options.fuse, options.mode, **settings[0])
-    return first, None if backward is None else compile_local(backward, options.fuse, options.mode, **settings[1])
+    """`static` are forward's inputs that keep their address from call to call, which CUDA graphs need not copy."""
+    graph, mode = forward.module.graph, options.mode
+    returned = tree_leaves(graph.output_node().args)
+    if not options.fuse:
+        return _unfused(forward), backward and _unfused(backward)
+    if not torch._inductor.list_mode_options(mode).get("triton.cudagraphs", inductor_config.triton.cudagraphs):
+        donated = _donated(returned, forward.results)
+        return fused(forward, mode), backward and _donating(fused(backward, mode, donated, is_backward=True), donated)
+
+    shared = {**cuda_graph_settings(), "is_inference": backward is None}
+    fixed = {node for at, node in enumerate(graph.find_nodes(op="placeholder")) if at in static}
+    saved = [at for at, node in enumerate(returned[forward.results :]) if node in fixed]
+    return (
+        fused(forward, mode, static_input_idxs=sorted(static), **shared),
+        backward and fused(backward, mode, static_input_idxs=saved, is_backward=True, **shared),
+    )
 
 
-def compile_local(local: LocalGraph, fuse: bool, mode: str = "default", **settings: Any) -> Compiled:
+def _donated(returned: Sequence[torch.fx.Node], results: int) -> list[int]:
+    """Large saved products that nothing else can reach, whose memory backward may reuse for their gradients."""
+    holders = collections.Counter(storage_id(node.meta["val"]) for node in returned)
+    found = []
+    for at, node in enumerate(returned[results:]):
+        tensor = node.meta["val"]
+        while node.op == "call_function" and overlap.is_view(node):
+            node = node.args[0]  # type: ignore[assignment]
+        is_alone = holders[storage_id(tensor)] == 1 and tensor.nbytes == tensor.untyped_storage().nbytes()
+        if node.target in _PRODUCTS and is_alone and tensor.nbytes > SMALL_BYTES:
+            found.append(at)
+    return found
+
+
+def _donating(backward: Compiled, donated: Sequence[int]) -> Compiled:
+    def run(inputs: list[torch.Tensor]) -> Sequence[torch.Tensor]:
+        for at in donated if is_graph_retained() else ():
+            inputs[at] = inputs[at].clone()
+        return backward(inputs)
+
+    return run if donated else backward
+
+
+def fused(local: LocalGraph, mode: str = "default", donated: Sequence[int] = (), **settings: Any) -> Compiled:
+    with inductor_config.patch(_inductor_settings(local, mode, donated)), torch.no_grad():
+        return inductor_compile(local.module, local.inputs, local.mode, donated, **settings)
+
+
+def _unfused(local: LocalGraph) -> Compiled:
     module = local.module
-    if fuse:
-        with inductor_config.patch(inductor_settings(local, mode)), torch.no_grad():
-            return inductor_compile(module, local.inputs, local.mode, **settings)
     in_place.write_in_place(module.graph)
     for node in module.graph.nodes:
         # A real kernel's result does not always have the strides of its fake one.

@@ -75,16 +75,19 @@ def _groups_to_merge(
     by_memory: dict[int, list[int]] = {}
     for position in tensors:
         tensor = args[position]
-        by_memory.setdefault(storage_id(store_of(tensor).local if isinstance(tensor, Wrapper) else tensor), []).append(
-            position
-        )
+        memory = storage_id(tensor._store.local if isinstance(tensor, Wrapper) else tensor)
+        by_memory.setdefault(memory, []).append(position)
     for group in by_memory.values():
+        if len(group) == 1:
+            if group[0] in written and not _can_be_root(args[group[0]], whole_storage):
+                yield group
+            continue
         if not any(position in written for position in group):
             continue
         stores = {store_of(args[at]) if isinstance(args[at], Wrapper) else None for at in group}
         if len(stores) > 1:
             raise Uncapturable("it writes to memory that from_local or to_local shares between two of its arguments")
-        for cluster in [group] if stores != {None} or whole_storage or len(group) == 1 else _overlapping(args, group):
+        for cluster in [group] if stores != {None} or whole_storage else _overlapping(args, group):
             if any(at in written for at in cluster) and (
                 len(cluster) > 1 or not _can_be_root(args[cluster[0]], whole_storage)
             ):

@@ -19,7 +19,7 @@ import torch.distributed as dist
 from fxshard.errors import UsageError
 from fxshard.hardware import FORMAT_VERSION, Hardware, Link, Timing, default_hardware, load_profile, save_profile
 from fxshard.runtime.world import World
-from fxshard.torch_internals import autocast_disabled, collectives, real_tensors
+from fxshard.torch_internals import autocast_disabled, autograd_skipped, collectives, real_tensors
 
 _log = logging.getLogger("fxshard")
 _KNOWN: weakref.WeakKeyDictionary[World, Hardware] = weakref.WeakKeyDictionary()
@@ -35,7 +35,7 @@ def hardware_for(world: World) -> Hardware:
         path = _cache_path(world)
         hardware = world.gather(_read_cache(path) if is_first else None)[0]
         if hardware is None:
-            with real_tensors(), torch.inference_mode(False), torch.no_grad(), autocast_disabled():
+            with real_tensors(), torch.inference_mode(False), torch.no_grad(), autocast_disabled(), autograd_skipped():
                 hardware = _Probe(world).hardware()
             if is_first:
                 _write_cache(hardware, path)
@@ -75,6 +75,7 @@ class _Probe:
 
     def __init__(self, world: World) -> None:
         self.world, self.is_cpu = world, world.device_type == "cpu"
+        self.matrix, self.row = self._ones(16 * 1024, 2048), self._ones(1, 2048)  # Larger than a cache.
 
     def hardware(self) -> Hardware:
         fallback, axes = default_hardware(self.world.device_type), range(self.world.mesh.ndim)
@@ -113,8 +114,19 @@ class _Probe:
         return 2 * size**3 / self._seconds(lambda: matrix @ matrix, 2)
 
     def _memory_speed(self) -> float:
-        matrix, row = self._ones(16 * 1024, 2048), self._ones(1, 2048)  # Larger than a cache.
-        return matrix.nbytes / self._seconds(lambda: row @ matrix.t(), 2 if self.is_cpu else 20)
+        return self.matrix.nbytes / self._seconds(lambda: self.row @ self.matrix.t(), 2 if self.is_cpu else 20)
+
+    def _latency(self, collective: Callable[[], Any]) -> float:
+        """On CPUs it is timed between products, since cold caches and sleeping threads can double it."""
+        if not self.is_cpu:
+            return self._seconds(collective, 16)
+        found = []
+        for block in self.matrix.chunk(32):
+            self.row @ block.t()
+            started = time.perf_counter()
+            collective()
+            found.append(time.perf_counter() - started)
+        return statistics.mean(self.world.gather(statistics.mean(sorted(found)[:-4])))
 
     def _optimizer_speed(self) -> float:
         weights = [self._ones(_MIB if self.is_cpu else 4 * _MIB) for _ in range(4)]
@@ -141,6 +153,6 @@ class _Probe:
         """For a collective that takes `given` blocks and sends `sent` of them."""
         small, large = 256, (2 if self.is_cpu else 16) * _MIB // ranks
         few, many = self._ones(given * small), self._ones(given * large)
-        latency = self._seconds(lambda: collectives.wait_tensor(start(few)), 16)
+        latency = self._latency(lambda: collectives.wait_tensor(start(few)))
         seconds = self._seconds(lambda: collectives.wait_tensor(start(many)), 2)
         return Timing(latency, sent * large * many.element_size() / max(seconds - latency, seconds / 2))

@@ -36,5 +36,5 @@ def foreach_norm(tensors: Sequence[torch.Tensor], order: float = 2, dtype: torch
         power = 1 if order == math.inf else order
         terms = Shard(own**power, Layout((len(members),), tuple(partial if split else REPLICATE for split in axes)))
         whole = (terms.to(terms.layout.reduced(), world) ** (1 / power)).to(narrow)
-        norms.update(zip(members, torch.unbind_copy(whole), strict=True))
+        norms.update(zip(members, torch.ops.aten.unbind_copy(whole), strict=True))
     return [norms[at] for at in range(len(tensors))]

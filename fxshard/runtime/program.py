@@ -19,7 +19,7 @@ from fxshard.plan.graph_plan import gradient_layout
 from fxshard.runtime.store import Shard, Wrapper, is_root, shard_of, store_of
 from fxshard.runtime.tensor import ShardedTensor
 from fxshard.runtime.world import World
-from fxshard.torch_internals import autocast_disabled, release_saved_tensors, without_dynamo
+from fxshard.torch_internals import autocast_disabled, autograd_skipped, release_saved_tensors, without_dynamo
 
 
 class _Half:
@@ -27,10 +27,11 @@ class _Half:
         self.compiled, self.is_random, self.world = compiled, is_random, world
 
     def __call__(self, inputs: list[torch.Tensor]) -> Sequence[torch.Tensor]:
-        # Autocast has already had its effect, in the trace.
+        # Autocast has already had its effect, in the trace. The collectives' autograd kernels are slow Python.
         with (
             torch.no_grad(),
             autocast_disabled(),
+            autograd_skipped(),
             self.world.first_ranks_generator() if self.is_random else contextlib.nullcontext(),
         ):
             return self.compiled(inputs)
