@@ -64,17 +64,18 @@ def compile_halves(
     graph, mode = forward.module.graph, options.mode
     returned = tree_leaves(graph.output_node().args)
     if not options.fuse:
-        return _unfused(forward), backward and _unfused(backward)
+        return _unfused(forward), _unfused(backward) if backward else None
     if not torch._inductor.list_mode_options(mode).get("triton.cudagraphs", inductor_config.triton.cudagraphs):
         donated = _donated(returned, forward.results)
-        return fused(forward, mode), backward and _donating(fused(backward, mode, donated, is_backward=True), donated)
+        first = fused(forward, mode)
+        return first, _donating(fused(backward, mode, donated, is_backward=True), donated) if backward else None
 
     shared = {**cuda_graph_settings(), "is_inference": backward is None}
     fixed = {node for at, node in enumerate(graph.find_nodes(op="placeholder")) if at in static}
     saved = [at for at, node in enumerate(returned[forward.results :]) if node in fixed]
     return (
         fused(forward, mode, static_input_idxs=sorted(static), **shared),
-        backward and fused(backward, mode, static_input_idxs=saved, is_backward=True, **shared),
+        fused(backward, mode, static_input_idxs=saved, is_backward=True, **shared) if backward else None,
     )
 
 
