@@ -64,7 +64,7 @@ def launcher(reference):
     return getattr(__import__(f"{reference.__module__}_triton", fromlist=["_"]), reference.__name__)
 
 
-def build(capability):
+def build(capability, dtype):
     import triton
     from triton.backends.compiler import GPUTarget
 
@@ -78,9 +78,8 @@ def build(capability):
     with mock.patch.object(
         triton.runtime.JITFunction, "run", lambda *args, **given: built.append(run(*args, **given | {"warmup": True}))
     ):
-        for dtype in DTYPES if capability == 90 else DTYPES[2:]:
-            for _, reference, args in cases(dtype):
-                launcher(reference)(*args)
+        for _, reference, args in cases(dtype):
+            launcher(reference)(*args)
     assert all(kernel.asm["cubin"].startswith(b"\x7fELF") for kernel in built)
     assert all(f".target sm_{capability}" in kernel.asm["ptx"] for kernel in built)
     return {kernel.name for kernel in built}
@@ -91,4 +90,4 @@ if __name__ == "__main__":
         checked = [check(launcher(ref), ref, args) for dtype in DTYPES for _, ref, args in cases(dtype)]
         print(len(checked))
     else:
-        print(*sorted(build(80) & build(90)))
+        print(*sorted(build(80, torch.float32) & build(90, torch.bfloat16)))

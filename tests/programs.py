@@ -291,6 +291,8 @@ def addresses(tensor):
 
 
 def is_defined(case):
+    if reference(case) is None:  # Under a dispatch mode autograd misses some writes that it would reject.
+        return False
     with RejectsUndefined():
         return reference(case) is not None
 

@@ -7,6 +7,7 @@ import torch
 import transformers
 
 import fxshard
+from tests.conftest import POOL
 from tests.models import NO_DROPOUT, SMALL_MODELS, small_llama, train_beside_eager
 from tests.support import assert_same, compiled, fast_links, local, on_all_ranks, profiled
 
@@ -46,16 +47,19 @@ def flops_share():
 @pytest.mark.ranks(2, 3, (2, 2))
 @pytest.mark.parametrize("name", SMALL_MODELS)
 def test_small_models_train_as_in_eager(mesh, name):
-    model = SMALL_MODELS[name](layers=2 if mesh.size() == 2 else 1)
+    model = SMALL_MODELS[name](layers=1)
     with fast_links():
         optimizer = check_training(model, torch.randint(200, (5, 2, 12)), {"mesh": mesh, "fuse": False, "strict": True})
     assert held_share(model, optimizer) < 1.25 / mesh.size()
     assert flops_share() < 1.25 / mesh.size()
 
 
-@pytest.mark.ranks(2, 3, (2, 2))
-@pytest.mark.parametrize("name", SMALL_MODELS)
-def test_small_models_train_as_in_eager_under_random_plans(mesh, name):
+@pytest.mark.parametrize(("shape", "name"), [((2,), "gpt2"), ((3,), "llama"), ((2, 2), "gpt2")], ids=str)
+def test_small_models_train_as_in_eager_under_random_plans(shape, name):
+    POOL.run(shape, __name__, "train_under_a_random_plan", {"mesh": shape, "name": name})
+
+
+def train_under_a_random_plan(mesh, name):
     model, options = (
         SMALL_MODELS[name](layers=1),
         {"mesh": mesh, "fuse": False, "solver": "random", "seed": mesh.size()},

@@ -51,7 +51,9 @@ class Kernel:
             source = source.replace("libdevice.isnan(", "(lambda x: x != x)(").replace("libdevice.", "tl.math.")
         path.write_text(source)
         self.function = runpy.run_path(str(path))[name]
-        self.blocks = {name: 256 if interpret else 16 for name in self.signature if name.endswith("BLOCK")}
+        # The interpreter is slow for each program, and for each element of a block that it reduces.
+        is_wide = interpret and "R0_BLOCK" not in source
+        self.blocks = {name: 256 if is_wide else 16 for name in self.signature if name.endswith("BLOCK")}
 
     def compile(self):
         import triton

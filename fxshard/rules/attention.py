@@ -65,7 +65,7 @@ def _local(call: LocalCall) -> Any:
 
 
 def _terms(call: LocalCall, result: torch.Tensor, logsumexp: torch.Tensor) -> torch.Tensor:
-    logsumexp = logsumexp.flatten(2)[..., : result.shape[2]]
+    logsumexp = logsumexp.flatten(2).narrow(2, 0, result.shape[2])
     peak, values = logsumexp.unsqueeze(-1), result.to(logsumexp.dtype)
     mass = torch.ones_like(peak)
     masks = [call.arg(name) for name in call.whole.input_names if name in _MASKS]
@@ -124,7 +124,7 @@ def _aligned(bias: torch.Tensor) -> torch.Tensor:
     if all(stride * bias.dtype.itemsize % _BIAS_ALIGNMENT == 0 for stride in bias.stride()[:-1]):
         return bias
     keys = bias.shape[-1]
-    return torch.nn.functional.pad(bias, (0, _BIAS_ALIGNMENT - keys % _BIAS_ALIGNMENT))[..., :keys]
+    return torch.nn.functional.pad(bias, (0, _BIAS_ALIGNMENT - keys % _BIAS_ALIGNMENT)).narrow(-1, 0, keys)
 
 
 @rule(*FORWARD, *_BACKWARD, local=_local, flops=_flops)
