@@ -56,6 +56,7 @@ collectives = torch.ops._c10d_functional
 assert_async = torch.ops.aten._assert_async.msg
 real_tensors = torch.utils._python_dispatch._disable_current_modes
 autocast_disabled = torch._C._DisableAutocast
+is_inside_functorch = torch._C._are_functorch_transforms_active
 autograd_skipped = torch._C._AutoDispatchBelowAutograd
 is_graph_retained = torch._C._autograd._get_current_graph_task_keep_graph
 views_replayed_in_backward = torch.autograd._force_original_view_tracking

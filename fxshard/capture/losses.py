@@ -12,7 +12,7 @@ from torch.fx import Node
 
 from fxshard.kernels.cross_entropy import gradient, statistics_op, wide
 from fxshard.kernels.linear_cross_entropy import linear_gradients_op, linear_statistics_op
-from fxshard.torch_internals import version
+from fxshard.torch_internals import is_inside_functorch, version
 
 # Logits that nothing else reads are computed in chunks from this size on, at the price of one more product.
 CHUNKED_BYTES = 1 << 30
@@ -60,7 +60,7 @@ def cross_entropy(
     logits, target, weight, size_average, ignore_index, reduce, reduction, smoothing = bound.args
     is_covered = logits.ndim == 2 and logits.numel() and target.dtype == torch.int64 and target.ndim == 1
     is_plain = size_average is None and reduce is None and isinstance(smoothing, int | float) and 0 <= smoothing <= 1
-    if not (is_covered and is_plain) or (weight is not None and weight.requires_grad):
+    if not (is_covered and is_plain) or (weight is not None and weight.requires_grad) or is_inside_functorch():
         return expected
 
     classes, dtype = logits.shape[1], wide(logits.dtype)

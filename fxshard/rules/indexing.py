@@ -143,7 +143,8 @@ def _local_index_put(call: LocalCall) -> torch.Tensor:
     values = values.expand(shape).reshape([*shape[:at], -1, *shape[at + indexing.entry_ndim :]]).movedim(at, 0)
     flat = [i.to(tensor.device).expand(entry_shape).reshape(-1) for i in indices if i is not None]
     rows = (indexing.indexed, flat, owned.expand(entry_shape).reshape(-1), values)
-    has_kernel = library.is_used_on(tensor.device) and values.dtype == tensor.dtype
+    may_race = not torch.are_deterministic_algorithms_enabled()  # Among writes to one row, as in torch's own kernel.
+    has_kernel = library.is_used_on(tensor.device) and values.dtype == tensor.dtype and may_race
     if has_kernel:
         # The kernel neither wraps nor checks the indices of dims that are not split.
         for number, dim in enumerate(indexing.indexed):
