@@ -134,6 +134,8 @@ def attention(call: Call) -> list[Factor]:
     query, key = call.arg("query"), call.arg("key")
     if query.ndim != 4:
         raise NoRule("its tensors are not 4-D")
+    if _is_misreported(call):
+        raise NoRule("this release of torch gives its statistics the wrong dtype in float64")
     results = ("query", "query") if call.op in FORWARD else ("query", "key", "key", "query")
     in_roles = [_ROLES.get(name) for name in call.input_names]
     out_roles = [results[slot] if slot < len(results) else None for slot in call.slots]
@@ -171,7 +173,13 @@ def can_split_keys(call: Call) -> bool:
     """With no more keys than queries, moving the keys costs no more than merging the results."""
     query, key = call.arg("query"), call.arg("key")
     is_plain = query.ndim == 4 and not call.arg("dropout_p") and not call.arg("is_causal")
-    return is_plain and key.shape[2] > query.shape[2] and 0 not in query.shape
+    return is_plain and key.shape[2] > query.shape[2] and 0 not in query.shape and not _is_misreported(call)
+
+
+def _is_misreported(call: Call) -> bool:
+    """Torch 2.11 traces the log-sum-exp as float32 whatever it is, so it can only be passed on untouched."""
+    statistics = call.arg("logsumexp") if call.op in _BACKWARD else call.outputs[0 if _returns_terms(call) else 1]
+    return statistics.dtype.itemsize < call.arg("query").dtype.itemsize
 
 
 def _keys(call: Call) -> Factor:
