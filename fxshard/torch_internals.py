@@ -204,6 +204,7 @@ def without_dynamo(function: _Function) -> _Function:
 def inductor_decompositions() -> dict[Any, Callable[..., Any]]:
     from torch._inductor.decomposition import select_decomp_table
 
+    importlib.import_module("torch._inductor.lowering")  # Some decompositions use it without importing it.
     return dict(select_decomp_table())
 
 

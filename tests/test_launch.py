@@ -62,6 +62,18 @@ print(settings() == before, torch.distributed.is_initialized())
     assert run(sys.executable, "-c", script, cwd=tmp_path).split() == ["True", "False"]
 
 
+def test_the_first_graph_of_a_process_can_be_a_fused_convolution_with_pooling(tmp_path):
+    script = """
+import torch
+model, x = torch.nn.Sequential(torch.nn.Conv2d(3, 4, 3), torch.nn.MaxPool2d(2)), torch.randn(2, 3, 8, 8)
+runs = (torch.compile(model, backend="fxshard"), model)
+results = [(y := run(x), torch.autograd.grad(y.sin().sum(), model[0].weight)) for run in runs]
+torch.testing.assert_close(*results, rtol=1e-4, atol=1e-5)
+print(results[0][0].is_contiguous())
+"""
+    assert run(sys.executable, "-c", script, cwd=tmp_path).split() == ["True"]
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_installed_outside_the_checkout(tmp_path, source):
