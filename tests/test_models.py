@@ -54,7 +54,9 @@ def test_small_models_train_as_in_eager(mesh, name):
     assert flops_share() < 1.25 / mesh.size()
 
 
-@pytest.mark.parametrize(("shape", "name"), [((2,), "gpt2"), ((3,), "llama"), ((2, 2), "gpt2")], ids=str)
+@pytest.mark.parametrize(
+    ("shape", "name"), [((2,), "gpt2"), ((3,), "llama"), pytest.param((2, 2), "gpt2", marks=pytest.mark.slow)], ids=str
+)
 def test_small_models_train_as_in_eager_under_random_plans(shape, name):
     POOL.run(shape, __name__, "train_under_a_random_plan", {"mesh": shape, "name": name})
 

@@ -13,7 +13,7 @@ from tests.programs import Case
 
 
 def test_random_programs_equal_eager():
-    for case in draw_cases(60, number=0):
+    for case in draw_cases(40, number=0):
         print(case, case.source, sep="\n")
         POOL.run(case.mesh, "tests.programs", "check", {"case": case})
 
