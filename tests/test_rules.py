@@ -14,6 +14,8 @@ from fxshard.solver.space import Space
 from tests.offline import graph_of, mesh_of, part_of, wholes_from
 
 pytestmark = pytest.mark.core
+# Torch 2.11 traces float64 attention wrongly, so it has no rule there.
+ATTENTION_DTYPE = torch.float32 if torch.__version__ < "2.12" else torch.float64
 
 
 def f(*shape):
@@ -21,8 +23,7 @@ def f(*shape):
 
 
 def g(*shape):
-    """For attention, which torch 2.11 traces wrongly in float64."""
-    return torch.randn(shape, requires_grad=True)
+    return torch.randn(shape, dtype=ATTENTION_DTYPE, requires_grad=True)
 
 
 def i(*values):
@@ -35,8 +36,8 @@ def attend(**settings):
 
 def hiding_mask():
     """Queries that see only the first keys, only the last, none, and all through the lowest finite number."""
-    mask = torch.full((4, 7), -torch.inf)
-    mask[0, :2], mask[1, 6:], mask[3] = 0.0, 0.0, torch.finfo(torch.float32).min
+    mask = torch.full((4, 7), -torch.inf, dtype=ATTENTION_DTYPE)
+    mask[0, :2], mask[1, 6:], mask[3] = 0.0, 0.0, torch.finfo(ATTENTION_DTYPE).min
     return mask
 
 

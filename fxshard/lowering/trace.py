@@ -10,18 +10,17 @@ import torch
 
 from fxshard import ops
 from fxshard.geometry import Geometry, copy_in_order, in_order
-from fxshard.graph import Graph, Input, Output, Value
+from fxshard.graph import Graph, Input, Output
 from fxshard.layout import Layout
 from fxshard.lowering.collectives import Await, start
 from fxshard.lowering.execute import execute
 from fxshard.lowering.pieces import Pieces, Rank
 from fxshard.plan import GraphPlan
+from fxshard.plan.assembly import Held
 from fxshard.plan.graph_plan import gradient_layout, result_layouts
 from fxshard.plan.schedule import Action, Bucket, Start, Transfer
 from fxshard.rules import analyse
 from fxshard.torch_internals import FakeTensorMode, enable_python_dispatcher, make_fx, new_fake_mode, storage_id
-
-Held = tuple[Value, Layout]
 
 
 @dataclass(frozen=True)

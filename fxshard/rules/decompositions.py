@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 
+from fxshard.kernels.cross_entropy import wide as _wide
 from fxshard.rules.registry import overloads, rule_for
 from fxshard.torch_internals import OpOverload, core_aten_decompositions, get_decompositions, is_composite, schema
 
@@ -56,10 +57,6 @@ def decomposition_table() -> dict[OpOverload, Callable[..., Any]]:
     lists = [getattr(aten, name) for name in dir(torch) if name.startswith("_foreach_") and hasattr(aten, name)]
     each = {op: functools.partial(for_each, op) for op in overloads(*lists) if not is_composite(op)}
     return {**stock, **each, **_OWN}
-
-
-def _wide(dtype: torch.dtype) -> torch.dtype:
-    return torch.promote_types(dtype, torch.float32)
 
 
 def _count(tensor: torch.Tensor, dim: Dims) -> int:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Hashable, Sequence
 from typing import Any
 
@@ -19,7 +20,7 @@ from fxshard.plan.plan import Stored, record
 from fxshard.runtime.binding import Binding, bind
 from fxshard.runtime.consistency import require_same
 from fxshard.runtime.marking import refuse_dtensor
-from fxshard.runtime.names import Names, argument_names, is_buffer, lazy_names
+from fxshard.runtime.names import Names, argument_names, is_buffer
 from fxshard.runtime.site import Site
 from fxshard.runtime.state import free_tensors, settle
 from fxshard.runtime.store import Wrapper, layout_of, store_of
@@ -100,7 +101,7 @@ class _Sizing:
 
     def __call__(self, args: Sequence[Any]) -> Any:
         graph = self.graph
-        names = lazy_names(graph.sources, args)
+        names = functools.cache(lambda: argument_names(graph.sources, args))
         world = self._world(args, names)
         if self.options.shardings:
             graph.site.shardings.apply({at: args[at] for at in self.state}, names, world)

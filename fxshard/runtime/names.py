@@ -30,16 +30,6 @@ def argument_names(sources: Sequence[str], args: Sequence[Any]) -> list[str]:
     return [paths.get(id(arg)) or _from_source(source) for source, arg in zip(sources, args, strict=True)]
 
 
-def lazy_names(sources: Sequence[str], args: Sequence[Any]) -> Names:
-    found: list[str] = []
-
-    def names() -> list[str]:
-        found[:] = found or argument_names(sources, args)
-        return found
-
-    return names
-
-
 def _from_source(source: str) -> str:
     path = re.findall(r"\._(?:modules|parameters|buffers)\['([^']*)'\]", source)
     if path and re.search(r"\._(parameters|buffers)\['[^']*'\]$", source):
