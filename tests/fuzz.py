@@ -15,6 +15,7 @@ from tests import programs
 from tests.ranks import Pool
 
 MESHES = [*[(2,)] * 10, (3,), (2, 2)]  # Mostly the cheapest to run.
+PROGRAMS_PER_POOL = 500  # Ranks that have compiled thousands of programs grow large and slow.
 
 
 def draw_cases(count, number, meshes=MESHES):
@@ -55,12 +56,14 @@ def main():
                 continue
             case = dataclasses.replace(case, fuse=options.fuse)
             try:
-                pool.run(case.mesh, "tests.programs", "check", {"case": case}, seconds=120)
+                pool.run(case.mesh, "tests.programs", "check", {"case": case}, seconds=300)
             except pytest.fail.Exception as failure:
                 failed += 1
                 print(f"FAIL {case!r}\n{case.source}\n{failure}\n", flush=True)
             if done % 100 == 0:
                 print(f"{done} programs, {failed} failed, {time.monotonic() - started:.0f} s", flush=True)
+            if done % PROGRAMS_PER_POOL == 0:
+                pool.close()
     finally:
         pool.close()
     print(f"{options.programs - options.skip - failed} passed, {failed} failed")
