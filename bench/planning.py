@@ -19,6 +19,7 @@ import fxshard
 from fxshard.ahead.planning import plan_on, plan_trace
 from fxshard.ahead.stand_ins import model_from_config
 from fxshard.ahead.tracing import Trace, trace_model
+from fxshard.exporting.running import rename_groups
 from fxshard.hardware import BUILT_IN
 from fxshard.layout import Mesh
 from fxshard.options import Options
@@ -79,10 +80,7 @@ def run_on_fakes(plan: fxshard.Plan, mesh: Mesh) -> int:
         groups, count = {name: device_mesh.get_group(name).group_name for name in mesh.names}, 0
         for entry in plan._contents.entries.values():
             for module in entry.modules():
-                for node in module.graph.nodes:
-                    if getattr(node.target, "namespace", "") == "_c10d_functional" and node.args[-1] in groups:
-                        node.args = (*node.args[:-1], groups[node.args[-1]])
-                module.recompile()
+                rename_groups(module, groups)
                 ends = module.graph.find_nodes(op="placeholder"), module.graph.output_node().args[0]
                 given, wanted = ([node.meta["val"] for node in nodes] for nodes in ends)
                 with FakeTensorMode(allow_non_fake_inputs=True), torch.no_grad():

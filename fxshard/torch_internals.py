@@ -424,6 +424,38 @@ def allow_foreach(cls: type) -> None:
             supported.append(cls)
 
 
+def edit_next_step(optimizer: Any, edit: Callable[[list[list[Any]]], None]) -> None:
+    """Calls `edit` on the lists that one of torch's optimizers fills for each group: parameters, gradients, state."""
+
+    def fill(group: dict[str, Any], *lists: Any) -> Any:
+        if group is optimizer.param_groups[-1]:
+            del optimizer._init_group
+        result = type(optimizer)._init_group(optimizer, group, *lists)
+        if TracingContext.try_get() is None:  # A step that failed leaves this in place, and Dynamo calls it too.
+            edit([own for own in lists if own])
+        return result
+
+    optimizer._init_group = fill
+
+
+def allow_split_points() -> torch.library.Library:
+    """Lets `tensor_split` take a tensor subclass as its indices, for as long as the result is kept.
+
+    Its C++ form reads their memory before any subclass is asked. Its Python form calls `item`.
+    """
+    op: Any = torch.ops.aten.tensor_split.tensor_indices_or_sections
+
+    def split(tensor: torch.Tensor, points: torch.Tensor, dim: int = 0) -> list[torch.Tensor]:
+        if type(points) is torch.Tensor:
+            return op._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, tensor, points, dim)
+        return op.decompose(tensor, points, dim)
+
+    library = torch.library.Library("aten", "IMPL")
+    for key in ("AutogradCPU", "AutogradCUDA"):
+        library.impl(op, split, key)
+    return library
+
+
 def gather_in_state_dicts(cls: type, gather: Callable[[Any], torch.Tensor]) -> None:
     """Makes `StateDictOptions(full_state_dict=True)` gather a tensor subclass, as it does DTensor. It has no hook."""
     utilities: Any = importlib.import_module("torch.distributed._state_dict_utils")

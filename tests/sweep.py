@@ -16,8 +16,6 @@ from tests.operators import entries
 from tests.ranks import Pool
 
 BAD = ("FAILED", "WRONG")
-# Torch reads the indices' memory before any tensor subclass is asked. It is listed, but does not fail the sweep.
-KNOWN = "FAILED tensor_split "
 
 
 def run_entry(pool, name, samples, seed):
@@ -99,7 +97,7 @@ def main():
     print(text.partition("\n## ")[0])
     if options.table:
         options.table.write_text(text)
-    sys.exit(any(not line.startswith(KNOWN) for found in results for line in problems(found)))
+    sys.exit(any(map(problems, results)))
 
 
 if __name__ == "__main__":

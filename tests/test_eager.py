@@ -2,6 +2,7 @@
 
 import copy
 import io
+from unittest import mock
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 
 import fxshard
+from fxshard.runtime import eager
 from tests.support import assert_same, bytes_per_call, collectives_in, local, profiled, split
 
 pytestmark = pytest.mark.core
@@ -59,6 +61,7 @@ READS = [
         torch.tensor(x.numpy()),
     ),
     lambda x: (torch.rand_like(x), F.dropout(x), torch.multinomial(x.abs(), 2)),
+    lambda x: (torch.tensor_split(x, torch.tensor([2, 5])), torch.arange(9).tensor_split((x[:, 0] > 0).cumsum(0))),
 ]
 
 WRITES = [
@@ -141,22 +144,39 @@ def test_a_reduction_sends_only_its_result(mesh):
     assert bytes_per_call(lambda x: (x.norm(), x.mean(1)), [split(torch.randn(512, 512), mesh)]) < 2048
 
 
+OPTIMIZERS = {
+    "single": lambda groups: torch.optim.AdamW(groups, lr=0.1, foreach=False, amsgrad=True),
+    "foreach": lambda groups: torch.optim.AdamW(groups, lr=0.1, foreach=True),
+    "fused": lambda groups: torch.optim.AdamW(groups, lr=0.1, fused=True),
+    "subclass": lambda groups: type("Mine", (torch.optim.AdamW,), {})(groups, lr=0.1, fused=True),
+    "SGD": lambda groups: torch.optim.SGD(groups, lr=0.1, momentum=0.9, foreach=True),
+    **{name: getattr(torch.optim, name) for name in ("Adadelta", "Adagrad", "Adamax", "NAdam", "RAdam", "RMSprop")},
+}
+
+
 @pytest.mark.ranks(2)
-@pytest.mark.parametrize("kind", ["foreach", "fused", "single"])
+@pytest.mark.parametrize("kind", OPTIMIZERS)
 def test_optimizers_work_on_local_tensors(mesh, kind):
-    plain = [torch.nn.Parameter(torch.randn(shape)) for shape in ((7, 4), (1, 3), (5,))]
+    plain = [torch.nn.Parameter(torch.randn(shape)) for shape in ((7, 4), (5,), (1, 3))]
     sharded = copy.deepcopy(plain)
-    for parameter in sharded[:2]:
+    for parameter in sharded[::2]:
         fxshard.mark_sharding(parameter, mesh, ("x", None))
     for parameters in (plain, sharded):
-        optimizer = torch.optim.AdamW(parameters, lr=0.1, **{"foreach": False} if kind == "single" else {kind: True})
+        optimizer = OPTIMIZERS[kind]([{"params": parameters[:2]}, {"params": parameters[2:]}])
+        with pytest.raises(ZeroDivisionError):
+            optimizer.step(lambda: 1 / 0)
         for _ in range(3):
             sum(parameter.sin().sum() for parameter in parameters).backward()
-            with profiled() as events:
+            stale = parameters[0].sin().sum()
+            with profiled() as events, mock.patch.object(eager, "dispatch", wraps=eager.dispatch) as dispatch:
                 optimizer.step()
             assert collectives_in(events) == []
     assert_same(sharded, plain)
-    assert local(optimizer.state[sharded[0]]["exp_avg"]).shape == (4 - dist.get_rank(), 4)
+    assert dispatch.called == (kind in ("subclass", "SGD"))
+    shapes = {local(state).shape for state in optimizer.state[sharded[0]].values() if state.ndim}
+    assert shapes == {(4 - dist.get_rank(), 4)}
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        stale.backward()
 
 
 @pytest.mark.ranks(2)

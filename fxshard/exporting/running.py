@@ -81,7 +81,7 @@ class Exported:
             if given.is_stored:
                 local = weights[given.name].read(layout.region(world.rank.coordinate)).to(device)
                 self._state[given.name] = wrapped(Shard(local, layout), geometry.strides, world)
-        _rename_groups(program.graph_module, dict(zip(own.groups, world.rank.group_names, strict=False)))
+        rename_groups(program.graph_module, dict(zip(own.groups, world.rank.group_names, strict=False)))
         # What is on the CPU in a program for GPUs, such as a scalar, stays there.
         devices = {str(node.meta["val"].device) for node in program.graph.find_nodes(op="placeholder")}
         moves = {name: str(device) for name in (devices - {"cpu"} or devices) if name != str(device)}
@@ -198,7 +198,7 @@ def _read(path: Path) -> tuple[torch.export.ExportedProgram, str]:
         raise UsageError(f"{path} is missing or damaged ({type(error).__name__}). {_REMEDY}") from error
 
 
-def _rename_groups(module: torch.fx.GraphModule, names: Mapping[str, str]) -> None:
+def rename_groups(module: torch.fx.GraphModule, names: Mapping[str, str]) -> None:
     """A process group's name depends on which others the job has made before it. It is a collective's last argument."""
     for node in module.graph.nodes:
         if getattr(node.target, "namespace", None) == collectives.name and isinstance(node.args[-1], str):

@@ -44,7 +44,7 @@ def _way(op: OpOverload) -> Way | None:
     return _fresh if rule is not None and rule.factors is pointwise else None
 
 
-def _common_store(args: Iterable[Any]) -> Store | None:
+def common_store(args: Iterable[Any]) -> Store | None:
     """A store like that of each tensor, if they are alike. Plain scalars go with anything."""
     first = None
     for arg in args:
@@ -81,7 +81,7 @@ def _wrap(cls: type[Wrapper], local: torch.Tensor, like: Store) -> Wrapper:
 
 
 def _in_place(cls: type[Wrapper], op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    store = _common_store(args)
+    store = common_store(args)
     if store is None or not isinstance(args[0], Wrapper) or (kwargs and not _keeps_place(kwargs, store)):
         return NotImplemented
     op(*_locals(args), **kwargs)
@@ -89,7 +89,7 @@ def _in_place(cls: type[Wrapper], op: OpOverload, args: tuple[Any, ...], kwargs:
 
 
 def _fresh(cls: type[Wrapper], op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    store = _common_store(args)
+    store = common_store(args)
     if store is None or (kwargs and not _keeps_place(kwargs, store)):
         return NotImplemented
     result = op(*_locals(args), **kwargs)
@@ -104,7 +104,7 @@ def _lists(cls: type[Wrapper], op: OpOverload, args: tuple[Any, ...], kwargs: di
         return NotImplemented
     stores: list[Store | None] = []
     for row in zip(*lists.values(), strict=True):
-        stores.append(_common_store(row) if isinstance(row[0], Wrapper) else None)
+        stores.append(common_store(row) if isinstance(row[0], Wrapper) else None)
         if stores[-1] is None and any(isinstance(item, Wrapper) for item in row):
             return NotImplemented
     results = op(*(_locals(arg) if at in lists else arg for at, arg in enumerate(args)), **kwargs)

@@ -19,12 +19,13 @@ from fxshard.layout import Layout
 from fxshard.layout.regions import cut
 from fxshard.layout.spec import exact_placements, layout_from_spec, nearest_placements
 from fxshard.runtime import checkpointing, eager
-from fxshard.runtime.optimizers import StateFollower
+from fxshard.runtime.optimizers import StateFollower, step_on_shards
 from fxshard.runtime.store import Shard, Snapshot, Wrapper, is_root, layout_of, shard_of, store_of
 from fxshard.runtime.world import World
 from fxshard.torch_internals import (
     FakeTensor,
     allow_foreach,
+    allow_split_points,
     gather_in_state_dicts,
     gradient_hooks,
     make_wrapper_subclass,
@@ -37,6 +38,7 @@ from fxshard.torch_internals import (
 )
 
 aten = torch.ops.aten
+_LIBRARIES: list[torch.library.Library] = []  # Kernels stay registered while these live.
 
 
 class ShardedTensor(Wrapper):
@@ -236,7 +238,9 @@ def _introduce_to_torch() -> StateFollower:
     """Once something is sharded. Not on import, which must leave torch as it is."""
     allow_foreach(ShardedTensor)
     gather_in_state_dicts(ShardedTensor, ShardedTensor.full_tensor)
+    _LIBRARIES.append(allow_split_points())
     register_optimizer_step_pre_hook(follower := StateFollower(laid_out))
+    register_optimizer_step_pre_hook(step_on_shards)
     return follower
 
 
