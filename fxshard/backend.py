@@ -29,7 +29,9 @@ def compile_graph(
 
     # Dynamo traces a frame again once its parameters have become ShardedTensors, and perhaps on one rank only when a
     # Python value changes. If the graph is the same, the first trace serves, and the ranks stay in step.
-    key = _identity(module), tuple(isinstance(example, torch.nn.Parameter) for example in example_inputs)
+    # The graph's own examples show the inputs after its writes, which may have made them require a gradient.
+    kinds = [(isinstance(own, torch.nn.Parameter), getattr(own, "requires_grad", None)) for own in example_inputs]
+    key = _identity(module), tuple(kinds)
     if key not in site.graphs:
         site.graphs[key] = CompiledGraph(module, site)
     return site.graphs[key].__call__
@@ -45,7 +47,7 @@ def _identity(module: torch.fx.GraphModule) -> Hashable:
 
 def _describe(example: Any) -> str:
     if isinstance(example, torch.Tensor):
-        return str((example.shape, example.stride(), example.dtype, example.device, example.requires_grad))
+        return str((example.shape, example.stride(), example.dtype, example.device))
     return str(example)
 
 

@@ -43,6 +43,9 @@ FOUND = {
     "a gradient is written into a view that had none": case(
         [((3,), (0,)), ((3,), None)], ("b[1]", "b[0][0:3:2]"), body="y.add_(x[0:1]); return [y]", grad=[1]
     ),
+    "an argument needs a gradient only from its second call on": case(
+        [((4,), (0,)), ((4,), None)], ("b[0]", "b[1]"), ("b[0]", "b[1]"), body="x.add_(y); return []", grad=[1]
+    ),
     "one rank holds everything along two different dims": case(
         [((4,), (0,))], ("b[0].unsqueeze(0)",), seed=528,
         body="h = x + x; fxshard.mark_sharding(x, mesh, (0, None)); x.cumsum_(1); torch._dynamo.graph_break(); "
