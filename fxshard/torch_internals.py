@@ -338,6 +338,12 @@ def changed_objects() -> list[str]:
     return [name for name in names if not name.startswith("G['__import_")]
 
 
+def materialised(tensor: torch.Tensor) -> torch.Tensor:
+    """Makes Inductor put the values in memory, contiguously."""
+    prims = importlib.import_module("torch._inductor.inductor_prims")
+    return prims.force_stride_order(tensor, torch._prims_common.make_contiguous_strides_for(tensor.shape))
+
+
 # Inductor takes seconds to import, which a program that never fuses should not pay.
 def inductor_decompositions() -> dict[Any, Callable[..., Any]]:
     from torch._inductor.decomposition import select_decomp_table

@@ -81,6 +81,21 @@ def test_a_fused_model_trains_as_in_eager(mesh):
     assert held_share(model, optimizer) < 0.6
 
 
+@pytest.mark.core
+@pytest.mark.ranks(2)
+def test_products_with_one_row_become_generated_kernels(mesh):
+    model = torch.nn.Sequential(torch.nn.Linear(250, 401), torch.nn.SiLU(), torch.nn.Linear(401, 250, bias=False))
+    row = torch.randn(1, 250)
+    with fast_links(), torch.no_grad():
+        expected, sharded = model(row), compiled(model, mesh, fuse=True)
+        sharded(row)
+        sharded(row)
+        with profiled() as events:
+            assert_same(sharded(row), expected)
+    assert local(model[0].weight).numel() < 0.51 * 250 * 401
+    assert not {event.name for event in events} & {"aten::mm", "aten::addmm"}
+
+
 @pytest.mark.ranks(2)
 def test_evaluation_takes_the_layouts_that_training_stored(mesh):
     model, ids = small_llama(layers=1), torch.randint(200, (2, 12))

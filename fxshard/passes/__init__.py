@@ -1,6 +1,6 @@
 """Passes over one rank's graph, and its compilation."""
 
 from fxshard.passes.codegen import Compiled, Halves, compile_halves, fused, load_halves, runnable
-from fxshard.passes.seams import fusing_decompositions
+from fxshard.passes.fusing import fusing_decompositions
 
 __all__ = ["Compiled", "Halves", "compile_halves", "fused", "fusing_decompositions", "load_halves", "runnable"]

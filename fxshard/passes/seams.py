@@ -5,28 +5,21 @@ Inductor does that by itself on CUDA. On the CPU it would copy, which doubles th
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
 from fxshard.graph import SMALL_BYTES
-from fxshard.torch_internals import inductor_decompositions
 
-aten = torch.ops.aten
 _MOST_PIECES = 3
 _LARGEST_RIM = 0.1  # As a share of the main piece.
 _SHORTEST_ROW = 16  # A choice between pieces that changes within a vector register costs more than the copy.
 
 
-def fusing_decompositions() -> dict[Any, Callable[..., Any]]:
-    table = inductor_decompositions()
-    stock = table.get(aten.cat.default, lambda *_: NotImplemented)
-
-    def cat(tensors: Sequence[torch.Tensor], dim: int = 0) -> Any:
-        return _selected(tensors, dim % tensors[0].ndim) if _has_thin_rim(tensors, dim) else stock(tensors, dim)
-
-    return {**table, aten.cat.default: cat}
+def join_in_place(tensors: Sequence[torch.Tensor], dim: int = 0) -> Any:
+    """A decomposition of `cat`."""
+    return _selected(tensors, dim % tensors[0].ndim) if _has_thin_rim(tensors, dim) else NotImplemented
 
 
 def _has_thin_rim(tensors: Sequence[torch.Tensor], dim: int) -> bool:
