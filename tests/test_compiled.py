@@ -112,6 +112,20 @@ def test_autograd_details(mesh):
 
 
 @pytest.mark.ranks(2)
+def test_a_write_between_the_passes_matters_only_to_the_outputs_that_need_the_value(mesh):
+    x = torch.randn(4, 2, requires_grad=True)
+    for given in (x, split(x, mesh)):
+        sines, powers = compiled(lambda t: (t.sin(), t.exp().t()), mesh)(given)
+        powers.mul_(2)
+        assert_same(torch.autograd.grad(sines.sum(), given, retain_graph=True)[0], x.cos())
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            torch.autograd.grad(sines.sum() + powers.sum(), given, retain_graph=True)
+        powers.detach().fill_(torch.inf)
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            sines.sum().backward()
+
+
+@pytest.mark.ranks(2)
 def test_fallbacks_are_listed_or_refused(mesh):
     def program(x):
         return torch.histc(x, 4)

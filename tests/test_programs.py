@@ -46,6 +46,10 @@ FOUND = {
     "an argument needs a gradient only from its second call on": case(
         [((4,), (0,)), ((4,), None)], ("b[0]", "b[1]"), ("b[0]", "b[1]"), body="x.add_(y); return []", grad=[1]
     ),
+    "a result that only its own unused gradient needs is written to": case(
+        [((4, 3), (0, None))], ("b[0]",), grad=[0],
+        body="x.add_(x.clone()); v = x.softmax(1); torch._dynamo.graph_break(); v.mul_(0.5); return []",
+    ),
     "one rank holds everything along two different dims": case(
         [((4,), (0,))], ("b[0].unsqueeze(0)",), seed=528,
         body="h = x + x; fxshard.mark_sharding(x, mesh, (0, None)); x.cumsum_(1); torch._dynamo.graph_break(); "

@@ -6,6 +6,7 @@ import contextlib
 import copy
 import dataclasses
 import functools
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -22,9 +23,16 @@ from fxshard.passes import Compiled, Halves
 from fxshard.plan import GraphPlan
 from fxshard.plan.graph_plan import gradient_layout
 from fxshard.runtime.store import Shard, Wrapper, is_root, shard_of, store_of
+from fxshard.runtime.tangents import is_needed, tangents_reaching_gradients
 from fxshard.runtime.tensor import wrapped
 from fxshard.runtime.world import World
-from fxshard.torch_internals import autocast_disabled, autograd_skipped, release_saved_tensors, without_dynamo
+from fxshard.torch_internals import (
+    autocast_disabled,
+    autograd_skipped,
+    release_saved_tensors,
+    saved_unchecked,
+    without_dynamo,
+)
 
 _NOTHING = contextlib.nullcontext()
 
@@ -48,7 +56,7 @@ class Half:
 
 class Program:
     def __init__(self, graph: Graph, plan: GraphPlan, halves: Halves, world: World, name: str) -> None:
-        self.inputs, self.outputs, self.world = graph.inputs, graph.outputs, world
+        self.graph, self.inputs, self.outputs, self.world = graph, graph.inputs, graph.outputs, world
         self.constants = list(graph.constants.values())
         self._set_layouts(plan.assignment.result_layouts(graph), [given.strides for given in graph.inputs])
         random = {call.is_backward for call in graph.calls if call.is_random}
@@ -64,7 +72,7 @@ class Program:
         self.written_in_backward = [
             at for at, given in enumerate(graph.inputs) if given.written_in_backward is not None
         ]
-        self.reaches = _tangents_reaching_gradients(graph)
+        self.reaches = tangents_reaching_gradients(graph)
 
     def _set_layouts(self, layouts: dict[Input | Output, Layout], strides: Sequence[tuple[int, ...]]) -> None:
         self.layouts = layouts
@@ -106,7 +114,7 @@ class Program:
                 saved.append(self._tangent(output, tangent))
         results = iter(self._run(self.backward, saved, targets, self.written_in_backward, range(len(targets))))
         torch.autograd.graph.increment_version(targets)
-        arrived = sum(1 << at for at, tangent in enumerate(tangents) if tangent is not None)
+        arrived = _bits(tangents)
         gradients: list[torch.Tensor | None] = []
         for given, reach in zip(self.inputs, self.reaches, strict=True):
             local = None if given.gradient is None else next(results)
@@ -169,15 +177,8 @@ def _local_strides(given: Input, layout: Layout, rank: Rank) -> tuple[int, ...]:
     return local_geometry(given, layout, rank).strides
 
 
-def _tangents_reaching_gradients(graph: Graph) -> list[int]:
-    """For each input, a bit for each output whose tangent its gradient depends on."""
-    reach = {output.tangent: 1 << at for at, output in enumerate(graph.outputs) if output.tangent is not None}
-    for call in graph.calls:
-        bits = 0
-        for value in call.inputs:
-            bits |= reach.get(value, 0)
-        reach.update(dict.fromkeys(call.outputs, bits))
-    return [0 if given.gradient is None else reach.get(given.gradient, 0) for given in graph.inputs]
+def _bits(tangents: Sequence[torch.Tensor | None]) -> int:
+    return sum(1 << at for at, tangent in enumerate(tangents) if tangent is not None)
 
 
 class _Node(torch.autograd.Function):
@@ -206,6 +207,27 @@ class _Node(torch.autograd.Function):
             raise ShardingError(
                 "create_graph=True cannot differentiate through a compiled backward. Run that part eagerly."
             )
-        saved = list(ctx.saved_tensors[: ctx.saved_count])
+        try:
+            saved = list(ctx.saved_tensors[: ctx.saved_count])
+        except RuntimeError as error:
+            if (
+                "modified by an inplace operation" not in str(error)
+                or (found := _despite_writes(ctx, tangents)) is None
+            ):
+                raise
+            return None, *found
         release_saved_tensors(ctx)
         return None, *ctx.program.run_backward(saved, tangents, ctx.targets)
+
+
+def _despite_writes(ctx: Any, tangents: Sequence[torch.Tensor | None]) -> list[torch.Tensor | None] | None:
+    """The gradients, if only unused outputs needed the tensors that were written to. Eager would not look at those."""
+    program, (tensors, are_written) = ctx.program, saved_unchecked(ctx)
+    watched = [edge for edge in (*program.inputs, *program.outputs) if edge.is_watched]
+    written = list(itertools.compress(watched, are_written[ctx.saved_count :]))
+    if not written or any(is_needed(program.graph, edge.value, _bits(tangents)) for edge in written):
+        return None
+    release_saved_tensors(ctx)
+    gradients = program.run_backward(tensors[: ctx.saved_count], tangents, ctx.targets)
+    # The new values were multiplied by zero, which does not remove an infinity.
+    return gradients if all(own is None or own.isfinite().all() for own in gradients) else None
