@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import importlib
+import inspect
 import logging
 import sys
 import types
@@ -329,13 +330,14 @@ def changed_objects() -> list[str]:
 
     The globals of other modules are left out. Libraries set those during a call, and put them back.
     """
-    effects = torch._dynamo.symbolic_convert.InstructionTranslator.current_tx().output.side_effects
+    frame = torch._dynamo.symbolic_convert.InstructionTranslator.current_tx()
+    effects, keywords = frame.output.side_effects, f"L[{inspect.getargs(frame.f_code).varkw!r}]"  # Each call's own.
     base = torch._dynamo.variables.base
     older = (base.AttributeMutationExisting, base.ValueMutationExisting)
     names = (
         _expression(own.source, "") for own in effects._get_modified_vars() if isinstance(own.mutation_type, older)
     )
-    return [name for name in names if not name.startswith("G['__import_")]
+    return [name for name in names if name != keywords and not name.startswith("G['__import_")]
 
 
 def materialised(tensor: torch.Tensor) -> torch.Tensor:

@@ -253,6 +253,7 @@ def is_valid(statement, names):
 class NoMarks:
     @staticmethod
     def mark_sharding(tensor, mesh, spec):
+        _ = tensor.grad_fn  # A mark is a use, and eager rejects any use of some views once their base is written to.
         return tensor
 
 

@@ -161,6 +161,11 @@ def test_a_large_plain_tensor_that_is_updated_ends_up_sharded(mesh, tmp_path):
     assert local(t).numel() == t.numel() // 2 and (t == 3).all() and not collectives_in(events)
 
 
+def test_a_function_may_change_its_own_keywords(tmp_path):
+    fxshard.export(lambda **given: given.pop("a") + 1, (), {"a": torch.zeros(4)}, out=tmp_path / "out", mesh={"x": 1})
+    assert fxshard.load_exported(tmp_path / "out")(a=torch.ones(4)).tolist() == [2.0] * 4
+
+
 def test_what_cannot_be_exported_is_refused(tmp_path):
     x, kept = torch.zeros(4), []
     for function, args, message in [
