@@ -341,7 +341,9 @@ class RejectsUndefined(TorchDispatchMode):
                     ours, theirs = addresses(target), addresses(other)
                     if not torch.equal(ours, theirs) and torch.isin(ours, theirs).any():
                         raise RuntimeError("undefined")
-        return func(*args, **(kwargs or {}))
+        result = func(*args, **(kwargs or {}))
+        # Nor is it defined if it shows memory that was never written, as a circular pad that crops everything does.
+        return result.fill_(torch.nan) if "empty" in func.name() and result.is_floating_point() else result
 
 
 def addresses(tensor):
