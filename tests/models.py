@@ -46,10 +46,10 @@ def train(model, optimizer, batches):
     return logits, torch.tensor(losses), torch.tensor(norms)
 
 
-def train_beside_eager(model, batches, options, lr):
+def train_beside_eager(model, batches, options, **adam):
     """Trains `model` compiled and a copy of it eagerly. Returns both results, and the former's optimizer."""
     reference = copy.deepcopy(model)
-    expected = train(reference, torch.optim.AdamW(reference.parameters(), lr=lr), batches)
+    expected = train(reference, torch.optim.AdamW(reference.parameters(), **adam), batches)
     del reference
-    optimizer = torch.optim.AdamW(model.parameters(), lr=lr)
+    optimizer = torch.optim.AdamW(model.parameters(), **adam)
     return train(torch.compile(model, backend="fxshard", options=options), optimizer, batches), expected, optimizer

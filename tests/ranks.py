@@ -1,6 +1,7 @@
 """Long-lived groups of ranks that run test functions, so that each test does not pay for starting them."""
 
 import datetime
+import faulthandler
 import functools
 import gc
 import importlib
@@ -33,6 +34,7 @@ def device_mesh(shape, device_type):
 def serve(rank, size, store_path, connection, backend, device_type):
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
+    faulthandler.enable()
     torch.set_num_threads(1)
     if device_type == "cuda":
         torch.cuda.set_device(rank % torch.cuda.device_count())

@@ -18,7 +18,7 @@ GPT2 = "openai-community/gpt2"
 
 def check_training(model, batches, options, lr=1e-3, logits_atol=1e-5):
     (logits, losses, norms), (eager_logits, eager_losses, eager_norms), optimizer = train_beside_eager(
-        model, batches, options, lr
+        model, batches, options, lr=lr
     )
     torch.testing.assert_close(logits, eager_logits, rtol=1e-4, atol=logits_atol)
     torch.testing.assert_close(losses, eager_losses, rtol=1e-4, atol=0)
@@ -186,7 +186,9 @@ def test_a_long_fine_tune_follows_the_loss_curve_of_one_process(mesh):
     model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32, **NO_DROPOUT).train()
     tokens = torch.tensor(transformers.AutoTokenizer.from_pretrained(name)(text).input_ids)
     batches = tokens[: 200 * 32].view(200, 1, 32)[torch.randperm(200)]
-    (_, losses, _), (_, expected, _), optimizer = train_beside_eager(model, batches, {"mesh": mesh}, lr=2e-5)
+    (_, losses, _), (_, expected, _), optimizer = train_beside_eager(
+        model, batches, {"mesh": mesh}, lr=2e-5, fused=True
+    )
     print(f"{losses[:20].mean():.2f} to {losses[-20:].mean():.2f}, within {(losses / expected - 1).abs().max():.0e}")
     torch.testing.assert_close(losses, expected, rtol=1e-3, atol=0)
     assert losses[-20:].mean() < losses[:20].mean() and held_share(model, optimizer) <= 0.6
