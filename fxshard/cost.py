@@ -20,11 +20,27 @@ _SLICING_PASSES = 0.25  # Taking a part of what a rank holds is usually a view, 
 _BUCKET_LATENCIES = 10  # A bucket is full once its bytes take this many times as long as an empty collective.
 
 
+def has_all_gather(device_type: str) -> bool:
+    """On gloo, the functional all-gather corrupts the heap when another collective ends at the same moment.
+
+    Gloo's worker threads write each finished collective's name to one string, with no lock, and only this one's is long
+    enough to be allocated. An all-to-all is faster there anyway.
+    """
+    return device_type != "cpu"
+
+
 class CostModel:
     def __init__(
-        self, mesh: Mesh, hardware: Hardware, device_type: str = "cpu", reduce_dtype: torch.dtype | None = None
+        self,
+        mesh: Mesh,
+        hardware: Hardware,
+        device_type: str = "cpu",
+        reduce_dtype: torch.dtype | None = None,
+        stands_in_for: str | None = None,
     ) -> None:
+        """The graph's tensors are on `device_type`. Ahead of a job, that may stand in for another."""
         self.mesh, self.hardware, self.device_type, self.reduce_dtype = mesh, hardware, device_type, reduce_dtype
+        self._has_all_gather = has_all_gather(stands_in_for or device_type)
         self._links = [hardware.link(axis, mesh.shape) for axis in range(mesh.ndim)]
         self._moves: dict[tuple[Layout, Layout, Cargo], float] = {}
 
@@ -87,6 +103,8 @@ class CostModel:
     def _ways(self, step: Step, cargo: Cargo) -> dict[Collective, float]:
         found, dtype = {}, self.wire_dtype(step, cargo)
         for collective, elements in step.ways(dtype).items():
+            if collective == "all_gather" and not self._has_all_gather:
+                continue
             timing = self.timing(collective, step.axis)
             sending = elements * dtype.itemsize / timing.bytes_per_second
             found[collective] = sending + min(
@@ -95,7 +113,8 @@ class CostModel:
         return found
 
     def timing(self, collective: Collective, axis: int) -> Timing:
-        return getattr(self._links[axis], collective)
+        is_replaced = collective == "all_gather" and not self._has_all_gather
+        return getattr(self._links[axis], "all_to_all" if is_replaced else collective)
 
     def bucket_bytes(self, collective: Collective, axis: int) -> float:
         timing = self.timing(collective, axis)

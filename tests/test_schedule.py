@@ -51,6 +51,18 @@ def products_in_flight(graph, actions):
     return list(counts.values())
 
 
+@pytest.mark.ranks(2)
+def test_gloo_gathers_by_all_to_all_since_its_all_gather_is_not_thread_safe(mesh):
+    x = split(torch.randn(8, 4), mesh)
+    with assuming(lambda device: with_links(1e-3)):
+        gather = compiled(torch.sin, mesh, outputs="plain")
+        gather(x), gather(x)
+        with profiled() as events:
+            found = gather(x)
+    assert_same(found, x.sin())
+    assert collectives_in(events) == ["gloo:all_to_all"]
+
+
 def test_weights_are_gathered_one_bucket_ahead_and_gradients_travel_during_backward():
     model = layers(6, 512)
     graph, tensors = graph_of(lambda x: model(x).square().mean(), torch.randn(16384, 512))

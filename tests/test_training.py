@@ -16,7 +16,7 @@ from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 import fxshard
 from tests.models import small_gpt2
-from tests.support import assert_same, bytes_per_call, compiled, fast_links, last_graph_plan, local, split, whole
+from tests.support import assert_same, bytes_per_call, compiled, fast_links, local, split, whole
 
 
 class Block(nn.Module):
@@ -265,4 +265,4 @@ def test_memory_stays_flat_over_2000_steps(mesh):
         (before, objects), (after, more) = resident_after(200), resident_after(2000)
     print(f"{after - before} more bytes resident, and {more - objects} more objects")
     assert after - before < 4 << 20 and more - objects < 500
-    assert last_graph_plan().rank_flops < 0.6 * last_graph_plan().flops
+    assert sum(local(p).numel() for p in model.parameters()) < 0.6 * sum(p.numel() for p in model.parameters())

@@ -103,7 +103,8 @@ def plan_trace(
 
 
 def plan_on(trace: Trace, mesh: Mesh, hardware: Hardware, options: Options, saved: Contents | None) -> Contents:
-    contents, costs = Contents(mesh, trace.parameters), CostModel(mesh, hardware, reduce_dtype=options.reduce_dtype)
+    contents = Contents(mesh, trace.parameters)
+    costs = CostModel(mesh, hardware, reduce_dtype=options.reduce_dtype, stands_in_for=hardware.device_type)
     if saved is not None:
         refuse_if_for_another(saved, mesh, trace.parameters, is_whole_model=True)
     for number, traced in enumerate(trace.graphs):

@@ -31,7 +31,7 @@ def redistribute(local: torch.Tensor, source: Layout, target: Layout, rank: Rank
         if step.kind == "local":
             local = pieces.kept()
         else:
-            costs = CostModel(rank.mesh, default_hardware(local.device.type))
+            costs = CostModel(rank.mesh, default_hardware(local.device.type), local.device.type)
             (local,) = start(costs.cheapest_way(step, Cargo(local.dtype)), [pieces], rank)()
     return local
 

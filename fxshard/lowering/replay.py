@@ -65,7 +65,7 @@ def _has_attachments(tensor: torch.Tensor) -> bool:
 
 def _record(recording: _Recording, inputs: Tensors, work: Callable[[], Callable[[], Tensors]]) -> Callable[[], Tensors]:
     def watch(stage: Callable[[], Any]) -> Any:
-        last = next(reversed(current_graph().nodes), None)
+        last = next(iter(reversed(current_graph().nodes)), None)
         result, added = stage(), []
         for node in reversed(current_graph().nodes):
             if node is last:

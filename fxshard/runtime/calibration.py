@@ -16,6 +16,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from fxshard.cost import has_all_gather
 from fxshard.documents import cache_folder
 from fxshard.errors import UsageError
 from fxshard.hardware import FORMAT_VERSION, Hardware, Link, Timing, default_hardware, load_profile, save_profile
@@ -158,9 +159,12 @@ class _Probe:
             sizes = [0 if peer == me else len(tensor) // (ranks - 1) for peer in range(ranks)]
             return collectives.all_to_all_single(tensor, sizes, sizes, group)
 
+        gather = direct = self._timing(exchange, ranks, ranks - 1, ranks - 1)
+        if has_all_gather(self.world.device_type):
+            gather = self._timing(lambda t: collectives.all_gather_into_tensor(t, ranks, group), ranks, 1, ranks - 1)
         return Link(
-            self._timing(exchange, ranks, ranks - 1, ranks - 1),
-            self._timing(lambda t: collectives.all_gather_into_tensor(t, ranks, group), ranks, 1, ranks - 1),
+            direct,
+            gather,
             self._timing(lambda t: collectives.all_reduce(t, "sum", group), ranks, ranks, 2 * (ranks - 1)),
             self._timing(lambda t: collectives.reduce_scatter_tensor(t, "sum", ranks, group), ranks, ranks, ranks - 1),
         )
