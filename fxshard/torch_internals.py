@@ -496,17 +496,9 @@ def quiet_fake_mode() -> Iterator[None]:
         logger.disabled = was_disabled
 
 
-def saved_unchecked(ctx: Any) -> tuple[list[torch.Tensor], list[bool]]:
-    """The saved tensors, and for each whether it has been written to since."""
-    tensors, are_written = [], []
-    for saved in ctx._raw_saved_tensors:
-        try:
-            tensors.append(saved.unpack())
-            are_written.append(False)
-        except RuntimeError:
-            tensors.append(saved.data)
-            are_written.append(True)
-    return tensors, are_written
+def saved_unchecked(ctx: Any) -> list[torch.Tensor]:
+    """The saved tensors, even if they have been written to since."""
+    return [saved.data for saved in ctx._raw_saved_tensors]
 
 
 def release_saved_tensors(ctx: Any) -> None:

@@ -6,7 +6,6 @@ import contextlib
 import copy
 import dataclasses
 import functools
-import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -31,6 +30,7 @@ from fxshard.torch_internals import (
     autograd_skipped,
     release_saved_tensors,
     saved_unchecked,
+    version,
     without_dynamo,
 )
 
@@ -188,7 +188,9 @@ class _Node(torch.autograd.Function):
         edges: list[Input | Output] = [*program.inputs, *program.outputs]
         pairs = zip(edges, [*roots, *outputs], strict=True)
         # Saving these as well lets autograd notice a write to them before backward.
-        ctx.save_for_backward(*saved, *(tensor for edge, tensor in pairs if edge.is_watched))
+        watched = [tensor for edge, tensor in pairs if edge.is_watched]
+        ctx.save_for_backward(*saved, *watched)
+        ctx.versions = list(map(version, watched))
         ctx.program, ctx.saved_count, ctx.targets = (
             program,
             len(saved),
@@ -222,9 +224,10 @@ class _Node(torch.autograd.Function):
 
 def _despite_writes(ctx: Any, tangents: Sequence[torch.Tensor | None]) -> list[torch.Tensor | None] | None:
     """The gradients, if only unused outputs needed the tensors that were written to. Eager would not look at those."""
-    program, (tensors, are_written) = ctx.program, saved_unchecked(ctx)
+    program, tensors = ctx.program, saved_unchecked(ctx)
     watched = [edge for edge in (*program.inputs, *program.outputs) if edge.is_watched]
-    written = list(itertools.compress(watched, are_written[ctx.saved_count :]))
+    found = zip(watched, tensors[ctx.saved_count :], ctx.versions, strict=True)
+    written = [edge for edge, tensor, before in found if version(tensor) != before]
     if not written or any(is_needed(program.graph, edge.value, _bits(tangents)) for edge in written):
         return None
     release_saved_tensors(ctx)
