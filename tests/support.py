@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import statistics
 from unittest import mock
 
 import torch
@@ -92,12 +93,13 @@ def fast_links():
 
 
 def bytes_per_call(fn, args, calls=5):
-    for _ in range(calls):
+    """The median, since the thread that watches the ranks sometimes writes to the store meanwhile."""
+    found = []
+    for _ in range(2 * calls):
+        start = bytes_written()
         fn(*args)
-    start = bytes_written()
-    for _ in range(calls):
-        fn(*args)
-    return (bytes_written() - start) // calls
+        found.append(bytes_written() - start)
+    return statistics.median_high(found[calls:])
 
 
 @contextlib.contextmanager

@@ -1,6 +1,7 @@
 """Every strategy that a rule offers gives eager's result, with uneven and empty shards too."""
 
 import functools
+import importlib
 
 import pytest
 import torch
@@ -51,14 +52,13 @@ def written(write):
     return program
 
 
-def with_experts(x, weight, ends):
-    import transformers.integrations.moe  # noqa: F401
-
-    return torch.ops.transformers.grouped_mm_fallback(x, weight, ends.int())
+def with_experts():
+    importlib.import_module("transformers.integrations.moe")  # It registers the op.
+    return lambda x, weight, ends: torch.ops.transformers.grouped_mm_fallback(x, weight, ends.int())
 
 
 PROGRAMS = {
-    "experts": lambda: (with_experts, f(9, 3), f(4, 3, 5), i(2, 2, 7, 9)),
+    "experts": lambda: (with_experts(), f(9, 3), f(4, 3, 5), i(2, 2, 7, 9)),
     "pointwise": lambda: (lambda a, b, c: torch.where(a > 0, F.gelu(a * b), F.silu(a - c) / 3), f(5, 4), f(5, 1), f(4)),
     "linear chain": lambda: (lambda a, b: (-(a @ b) * 2 + (a @ b).t()).view(-1)[2:].sum(), f(4, 5), f(5, 4)),
     "reductions": lambda: (

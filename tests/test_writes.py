@@ -114,7 +114,7 @@ def test_the_cost_of_a_write_does_not_grow_with_the_cache(mesh, by, fuse):
         costs.append((sent, bytes_allocated(events)))
         write_pages(plain, *args)
         assert_same(cache, plain)
-    assert costs[0] == costs[1] and costs[0][0] == 0 and costs[0][1] < 8192
+    assert costs[0] == costs[1] and costs[0][0] == 0 and costs[0][1] < 8192, costs
 
 
 LOCAL_WRITES = {
