@@ -22,7 +22,7 @@ def run(mesh, name, layout, **options):
 
 
 @pytest.mark.ranks(3)
-@pytest.mark.parametrize("layout", ["inside-0", "stored-0", "stored-last"])
+@pytest.mark.parametrize("layout", ["inside-0", "stored-0", pytest.param("stored-last", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("name", CASES)
 def test_case(mesh, name, layout):
     run(mesh, name, layout, fuse=False)

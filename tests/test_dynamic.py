@@ -56,7 +56,8 @@ def test_twenty_lengths_take_two_plans(mesh, build, fuse):
     assert sum(local(p).numel() for p in model.parameters()) < 0.6 * sum(p.numel() for p in model.parameters())
 
 
-@pytest.mark.ranks(2, slow=[3])
+@pytest.mark.slow
+@pytest.mark.ranks(2, 3)
 def test_a_split_batch_and_the_length_both_change(mesh):
     model = torch.nn.Sequential(torch.nn.Linear(8, 16), torch.nn.LayerNorm(16), torch.nn.GELU(), torch.nn.Linear(16, 4))
     eager = copy.deepcopy(model)

@@ -209,6 +209,7 @@ def saved_bytes(run):
         return run(), sum(storages.values())
 
 
+@pytest.mark.slow
 @pytest.mark.ranks(2)
 def test_a_u_net_trains_on_one_image_split_in_space(mesh):
     image, target = torch.randn(2, 1, 3, 384, 256, dtype=torch.float64)

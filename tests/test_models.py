@@ -45,7 +45,7 @@ def flops_share():
     return sum(graph.rank_flops for graph in graphs) / sum(graph.flops for graph in graphs)
 
 
-@pytest.mark.ranks(2, 3, slow=[(2, 2)])
+@pytest.mark.ranks(2, slow=[3, (2, 2)])
 @pytest.mark.parametrize("name", SMALL_MODELS)
 def test_small_models_train_as_in_eager(mesh, name):
     model = SMALL_MODELS[name](layers=1)

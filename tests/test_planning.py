@@ -54,6 +54,7 @@ def llama(layers):
     return transformers.LlamaConfig(num_hidden_layers=layers, architectures=["LlamaForCausalLM"], **sizes)
 
 
+@pytest.mark.slow
 def test_a_llama_is_planned_for_gpus_from_its_config_and_beats_the_usual_schemes():
     tokens = {name: torch.empty(16, 4096, dtype=torch.int64, device="meta") for name in ("input_ids", "labels")}
     mesh, model = Mesh.from_dict({"dp": 2, "tp": 8}), model_from_config(llama(1), torch.bfloat16)
