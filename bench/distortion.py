@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import random
 from collections.abc import Hashable
 from typing import Any
@@ -10,11 +11,14 @@ from unittest import mock
 
 from fxshard.cost import CostModel
 from fxshard.options import Options
+from fxshard.plan import Assignment
 from fxshard.plan.contents import Contents, Entry
 from fxshard.plan.report import Report
 from fxshard.planner import Problem, plan_graph
 from fxshard.progress import Progress
 from fxshard.solver import Fitting
+
+_TRIES = 50
 
 
 class _Distorted(CostModel):
@@ -37,13 +41,23 @@ class _Distorted(CostModel):
         return self._scaled(super().move_seconds(source, target, cargo), (source, target))
 
 
+@functools.cache
 def distort_the_solver() -> None:
-    """In this process. The option `seed` picks the distortion, and predictions still use the true costs."""
+    """In this process, each plan then differs from the chosen one and all before. Predictions use the true costs."""
+    seen: list[Assignment] = []
+    seeds = itertools.count()
+
+    def solved(problem: Problem, costs: CostModel) -> Assignment:
+        return Fitting(problem.graph, problem.boundary, costs, problem.budget, Progress()).find("ilp", 0).assignment
 
     def distorted(problem: Problem, options: Options, saved: Any) -> Entry:
-        parts = (problem.graph, problem.boundary, _Distorted(problem.costs, options.seed), problem.budget)
-        decided = Fitting(*parts, Progress()).find("ilp", 0).assignment
-        entry = Entry(Report(), problem.graph.fingerprint(), decided)
-        return plan_graph(problem, options, Contents(problem.costs.mesh, entries={0: entry}))
+        if not seen:
+            seen.append(solved(problem, problem.costs))
+        for seed in itertools.islice(seeds, _TRIES):
+            if (decided := solved(problem, _Distorted(problem.costs, seed))) not in seen:
+                seen.append(decided)
+                entry = Entry(Report(), problem.graph.fingerprint(), decided)
+                return plan_graph(problem, options, Contents(problem.costs.mesh, entries={0: entry}))
+        raise RuntimeError(f"{_TRIES} distortions gave no plan beyond the first {len(seen) - 1}. Lower --plans.")
 
     mock.patch("fxshard.runtime.variant.plan_graph", distorted).start()

@@ -62,9 +62,21 @@ def _serve(rank: int, ranks: int, store: str, connection: Any, allocator: Path, 
     contender, workload, options = job[0], WORKLOADS[job[1]], job[2]
     with joined(rank, ranks, store) as device:
         take_peak = meters.peak_meter(device, allocator)
-        torch.manual_seed(0)
-        step = contenders.prepare(contender, workload, dist.init_device_mesh(device.type, (ranks,)), device, options)
+        mesh = dist.init_device_mesh(device.type, (ranks,))
+
+        def prepared(options: dict[str, Any]) -> contenders.Step:
+            torch.manual_seed(0)
+            return contenders.prepare(contender, workload, mesh, device, options)
+
+        step = prepared(options)
         while (request := connection.recv()) is not None:
+            if isinstance(request, dict):  # Options with which to start again.
+                del step
+                torch.compiler.reset()
+                gc.collect()
+                step = prepared(request)
+                connection.send(None)
+                continue
             if request == "plan":
                 plan = fxshard.last_plan()
                 connection.send(plan and Prediction(plan.step_seconds, plan.peak_bytes, plan.comm_bytes, str(plan)))
@@ -75,7 +87,7 @@ def _serve(rank: int, ranks: int, store: str, connection: Any, allocator: Path, 
             dist.barrier()
             take_peak()
             written = meters.bytes_written()
-            seconds, results = timed(lambda batches=batches: list(map(step, batches)), device)
+            seconds, results = timed(lambda step=step, batches=batches: list(map(step, batches)), device)
             sent, count = meters.bytes_written() - written, len(batches)
             connection.send(Turn(seconds / count, sent / count, take_peak(), results[-1].cpu().numpy()))
 

@@ -13,6 +13,7 @@ from fxshard.layout import SUM, Collective, Layout, Mesh, Split, Step, route
 from fxshard.rules import Analysis, Strategy
 from fxshard.rules.strategies import exchanges
 
+OPTIMIZER_BLOCK_BYTES = 1 << 20  # For each thread of a CPU. Such blocks of a parameter and its state stay in cache.
 _OPTIMIZER_OPS = 10  # On each parameter, in one AdamW step.
 # Not time but a price on memory: saving a byte of state is worth a fifth of the time that reading it takes.
 _HOLDING_PASSES = 0.2

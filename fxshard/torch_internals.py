@@ -432,15 +432,15 @@ def allow_foreach(cls: type) -> None:
             supported.append(cls)
 
 
-def edit_next_step(optimizer: Any, edit: Callable[[list[list[Any]]], None]) -> None:
-    """Calls `edit` on the lists that one of torch's optimizers fills for each group: parameters, gradients, state."""
+def edit_next_step(optimizer: Any, edit: Callable[[dict[str, Any], list[list[Any]]], None]) -> None:
+    """Calls `edit` with each group, and the lists that torch's optimizer fills: parameters, gradients, state, steps."""
 
     def fill(group: dict[str, Any], *lists: Any) -> Any:
         if group is optimizer.param_groups[-1]:
             del optimizer._init_group
         result = type(optimizer)._init_group(optimizer, group, *lists)
         if TracingContext.try_get() is None:  # A step that failed leaves this in place, and Dynamo calls it too.
-            edit([own for own in lists if own])
+            edit(group, [own for own in lists if own])
         return result
 
     optimizer._init_group = fill

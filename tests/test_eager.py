@@ -11,7 +11,7 @@ import torch.nn.functional as F
 
 import fxshard
 from fxshard.runtime import eager
-from tests.support import assert_same, bytes_per_call, collectives_in, local, profiled, split
+from tests.support import LiveBytes, assert_same, bytes_per_call, collectives_in, local, profiled, split
 
 pytestmark = pytest.mark.core
 ROWS = torch.tensor([6, 0, 3])
@@ -177,6 +177,36 @@ def test_optimizers_work_on_local_tensors(mesh, kind):
     assert shapes == {(4 - dist.get_rank(), 4)}
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         stale.backward()
+
+
+@pytest.mark.ranks(2)
+def test_large_parameters_are_updated_in_blocks(mesh):
+    """Here the last one is listed twice, in a group of its own."""
+    for kind in sorted(OPTIMIZERS.keys() - {"foreach", "fused", "subclass", "SGD"}):
+        tensors = (torch.randn(167, 40), torch.randn(40, 67).t(), torch.randn(1, 900), torch.randn(8, 90))
+        plain = list(map(torch.nn.Parameter, tensors))
+        sharded, states = copy.deepcopy(plain), []
+        for parameter in (*sharded[:2], sharded[3]):
+            fxshard.mark_sharding(parameter, mesh, ("x", None))
+        for parameters in (plain, sharded):
+            with pytest.warns(UserWarning, match="duplicate"):
+                optimizer = OPTIMIZERS[kind]([{"params": parameters[:3]}, {"params": parameters[3:] * 2}])
+            for _ in range(3):
+                sum(parameter.sin().sum() for parameter in parameters).backward()
+                with mock.patch("fxshard.runtime.optimizers.OPTIMIZER_BLOCK_BYTES", 512), LiveBytes() as live:
+                    optimizer.step()
+            states.append([optimizer.state[parameter] for parameter in parameters])
+        assert_same((sharded, states[1]), (plain, states[0]))
+        assert live.peak < local(sharded[0]).nbytes, kind
+
+
+@pytest.mark.ranks(2)
+def test_a_change_of_metadata_is_seen_by_elementwise_ops(mesh):
+    for change in (torch.Tensor.t_, lambda x: x.set_(x.t()), lambda x: setattr(x, "data", x.t())):
+        plain = torch.randn(4, 4)
+        x, other = split(plain, mesh), split(plain, mesh)
+        change(x)
+        assert_same((x - other, copy.deepcopy(x) - other), (plain.t() - plain,) * 2)
 
 
 @pytest.mark.ranks(2)

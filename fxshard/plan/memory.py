@@ -11,6 +11,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from fxshard.cost import OPTIMIZER_BLOCK_BYTES
 from fxshard.flow import Flow, is_elementwise, is_heavy, is_view
 from fxshard.graph import SMALL_BYTES, Call, Graph, Value
 from fxshard.layout import Layout, Split
@@ -75,10 +76,8 @@ class Footprint:
                     self._allocate((output.tangent, gradient_layout(layouts[output])), _TEMPORARY)
             lasting += self._run_pass(is_backward=True)
         self._now += 1
-        # Torch's optimizers go one tensor at a time on the CPU, and take all at once on CUDA.
-        sizes = [held_bytes(graph.inputs[at].value, plan.assignment.inputs[at]) for at in trained]
         if budget.optimizer_state_bytes:
-            self._add(2 * max(sizes, default=0) if budget.device_type == "cpu" else sum(sizes), _TEMPORARY)
+            self._add(self._updating_bytes(trained), _TEMPORARY)
         for block in lasting:
             block.last = self._now
         self._reuse_dying_inputs()
@@ -91,6 +90,17 @@ class Footprint:
         self.timeline = changes.cumsum(1)[:, :-1]  # Bytes by kind and tick.
         self.peak_tick = int(self.timeline.sum(0).argmax())
         self.peak_bytes = int(self.timeline[:, self.peak_tick].sum())
+
+    def _updating_bytes(self, trained: Collection[int]) -> int:
+        """Optimizers take all tensors at once on CUDA. On the CPU they take one, or a block of it if any is split."""
+        stored = [(self._graph.inputs[at].value, self._plan.assignment.inputs[at]) for at in trained]
+        sizes = [held_bytes(*held) for held in stored]
+        if self._budget.device_type != "cpu":
+            return sum(sizes)
+        largest = max(sizes, default=0)
+        return 2 * (
+            largest if all(layout.is_replicated for _, layout in stored) else min(largest, OPTIMIZER_BLOCK_BYTES)
+        )
 
     def _add(self, nbytes: float, kind: str, held: Held | None = None) -> Block:
         self.blocks.append(Block(round(nbytes), kind, self._now, self._now, held))

@@ -1,4 +1,4 @@
-"""Measures the ranks' devices and links in a second or two, once for each machine and mesh."""
+"""Measures the ranks' devices and links in a few seconds, once for each machine and mesh."""
 
 from __future__ import annotations
 
@@ -11,12 +11,12 @@ import time
 import weakref
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 
-from fxshard.cost import has_all_gather
+from fxshard.cost import OPTIMIZER_BLOCK_BYTES, has_all_gather
 from fxshard.documents import cache_folder
 from fxshard.errors import UsageError
 from fxshard.hardware import FORMAT_VERSION, Hardware, Link, Timing, default_hardware, load_profile, save_profile
@@ -28,6 +28,8 @@ _MEASURING = "measures the hardware"
 _KNOWN: weakref.WeakKeyDictionary[World, Hardware] = weakref.WeakKeyDictionary()
 _MIB = 1 << 20
 _USABLE_SHARE = 0.95
+_METHOD = 2  # In the cache's key, so that a change in how to measure takes effect.
+_ROUNDS = 7
 
 
 def hardware_for(world: World) -> Hardware:
@@ -63,7 +65,7 @@ def _cache_path(world: World) -> Path:
     else:
         device = (torch.backends.cpu.get_cpu_capability(), f"{torch.get_num_threads()} of {os.cpu_count()} threads")
     machines = world.gather((platform.node(), device), _MEASURING)
-    key = (FORMAT_VERSION, torch.__version__, dist.get_backend(), world.mesh.shape, machines)
+    key = (FORMAT_VERSION, _METHOD, torch.__version__, dist.get_backend(), world.mesh.shape, machines)
     shape = "x".join(map(str, world.mesh.shape))
     return cache_folder() / f"{world.device_type}-{shape}-{hashlib.sha256(repr(key).encode()).hexdigest()[:12]}.json"
 
@@ -86,6 +88,12 @@ def _write_cache(hardware: Hardware, path: Path) -> None:
         _log.warning("Cannot write %s (%s), so each job will measure the hardware again.", path, error.strerror)
 
 
+class _Job(NamedTuple):
+    run: Callable[[], Any]
+    amount: float  # Of operations or bytes in one run.
+    repeats: int = 2
+
+
 class _Probe:
     """All ranks measure at once, since in a real step too they share memory and links. It draws no random numbers."""
 
@@ -95,12 +103,14 @@ class _Probe:
 
     def hardware(self) -> Hardware:
         fallback, axes = default_hardware(self.world.device_type), range(self.world.mesh.ndim)
-        flops = self._flops(torch.float32)
+        flops, half_flops, memory_speed, optimizer_speed = self._speeds(
+            self._product(torch.float32), self._product(torch.bfloat16), self._reading(), self._updating()
+        )
         return Hardware(
             flops,
-            self._flops(torch.bfloat16) / flops,
-            self._memory_speed(),
-            self._optimizer_speed(),
+            half_flops / flops,
+            memory_speed,
+            optimizer_speed,
             fallback.dispatch_seconds,
             tuple(self._link(axis) if self.world.mesh.shape[axis] > 1 else fallback.links[0] for axis in axes),
             device_type=self.world.device_type,
@@ -109,34 +119,45 @@ class _Probe:
     def _ones(self, *shape: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:
         return torch.ones(shape, dtype=dtype, device=self.world.device_type)
 
-    def _seconds(self, work: Callable[[], Any], repeats: int, rounds: int = 3) -> float:
-        """The mean over `repeats`, which counts the slow calls that gloo often has, in the round that went best."""
+    def _speeds(self, *jobs: _Job, rounds: int = _ROUNDS) -> list[float]:
+        """The median over rounds of the slowest rank's, whose pace a step keeps.
+
+        The jobs take turns, so that a slow spell of the machine does not fall on one of them.
+        """
+        turns = [[self._seconds(job) for job in jobs] for _ in range(1 + rounds)][1:]
+        slowest = torch.tensor(self.world.gather(turns, _MEASURING), dtype=torch.float64, device="cpu").amax(0)
+        return [job.amount / seconds for job, seconds in zip(jobs, slowest.median(0).values.tolist(), strict=True)]
+
+    def _seconds(self, job: _Job) -> float:
         synchronize = torch.get_device_module(self.world.device_type).synchronize
-        work()
         synchronize()
         self.world.gather(None, _MEASURING)
-        found = []
-        for _ in range(rounds):
-            started = time.perf_counter()
-            for _ in range(repeats):
-                work()
-            synchronize()
-            found.append((time.perf_counter() - started) / repeats)
-        return statistics.mean(self.world.gather(min(found), _MEASURING))
+        started = time.perf_counter()
+        for _ in range(job.repeats):
+            job.run()
+        synchronize()
+        return (time.perf_counter() - started) / job.repeats
 
-    def _flops(self, dtype: torch.dtype) -> float:
+    def _product(self, dtype: torch.dtype) -> _Job:
         # Some CPUs emulate half precision, hundreds of times slower.
-        size = 4096 if not self.is_cpu else 768 if dtype == torch.float32 else 256
+        size = 4096 if not self.is_cpu else 768 if dtype == torch.float32 else 192
         matrix = self._ones(size, size, dtype=dtype)
-        return 2 * size**3 / self._seconds(lambda: matrix @ matrix, 2)
+        return _Job(lambda: matrix @ matrix, 2 * size**3)
 
-    def _memory_speed(self) -> float:
-        return self.matrix.nbytes / self._seconds(lambda: self.row @ self.matrix.t(), 2 if self.is_cpu else 20)
+    def _reading(self) -> _Job:
+        return _Job(lambda: self.row @ self.matrix.t(), self.matrix.nbytes, 2 if self.is_cpu else 20)
+
+    def _updating(self) -> _Job:
+        block = OPTIMIZER_BLOCK_BYTES * torch.get_num_threads() if self.is_cpu else 16 * _MIB
+        weights = [self._ones(block // 4) for _ in range(max(1, (32 if self.is_cpu else 64) * _MIB // block))]
+        for weight in weights:
+            weight.grad = torch.ones_like(weight)
+        return _Job(torch.optim.AdamW(weights).step, block * len(weights), 1 if self.is_cpu else 2)
 
     def _latency(self, collective: Callable[[], Any]) -> float:
         """On CPUs it is timed between products, since cold caches and sleeping threads can double it."""
         if not self.is_cpu:
-            return self._seconds(collective, 16)
+            return 1 / self._speeds(_Job(collective, 1, 16))[0]
         found = []
         for block in self.matrix.chunk(32):
             self.row @ block.t()
@@ -144,12 +165,6 @@ class _Probe:
             collective()
             found.append(time.perf_counter() - started)
         return statistics.mean(self.world.gather(statistics.mean(sorted(found)[:-4]), _MEASURING))
-
-    def _optimizer_speed(self) -> float:
-        weights = [self._ones(_MIB if self.is_cpu else 4 * _MIB) for _ in range(4)]
-        for weight in weights:
-            weight.grad = torch.ones_like(weight)
-        return sum(weight.nbytes for weight in weights) / self._seconds(torch.optim.AdamW(weights).step, 2)
 
     def _link(self, axis: int) -> Link:
         ranks, me = self.world.mesh.shape[axis], self.world.rank.coordinate[axis]
@@ -174,5 +189,5 @@ class _Probe:
         small, large = 256, (2 if self.is_cpu else 16) * _MIB // ranks
         few, many = self._ones(given * small), self._ones(given * large)
         latency = self._latency(lambda: collectives.wait_tensor(start(few)))
-        seconds = self._seconds(lambda: collectives.wait_tensor(start(many)), 2)
+        seconds = 1 / self._speeds(_Job(lambda: collectives.wait_tensor(start(many)), 1), rounds=3)[0]
         return Timing(latency, sent * large * many.element_size() / max(seconds - latency, seconds / 2))

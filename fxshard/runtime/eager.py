@@ -104,6 +104,7 @@ class _Op:
                 return tensor.resize_(self.args[1].shape, **self.kwargs)
             raise ShardingError(f"{self.op}: a plain and a sharded tensor cannot share memory. Use copy_ instead.")
         others = map_leaves(torch.Tensor, lambda other: Geometry.of(other).empty("meta"), self.args[1:])
+        tensor._is_made_as_root = False
         set_geometry(tensor, tensor, *self._checked(self.op(self._model(), *others, **self.kwargs))[:3])
         return tensor
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from fxshard.cost import OPTIMIZER_BLOCK_BYTES
 from fxshard.runtime.like_layouts import common_store
 from fxshard.runtime.store import Wrapper, is_root, store_of
 from fxshard.torch_internals import edit_next_step
@@ -22,19 +23,43 @@ _ELEMENTWISE = {
 def step_on_shards(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
     """Hands the local tensors to the update itself, since passing on each of its ops takes longer than a small op."""
     if not torch.compiler.is_compiling() and type(optimizer) in _ELEMENTWISE:
-        edit_next_step(optimizer, _unwrap)
+        edit_next_step(optimizer, _localise)
 
 
-def _unwrap(lists: list[list[Any]]) -> None:
+def _localise(group: dict[str, Any], lists: list[list[Any]]) -> None:
     if torch.is_grad_enabled() or len(set(map(len, lists))) != 1:  # The former is `differentiable=True`.
         return
-    written = []
-    for at, row in enumerate(zip(*lists, strict=True)):
+    rows, written = list(zip(*lists, strict=True)), []
+    for at, row in enumerate(rows):
         if isinstance(row[0], Wrapper) and common_store(row) is not None:
             written.append(row[0])
-            for own, tensor in zip(lists, row, strict=True):
-                own[at] = tensor._store.local if isinstance(tensor, Wrapper) else tensor
+            rows[at] = tuple([tensor._store.local if isinstance(tensor, Wrapper) else tensor for tensor in row])
+    if not written:
+        return
     torch.autograd.graph.increment_version(written)
+    # A parameter that is listed twice counts its steps twice, which copies of the count would miss.
+    if not (group.get("foreach") or group.get("fused")) and len(set(map(id, lists[-1]))) == len(rows):
+        rows = [block for row in rows for block in _blocks(row)]
+    for own, tensors in zip(lists, zip(*rows, strict=True), strict=True):
+        own[:] = tensors
+
+
+def _blocks(row: tuple[torch.Tensor, ...]) -> list[tuple[torch.Tensor, ...]]:
+    """Cuts up a large parameter with its gradient and state, so that the update's many passes read memory only once."""
+    parameter = row[0]
+    count = parameter.numel() * parameter.itemsize // (OPTIMIZER_BLOCK_BYTES * torch.get_num_threads())
+    if count < 2 or not parameter.is_cpu or not all(_can_cut(tensor, parameter.shape) for tensor in row):
+        return [row]
+    dim = max(range(parameter.ndim), key=lambda dim: (parameter.shape[dim] > 1, parameter.stride(dim)))
+    count = min(count, parameter.shape[dim])
+    # The update advances each block's counters, such as `step`, so only one block may have the real ones.
+    cut = (t.tensor_split(count, dim) if t.ndim else (t, *(t.clone() for _ in range(count - 1))) for t in row)
+    return list(zip(*cut, strict=True))
+
+
+def _can_cut(tensor: torch.Tensor, shape: torch.Size) -> bool:
+    is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout == torch.strided
+    return is_plain and tensor.shape in ((), shape)
 
 
 class StateFollower:

@@ -155,12 +155,13 @@ class Wrapper(torch.Tensor):
     """A tensor with no data of its own: a geometry over a store. `ShardedTensor` adds the behaviour."""
 
     _store: Store
+    _is_made_as_root = False  # Spares `is_root` its questions. Whatever changes the store or the geometry clears it.
 
     @classmethod
     def _over(cls, store: Store, geometry: Geometry | None = None) -> Wrapper:
         shape, strides, offset, dtype = geometry or store.geometry
         tensor = make_wrapper_subclass(cls, shape, strides, offset, dtype=dtype, device=store.local.device)
-        tensor.__dict__["_store"] = store
+        tensor.__dict__.update(_store=store, _is_made_as_root=geometry in (None, store.geometry))
         return tensor
 
     def _alias(self, geometry: Geometry) -> Wrapper:
@@ -183,6 +184,8 @@ def store_of(tensor: Wrapper) -> Store:
 
 def is_root(tensor: Wrapper) -> bool:
     """Whether the tensor is all of its store, as stored."""
+    if tensor._is_made_as_root:
+        return True
     shape, strides, _, dtype = tensor._store.geometry
     return (
         tensor.stride() == strides and tensor.shape == shape and tensor.dtype is dtype and not tensor.storage_offset()

@@ -19,6 +19,8 @@ from fxshard.torch_internals import (
     swap_tensors,
 )
 
+_NOT_CARRIED_OVER = ("_store", "_is_made_as_root", "_is_param")
+
 
 def obstacle(tensor: torch.Tensor) -> str | None:
     """Why swapping `tensor` would cut it off from something, and the remedy."""
@@ -94,7 +96,7 @@ def _replace(tensor: torch.Tensor, convert: Any, convert_gradient: Any) -> None:
             if is_leaf
             else _SameValues.apply(tensor, convert)
         )
-        new.__dict__.update({key: item for key, item in tensor.__dict__.items() if key not in ("_store", "_is_param")})
+        new.__dict__.update({key: item for key, item in tensor.__dict__.items() if key not in _NOT_CARRIED_OVER})
         if is_parameter and isinstance(new, Wrapper):
             mark_as_parameter(new)
         elif is_parameter:

@@ -116,6 +116,8 @@ class ShardedTensor(Wrapper):
         return array
 
     def __setattr__(self, name: str, value: Any) -> None:
+        if name == "_store":
+            self._is_made_as_root = False
         if name == "_store" and isinstance(value, Snapshot):
             # `async_save` has made this tensor by `new_empty`, and now hands it the copy of another one's store.
             set_geometry(self, self._over(value), *self.__dict__.pop("_made_like")[:3])
