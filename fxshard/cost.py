@@ -14,6 +14,7 @@ from fxshard.rules import Analysis, Strategy
 from fxshard.rules.strategies import exchanges
 
 OPTIMIZER_BLOCK_BYTES = 1 << 20  # For each thread of a CPU. Such blocks of a parameter and its state stay in cache.
+FRESH_BYTES = 32 << 20  # From this size on, glibc maps new pages for each allocation.
 _OPTIMIZER_OPS = 10  # On each parameter, in one AdamW step.
 # Not time but a price on memory: saving a byte of state is worth a fifth of the time that reading it takes.
 _HOLDING_PASSES = 0.2
@@ -58,7 +59,9 @@ class CostModel:
     def work_seconds(self, call: Call, analysis: Analysis, strategy: Strategy, passes: Sequence[float]) -> float:
         """The part of that which more ranks can divide."""
         tensors = zip(call.inputs + call.outputs, strategy.inputs + strategy.outputs, passes, strict=True)
-        seconds = self._memory_seconds(sum(n * layout.largest_numel * v.dtype.itemsize for v, layout, n in tensors))
+        traffic = [(count, layout.largest_numel * value.dtype.itemsize) for value, layout, count in tensors]
+        seconds = self._memory_seconds(sum(count * nbytes for count, nbytes in traffic))
+        seconds += sum(self._mapping_seconds(nbytes) for count, nbytes in traffic[len(call.inputs) :] if count >= 1)
         if analysis.rule is None or analysis.rule.flops is None:
             return seconds
         speedup = self.hardware.half_precision_speedup if call.inputs[0].dtype.itemsize <= 2 else 1.0
@@ -130,6 +133,12 @@ class CostModel:
         scatter = any(split.dim for split in splits) + any(len(part) > 1 for split in splits for part in split.parts)
         elements = step.source.largest_numel + step.target.largest_numel
         return self._memory_seconds((1 + scatter / 4 + cargo.is_transposed) * elements * cargo.dtype.itemsize)
+
+    def _mapping_seconds(self, nbytes: int) -> float:
+        """What page faults add to the writing of a result."""
+        if nbytes < FRESH_BYTES or (speed := self.hardware.fresh_bytes_per_second) is None:
+            return 0.0
+        return max(0.0, nbytes / speed - self._memory_seconds(nbytes))
 
     def _memory_seconds(self, nbytes: float) -> float:
         return nbytes / self.hardware.memory_bytes_per_second

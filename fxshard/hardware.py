@@ -50,6 +50,7 @@ class Hardware:
     ranks_per_host: int = 8
     memory_bytes: float | None = None
     device_type: str = "cpu"
+    fresh_bytes_per_second: float | None = None  # Filling memory that the system has only just mapped.
 
     def link(self, axis: int, shape: Sequence[int]) -> Link:
         if self.between_hosts is not None and math.prod(shape[axis:]) > self.ranks_per_host:
@@ -111,7 +112,7 @@ def _parse(kind: Any, stored: Any, where: str, path: str) -> Any:
         )
 
     def field(name: str, value: Any) -> Any:
-        if value is None and name in ("between_hosts", "memory_bytes"):
+        if value is None and name in ("between_hosts", "memory_bytes", "fresh_bytes_per_second"):
             return None
         if kind is Link or name == "between_hosts":
             return _parse(Timing if kind is Link else Link, value, where, f"{path}{name}.")

@@ -86,6 +86,20 @@ def test_hardware_is_measured_once_and_leaves_no_trace(mesh):
     assert measured != BUILT_IN["cpu"] and torch.equal(generator, torch.get_rng_state())
 
 
+def test_only_large_results_pay_for_fresh_pages():
+    def added_seconds(mib):
+        x, slow = (
+            torch.empty(mib << 18, device="meta"),
+            dataclasses.replace(BUILT_IN["cpu"], fresh_bytes_per_second=1e9),
+        )
+        with tempfile.TemporaryDirectory() as folder:
+            save_profile(slow, path := Path(folder) / "slow.json")
+            plans = [fxshard.make_plan(torch.sin, (x,), mesh=2, hardware=own) for own in (path, "cpu")]
+        return plans[0].step_seconds - plans[1].step_seconds
+
+    assert added_seconds(48) == 0 and added_seconds(128) == pytest.approx((64 << 20) * (1 / 1e9 - 1 / 1e10))
+
+
 @pytest.mark.ranks(2)
 def test_the_profile_decides_the_plan(mesh):
     x = torch.randn(4, 256)

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
-from fxshard.cost import OPTIMIZER_BLOCK_BYTES, has_all_gather
+from fxshard.cost import FRESH_BYTES, OPTIMIZER_BLOCK_BYTES, has_all_gather
 from fxshard.documents import cache_folder
 from fxshard.errors import UsageError
 from fxshard.hardware import FORMAT_VERSION, Hardware, Link, Timing, default_hardware, load_profile, save_profile
@@ -103,8 +103,10 @@ class _Probe:
 
     def hardware(self) -> Hardware:
         fallback, axes = default_hardware(self.world.device_type), range(self.world.mesh.ndim)
-        flops, half_flops, memory_speed, optimizer_speed = self._speeds(
-            self._product(torch.float32), self._product(torch.bfloat16), self._reading(), self._updating()
+        products = (self._product(torch.float32), self._product(torch.bfloat16))
+        filling = _Job(lambda: self._ones(FRESH_BYTES // 4), FRESH_BYTES, 1)
+        flops, half_flops, memory_speed, optimizer_speed, fresh_speed = self._speeds(
+            *products, self._reading(), self._updating(), filling
         )
         return Hardware(
             flops,
@@ -114,6 +116,7 @@ class _Probe:
             fallback.dispatch_seconds,
             tuple(self._link(axis) if self.world.mesh.shape[axis] > 1 else fallback.links[0] for axis in axes),
             device_type=self.world.device_type,
+            fresh_bytes_per_second=fresh_speed if self.is_cpu else None,  # CUDA's allocator keeps what it has mapped.
         )
 
     def _ones(self, *shape: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:
