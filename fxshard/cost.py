@@ -132,7 +132,8 @@ class CostModel:
         splits = [placement for placement in placements if isinstance(placement, Split)]
         scatter = any(split.dim for split in splits) + any(len(part) > 1 for split in splits for part in split.parts)
         elements = step.source.largest_numel + step.target.largest_numel
-        return self._memory_seconds((1 + scatter / 4 + cargo.is_transposed) * elements * cargo.dtype.itemsize)
+        moving = self._memory_seconds((1 + scatter / 4 + cargo.is_transposed) * elements * cargo.dtype.itemsize)
+        return moving + self._mapping_seconds(step.target.largest_numel * cargo.dtype.itemsize)
 
     def _mapping_seconds(self, nbytes: int) -> float:
         """What page faults add to the writing of a result."""

@@ -11,7 +11,7 @@ import torch.distributed as dist
 import fxshard
 from fxshard import ShardedTensor
 from fxshard.runtime import compiled as compiled_module
-from tests.support import assert_same, compiled, fast_links, local
+from tests.support import assert_same, bytes_allocated, compiled, fast_links, local, profiled
 
 pytestmark = pytest.mark.core
 
@@ -128,3 +128,21 @@ def test_the_printed_plan(mesh):
     assert "x all_reduce(x) f32[8, 32] partial(x) -> f32[8, 32]" in text and "sent per rank" in text
     assert "aten.histc.default: it has no sharding rule" in text and "test_state.py:" in text
     assert plan.comm_bytes > 0 and plan.step_seconds > 0 and min(plan.timings.values()) > 0
+
+
+class Tied(torch.nn.Embedding):
+    def forward(self, ids):
+        return torch.nn.functional.linear(super().forward(ids).tanh(), self.weight).square().mean()
+
+
+@pytest.mark.ranks(2)
+def test_the_gradient_of_tied_embeddings_is_made_once(mesh):
+    eager, ids = Tied(4001, 64, padding_idx=5), torch.tensor([3, 4000, 3, 5, 2001])
+    model = copy.deepcopy(eager)
+    run = compiled(model, mesh, fuse=True, shardings={"weight": ("x", None)})
+    eager(ids).backward()
+    loss = run(ids)
+    with profiled(profile_memory=True) as events:
+        loss.backward()
+    assert_same(model.weight.grad, eager.weight.grad)
+    assert bytes_allocated(events) < 1.5 * local(model.weight).nbytes < eager.weight.nbytes

@@ -12,6 +12,7 @@ from fxshard.graph import SMALL_BYTES
 from fxshard.lowering import LocalGraph
 from fxshard.options import Options
 from fxshard.passes import in_place, overlap
+from fxshard.passes.sparse_sums import scatter_into_dense_terms
 from fxshard.torch_internals import (
     CustomGraphPass,
     collectives,
@@ -124,6 +125,7 @@ def _donating(backward: Compiled, donated: Sequence[int]) -> Compiled:
 
 
 def fused(local: LocalGraph, mode: str = "default", donated: Sequence[int] = (), **settings: Any) -> Compiled:
+    scatter_into_dense_terms(local.module)
     with inductor_config.patch(_inductor_settings(local, mode, donated)), torch.no_grad():
         return inductor_compile(local.module, local.inputs, local.symbols.mode, donated, **settings)
 
