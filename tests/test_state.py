@@ -11,7 +11,7 @@ import torch.distributed as dist
 import fxshard
 from fxshard import ShardedTensor
 from fxshard.runtime import compiled as compiled_module
-from tests.support import assert_same, bytes_allocated, compiled, fast_links, local, profiled
+from tests.support import assert_same, compiled, fast_links, local
 
 pytestmark = pytest.mark.core
 
@@ -142,7 +142,9 @@ def test_the_gradient_of_tied_embeddings_is_made_once(mesh):
     run = compiled(model, mesh, fuse=True, shardings={"weight": ("x", None)})
     eager(ids).backward()
     loss = run(ids)
-    with profiled(profile_memory=True) as events:
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profile:
         loss.backward()
+    # The events of a fused graph give only what it allocates less what it frees, so these are the raw ones.
+    allocated = sum(max(0, event.nbytes()) for event in profile.profiler.kineto_results.events())
     assert_same(model.weight.grad, eager.weight.grad)
-    assert bytes_allocated(events) < 1.5 * local(model.weight).nbytes < eager.weight.nbytes
+    assert local(model.weight).nbytes <= allocated < 1.5 * local(model.weight).nbytes < eager.weight.nbytes
