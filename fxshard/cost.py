@@ -16,8 +16,8 @@ from fxshard.rules.strategies import exchanges
 OPTIMIZER_BLOCK_BYTES = 1 << 20  # For each thread of a CPU. Such blocks of a parameter and its state stay in cache.
 FRESH_BYTES = 32 << 20  # From this size on, glibc maps new pages for each allocation.
 _OPTIMIZER_OPS = 10  # On each parameter, in one AdamW step.
-# Not time but a price on memory: saving a byte of state is worth a fifth of the time that reading it takes.
-_HOLDING_PASSES = 0.2
+# Not time but a price on memory: saving a byte of state is worth this share of the time that reading it takes.
+_HOLDING_PASSES = 0.4
 _SLICING_PASSES = 0.25  # Taking a part of what a rank holds is usually a view, or fuses.
 _BUCKET_LATENCIES = 10  # A bucket is full once its bytes take this many times as long as an empty collective.
 

@@ -73,6 +73,7 @@ autograd_skipped = torch._C._AutoDispatchBelowAutograd
 is_graph_retained = torch._C._autograd._get_current_graph_task_keep_graph
 views_replayed_in_backward = torch.autograd._force_original_view_tracking
 no_torch_function: Any = torch._C._disabled_torch_function_impl
+empty_strided_cpu = torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-defined]
 make_wrapper_subclass: Any = torch.Tensor._make_wrapper_subclass
 CustomFunctionNode = torch.autograd.function.BackwardCFunction
 
@@ -378,6 +379,14 @@ def inductor_compile(
         if donated:
             TracingContext.get().fw_metadata = types.SimpleNamespace(bw_donated_idxs=list(donated))  # type: ignore[assignment]
         return compile_fx_inner(module, inputs, layout_opt=False, **{"is_inference": True, **settings})
+
+
+def with_cpu_allocator(compiled: Any, allocate: Callable[..., torch.Tensor]) -> Any:
+    """Makes the code that Inductor has generated call `allocate` in place of `empty_strided_cpu`."""
+    scope = getattr(getattr(compiled, "current_callable", None), "__globals__", {})
+    if "empty_strided_cpu" in scope:
+        scope["empty_strided_cpu"] = allocate
+    return compiled
 
 
 def is_cacheable(module: torch.fx.GraphModule) -> bool:

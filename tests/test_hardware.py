@@ -100,6 +100,15 @@ def test_only_large_results_pay_for_fresh_pages():
     assert added_seconds(48) == 0 and added_seconds(128) == pytest.approx((64 << 20) * (1 / 1e9 - 1 / 1e10))
 
 
+@pytest.mark.skipif(not Path("/sys/kernel/mm/transparent_hugepage").exists(), reason="needs Linux with huge pages")
+def test_generated_code_asks_for_huge_pages():
+    x = torch.rand(8 << 20)
+    result = torch.compile(lambda x: x + 1, backend="fxshard")(x)
+    areas = re.findall(r"(?ms)^(\w+)-(\w+) .*?^VmFlags:(.*?)$", Path("/proc/self/smaps").read_text())
+    (flags,) = (own for start, end, own in areas if int(start, 16) <= result.data_ptr() + (1 << 20) < int(end, 16))
+    assert "hg" in flags.split() and torch.equal(result, x + 1)
+
+
 @pytest.mark.ranks(2)
 def test_the_profile_decides_the_plan(mesh):
     x = torch.randn(4, 256)

@@ -11,7 +11,7 @@ import torch
 from fxshard.graph import SMALL_BYTES
 from fxshard.lowering import LocalGraph
 from fxshard.options import Options
-from fxshard.passes import in_place, overlap
+from fxshard.passes import in_place, overlap, pages
 from fxshard.passes.sparse_sums import scatter_into_dense_terms
 from fxshard.torch_internals import (
     CustomGraphPass,
@@ -25,6 +25,7 @@ from fxshard.torch_internals import (
     is_graph_retained,
     storage_id,
     tree_leaves,
+    with_cpu_allocator,
 )
 
 aten = torch.ops.aten
@@ -93,7 +94,8 @@ def compile_halves(
 def load_halves(recipe: Recipe) -> Halves | None:
     """Straight from Inductor's cache, if they are still there."""
     keys, donated = recipe
-    both = list(filter(None, (inductor_lookup(key, is_backward=bool(at)) for at, key in enumerate(keys))))
+    found = (inductor_lookup(key, is_backward=bool(at)) for at, key in enumerate(keys))
+    both = [with_cpu_allocator(half, pages.allocate) for half in found if half is not None]
     return _with_donation(both, donated) if len(both) == len(keys) else None
 
 
@@ -127,7 +129,8 @@ def _donating(backward: Compiled, donated: Sequence[int]) -> Compiled:
 def fused(local: LocalGraph, mode: str = "default", donated: Sequence[int] = (), **settings: Any) -> Compiled:
     scatter_into_dense_terms(local.module)
     with inductor_config.patch(_inductor_settings(local, mode, donated)), torch.no_grad():
-        return inductor_compile(local.module, local.inputs, local.symbols.mode, donated, **settings)
+        compiled = inductor_compile(local.module, local.inputs, local.symbols.mode, donated, **settings)
+    return with_cpu_allocator(compiled, pages.allocate)
 
 
 def _unfused(local: LocalGraph) -> Compiled:

@@ -12,6 +12,8 @@ from fxshard.torch_internals import inductor_decompositions, materialised
 
 aten = torch.ops.aten
 _SMALLEST_MATRIX_BYTES = 1 << 16
+# A core keeps more reads in flight if one loop follows several stretches of memory. Each adds to the time to compile.
+_STRETCHES, _SMALLEST_STRETCH_BYTES = 4, 1 << 20
 
 
 def fusing_decompositions() -> dict[Any, Callable[..., Any]]:
@@ -29,15 +31,16 @@ def fusing_decompositions() -> dict[Any, Callable[..., Any]]:
 
 
 def _row_product(row: torch.Tensor, matrix: torch.Tensor) -> Any:
-    """One row times a matrix, as in decoding. A generated reduction reads memory faster than the BLAS library does."""
+    """One row times a matrix, as in decoding. A generated reduction fuses with its neighbours, unlike a BLAS call."""
     sizes = (row.shape[0], *matrix.shape, matrix.stride(0))
     if not all(isinstance(size, int) for size in sizes):
         return NotImplemented  # Where sizes change, the tests below would become guards.
     is_streamed = row.shape[0] == 1 and matrix.stride(0) == 1 and matrix.nbytes >= _SMALLEST_MATRIX_BYTES
     if not is_streamed or row.device.type != "cpu" or row.dtype != torch.float32:
         return NotImplemented
-    # Fusion would otherwise compute the row again for each column.
-    return (materialised(row) * matrix.t()).sum(1).unsqueeze(0)
+    row = materialised(row)  # Fusion would otherwise compute it again for each column.
+    stretches = _STRETCHES if matrix.nbytes >= _STRETCHES * _SMALLEST_STRETCH_BYTES else 1
+    return torch.cat([(row * stretch).sum(1) for stretch in matrix.t().chunk(stretches)]).unsqueeze(0)
 
 
 def _biased_row_product(bias: torch.Tensor, row: torch.Tensor, matrix: torch.Tensor, **scales: Any) -> Any:

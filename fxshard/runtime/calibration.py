@@ -20,6 +20,7 @@ from fxshard.cost import FRESH_BYTES, OPTIMIZER_BLOCK_BYTES, has_all_gather
 from fxshard.documents import cache_folder
 from fxshard.errors import UsageError
 from fxshard.hardware import FORMAT_VERSION, Hardware, Link, Timing, default_hardware, load_profile, save_profile
+from fxshard.passes import pages
 from fxshard.runtime.world import World
 from fxshard.torch_internals import autocast_disabled, autograd_skipped, collectives, real_tensors
 
@@ -104,7 +105,7 @@ class _Probe:
     def hardware(self) -> Hardware:
         fallback, axes = default_hardware(self.world.device_type), range(self.world.mesh.ndim)
         products = (self._product(torch.float32), self._product(torch.bfloat16))
-        filling = _Job(lambda: self._ones(FRESH_BYTES // 4), FRESH_BYTES, 1)
+        filling = _Job(lambda: pages.allocate((FRESH_BYTES,), (1,), torch.uint8).fill_(1), FRESH_BYTES, 1)
         flops, half_flops, memory_speed, optimizer_speed, fresh_speed = self._speeds(
             *products, self._reading(), self._updating(), filling
         )
