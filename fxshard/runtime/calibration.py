@@ -29,8 +29,8 @@ _MEASURING = "measures the hardware"
 _KNOWN: weakref.WeakKeyDictionary[World, Hardware] = weakref.WeakKeyDictionary()
 _MIB = 1 << 20
 _USABLE_SHARE = 0.95
-_METHOD = 2  # In the cache's key, so that a change in how to measure takes effect.
-_ROUNDS = 7
+_METHOD = 3  # In the cache's key, so that a change in how to measure takes effect.
+_ROUNDS, _LATENCY_ROUNDS = 7, 5
 
 
 def hardware_for(world: World) -> Hardware:
@@ -95,6 +95,16 @@ class _Job(NamedTuple):
     repeats: int = 2
 
 
+class _Collective(NamedTuple):
+    start: Callable[[torch.Tensor], torch.Tensor]
+    given: int  # Blocks that it takes.
+    sent: int
+
+    def on(self, data: torch.Tensor, block: int) -> Callable[[], Any]:
+        tensor = data[: self.given * block]
+        return lambda: collectives.wait_tensor(self.start(tensor))
+
+
 class _Probe:
     """All ranks measure at once, since in a real step too they share memory and links. It draws no random numbers."""
 
@@ -123,12 +133,12 @@ class _Probe:
     def _ones(self, *shape: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:
         return torch.ones(shape, dtype=dtype, device=self.world.device_type)
 
-    def _speeds(self, *jobs: _Job, rounds: int = _ROUNDS) -> list[float]:
+    def _speeds(self, *jobs: _Job) -> list[float]:
         """The median over rounds of the slowest rank's, whose pace a step keeps.
 
         The jobs take turns, so that a slow spell of the machine does not fall on one of them.
         """
-        turns = [[self._seconds(job) for job in jobs] for _ in range(1 + rounds)][1:]
+        turns = [[self._seconds(job) for job in jobs] for _ in range(1 + _ROUNDS)][1:]
         slowest = torch.tensor(self.world.gather(turns, _MEASURING), dtype=torch.float64, device="cpu").amax(0)
         return [job.amount / seconds for job, seconds in zip(jobs, slowest.median(0).values.tolist(), strict=True)]
 
@@ -178,20 +188,23 @@ class _Probe:
             sizes = [0 if peer == me else len(tensor) // (ranks - 1) for peer in range(ranks)]
             return collectives.all_to_all_single(tensor, sizes, sizes, group)
 
-        gather = direct = self._timing(exchange, ranks, ranks - 1, ranks - 1)
+        probes = [
+            _Collective(exchange, ranks - 1, ranks - 1),
+            _Collective(lambda t: collectives.all_reduce(t, "sum", group), ranks, 2 * (ranks - 1)),
+            _Collective(lambda t: collectives.reduce_scatter_tensor(t, "sum", ranks, group), ranks, ranks - 1),
+        ]
         if has_all_gather(self.world.device_type):
-            gather = self._timing(lambda t: collectives.all_gather_into_tensor(t, ranks, group), ranks, 1, ranks - 1)
-        return Link(
-            direct,
-            gather,
-            self._timing(lambda t: collectives.all_reduce(t, "sum", group), ranks, ranks, 2 * (ranks - 1)),
-            self._timing(lambda t: collectives.reduce_scatter_tensor(t, "sum", ranks, group), ranks, ranks, ranks - 1),
-        )
+            probes.append(_Collective(lambda t: collectives.all_gather_into_tensor(t, ranks, group), 1, ranks - 1))
+        direct, reduce, scatter, *gather = self._timings(probes, ranks)
+        return Link(direct, gather[0] if gather else direct, reduce, scatter)
 
-    def _timing(self, start: Callable[[torch.Tensor], torch.Tensor], ranks: int, given: int, sent: int) -> Timing:
-        """For a collective that takes `given` blocks and sends `sent` of them."""
+    def _timings(self, probes: list[_Collective], ranks: int) -> list[Timing]:
         small, large = 256, (2 if self.is_cpu else 16) * _MIB // ranks
-        few, many = self._ones(given * small), self._ones(given * large)
-        latency = self._latency(lambda: collectives.wait_tensor(start(few)))
-        seconds = 1 / self._speeds(_Job(lambda: collectives.wait_tensor(start(many)), 1), rounds=3)[0]
-        return Timing(latency, sent * large * many.element_size() / max(seconds - latency, seconds / 2))
+        data = self._ones(ranks * large)
+        rounds = [[self._latency(probe.on(data, small)) for probe in probes] for _ in range(_LATENCY_ROUNDS)]
+        latencies = map(statistics.median, zip(*rounds, strict=True))
+        rates = self._speeds(*(_Job(probe.on(data, large), 1) for probe in probes))
+        return [
+            Timing(latency, probe.sent * large * data.itemsize / max(1 / rate - latency, 0.5 / rate))
+            for probe, latency, rate in zip(probes, latencies, rates, strict=True)
+        ]
