@@ -11,7 +11,7 @@ import time
 import weakref
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -29,8 +29,8 @@ _MEASURING = "measures the hardware"
 _KNOWN: weakref.WeakKeyDictionary[World, Hardware] = weakref.WeakKeyDictionary()
 _MIB = 1 << 20
 _USABLE_SHARE = 0.95
-_METHOD = 3  # In the cache's key, so that a change in how to measure takes effect.
-_ROUNDS, _LATENCY_ROUNDS = 7, 5
+_METHOD = 4  # In the cache's key, so that a change in how to measure takes effect.
+_LEAST_ROUNDS, _CPU_SECONDS = 5, 8.0
 
 
 def hardware_for(world: World) -> Hardware:
@@ -89,20 +89,7 @@ def _write_cache(hardware: Hardware, path: Path) -> None:
         _log.warning("Cannot write %s (%s), so each job will measure the hardware again.", path, error.strerror)
 
 
-class _Job(NamedTuple):
-    run: Callable[[], Any]
-    amount: float  # Of operations or bytes in one run.
-    repeats: int = 2
-
-
-class _Collective(NamedTuple):
-    start: Callable[[torch.Tensor], torch.Tensor]
-    given: int  # Blocks that it takes.
-    sent: int
-
-    def on(self, data: torch.Tensor, block: int) -> Callable[[], Any]:
-        tensor = data[: self.given * block]
-        return lambda: collectives.wait_tensor(self.start(tensor))
+_Sampler = Callable[[], float]  # Returns the seconds that one operation, byte or call has just taken.
 
 
 class _Probe:
@@ -113,19 +100,28 @@ class _Probe:
         self.matrix, self.row = self._ones(16 * 1024, 2048), self._ones(1, 2048)  # Larger than a cache.
 
     def hardware(self) -> Hardware:
-        fallback, axes = default_hardware(self.world.device_type), range(self.world.mesh.ndim)
-        products = (self._product(torch.float32), self._product(torch.bfloat16))
-        filling = _Job(lambda: pages.allocate((FRESH_BYTES,), (1,), torch.uint8).fill_(1), FRESH_BYTES, 1)
-        flops, half_flops, memory_speed, optimizer_speed, fresh_speed = self._speeds(
-            *products, self._reading(), self._updating(), filling
-        )
+        fallback, shape = default_hardware(self.world.device_type), self.world.mesh.shape
+        filling = self._timer(lambda: pages.allocate((FRESH_BYTES,), (1,), torch.uint8).fill_(1), FRESH_BYTES, 1)
+        device = [*map(self._product, (torch.float32, torch.bfloat16)), self._reading(), self._updating(), filling]
+        links = {axis: self._link(axis) for axis, ranks in enumerate(shape) if ranks > 1}
+        timers = [timer for link in links.values() for *both, _ in link.values() for timer in both]
+        seconds = self._typical(device + timers)
+
+        def link(axis: int) -> Link:
+            found = {
+                name: Timing(seconds[empty], nbytes / max(seconds[full] - seconds[empty], seconds[full] / 2))
+                for name, (empty, full, nbytes) in links[axis].items()
+            }
+            return Link(**{"all_gather": found["all_to_all"]} | found)
+
+        flops, half_flops, memory_speed, optimizer_speed, fresh_speed = (1 / seconds[timer] for timer in device)
         return Hardware(
             flops,
             half_flops / flops,
             memory_speed,
             optimizer_speed,
             fallback.dispatch_seconds,
-            tuple(self._link(axis) if self.world.mesh.shape[axis] > 1 else fallback.links[0] for axis in axes),
+            tuple(link(axis) if axis in links else fallback.links[0] for axis in range(len(shape))),
             device_type=self.world.device_type,
             fresh_bytes_per_second=fresh_speed if self.is_cpu else None,  # CUDA's allocator keeps what it has mapped.
         )
@@ -133,78 +129,86 @@ class _Probe:
     def _ones(self, *shape: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:
         return torch.ones(shape, dtype=dtype, device=self.world.device_type)
 
-    def _speeds(self, *jobs: _Job) -> list[float]:
-        """The median over rounds of the slowest rank's, whose pace a step keeps.
+    def _typical(self, samplers: list[_Sampler]) -> dict[_Sampler, float]:
+        """The mean over rounds of the slowest rank's time, whose pace a step keeps, without the outliers.
 
-        The jobs take turns, so that a slow spell of the machine does not fall on one of them.
+        A shared CPU's speed changes from one second to the next, so each round takes a sample of everything.
         """
-        turns = [[self._seconds(job) for job in jobs] for _ in range(1 + _ROUNDS)][1:]
-        slowest = torch.tensor(self.world.gather(turns, _MEASURING), dtype=torch.float64, device="cpu").amax(0)
-        return [job.amount / seconds for job, seconds in zip(jobs, slowest.median(0).values.tolist(), strict=True)]
+        ends, rounds = time.monotonic() + (_CPU_SECONDS if self.is_cpu else 0), list[list[float]]()
+        while len(rounds) <= _LEAST_ROUNDS or all(self.world.gather(time.monotonic() < ends, _MEASURING)):
+            rounds.append([sample() for sample in samplers])
+        warm = torch.tensor(self.world.gather(rounds[1:], _MEASURING), dtype=torch.float64, device="cpu")
+        outliers = len(rounds) // 5
+        kept = warm.amax(0).sort(0).values[outliers:-outliers]
+        return dict(zip(samplers, kept.mean(0).tolist(), strict=True))
 
-    def _seconds(self, job: _Job) -> float:
+    def _timer(self, run: Callable[[], Any], amount: float = 1, repeats: int = 2) -> _Sampler:
         synchronize = torch.get_device_module(self.world.device_type).synchronize
-        synchronize()
-        self.world.gather(None, _MEASURING)
-        started = time.perf_counter()
-        for _ in range(job.repeats):
-            job.run()
-        synchronize()
-        return (time.perf_counter() - started) / job.repeats
 
-    def _product(self, dtype: torch.dtype) -> _Job:
+        def sample() -> float:
+            synchronize()
+            self.world.gather(None, _MEASURING)
+            started = time.perf_counter()
+            for _ in range(repeats):
+                run()
+            synchronize()
+            return (time.perf_counter() - started) / repeats / amount
+
+        return sample
+
+    def _product(self, dtype: torch.dtype) -> _Sampler:
         # Some CPUs emulate half precision, hundreds of times slower.
         size = 4096 if not self.is_cpu else 768 if dtype == torch.float32 else 192
         matrix = self._ones(size, size, dtype=dtype)
-        return _Job(lambda: matrix @ matrix, 2 * size**3)
+        return self._timer(lambda: matrix @ matrix, 2 * size**3)
 
-    def _reading(self) -> _Job:
-        return _Job(lambda: self.row @ self.matrix.t(), self.matrix.nbytes, 2 if self.is_cpu else 20)
+    def _reading(self) -> _Sampler:
+        return self._timer(lambda: self.row @ self.matrix.t(), self.matrix.nbytes, 2 if self.is_cpu else 20)
 
-    def _updating(self) -> _Job:
+    def _updating(self) -> _Sampler:
         block = OPTIMIZER_BLOCK_BYTES * torch.get_num_threads() if self.is_cpu else 16 * _MIB
         weights = [self._ones(block // 4) for _ in range(max(1, (32 if self.is_cpu else 64) * _MIB // block))]
         for weight in weights:
             weight.grad = torch.ones_like(weight)
-        return _Job(torch.optim.AdamW(weights).step, block * len(weights), 1 if self.is_cpu else 2)
+        return self._timer(torch.optim.AdamW(weights).step, block * len(weights), 1 if self.is_cpu else 2)
 
-    def _latency(self, collective: Callable[[], Any]) -> float:
+    def _latency(self, collective: Callable[[], Any]) -> _Sampler:
         """On CPUs it is timed between products, since cold caches and sleeping threads can double it."""
-        if not self.is_cpu:
-            return 1 / self._speeds(_Job(collective, 1, 16))[0]
-        found = []
-        for block in self.matrix.chunk(32):
-            self.row @ block.t()
-            started = time.perf_counter()
-            collective()
-            found.append(time.perf_counter() - started)
-        return statistics.mean(self.world.gather(statistics.mean(sorted(found)[:-4]), _MEASURING))
 
-    def _link(self, axis: int) -> Link:
+        def sample() -> float:
+            found = []
+            for block in self.matrix.chunk(16):
+                self.row @ block.t()
+                started = time.perf_counter()
+                collective()
+                found.append(time.perf_counter() - started)
+            return statistics.mean(found[1:])  # The first waits for a rank that is late.
+
+        return sample if self.is_cpu else self._timer(collective, repeats=16)
+
+    def _link(self, axis: int) -> dict[str, tuple[_Sampler, _Sampler, int]]:
+        """For each collective, samplers of a nearly empty one and a large one, and the bytes that the latter sends."""
         ranks, me = self.world.mesh.shape[axis], self.world.rank.coordinate[axis]
         group = self.world.rank.group_names[axis]
+        small, large = 256, (2 if self.is_cpu else 16) * _MIB // ranks
 
         def exchange(tensor: torch.Tensor) -> torch.Tensor:
             sizes = [0 if peer == me else len(tensor) // (ranks - 1) for peer in range(ranks)]
             return collectives.all_to_all_single(tensor, sizes, sizes, group)
 
-        probes = [
-            _Collective(exchange, ranks - 1, ranks - 1),
-            _Collective(lambda t: collectives.all_reduce(t, "sum", group), ranks, 2 * (ranks - 1)),
-            _Collective(lambda t: collectives.reduce_scatter_tensor(t, "sum", ranks, group), ranks, ranks - 1),
-        ]
-        if has_all_gather(self.world.device_type):
-            probes.append(_Collective(lambda t: collectives.all_gather_into_tensor(t, ranks, group), 1, ranks - 1))
-        direct, reduce, scatter, *gather = self._timings(probes, ranks)
-        return Link(direct, gather[0] if gather else direct, reduce, scatter)
+        def probe(start: Callable[[torch.Tensor], Any], given: int, sent: int) -> tuple[_Sampler, _Sampler, int]:
+            """For a collective that takes `given` blocks and sends `sent` of them."""
+            few, many = (self.matrix.view(-1)[: given * block] for block in (small, large))
+            empty = self._latency(lambda: collectives.wait_tensor(start(few)))
+            return empty, self._timer(lambda: collectives.wait_tensor(start(many))), sent * large * many.itemsize
 
-    def _timings(self, probes: list[_Collective], ranks: int) -> list[Timing]:
-        small, large = 256, (2 if self.is_cpu else 16) * _MIB // ranks
-        data = self._ones(ranks * large)
-        rounds = [[self._latency(probe.on(data, small)) for probe in probes] for _ in range(_LATENCY_ROUNDS)]
-        latencies = map(statistics.median, zip(*rounds, strict=True))
-        rates = self._speeds(*(_Job(probe.on(data, large), 1) for probe in probes))
-        return [
-            Timing(latency, probe.sent * large * data.itemsize / max(1 / rate - latency, 0.5 / rate))
-            for probe, latency, rate in zip(probes, latencies, rates, strict=True)
-        ]
+        found = {
+            "all_to_all": probe(exchange, ranks - 1, ranks - 1),
+            "all_reduce": probe(lambda t: collectives.all_reduce(t, "sum", group), ranks, 2 * (ranks - 1)),
+            "reduce_scatter": probe(
+                lambda t: collectives.reduce_scatter_tensor(t, "sum", ranks, group), ranks, ranks - 1
+            ),
+        }
+        if has_all_gather(self.world.device_type):
+            found["all_gather"] = probe(lambda t: collectives.all_gather_into_tensor(t, ranks, group), 1, ranks - 1)
+        return found
