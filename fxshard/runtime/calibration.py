@@ -182,7 +182,7 @@ class _Probe:
                 started = time.perf_counter()
                 collective()
                 found.append(time.perf_counter() - started)
-            return statistics.mean(found[1:])  # The first waits for a rank that is late.
+            return statistics.mean(sorted(found)[:-3])  # A few wait for a late rank, or for a core.
 
         return sample if self.is_cpu else self._timer(collective, repeats=16)
 
