@@ -128,6 +128,16 @@ def is_held_by_autograd(tensor: torch.Tensor) -> bool:
     return tensor._use_count() > 1  # type: ignore[attr-defined]
 
 
+def is_held_by_profiler(tensor: torch.Tensor) -> bool:
+    """A profiler that records shapes keeps weak references to each op's inputs, and torch swaps no such tensor."""
+    tensor.detach()  # One that is running would see the ops that prepare a swap.
+    try:
+        torch._C._swap_tensor_impl(tensor, tensor)
+    except RuntimeError:
+        return True
+    return False
+
+
 def swap_tensors(first: torch.Tensor, second: torch.Tensor) -> None:
     """Exchanges what two objects are. `torch.utils.swap_tensors` refuses those that Dynamo has weak references to."""
     first.__class__, second.__class__ = second.__class__, first.__class__
@@ -345,6 +355,10 @@ def materialised(tensor: torch.Tensor) -> torch.Tensor:
     """Makes Inductor put the values in memory, contiguously."""
     prims = importlib.import_module("torch._inductor.inductor_prims")
     return prims.force_stride_order(tensor, torch._prims_common.make_contiguous_strides_for(tensor.shape))
+
+
+def onednn_linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+    return torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, "none", [], "")
 
 
 # Inductor takes seconds to import, which a program that never fuses should not pay.

@@ -14,6 +14,7 @@ from fxshard.runtime.world import World
 from fxshard.torch_internals import (
     has_live_aliases,
     is_held_by_autograd,
+    is_held_by_profiler,
     mark_as_parameter,
     reattach_hooks,
     swap_tensors,
@@ -35,6 +36,8 @@ def obstacle(tensor: torch.Tensor) -> str | None:
         return (
             "a live autograd graph uses it, and would lose its gradient. Delete earlier results, such as a loss, first"
         )
+    if is_held_by_profiler(tensor):
+        return "a profiler that records shapes refers to it. Run a step before profiling, or delete the profile"
     return None
 
 
