@@ -11,7 +11,7 @@ import torch
 from fxshard.graph import SMALL_BYTES
 from fxshard.lowering import LocalGraph
 from fxshard.options import Options
-from fxshard.passes import in_place, overlap, pages
+from fxshard.passes import in_place, overlap, pages, products
 from fxshard.passes.sparse_sums import scatter_into_dense_terms
 from fxshard.torch_internals import (
     CustomGraphPass,
@@ -34,18 +34,21 @@ Recipe = tuple[tuple[str, ...], list[int]]  # Inductor's key for each half, and 
 _PRODUCTS = (aten.mm.default, aten.addmm.default, aten.bmm.default, aten.convolution.default)
 
 
-class _WriteInPlace(CustomGraphPass):
-    """Runs last, because Inductor's other passes take the graph to be functional."""
+class _LastPasses(CustomGraphPass):
+    """They run last, because Inductor's other passes take the graph to be functional."""
 
     def __init__(self, donated: Sequence[int]) -> None:
-        self.donated = donated
+        self.donated, self.uses_onednn = donated, products.is_onednn_faster()
 
     def __call__(self, graph: torch.fx.Graph) -> None:
         in_place.write_in_place(graph)
+        if self.uses_onednn:
+            products.use_onednn(graph)
 
     def uuid(self) -> Any:
         # Inductor's own cache key leaves out which inputs are donated.
-        return get_hash_for_files((in_place.__file__, overlap.__file__)), tuple(self.donated)
+        files = (in_place.__file__, overlap.__file__, products.__file__)
+        return get_hash_for_files(files), tuple(self.donated), self.uses_onednn
 
 
 def _inductor_settings(local: LocalGraph, mode: str, donated: Sequence[int]) -> dict[str, Any]:
@@ -58,7 +61,7 @@ def _inductor_settings(local: LocalGraph, mode: str, donated: Sequence[int]) -> 
         "fallback_random": True,
         # It would give results strides of its own choosing.
         "comprehensive_padding": False,
-        "post_grad_custom_post_pass": _WriteInPlace(donated),
+        "post_grad_custom_post_pass": _LastPasses(donated),
     }
 
 

@@ -20,7 +20,7 @@ from fxshard.cost import FRESH_BYTES, OPTIMIZER_BLOCK_BYTES, has_all_gather
 from fxshard.documents import cache_folder
 from fxshard.errors import UsageError
 from fxshard.hardware import FORMAT_VERSION, Hardware, Link, Timing, default_hardware, load_profile, save_profile
-from fxshard.passes import pages
+from fxshard.passes import pages, products
 from fxshard.runtime.world import World
 from fxshard.torch_internals import autocast_disabled, autograd_skipped, collectives, real_tensors
 
@@ -29,7 +29,7 @@ _MEASURING = "measures the hardware"
 _KNOWN: weakref.WeakKeyDictionary[World, Hardware] = weakref.WeakKeyDictionary()
 _MIB = 1 << 20
 _USABLE_SHARE = 0.95
-_METHOD = 4  # In the cache's key, so that a change in how to measure takes effect.
+_METHOD = 5  # In the cache's key, so that a change in how to measure takes effect.
 _LEAST_ROUNDS, _CPU_SECONDS = 5, 8.0
 
 
@@ -160,6 +160,8 @@ class _Probe:
         # Some CPUs emulate half precision, hundreds of times slower.
         size = 4096 if not self.is_cpu else 768 if dtype == torch.float32 else 192
         matrix = self._ones(size, size, dtype=dtype)
+        if self.is_cpu and dtype == torch.float32 and products.is_onednn_faster():
+            return self._timer(lambda: products.product(matrix, matrix, None), 2 * size**3)
         return self._timer(lambda: matrix @ matrix, 2 * size**3)
 
     def _reading(self) -> _Sampler:
