@@ -2,7 +2,6 @@
 
 import atexit
 import contextlib
-import gc
 import multiprocessing
 import os
 import re
@@ -17,7 +16,7 @@ import torch.distributed as dist
 
 import fxshard
 from fxshard.runtime.lockstep import lockstep_of
-from tests.support import assert_same, compiled, fast_links, local, on_all_ranks
+from tests.support import assert_same, compiled, fast_links, on_all_ranks
 from tests.test_launch import torchrun
 
 pytestmark = pytest.mark.core
@@ -219,17 +218,3 @@ print(f"resumed from {done}\\n", end="")
 @pytest.mark.slow
 def test_a_restart_after_a_kill_resumes_from_the_last_checkpoint(tmp_path):
     assert torchrun(sys.executable, RESTARTING, tmp_path, "--max-restarts=1").count("resumed from 3") == 2
-
-
-@pytest.mark.ranks(2)
-def test_a_profiler_that_records_shapes_only_delays_sharding(mesh):
-    model, x = torch.nn.Linear(256, 512), torch.randn(2, 256)
-    with fast_links(), torch.no_grad():
-        expected, step = model(x), compiled(model, mesh)
-        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], record_shapes=True) as profile:
-            assert_same(step(x), expected)
-        assert not isinstance(model.weight, fxshard.ShardedTensor)
-        del profile
-        gc.collect()
-        assert_same([step(x), step(x)], [expected, expected])
-    assert local(model.weight).numel() == 256 * 256

@@ -1,6 +1,7 @@
 """Parameters and buffers are sharded in place, and nothing that holds them notices."""
 
 import copy
+import gc
 import logging
 from unittest import mock
 
@@ -91,6 +92,20 @@ def test_sharding_waits_while_something_would_be_cut_off(mesh, holder):
         del held
         assert_same(sharded(x), reference(x))
     assert local(model[0].weight).numel() == 32 * 32
+
+
+@pytest.mark.ranks(2)
+def test_a_profiler_that_records_shapes_only_delays_sharding(mesh):
+    model, x = torch.nn.Linear(256, 512), torch.randn(2, 256)
+    with fast_links(), torch.no_grad():
+        expected, step = model(x), compiled(model, mesh)
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], record_shapes=True) as profile:
+            assert_same(step(x), expected)
+        assert not isinstance(model.weight, ShardedTensor)
+        del profile
+        gc.collect()
+        assert_same([step(x), step(x)], [expected, expected])
+    assert local(model.weight).numel() == 256 * 256
 
 
 @pytest.mark.ranks(3)
