@@ -32,6 +32,7 @@ def compile_graph(
     # The graph's own examples show the inputs after its writes, which may have made them require a gradient.
     kinds = [(isinstance(own, torch.nn.Parameter), getattr(own, "requires_grad", None)) for own in example_inputs]
     key = _identity(module), tuple(kinds)
+    site.has_traced = True
     if key not in site.graphs:
         site.graphs[key] = CompiledGraph(module, site)
     return site.graphs[key].__call__

@@ -2,17 +2,30 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import functools
+import itertools
+import statistics
+from collections.abc import Collection, Sequence
 
 import torch
 
-from fxshard.flow import Cargo
+from fxshard.flow import Cargo, is_elementwise
 from fxshard.graph import SMALL_BYTES, Call, Value
 from fxshard.hardware import Hardware, Timing
-from fxshard.layout import SUM, Collective, Layout, Mesh, Split, Step, route
+from fxshard.layout import REPLICATE, SUM, Collective, Layout, Mesh, Split, Step, ranges, route
 from fxshard.rules import Analysis, Strategy
+from fxshard.rules.registry import flops_of
 from fxshard.rules.strategies import exchanges
 
+aten = torch.ops.aten
+
+ALIGNMENT = 8  # Elements. CUDA's fast kernels for products need rows of whole 16 bytes, so other operands are padded.
+_SMALLEST_PADDED = 64
+_PRODUCTS = (aten.mm.default, aten.addmm.default, aten.bmm.default)
+_SCATTERED_SUMS = (
+    aten.index_put.default, aten.index_add.default, aten.scatter_add.default, aten.scatter_reduce.two,
+    aten.embedding_dense_backward.default,
+)  # fmt: skip
 OPTIMIZER_BLOCK_BYTES = 1 << 20  # For each thread of a CPU. Such blocks of a parameter and its state stay in cache.
 FRESH_BYTES = 32 << 20  # From this size on, glibc maps new pages for each allocation.
 _OPTIMIZER_OPS = 10  # On each parameter, in one AdamW step.
@@ -31,6 +44,17 @@ def has_all_gather(device_type: str) -> bool:
     return device_type != "cpu"
 
 
+@functools.lru_cache(maxsize=1 << 14)
+def _misaligned(layout: Layout) -> float:
+    """The share of ranks whose part of a matrix has to be padded."""
+    shares = [0.0]
+    for dim in range(len(layout.shape))[-2:] if len(layout.shape) > 1 else ():
+        whole, parts = ranges.span(0, layout.shape[dim]), itertools.product(*layout.splits(dim).values())
+        sizes = (ranges.count(functools.reduce(ranges.intersect, sets, whole)) for sets in parts)
+        shares.append(statistics.fmean(size >= _SMALLEST_PADDED and size % ALIGNMENT > 0 for size in sizes))
+    return max(shares)
+
+
 class CostModel:
     def __init__(
         self,
@@ -42,7 +66,10 @@ class CostModel:
     ) -> None:
         """The graph's tensors are on `device_type`. Ahead of a job, that may stand in for another."""
         self.mesh, self.hardware, self.device_type, self.reduce_dtype = mesh, hardware, device_type, reduce_dtype
-        self._has_all_gather = has_all_gather(stands_in_for or device_type)
+        self.target_type = stands_in_for or device_type
+        self.threads = torch.get_num_threads() if self.target_type == "cpu" and stands_in_for is None else 1
+        self.wants_alignment = self.target_type == "cuda"
+        self._has_all_gather = has_all_gather(self.target_type)
         self._links = [hardware.link(axis, mesh.shape) for axis in range(mesh.ndim)]
         self._moves: dict[tuple[Layout, Layout, Cargo], float] = {}
 
@@ -62,10 +89,40 @@ class CostModel:
         traffic = [(count, layout.largest_numel * value.dtype.itemsize) for value, layout, count in tensors]
         seconds = self._memory_seconds(sum(count * nbytes for count, nbytes in traffic))
         seconds += sum(self._mapping_seconds(nbytes) for count, nbytes in traffic[len(call.inputs) :] if count >= 1)
-        if analysis.rule is None or analysis.rule.flops is None:
-            return seconds
+        if self.wants_alignment and call.op in _PRODUCTS:
+            operands = zip(traffic, strategy.inputs + strategy.outputs, strict=True)
+            seconds += self._memory_seconds(sum(2 * nbytes * _misaligned(layout) for (_, nbytes), layout in operands))
+        return seconds + self.arithmetic_seconds(call) * strategy.share
+
+    def arithmetic_seconds(self, call: Call) -> float:
+        """For all of a call's FLOPs on one rank."""
+        if not (flops := flops_of(call)):
+            return 0.0
         speedup = self.hardware.half_precision_speedup if call.inputs[0].dtype.itemsize <= 2 else 1.0
-        return seconds + analysis.rule.flops(call) * strategy.share / (self.hardware.flops_per_second * speedup)
+        return flops / (self.hardware.flops_per_second * speedup)
+
+    def may_differ(self, call: Call) -> bool:
+        """Whether ranks that all compute a call from the same bits may round it differently.
+
+        On CUDA many kernels add with atomics, and each rank tunes its own reductions. CPUs use atomics to scatter.
+        """
+        if self.target_type == "cuda":
+            return bool(call.inputs) and not is_elementwise(call)
+        return self.threads > 1 and call.op in _SCATTERED_SUMS
+
+    def agreeing_steps(self, layout: Layout, axes: Collection[int]) -> tuple[Step, ...]:
+        """Those that give the replicas along `axes` the first one's bits: a sum to which the others add zeros."""
+        placements = (
+            SUM if axis in axes and placement == REPLICATE and self.mesh.shape[axis] > 1 else placement
+            for axis, placement in enumerate(layout.placements)
+        )
+        terms = Layout(layout.shape, tuple(placements))
+        return route(layout, terms, self.mesh) + route(terms, layout, self.mesh)
+
+    def agreeing_seconds(self, source: Layout, target: Layout, cargo: Cargo) -> float:
+        """For the axes along which the move between the two sends nothing."""
+        axes = [axis for axis, placement in enumerate(source.placements) if placement == REPLICATE]
+        return sum(self._step_seconds(step, cargo) for step in self.agreeing_steps(target.reduced(), axes))
 
     def state_seconds(self, value: Value, layout: Layout, is_trained: bool) -> float:
         """What an input or an output costs outside the graph: the optimizer's step, and Python if it is split."""

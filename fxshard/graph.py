@@ -96,6 +96,7 @@ class Call:
     tables: tuple[bytes | None, ...] = ()  # For each index tensor, its int64 values if they are known in advance.
     source: str = ""
     factors: tuple[Any, ...] | None = None  # If only these of its rule's hold at other sizes too.
+    draws_by_shard: bool = False  # Each shard may draw random numbers of its own.
 
     @functools.cached_property
     def inputs(self) -> tuple[Value, ...]:
@@ -117,12 +118,14 @@ class Call:
             self.pinned,
             self.tables,
             self.factors,
+            self.draws_by_shard,
         )
 
     @property
     def is_random(self) -> bool:
+        """Whether it draws from a generator. Attention's backward is handed the seed of its forward."""
         seeded = isinstance(self.op, OpOverload) and torch.Tag.nondeterministic_seeded in self.op.tags
-        return seeded and not (self.has("dropout_p") and not self.arg("dropout_p"))
+        return seeded and not self.has("philox_seed") and not (self.has("dropout_p") and not self.arg("dropout_p"))
 
     def has(self, name: str) -> bool:
         return name in _parameters(self.op)
@@ -150,6 +153,7 @@ class Input:
     written_in_backward: Value | None = None
     gradient: Value | None = None
     is_watched: bool = False  # Backward reads it, so a write between the two passes is an error.
+    is_shared: bool = False  # The caller may write to it between them, so if it is saved, it is copied on write.
 
 
 @dataclass(eq=False)
@@ -162,6 +166,7 @@ class Output:
     tangent: Value | None = None
     replaces: int | None = None  # The input whose new value this is, where autograd has to see the write.
     is_watched: bool = False
+    is_shared: bool = False
 
 
 @dataclass(eq=False)
@@ -174,6 +179,13 @@ class Graph:
     @property
     def has_backward(self) -> bool:
         return any(output.tangent is not None for output in self.outputs)
+
+    @property
+    def side_outputs(self) -> list[Output]:
+        """Large ones beside a loss, such as logits. Their tangents are usually zeros, which backward may overwrite."""
+        differentiable = [output for output in self.outputs if output.tangent is not None]
+        has_loss = any(not output.value.ndim for output in differentiable)
+        return [output for output in differentiable if has_loss and output.value.nbytes > SMALL_BYTES]
 
     def results(self, backward: bool) -> Iterator[tuple[ResultKind, Value, Input | Output]]:
         """What one pass hands back, each with the input or output that decides its layout."""

@@ -22,9 +22,9 @@ from fxshard.flow import Flow
 from fxshard.graph import SMALL_BYTES, Graph, Output
 from fxshard.layout import Layout, Mesh
 from fxshard.options import Options
-from fxshard.plan import Assignment, Fallback, assemble, files
+from fxshard.plan import Assignment, Fallback, GraphPlan, assemble, files
 from fxshard.plan.contents import Contents, Entry
-from fxshard.plan.memory import Budget, Footprint
+from fxshard.plan.memory import ALLOWANCES, Budget, Footprint
 from fxshard.plan.report import Memory, Report, report_on
 from fxshard.plan.text import format_bytes
 from fxshard.progress import Progress, collecting_seldom
@@ -78,6 +78,7 @@ def budget_of(
     earlier: Contents,
     names: Sequence[str],
     trains: bool,
+    pending_bytes: int,
 ) -> Budget:
     """For a graph whose inputs have `names`, after the graphs that `earlier` has planned."""
     own, other_bytes = set(names), 0.0
@@ -86,7 +87,7 @@ def budget_of(
         if entry.is_trained and not (trains and name in own):
             other_bytes += entry.layout.largest_numel * options.optimizer_state_bytes
     limit = options.memory_limit or device_bytes
-    settings = (options.optimizer_state_bytes, round(other_bytes), options.fuse, device_type)
+    settings = (options.optimizer_state_bytes, round(other_bytes), options.fuse, device_type, pending_bytes)
     return Budget(None if limit is None else int(limit), options.memory_limit is not None, *settings)
 
 
@@ -103,7 +104,7 @@ def plan_graph(problem: Problem, options: Options, saved: Contents | None) -> En
         searching = time.perf_counter() - began - fitting.assembly_seconds
         report = report_on(problem.graph, found.plan, found.footprint, problem.costs.mesh, problem.names)
         entry = Entry(report, fingerprint, found.assignment, found.plan.alternatives, found.plan)
-        if path is not None and fitting.progress.seconds_left:
+        if path is not None and fitting.progress.seconds_left and not fitting.progress.is_cut_short:
             _store(Contents(problem.costs.mesh, entries={0: entry}), path)
     _check_memory(entry.report.memory, problem.budget)
     entry.report.timings.update(solve=searching, lower=time.perf_counter() - started - searching)
@@ -119,7 +120,7 @@ def _reused(problem: Problem, fingerprint: str, contents: Contents | None) -> En
             report = report_on(
                 graph, plan, Footprint(graph, plan, flow, trained, budget), problem.costs.mesh, problem.names
             )
-            if budget.limit_bytes is None or report.memory.peak_bytes <= budget.limit_bytes:
+            if budget.limit_bytes is None or _needed_bytes(report.memory) <= budget.limit_bytes:
                 return Entry(report, fingerprint, entry.assignment, entry.alternatives, plan)
     return None
 
@@ -158,9 +159,10 @@ def _cache_path(problem: Problem, fingerprint: str) -> Path:
     key = {
         "graph": fingerprint,
         "custom rules": [analyse(call).factors for call in custom.values()],
+        "split draws": [call.draws_by_shard for call in problem.graph.calls if call.is_random],
         "layouts": (boundary.inputs, boundary.outputs, sorted(boundary.trained), sorted(boundary.split)),
         "mesh": costs.mesh.shape,
-        "hardware": (costs.hardware, costs.device_type, costs.reduce_dtype),
+        "hardware": (costs.hardware, costs.device_type, costs.target_type, costs.threads > 1, costs.reduce_dtype),
         "options": dataclasses.astuple(problem.budget),
         "versions": (source_digest(), torch.__version__),
     }
@@ -181,8 +183,21 @@ def _store(contents: Contents, path: Path) -> None:
         _log.info("Cannot write %s (%s), so the next start will search again.", path, error.strerror)
 
 
+def _needed_bytes(memory: Memory) -> int:
+    return memory.peak_bytes - sum(memory.at_peak.get(kind, 0) for kind in ALLOWANCES)
+
+
 def _check_memory(memory: Memory, budget: Budget) -> None:
-    if budget.limit_bytes is None or memory.peak_bytes <= budget.limit_bytes:
+    if budget.limit_bytes is None or budget.target_bytes is None or memory.peak_bytes <= budget.target_bytes:
+        return
+    if _needed_bytes(memory) <= budget.limit_bytes:
+        _log.warning(
+            "The plan peaks at %s a rank, so with what the allocator keeps in reserve it may exceed %s. Use more ranks "
+            "or a smaller batch%s.",
+            format_bytes(memory.peak_bytes),
+            format_bytes(budget.limit_bytes),
+            ", or set PYTORCH_ALLOC_CONF=expandable_segments:True" * (budget.device_type == "cuda"),
+        )
         return
     whose = "memory_limit is" if budget.is_asked_for else "a rank has"
     kinds = sorted(memory.at_peak.items(), key=lambda item: -item[1])
@@ -211,14 +226,15 @@ def eager_entry(reason: str, tensor_bytes: int) -> Entry:
     )
 
 
-def warn_of_costly(report: Report, costs: CostModel) -> None:
+def warn_of_costly(plan: GraphPlan, costs: CostModel) -> None:
     """Once for each op and source line, of fallbacks that take a noticeable share of a step."""
     seconds, axis = collections.defaultdict[tuple[str, str, str], float](float), costs.mesh.ndim - 1
-    for own in report.fallbacks if costs.mesh.size > 1 else ():
+    for own, arithmetic in zip(plan.fallbacks, plan.fallback_arithmetic_seconds, strict=True):
         sending = own.comm_bytes / costs.timing("all_gather", axis).bytes_per_second
-        seconds[own.op, own.reason, own.source] += sending + own.tensor_bytes / costs.hardware.memory_bytes_per_second
+        reading = own.tensor_bytes / costs.hardware.memory_bytes_per_second
+        seconds[own.op, own.reason, own.source] += sending + reading + arithmetic
     for (op, reason, source), spent in seconds.items():
-        if spent > max(_NOTICEABLE_SECONDS, _NOTICEABLE_SHARE * report.step_seconds):
+        if costs.mesh.size > 1 and spent > max(_NOTICEABLE_SECONDS, _NOTICEABLE_SHARE * plan.step_seconds):
             _warn_once(f"{source or 'fxshard'}: {op} runs whole on every rank, because {reason}. That is slow here.")
 
 

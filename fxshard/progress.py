@@ -28,6 +28,7 @@ def collecting_seldom() -> Iterator[None]:
 class Progress:
     def __init__(self, limit_seconds: float = math.inf) -> None:
         self._started, self._limit_seconds = time.monotonic(), limit_seconds
+        self.is_cut_short = False  # By something other than the deadline.
 
     @property
     def seconds_left(self) -> float:

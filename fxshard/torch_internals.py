@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import functools
 import importlib
@@ -289,6 +290,11 @@ def is_wrapped_number(placeholder: torch.fx.Node) -> bool:
     return bool(getattr(placeholder.meta.get("grapharg"), "pass_arg_as_tensor", False))
 
 
+def has_static_address(tensor: torch.Tensor) -> bool:
+    """Whether `mark_static_address` has been called on it."""
+    return getattr(tensor, "_dynamo_static_input_type", None) is not None
+
+
 def compile_call_site() -> Any | None:
     """An object that lives as long as the `torch.compile` callable whose graph is being compiled."""
     frame = sys._getframe()
@@ -369,12 +375,52 @@ def inductor_decompositions() -> dict[Any, Callable[..., Any]]:
     return dict(select_decomp_table())
 
 
+def has_inductor_setting(name: str) -> bool:
+    return name in inductor_config._config  # type: ignore[attr-defined]
+
+
 def cuda_graph_settings() -> dict[str, Any]:
     """What a forward and its backward share, so that Inductor records them into one pool of memory."""
     from torch._inductor.cudagraph_utils import BoxedDeviceIndex
     from torch._inductor.utils import BoxedBool
 
     return {"cudagraphs": BoxedBool(True), "boxed_forward_device_index": BoxedDeviceIndex(None)}
+
+
+@functools.cache
+def release_cuda_graphs_before_shutdown() -> None:
+    """NCCL waits, for ever, to destroy a communicator that a CUDA graph has captured (pytorch#115388).
+
+    `destroy_process_group` has no hook, so this goes ahead of its first step, and of the interpreter's exit.
+    """
+    from torch._inductor.cudagraph_trees import reset_cudagraph_trees
+
+    group_type: Any = torch.distributed.ProcessGroup
+    shutdown = group_type.shutdown
+
+    def release_and_shut_down(group: Any) -> None:
+        if sys._getframe(1).f_locals.get("pg") is torch.distributed.group.WORLD:  # Other groups may come and go.
+            reset_cudagraph_trees()
+        shutdown(group)
+
+    group_type.shutdown = release_and_shut_down
+    atexit.register(reset_cudagraph_trees)
+
+
+def can_capture_any_generator() -> bool:
+    """Before torch 2.14, a CUDA graph must be told in advance of each generator but the default one."""
+    return torch.__version__ >= "2.14"  # It compares as a version.
+
+
+def _run_joint_passes(module: torch.fx.GraphModule) -> None:
+    """Those that Inductor runs before it splits forward from backward. They pad products, and fuse attention."""
+    from torch._inductor.compile_fx import record_original_output_strides
+    from torch._inductor.fx_passes.joint_graph import joint_graph_passes
+
+    record_original_output_strides(module)
+    # Folding would turn `x + zeros` into `x`, where lowering has seen to it that results share no memory with inputs.
+    with inductor_config.patch(joint_graph_constant_folding=False):
+        joint_graph_passes(module)
 
 
 def inductor_compile(
@@ -390,6 +436,8 @@ def inductor_compile(
     output = module.graph.output_node()
     output.meta["user_visible_output_idxs"] = list(range(len(tree_leaves(output.args))))
     with tracing_with(mode), V.set_fake_mode(mode), enable_python_dispatcher():
+        if any(isinstance(tensor, torch.Tensor) and tensor.is_cuda for tensor in inputs):
+            _run_joint_passes(module)
         if donated:
             TracingContext.get().fw_metadata = types.SimpleNamespace(bw_donated_idxs=list(donated))  # type: ignore[assignment]
         return compile_fx_inner(module, inputs, layout_opt=False, **{"is_inference": True, **settings})
@@ -517,6 +565,25 @@ def quiet_fake_mode() -> Iterator[None]:
             yield
     finally:
         logger.disabled = was_disabled
+
+
+def copy_on_write(tensor: torch.Tensor) -> torch.Tensor:
+    """A copy that shares the memory of `tensor` until something asks to write to either."""
+    try:
+        return torch._lazy_clone(tensor)
+    except RuntimeError:  # Not every allocator's memory can be shared in this way.
+        return tensor.new_empty(0).set_(tensor.untyped_storage().clone(), *_place_of(tensor))
+
+
+def _place_of(tensor: torch.Tensor) -> tuple[Any, ...]:
+    return tensor.storage_offset(), tensor.shape, tensor.stride()
+
+
+def read_only_alias(tensor: torch.Tensor) -> torch.Tensor:
+    """For a tensor that is copied on write. Generated code asks to write to all its inputs. It keeps nothing alive."""
+    nbytes, address = tensor.untyped_storage().nbytes(), torch._C._data_address(tensor)  # type: ignore[attr-defined]
+    storage = torch._C._construct_storage_from_data_pointer(address, tensor.device, nbytes)
+    return tensor.new_empty(0).set_(storage, *_place_of(tensor))
 
 
 def saved_unchecked(ctx: Any) -> list[torch.Tensor]:

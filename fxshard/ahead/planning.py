@@ -111,8 +111,9 @@ def plan_on(trace: Trace, mesh: Mesh, hardware: Hardware, options: Options, save
         graph = traced.captured.graph
         stored = [_stored_layout(traced, at, contents, options, saved) for at in range(len(graph.inputs))]
         boundary = boundary_of(graph, traced.signature, stored, options, mesh)
+        pending = sum(entry.plan.saved_bytes for entry in contents.entries.values() if entry.plan)
         budget = budget_of(
-            options, hardware.memory_bytes, hardware.device_type, contents, traced.names, graph.has_backward
+            options, hardware.memory_bytes, hardware.device_type, contents, traced.names, graph.has_backward, pending
         )
         entry = plan_graph(Problem(graph, traced.names, boundary, costs, budget), options, saved)
         assert entry.assignment is not None

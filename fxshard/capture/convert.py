@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import operator
 import os
 import re
@@ -20,8 +21,9 @@ from fxshard.capture.tables import tabulate
 from fxshard.capture.templates import make_plain
 from fxshard.errors import Uncapturable
 from fxshard.geometry import Geometry, dense_strides
-from fxshard.graph import Call, Graph, Input, Output, Value, leaves, map_leaves
+from fxshard.graph import SMALL_BYTES, Call, Graph, Input, Output, Value, leaves, map_leaves
 from fxshard.layout import Layout
+from fxshard.rules.attention_dropout import allow_splitting
 from fxshard.sizes import SYMBOLIC, Symbols, Template, hinted
 from fxshard.torch_internals import descriptors, tree_flatten, tree_unflatten
 
@@ -89,13 +91,22 @@ def to_graph(
         for at, (given, root, node) in enumerate(zip(graph.inputs, signature.roots, placeholders, strict=False)):
             # Copying a weight just in case it is written to between the passes would cost too much.
             is_read = node in read or (root.is_parameter and node.name in saved_names)
-            given.is_watched = is_read and given.written is None and at not in replaced
+            is_kept = given.written is None and at not in replaced
+            given.is_watched = is_read and is_kept
+            # A leaf may be known by its address, to NumPy or to a CUDA graph, and a copy on write would move it.
+            given.is_shared = is_kept and not is_read and not root.is_leaf and _is_large(given.value)
         for desc, output in outputs.items():
             output.is_watched = _base(results[desc]) in read
+            output.is_shared = not output.is_watched and output.replaces is None and _is_large(output.value)
+    allow_splitting(graph)
     template = make_plain(graph, symbols)
     tabulate(graph, converter.literals, template.arguments)
     _drop_unused(graph)
     return graph, template
+
+
+def _is_large(value: Value) -> bool:
+    return math.prod(hinted(value.shape)) * value.dtype.itemsize > SMALL_BYTES
 
 
 def _returned(module: GraphModule) -> list[Any]:

@@ -20,6 +20,7 @@ from fxshard.graph import SMALL_BYTES
 from fxshard.layout import Layout
 from fxshard.layout.table import layouts_in, pick
 from fxshard.options import parse_mesh
+from fxshard.rules.attention_dropout import attention_of_shard
 from fxshard.runtime.binding import bind
 from fxshard.runtime.consistency import require_same
 from fxshard.runtime.program import Half
@@ -87,7 +88,9 @@ class Exported:
         moves = {name: str(device) for name in (devices - {"cpu"} or devices) if name != str(device)}
         self.program: torch.export.ExportedProgram = move_to_device_pass(program, moves) if moves else program
         module = self.program.module()
-        self._run = Half(lambda inputs: module(*inputs), own.is_random, world, f"runs the export {manifest.id[:8]}")
+        draws_on, what = frozenset(("cpu", world.device_type) * own.is_random), f"runs the export {manifest.id[:8]}"
+        by_shard = bool(module.graph.find_nodes(op="call_function", target=attention_of_shard))
+        self._run = Half(lambda inputs: module(*inputs), draws_on, world, what, draws_by_shard=by_shard)
 
     @property
     def signature(self) -> list[Argument]:

@@ -63,8 +63,12 @@ def lower(
     root_geometries: Sequence[Geometry],
     decompositions: dict[Any, Callable[..., Any]] | None = None,
     template: Template | None = None,
+    shares: bool = True,
 ) -> tuple[LocalGraph, LocalGraph | None]:
-    """With a `template` the graphs have symbolic sizes, and the geometries of the whole inputs may hold formulas."""
+    """With a `template` the graphs have symbolic sizes, and the geometries of the whole inputs may hold formulas.
+
+    With `shares`, what is saved may be an input or output that `is_shared`, and the caller has to protect it.
+    """
     template = template or Template()
     symbols, layouts = Symbols(template.hints), plan.assignment.result_layouts(graph)
     values = {number: value for value, number in graph.numbering().items()}
@@ -76,7 +80,7 @@ def lower(
             half = _Half(graph, plan, rank, is_backward, dict(zip(held, tensors, strict=False)), instance)
             written = dict(zip(targets, tensors[len(tensors) - len(targets) :], strict=True))
             with torch_functions_skipped():  # Tracing would note each call of a method, even of `stride`.
-                return half.run(written, tensors, [] if is_backward else saved)
+                return half.run(written, tensors, [] if is_backward else saved, shares)
 
         devices = [value.device for value, _ in held] + [given.value.device for given in targets if is_backward]
         with mode:
@@ -134,7 +138,11 @@ class _Half:
         self.replayer, self.gather = Replayer(is_on=not instance.sizes.numbers), gathering(rank)
 
     def run(
-        self, targets: dict[Input, torch.Tensor], arguments: Sequence[torch.Tensor], saved: list[Held]
+        self,
+        targets: dict[Input, torch.Tensor],
+        arguments: Sequence[torch.Tensor],
+        saved: list[Held],
+        shares: bool,
     ) -> list[torch.Tensor]:
         results = result_layouts(self.graph, self.plan.assignment, self.is_backward)
         kinds = zip(results, self.graph.results(self.is_backward), strict=True)
@@ -143,7 +151,8 @@ class _Half:
             for held, tensor in self._perform(action):
                 # A gradient that is copied out at once lets go of its bucket.
                 self.tensors[held] = _compact(tensor, strides[held]) if held in strides else tensor
-        return self._finish([self.tensors[h] for h in results], targets, arguments, [self.tensors[h] for h in saved])
+        made, kept = ([self.tensors[held] for held in group] for group in (results, saved))
+        return self._finish(made, targets, arguments, kept, shares)
 
     def _perform(self, action: Action) -> Iterable[tuple[Held, torch.Tensor]]:
         if isinstance(action, int | Rerun):
@@ -201,15 +210,20 @@ class _Half:
         targets: dict[Input, torch.Tensor],
         arguments: Sequence[torch.Tensor],
         saved: list[torch.Tensor],
+        shares: bool,
     ) -> list[torch.Tensor]:
         """Copies whatever would otherwise share memory that eager keeps apart, and then writes to the inputs."""
+
+        def needs_copy(edge: Input | Output) -> bool:
+            return not edge.is_watched and not (shares and edge.is_shared)
+
         described = list(zip(self.graph.results(self.is_backward), results, strict=True))
         writes = [(targets[edge], tensor) for (kind, _, edge), tensor in described if kind == "write"]  # type: ignore[index]
         overwritten = {storage_id(target) for target, _ in writes}
         # The new values count as well, since a later pass may compute them in place.
         taken = {storage_id(tensor) for tensor in (*arguments, *(source for _, source in writes))}
         unwatched = overwritten | {storage_id(source) for _, source in writes}
-        unwatched |= {storage_id(tensor) for given, tensor in targets.items() if not given.is_watched}
+        unwatched |= {storage_id(tensor) for given, tensor in targets.items() if needs_copy(given)}
 
         returned = []
         for (kind, _, edge), tensor in described:
@@ -220,7 +234,7 @@ class _Half:
                     fresh = _compact(tensor, edge.strides)
                 taken.add(storage_id(fresh))
                 returned.append(fresh)
-                if not edge.is_watched:
+                if needs_copy(edge):
                     unwatched.add(storage_id(fresh))
         returned += [ops.fresh(tensor) if storage_id(tensor) in unwatched else tensor for tensor in saved]
         writes = [

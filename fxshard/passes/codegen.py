@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import logging
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
@@ -10,14 +11,18 @@ import torch
 
 from fxshard.graph import SMALL_BYTES
 from fxshard.lowering import LocalGraph
+from fxshard.numbers import hint
 from fxshard.options import Options
 from fxshard.passes import in_place, overlap, pages, products
 from fxshard.passes.sparse_sums import scatter_into_dense_terms
+from fxshard.rules.attention_dropout import attention_of_shard
 from fxshard.torch_internals import (
     CustomGraphPass,
+    can_capture_any_generator,
     collectives,
     cuda_graph_settings,
     get_hash_for_files,
+    has_inductor_setting,
     inductor_compile,
     inductor_config,
     inductor_key,
@@ -29,6 +34,7 @@ from fxshard.torch_internals import (
 )
 
 aten = torch.ops.aten
+_log = logging.getLogger("fxshard")
 Compiled = Callable[[list[torch.Tensor]], Sequence[torch.Tensor]]
 Recipe = tuple[tuple[str, ...], list[int]]  # Inductor's key for each half, and the inputs that backward may overwrite.
 _PRODUCTS = (aten.mm.default, aten.addmm.default, aten.bmm.default, aten.convolution.default)
@@ -53,8 +59,11 @@ class _LastPasses(CustomGraphPass):
 
 def _inductor_settings(local: LocalGraph, mode: str, donated: Sequence[int]) -> dict[str, Any]:
     has_collectives = bool(local.module.graph.find_nodes(op="call_function", target=collectives.wait_tensor.default))
+    late_waits = "aten_distributed_optimizations.enable_simple_overlap"  # From torch 2.14 on.
     return {
         **torch._inductor.list_mode_options(mode),
+        # It would put waits off until the end, and so keep each collective's input alive.
+        **({late_waits: False} if has_inductor_setting(late_waits) else {}),
         # The plan has ordered the collectives and the random draws, and all ranks must keep that order.
         "reorder_for_locality": False,
         "reorder_for_peak_memory": not (local.is_random or has_collectives),
@@ -69,18 +78,32 @@ class Halves(NamedTuple):
     forward: Compiled
     backward: Compiled | None
     recipe: Recipe | None = None
+    donated: Sequence[int] = ()  # The inputs that backward may overwrite.
+
+
+def uses_cuda_graphs(options: Options) -> bool:
+    settings = torch._inductor.list_mode_options(options.mode) if options.fuse else {"triton.cudagraphs": False}
+    return settings.get("triton.cudagraphs", inductor_config.triton.cudagraphs)
 
 
 def compile_halves(
-    forward: LocalGraph, backward: LocalGraph | None, options: Options, static: Collection[int]
+    forward: LocalGraph,
+    backward: LocalGraph | None,
+    options: Options,
+    static: Collection[int],
+    spare_tangents: Collection[int] = (),
 ) -> Halves:
-    """`static` are forward's inputs that keep their address from call to call, which CUDA graphs need not copy."""
+    """`static` are forward's inputs that keep their address from call to call, which CUDA graphs need not copy.
+
+    Backward may overwrite the `spare_tangents`, which count from the first tangent.
+    """
     graph, mode = forward.module.graph, options.mode
     returned = tree_leaves(graph.output_node().args)
     if not options.fuse:
         return Halves(_unfused(forward), _unfused(backward) if backward else None)
-    if not torch._inductor.list_mode_options(mode).get("triton.cudagraphs", inductor_config.triton.cudagraphs):
-        donated = [] if forward.symbols.numbers else _donated(returned, forward.results)
+    if not uses_cuda_graphs(options) or not _can_be_captured(graph):
+        saved_count = len(returned) - forward.results
+        donated = _donated(returned, forward.results) + [saved_count + position for position in spare_tangents]
         both = [fused(forward, mode), *([fused(backward, mode, donated, is_backward=True)] if backward else [])]
         keys = tuple(filter(None, map(inductor_key, both)))
         return _with_donation(both, donated)._replace(recipe=(keys, donated) if len(keys) == len(both) else None)
@@ -94,6 +117,13 @@ def compile_halves(
     )
 
 
+def _can_be_captured(graph: torch.fx.Graph) -> bool:
+    if can_capture_any_generator() or not graph.find_nodes(op="call_function", target=attention_of_shard):
+        return True
+    _log.warning("A graph runs without CUDA graphs, which need torch 2.14 to capture split attention with dropout.")
+    return False
+
+
 def load_halves(recipe: Recipe) -> Halves | None:
     """Straight from Inductor's cache, if they are still there."""
     keys, donated = recipe
@@ -103,7 +133,7 @@ def load_halves(recipe: Recipe) -> Halves | None:
 
 
 def _with_donation(both: Sequence[Compiled], donated: Sequence[int]) -> Halves:
-    return Halves(both[0], _donating(both[1], donated) if both[1:] else None)
+    return Halves(both[0], _donating(both[1], donated) if both[1:] else None, donated=donated)
 
 
 def _donated(returned: Sequence[torch.fx.Node], results: int) -> list[int]:
@@ -114,8 +144,9 @@ def _donated(returned: Sequence[torch.fx.Node], results: int) -> list[int]:
         tensor = node.meta["val"]
         while node.op == "call_function" and overlap.is_view(node):
             node = node.args[0]  # type: ignore[assignment]
-        is_alone = holders[storage_id(tensor)] == 1 and tensor.nbytes == tensor.untyped_storage().nbytes()
-        if node.target in _PRODUCTS and is_alone and tensor.nbytes > SMALL_BYTES:
+        nbytes = hint(tensor.numel()) * tensor.element_size()
+        is_alone = holders[storage_id(tensor)] == 1 and nbytes == hint(tensor.untyped_storage().nbytes())
+        if node.target in _PRODUCTS and is_alone and nbytes > SMALL_BYTES:
             found.append(at)
     return found
 

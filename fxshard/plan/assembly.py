@@ -8,6 +8,8 @@ from fxshard.cost import CostModel
 from fxshard.flow import Flow, is_heavy
 from fxshard.graph import SMALL_BYTES, Call, Graph, Value
 from fxshard.layout import Layout, Step, route
+from fxshard.plan.draws import match_draws
+from fxshard.plan.drift import Drift
 from fxshard.plan.graph_plan import (
     Assignment,
     Fallback,
@@ -21,6 +23,7 @@ from fxshard.plan.graph_plan import (
 from fxshard.plan.halos import find_halos
 from fxshard.plan.schedule import Rerun, Task, Transfer, schedule
 from fxshard.rules import Strategy, analyse
+from fxshard.rules.registry import flops_of
 from fxshard.rules.strategies import exchanges
 
 
@@ -28,7 +31,7 @@ def assemble(
     graph: Graph, assignment: Assignment, costs: CostModel, trained: Collection[int] = (), flow: Flow | None = None
 ) -> GraphPlan:
     """`trained` are the inputs that an optimizer will update."""
-    halos = find_halos(graph, assignment, costs)
+    halos = find_halos(graph, match_draws(graph, assignment, costs.device_type), costs)
     assignment = halos.assignment
     assembly = _Assembly(graph, GraphPlan(assignment), costs, flow or Flow(graph), halos.widened)
     plan, layouts = assembly.plan, assignment.result_layouts(graph)
@@ -48,6 +51,9 @@ def assemble(
                     assembly.run(Rerun(number, halos.reruns[number]), call, halos.reruns[number])
         for value, layout in result_layouts(graph, assignment, is_backward):
             assembly.need(value, layout)
+        for given in (graph.inputs[at] for at in sorted(trained) if is_backward):
+            assert given.gradient is not None
+            assembly.make_replicas_agree(given.gradient, gradient_layout(layouts[given]))
         assembly.end_pass()
     return plan
 
@@ -67,6 +73,7 @@ class _Assembly:
         self._at_hand: dict[Value, dict[Layout, bool]] = {}  # For each layout, whether backward has it.
         self._tasks: list[Task] = []
         self._made: dict[Held, Task] = {}  # In this pass.
+        self._drift = Drift(costs)
 
     def make(self, value: Value, layout: Layout) -> None:
         self._at_hand.setdefault(value, {})[layout] = self.is_backward
@@ -88,6 +95,12 @@ class _Assembly:
 
         sources = (known for known in at_hand if known.is_complete or known.contains(layout))
         return self._move(value, min(sources, key=price), layout)
+
+    def make_replicas_agree(self, value: Value, layout: Layout) -> None:
+        if steps := self.costs.agreeing_steps(layout, self._drift.axes_of((value, layout))):
+            self.plan.moves.append(Move(self.numbers[value], value.dtype, layout, layout, self.is_backward, steps))
+        for step in steps:
+            self._transfer(value, step)
 
     def _restore(self, value: Value) -> None:
         """Gives backward a value in the way that saves memory, if the assignment asks for one."""
@@ -139,6 +152,7 @@ class _Assembly:
             full_bytes = max(1.0, self.costs.bucket_bytes(collective, step.axis))
             task.fill = step.sent_by(collective) * dtype.itemsize / full_bytes
         self.plan.step_seconds += self.costs.copying_seconds(step, cargo)
+        self._drift.step(value, step)
         self._add(task)
 
     def _is_early(self, task: Task) -> bool:
@@ -154,7 +168,9 @@ class _Assembly:
     def run(self, work: int | Rerun, call: Call, strategy: Strategy) -> None:
         reads = tuple(zip(call.inputs, strategy.inputs, strict=True))
         comm_bytes = sum(self.need(*held) for held in reads)
-        task = Task(work, reads, tuple(zip(call.outputs, strategy.outputs, strict=True)), is_heavy(call))
+        makes = tuple(zip(call.outputs, strategy.outputs, strict=True))
+        self._drift.call(call, reads, makes)
+        task = Task(work, reads, makes, is_heavy(call))
         task.is_ordered = call.is_random or not call.outputs or not self.flow.written.isdisjoint(call.inputs)
         task.is_early = not task.is_ordered and self.flow.early.issuperset(call.outputs) and self._is_early(task)
         if call in self.flow.tail:
@@ -168,9 +184,10 @@ class _Assembly:
         if analysis.rule is None:
             largest = max((value.nbytes for value in call.inputs + call.outputs), default=0)
             self.plan.fallbacks.append(Fallback(str(call.op), analysis.reason, comm_bytes, largest, call.source))
-        elif analysis.rule.flops is not None:
-            self.plan.flops += analysis.rule.flops(call) * (call.is_backward == self.is_backward)
-            self.plan.rank_flops += analysis.rule.flops(call) * strategy.share
+            self.plan.fallback_arithmetic_seconds.append(self.costs.arithmetic_seconds(call))
+        flops = flops_of(call)
+        self.plan.flops += flops * (call.is_backward == self.is_backward)
+        self.plan.rank_flops += flops * strategy.share
 
     def end_pass(self) -> None:
         self.plan.actions[self.is_backward].extend(schedule(self._tasks))

@@ -69,6 +69,8 @@ class GraphPlan:
     saved: list[tuple[int, Layout]] = field(default_factory=list)  # What forward keeps for backward.
     summaries: list[Summary] = field(default_factory=list)
     fallbacks: list[Fallback] = field(default_factory=list)
+    fallback_arithmetic_seconds: list[float] = field(default_factory=list)  # For each of those.
+    saved_bytes: int = 0  # The memory of `saved`, apart from the inputs and the outputs.
     step_seconds: float = 0.0
     flops: float = 0.0  # In products, attention and convolutions, for the whole graph.
     rank_flops: float = 0.0  # The same for the busiest rank.

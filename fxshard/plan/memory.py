@@ -20,9 +20,15 @@ from fxshard.plan.schedule import Bucket, Finish, Rerun, Start, Transfer
 
 KINDS = (
     "weights and inputs", "optimizer state", "other graphs' state", "gradients", "saved activations",
-    "gathered weights", "collectives' buffers", "temporaries and outputs",
+    "gathered weights", "collectives' buffers", "temporaries and outputs", "other graphs' activations",
+    "workspaces and margin",
 )  # fmt: skip
-_INPUT, _OPTIMIZER, _OTHER, _GRADIENT, _SAVED, _GATHERED, _BUFFER, _TEMPORARY = KINDS
+_INPUT, _OPTIMIZER, _OTHER, _GRADIENT, _SAVED, _GATHERED, _BUFFER, _TEMPORARY, _PENDING, _MARGIN = KINDS
+ALLOWANCES = (_PENDING, _MARGIN)  # The search makes room for these where it can, but they alone refuse no plan.
+_WORKSPACE_BYTES = 66 << 20  # cuBLAS's on an H100, for the threads of forward and of backward.
+_MARGIN_SHARE = 0.03  # CUDA's allocator rounds blocks up, and Inductor fuses not quite as assumed here.
+# What CUDA's allocator reserves, as a multiple of what it hands out. Freed blocks may not fit later sizes.
+_RESERVED_RATIO = 1.2
 
 
 @dataclass(frozen=True)
@@ -33,6 +39,14 @@ class Budget:
     other_bytes: int = 0  # What other graphs have left stored.
     is_fused: bool = True
     device_type: str = "cpu"
+    pending_bytes: int = 0  # What other graphs have saved for their backward.
+
+    @property
+    def target_bytes(self) -> int | None:
+        """The peak to aim at. When the device itself is full, the allocator gives back what it does not use."""
+        if self.limit_bytes is None or not self.is_asked_for or self.device_type != "cuda":
+            return self.limit_bytes
+        return int(self.limit_bytes / _RESERVED_RATIO)
 
 
 @dataclass(eq=False)
@@ -68,13 +82,20 @@ class Footprint:
         elements = sum(plan.assignment.inputs[at].largest_numel for at in trained)
         lasting += [self._add(round(elements * budget.optimizer_state_bytes), _OPTIMIZER)]
         lasting += [self._add(budget.other_bytes, _OTHER)]
+        pending = self._add(budget.pending_bytes, _PENDING)
         lasting += self._run_pass(is_backward=False)
+        plan.saved_bytes = sum(block.nbytes for block in set(self.saved).difference(lasting))
         self.backward_tick = self._now
         if graph.has_backward:
-            for output in graph.outputs:
-                if output.tangent is not None:
-                    self._allocate((output.tangent, gradient_layout(layouts[output])), _TEMPORARY)
+            tangents = {
+                output: self._allocate((output.tangent, gradient_layout(layouts[output])), _TEMPORARY)
+                for output in graph.outputs
+                if output.tangent is not None
+            }
             lasting += self._run_pass(is_backward=True)
+            for output in tangents.keys() - graph.side_outputs:  # Autograd holds them until backward returns.
+                tangents[output].last = self._now
+        pending.last = self._now
         self._now += 1
         if budget.optimizer_state_bytes:
             self._add(self._updating_bytes(trained), _TEMPORARY)
@@ -88,6 +109,8 @@ class Footprint:
             row[block.first] += block.nbytes
             row[block.last + 1] -= block.nbytes
         self.timeline = changes.cumsum(1)[:, :-1]  # Bytes by kind and tick.
+        if budget.device_type == "cuda":
+            self.timeline[KINDS.index(_MARGIN)] = _WORKSPACE_BYTES + _MARGIN_SHARE * self.timeline.sum(0)
         self.peak_tick = int(self.timeline.sum(0).argmax())
         self.peak_bytes = int(self.timeline[:, self.peak_tick].sum())
 

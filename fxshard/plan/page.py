@@ -16,7 +16,11 @@ from fxshard.plan.memory import KINDS
 from fxshard.plan.report import Memory
 
 _KIND_COLOURS = dict(
-    zip(KINDS, ("#0072b2", "#56b4e9", "#999999", "#009e73", "#e69f00", "#cc79a7", "#f0e442", "#d55e00"), strict=True)
+    zip(
+        KINDS,
+        ("#0072b2", "#56b4e9", "#999999", "#009e73", "#e69f00", "#cc79a7", "#f0e442", "#d55e00", "#8c6d31", "#cccccc"),
+        strict=True,
+    )
 )
 _MOST_CELLS = 1024
 _MOST_STRIPES = 64

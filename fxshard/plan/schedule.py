@@ -87,12 +87,13 @@ def schedule(tasks: Sequence[Task]) -> list[Action]:
 class _Scheduler:
     def __init__(self, tasks: Sequence[Task]) -> None:
         self.tasks, self.positions = tasks, {task: at for at, task in enumerate(tasks)}
-        self.makers = {key: task for task in tasks for key in task.makes}
+        self.makers: dict[Hashable, Task] = {}
         self.needs: dict[Task, list[Task]] = {}
         self.followers: dict[Task, list[Task]] = collections.defaultdict(list)
         previous: list[Task] = []
         for task in tasks:
             self.needs[task] = [self.makers[key] for key in task.reads if key in self.makers]
+            self.makers.update(dict.fromkeys(task.makes, task))  # A later task may make the same again.
             if task.is_ordered:
                 self.needs[task] += previous
                 previous = [task]

@@ -15,6 +15,7 @@ from fxshard import ops
 from fxshard.geometry import in_order
 from fxshard.graph import Call, Value
 from fxshard.layout import REPLICATE, SOFTMAX, SUM
+from fxshard.rules.attention_dropout import needs_own_generator, run_with_own_generator
 from fxshard.rules.factors import Along, Factor, NoRule, Use, digit, labelled
 from fxshard.rules.registry import LocalCall, rule
 
@@ -44,8 +45,8 @@ _BIAS_ALIGNMENT = 16
 
 
 def _flops(call: Call) -> float:
-    (batch, heads, queries, width), value = call.arg("query").shape, call.arg("value")
-    forward = 2.0 * batch * heads * queries * value.shape[2] * (width + value.shape[3])
+    (*queries, width), (*_, keys, value_width) = call.arg("query").shape, call.arg("value").shape
+    forward = 2.0 * math.prod(queries) * keys * (width + value_width)
     return forward * (2.5 if call.op in _BACKWARD else 1.0)
 
 
@@ -117,7 +118,7 @@ def _run_kernel(call: LocalCall) -> Any:
         changes["out"] = in_order(call.arg("out"), like=(4, 2, 3, 1))  # As its forward kernel wrote it.
     if call.whole.op in _EFFICIENT and (bias := changes.get("attn_bias", call.arg("attn_bias"))) is not None:
         changes["attn_bias"] = _aligned(bias)
-    return call.run(**changes)
+    return run_with_own_generator(call, changes) if needs_own_generator(call) else call.run(**changes)
 
 
 def _aligned(bias: torch.Tensor) -> torch.Tensor:
@@ -129,8 +130,8 @@ def _aligned(bias: torch.Tensor) -> torch.Tensor:
 
 @rule(*FORWARD, *_BACKWARD, local=_local, flops=_flops)
 def attention(call: Call) -> list[Factor]:
-    if call.arg("dropout_p"):
-        raise NoRule("the kernel's dropout would depend on the split")
+    if call.arg("dropout_p") and not call.draws_by_shard:
+        raise NoRule("the kernel's dropout mask equals eager's only if it is drawn whole")
     query, key = call.arg("query"), call.arg("key")
     if query.ndim != 4:
         raise NoRule("its tensors are not 4-D")

@@ -9,8 +9,9 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch.utils.flop_counter import flop_registry
 
-from fxshard.graph import Call
+from fxshard.graph import Call, Value, map_leaves
 from fxshard.layout import Coordinate, Layout, ranges
 from fxshard.layout.ranges import Runs
 from fxshard.rules.factors import Factor, NoRule
@@ -121,6 +122,21 @@ def rule_for(op: Any) -> Rule | None:
     is_pointwise = torch.Tag.pointwise in op.tags and all(str(result.type) == "Tensor" for result in schema(op).returns)
     is_pure = torch.Tag.nondeterministic_seeded not in op.tags and not schema(op).is_mutable
     return RULES[TAGGED_POINTWISE] if is_pointwise and is_pure else None
+
+
+def flops_of(call: Call) -> float:
+    """In products, attention and convolutions, whether or not they can be split. Torch's formulas cover custom ops."""
+    if (known := rule_for(call.op)) is not None and known.flops is not None:
+        return known.flops(call)
+    if (formula := flop_registry.get(getattr(call.op, "overloadpacket", None))) is None:
+        return 0.0
+    args, kwargs, outputs = map_leaves(
+        Value, lambda value: torch.empty(value.shape, device="meta"), (call.args, call.kwargs, call.outputs)
+    )
+    try:
+        return float(formula(*args, **kwargs, out_val=outputs[0] if len(outputs) == 1 else outputs))
+    except (RuntimeError, NotImplementedError):  # It needs values.
+        return 0.0
 
 
 @dataclass(frozen=True)

@@ -14,13 +14,13 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import torch.distributed as dist
 
 from fxshard.cost import FRESH_BYTES, OPTIMIZER_BLOCK_BYTES, has_all_gather
 from fxshard.documents import cache_folder
 from fxshard.errors import UsageError
 from fxshard.hardware import FORMAT_VERSION, Hardware, Link, Timing, default_hardware, load_profile, save_profile
 from fxshard.passes import pages, products
+from fxshard.runtime.lockstep import backend_names
 from fxshard.runtime.world import World
 from fxshard.torch_internals import autocast_disabled, autograd_skipped, collectives, real_tensors
 
@@ -66,7 +66,7 @@ def _cache_path(world: World) -> Path:
     else:
         device = (torch.backends.cpu.get_cpu_capability(), f"{torch.get_num_threads()} of {os.cpu_count()} threads")
     machines = world.gather((platform.node(), device), _MEASURING)
-    key = (FORMAT_VERSION, _METHOD, torch.__version__, dist.get_backend(), world.mesh.shape, machines)
+    key = (FORMAT_VERSION, _METHOD, torch.__version__, backend_names(), world.mesh.shape, machines)
     shape = "x".join(map(str, world.mesh.shape))
     return cache_folder() / f"{world.device_type}-{shape}-{hashlib.sha256(repr(key).encode()).hexdigest()[:12]}.json"
 

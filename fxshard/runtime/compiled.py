@@ -6,6 +6,7 @@ import collections
 import copy
 import dataclasses
 import functools
+import gc
 import logging
 from collections.abc import Hashable, Sequence
 from typing import Any
@@ -16,7 +17,7 @@ from fxshard.capture import Rehearsal, Signature, reads_storage, rehearse
 from fxshard.capture.lifting import lift_attributes
 from fxshard.capture.marks import MARKS
 from fxshard.errors import Uncapturable, UsageError
-from fxshard.graph import SMALL_BYTES
+from fxshard.graph import SMALL_BYTES, leaves
 from fxshard.layout import Layout
 from fxshard.layout.spec import spread
 from fxshard.options import parse_mesh
@@ -26,6 +27,7 @@ from fxshard.runtime import warm
 from fxshard.runtime.binding import Binding, bind
 from fxshard.runtime.consistency import require_same
 from fxshard.runtime.dynamic import Dimensions, Generic
+from fxshard.runtime.generators import first_ranks_generators
 from fxshard.runtime.marking import refuse_dtensor
 from fxshard.runtime.names import Names, argument_names, describe_parameters, is_buffer
 from fxshard.runtime.site import Site
@@ -34,7 +36,7 @@ from fxshard.runtime.store import Wrapper, is_root, layout_of, store_of
 from fxshard.runtime.swap import reshard_in_place
 from fxshard.runtime.variant import Roots, Variant, build_variant
 from fxshard.runtime.world import World, world_for
-from fxshard.torch_internals import inductor_config, is_wrapped_number, outermost_module, source_of
+from fxshard.torch_internals import has_static_address, inductor_config, is_wrapped_number, outermost_module, source_of
 
 _CHECKED_CALLS = 2  # Of each variant, with check_inputs="first".
 _KEPT_SIZINGS = 256
@@ -57,6 +59,9 @@ class CompiledGraph:
         ]
         self.others = sorted(set(range(len(placeholders))) - set(self.tensors))
         self.reads_storage = reads_storage(module)
+        # A graph may compute on a GPU although all of its arguments are on the CPU.
+        results = leaves(torch.Tensor, [node.meta.get("example_value") for node in module.graph.nodes])
+        self.devices = list(dict.fromkeys(tensor.device for tensor in results if not tensor.is_meta))
         self.dimensions = Dimensions([None if at in self.numbers else own for at, own in enumerate(examples)])
         self.sizings: dict[Hashable, _Sizing] = {}
         self._families: dict[Hashable, _Sizing] = {}  # The first of the sizings that differ only in live symbols.
@@ -103,9 +108,9 @@ class _Sizing:
         self.state = {
             at for at in graph.tensors if isinstance(args[at], torch.nn.Parameter) or is_buffer(graph.sources[at])
         }
-        self.device = max(
-            (args[at].device for at in graph.tensors), key=lambda d: d.type != "cpu", default=torch.get_default_device()
-        )
+        devices = [*(args[at].device for at in graph.tensors), *graph.devices]
+        self.device = max(devices, key=lambda device: device.type != "cpu", default=torch.get_default_device())
+        self.static = {at for at in graph.tensors if has_static_address(args[at])}
         self.rehearsals: dict[Signature, Rehearsal] = {}
         self.variants: dict[Hashable, Variant] = {}
         self.eager_calls: dict[str, int] = {}
@@ -160,6 +165,11 @@ class _Sizing:
             return self._run_eagerly(args, str(reason), names, world)
 
         graph.site.use_plan(world.mesh)
+        if graph.site.has_traced and variant.calls[0] and world.device_type == "cuda":
+            # Dynamo leaves a traced frame's tensors in cyclic garbage, and tuning leaves blocks of odd sizes.
+            graph.site.has_traced = False
+            gc.collect()
+            torch.cuda.empty_cache()
         if free:
             self._adopt(args, binding, free, variant, names, world)
         results = variant(args, binding.roots)
@@ -227,7 +237,10 @@ class _Sizing:
         self._rehearse(signature)
         meshes = {mark: other.mesh for mark, other in self.mark_worlds.items()}
         kept = [root for root, at in enumerate(binding.alone) if at in self.storable]
-        roots = Roots(signature, binding.root_names(names()), stored, kept, provisional_among(binding.roots))
+        static = [root for root, at in enumerate(binding.alone) if at in self.storable or at in self.static]
+        roots = Roots(
+            signature, binding.root_names(names()), stored, kept, provisional_among(binding.roots), static=static
+        )
         self._identify_model(args, names, world)
         may_generalise = self.live and not binding.pattern and len(self.setbacks) < _MOST_SETBACKS
         if may_generalise and (general := graph.dimensions.generalised(signature, args)):
@@ -267,6 +280,8 @@ class _Sizing:
         for root, at in enumerate(binding.alone):
             if at in free:
                 adopt(args[at], variant.layouts[root], world)
+        if world.device_type == "cuda" and any(isinstance(args[at], Wrapper) for at in free & self.state):
+            torch.cuda.empty_cache()  # It would keep the whole tensors' memory, in blocks that suit no shard.
         self._record(args, binding, variant, names, world)
 
     def _record(self, args: Sequence[Any], binding: Binding, variant: Variant, names: Names, world: World) -> None:
@@ -290,7 +305,7 @@ class _Sizing:
         if calls < _CHECKED_CALLS or self.options.check_inputs == "always":
             self._check_inputs(args, names, world)
         self.eager_calls[reason] = calls + 1
-        with world.first_ranks_generator():
+        with first_ranks_generators(world):
             return self.graph.module(*args)
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import logging
 from collections.abc import Hashable, Sequence
 from typing import Any
 
@@ -12,14 +13,19 @@ import torch
 from fxshard.capture.writes import check_write, written_tensors
 from fxshard.errors import ShardingError
 from fxshard.geometry import Geometry, copy_in_order, in_order, replay, view_steps
-from fxshard.graph import Call, Value, freeze, leaves, map_leaves
+from fxshard.graph import SMALL_BYTES, Call, Value, freeze, leaves, map_leaves
+from fxshard.layout import Layout
 from fxshard.lowering import execute, gathering
+from fxshard.plan.text import format_bytes
 from fxshard.rules import analyse, decomposition_table
 from fxshard.rules.decompositions import for_each
 from fxshard.rules.registry import rule_for
 from fxshard.runtime import like_layouts
 from fxshard.runtime.choice import cheapest_strategy
-from fxshard.runtime.store import Shard, Store, Wrapper, is_root, shard_of, store_of, whole
+from fxshard.runtime.generators import first_ranks_generators
+from fxshard.runtime.lockstep import user_line
+from fxshard.runtime.store import Shard, Store, Wrapper, is_root, shard_of, store_of
+from fxshard.runtime.world import World
 from fxshard.torch_internals import (
     OpOverload,
     is_composite,
@@ -32,6 +38,8 @@ from fxshard.torch_internals import (
 )
 
 aten = torch.ops.aten
+_log = logging.getLogger("fxshard")
+_WARNED: set[OpOverload] = set()  # The ops that have gathered a large tensor.
 _NEW_TENSORS = (aten.new_empty, aten.new_empty_strided, aten.new_full, aten.new_ones, aten.new_zeros)
 _FRESH_DRAWS = (aten.uniform_, aten.normal_)  # They read nothing of their destination.
 _LAZY_VIEWS = {aten._conj.default: aten.conj_physical.default, aten._neg_view.default: aten.neg.default}
@@ -69,12 +77,29 @@ class _Op:
             if (result := attempt()) is not NotImplemented:
                 return result
         with self._generator():
-            args, kwargs = map_leaves(Wrapper, lambda t: in_order(whole(t), t.stride()), (self.args, self.kwargs))
+            args, kwargs = map_leaves(Wrapper, lambda t: in_order(self._whole(t), t.stride()), (self.args, self.kwargs))
             return op(*args, **kwargs)
 
     def _generator(self) -> contextlib.AbstractContextManager[None]:
-        is_random = torch.Tag.nondeterministic_seeded in self.op.tags
-        return self.world.first_ranks_generator() if is_random else contextlib.nullcontext()
+        is_random = Call(self.op, self.args, self.kwargs, ()).is_random
+        return first_ranks_generators(self.world) if is_random else contextlib.nullcontext()
+
+    def _whole(self, tensor: Wrapper) -> torch.Tensor:
+        world = store_of(tensor).world
+        return self._moved(shard_of(tensor, world), world.replicated(tuple(tensor.shape)), world)
+
+    def _moved(self, shard: Shard, layout: Layout, world: World) -> torch.Tensor:
+        nbytes = layout.largest_numel * shard.local.dtype.itemsize
+        is_gathered = layout.is_replicated and shard.layout.largest_numel < layout.largest_numel
+        if is_gathered and nbytes > SMALL_BYTES and self.op not in _WARNED:
+            _WARNED.add(self.op)
+            if not world.number:
+                _log.warning(
+                    "%s: %s gathers %s whole on every rank, which takes %s that no plan counts. Compile that code, "
+                    "or lay its other tensors out alike, as `clone` and `deepcopy` do.",
+                    *(user_line(), self.op, shard.layout.describe(world.mesh, shard.local.dtype), format_bytes(nbytes)),
+                )
+        return shard.to(layout, world)
 
     def _model(self) -> torch.Tensor:
         """The first argument on the meta device, over a storage as large as its store."""
@@ -169,7 +194,7 @@ class _Op:
         shards = [shard_of(tensor, world) for tensor in self.tensors]
         strategy = cheapest_strategy(call, analysis, [shard.layout for shard in shards], world.mesh, world.device_type)
         assert strategy is not None
-        inputs = [shard.to(layout, world) for shard, layout in zip(shards, strategy.inputs, strict=True)]
+        inputs = [self._moved(shard, layout, world) for shard, layout in zip(shards, strategy.inputs, strict=True)]
         with self._generator():
             outputs = execute(call, analysis, strategy, inputs, world.rank.coordinate, gathering(world.rank))
         for slot, local, layout in zip(slots, outputs, strategy.outputs, strict=True):
@@ -231,7 +256,8 @@ class _Op:
             _assign(store, geometry, shard_of(result, world))
             return target
         inputs = [
-            _apart(shard.to(layout, world), store) for shard, layout in zip(others, strategy.inputs[1:], strict=True)
+            _apart(self._moved(shard, layout, world), store)
+            for shard, layout in zip(others, strategy.inputs[1:], strict=True)
         ]
         store.update(
             geometry,
@@ -247,12 +273,14 @@ class _Op:
         if self.op.overloadpacket in _FRESH_DRAWS and all(map(is_root, leaves(Wrapper, targets))):
             roots = {store: store.geometry.empty(store.local.device) for store in written}
         else:
-            roots = {store: copy_in_order(whole(self.cls._over(store)), store.geometry.strides) for store in written}
+            roots = {
+                store: copy_in_order(self._whole(self.cls._over(store)), store.geometry.strides) for store in written
+            }
         originals = {}
 
         def plain(tensor: Wrapper) -> torch.Tensor:
             if (store := store_of(tensor)) not in roots:
-                return in_order(whole(tensor), tensor.stride())
+                return in_order(self._whole(tensor), tensor.stride())
             view = replay(roots[store], view_steps(store.geometry, Geometry.of(tensor)))
             originals[id(view)] = tensor
             return view

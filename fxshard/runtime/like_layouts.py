@@ -3,19 +3,26 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 
+from fxshard.layout import REPLICATE, SUM, Layout
 from fxshard.rules.pointwise import pointwise
 from fxshard.rules.registry import rule_for
-from fxshard.runtime.norms import foreach_norm
+from fxshard.runtime.norms import foreach_max, foreach_norm
 from fxshard.runtime.store import Shard, Store, Wrapper, is_root
 from fxshard.torch_internals import OpOverload, is_composite, schema
 
 aten = torch.ops.aten
 _FUSED_OPTIMIZERS = ("_fused_adam_", "_fused_adamw_", "_fused_sgd_", "_fused_adagrad_")
+_REDUCTIONS: dict[str, Callable[..., Any]] = {
+    "_foreach_norm": foreach_norm,
+    "_foreach_powsum": functools.partial(foreach_norm, root=False),
+    "_foreach_max": foreach_max,
+}
 Way = Callable[[type[Wrapper], OpOverload, tuple[Any, ...], dict[str, Any]], Any]
 
 
@@ -31,12 +38,14 @@ def _way(op: OpOverload) -> Way | None:
     has_out = any(arg.is_out for arg in schema(op).arguments)
     if has_out or torch.Tag.nondeterministic_seeded in op.tags or is_composite(op):
         return None
-    if name == "_foreach_norm":
-        return lambda cls, op, args, kwargs: foreach_norm(*args, **kwargs)
+    if name in _REDUCTIONS:
+        return lambda cls, op, args, kwargs: _REDUCTIONS[name](*args, **kwargs)
+    if name == "_amp_foreach_non_finite_check_and_unscale_":
+        return _unscale
     if name.endswith("_") and (name.startswith("_foreach_") or name in _FUSED_OPTIMIZERS):
         return _lists
-    if name.startswith("_foreach_"):  # Only the elementwise ones have a form that works in place.
-        return _lists if hasattr(aten, f"{name}_") else None
+    if name.startswith("_foreach_"):  # The elementwise ones have a form that works in place.
+        return _lists if hasattr(aten, f"{name}_") or name == "_foreach_clone" else None
     if schema(op).is_mutable:
         is_elementwise = torch.Tag.pointwise in op.tags or op.overloadpacket in (aten.copy_, aten.zero_, aten.fill_)
         return _in_place if is_elementwise else None
@@ -99,16 +108,50 @@ def _fresh(cls: type[Wrapper], op: OpOverload, args: tuple[Any, ...], kwargs: di
 
 
 def _lists(cls: type[Wrapper], op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    lists = {at: arg for at, arg in enumerate(args) if isinstance(arg, list | tuple) and arg}
-    if any(isinstance(arg, Wrapper) for arg in (*args, *kwargs.values())) or len(set(map(len, lists.values()))) != 1:
+    """Rows that are alike share a local call. Any other goes by itself, so that at most one is ever gathered."""
+    lists = {at: arg for at, arg in enumerate(args) if _has_rows(op, at, arg)}
+    if len(set(map(len, lists.values()))) != 1:
         return NotImplemented
-    stores: list[Store | None] = []
-    for row in zip(*lists.values(), strict=True):
-        stores.append(common_store(row) if isinstance(row[0], Wrapper) else None)
-        if stores[-1] is None and any(isinstance(item, Wrapper) for item in row):
-            return NotImplemented
-    results = op(*(_locals(arg) if at in lists else arg for at, arg in enumerate(args)), **kwargs)
-    if results is None:
-        torch.autograd.graph.increment_version(args[0])
-        return None
-    return [local if store is None else _wrap(cls, local, store) for local, store in zip(results, stores, strict=True)]
+    rows = list(zip(*(arg for arg in lists.values() if isinstance(arg, list | tuple)), strict=True))
+    stores = [common_store(row) if isinstance(row[0], Wrapper) else None for row in rows]
+    has_sharded_scalar = any(isinstance(arg, Wrapper) for arg in (*args, *kwargs.values()))
+    is_local = [
+        not has_sharded_scalar and (store is not None or not any(isinstance(item, Wrapper) for item in row))
+        for row, store in zip(rows, stores, strict=True)
+    ]
+    if is_local == [False]:
+        return NotImplemented
+
+    results: list[Any] = []
+    for (is_alike, _), run in itertools.groupby(range(len(rows)), lambda at: (is_local[at], is_local[at] or at)):
+        members = list(run)
+        window = slice(members[0], members[-1] + 1)
+        part = [arg[window] if at in lists else arg for at, arg in enumerate(args)]
+        if not is_alike:
+            results += op(*part, **kwargs) or ()
+        elif (made := op(*(_locals(arg) if isinstance(arg, list | tuple) else arg for arg in part), **kwargs)) is None:
+            torch.autograd.graph.increment_version(part[0])
+        else:
+            pairs = zip(made, stores[window], strict=True)
+            results += [local if store is None else _wrap(cls, local, store) for local, store in pairs]
+    return results or None
+
+
+def _has_rows(op: OpOverload, position: int, arg: Any) -> bool:
+    if isinstance(arg, torch.Tensor):
+        return schema(op).arguments[position].name == "scalars"
+    return isinstance(arg, list | tuple) and len(arg) > 0
+
+
+def _unscale(cls: type[Wrapper], op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """For `GradScaler`. Each rank checks its own parts, and one sum tells all whether any has found an infinity."""
+    gradients, found_inf = args[:2]
+    if isinstance(found_inf, Wrapper) or _lists(cls, op, args, kwargs) is NotImplemented:
+        return NotImplemented
+    stores = [gradient._store for gradient in gradients if isinstance(gradient, Wrapper)]
+    for world in dict.fromkeys(store.world for store in stores):
+        placements = zip(*(store.layout.placements for store in stores if store.world is world), strict=True)
+        terms = tuple(REPLICATE if set(along) == {REPLICATE} else SUM for along in placements)
+        layout = Layout(tuple(found_inf.shape), terms)
+        found_inf.copy_(Shard(found_inf, layout).to(layout.reduced(), world) > 0)
+    return None

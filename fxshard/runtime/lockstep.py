@@ -9,6 +9,7 @@ from __future__ import annotations
 import atexit
 import collections
 import contextlib
+import functools
 import json
 import logging
 import os
@@ -20,6 +21,7 @@ import weakref
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -66,6 +68,11 @@ def list_ranks(ranks: Sequence[int]) -> str:
     return f"rank{'s' * (len(ranks) > 1)} {shown}"
 
 
+def backend_names() -> dict[str, str]:
+    """For each device type that the default group serves. `get_backend` says "undefined" unless one was named."""
+    return dict(entry.split(":") for entry in dist.get_backend_config().split(","))
+
+
 class Lockstep:
     def __init__(self, ranks: tuple[int, ...], store: dist.Store) -> None:
         given = os.environ.get("FXSHARD_TIMEOUT", DEFAULT_SECONDS)
@@ -76,7 +83,7 @@ class Lockstep:
         self._inside_since: float | None = None
         self._queued = 0  # The last step whose communication has started.
         # NCCL only queues a collective. The rank then blocks anywhere later, when it needs a result from the GPU.
-        self.is_asynchronous = "nccl" in dist.get_backend()
+        self.is_asynchronous = any("nccl" in name for name in backend_names().values())
         self._lock, self._stopped, self._group = threading.Lock(), threading.Event(), weakref.ref(dist.group.WORLD)
         self._thread = threading.Thread(target=self._watch, name="fxshard-lockstep", daemon=True)
         self._thread.start()
@@ -116,6 +123,21 @@ class Lockstep:
             yield
         finally:
             self._own.is_working = before
+
+    @functools.cached_property
+    def _mailbox(self) -> Any:
+        """A connection of its own, since waiting on the shared one would stop the watching thread."""
+        return self._store.clone()  # type: ignore[attr-defined]
+
+    def from_first(self, data: bytes) -> bytes:
+        """The lowest rank's `data`, by way of the store. For use once within a step."""
+        keys = {rank: f"step {self._steps[-1][0]} for {rank}" for rank in self._ranks[1:]}
+        if self._me not in keys:
+            self._mailbox.multi_set(list(keys.values()), [data] * len(keys))
+            return data
+        data = self._mailbox.get(keys[self._me])
+        self._mailbox.delete_key(keys[self._me])
+        return data
 
     def _post(self) -> None:
         with self._lock:
@@ -249,6 +271,9 @@ class Alone:
 
     def working(self) -> contextlib.nullcontext[None]:
         return contextlib.nullcontext()
+
+    def from_first(self, data: bytes) -> bytes:
+        return data
 
 
 _LOCKSTEPS: weakref.WeakKeyDictionary[object, dict[tuple[int, ...], Lockstep]] = weakref.WeakKeyDictionary()

@@ -6,6 +6,7 @@ import contextlib
 import copy
 import dataclasses
 import functools
+import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -13,7 +14,7 @@ from typing import Any
 import torch
 
 from fxshard.errors import ShardingError
-from fxshard.geometry import in_order, with_strides
+from fxshard.geometry import copy_in_order, in_order, with_strides
 from fxshard.graph import Graph, Input, Output
 from fxshard.layout import Layout
 from fxshard.lowering import Rank
@@ -21,6 +22,9 @@ from fxshard.lowering.trace import local_geometry
 from fxshard.passes import Compiled, Halves
 from fxshard.plan import GraphPlan
 from fxshard.plan.graph_plan import gradient_layout
+from fxshard.rules.attention_dropout import SHARD_GENERATORS
+from fxshard.runtime.generators import first_ranks_generators
+from fxshard.runtime.sharing import Shared, lend, protect
 from fxshard.runtime.store import Shard, Wrapper, is_root, shard_of, store_of
 from fxshard.runtime.tangents import is_needed, tangents_reaching_gradients
 from fxshard.runtime.tensor import wrapped
@@ -35,19 +39,28 @@ from fxshard.torch_internals import (
 )
 
 _NOTHING = contextlib.nullcontext()
+_AWAITING_BACKWARD: weakref.WeakSet[Any] = weakref.WeakSet()
+
+
+def pending_bytes() -> int:
+    """What compiled calls have saved for a backward that is still to come, as those before a graph break have."""
+    return sum(node.program.saved_bytes for node in _AWAITING_BACKWARD)
 
 
 @dataclass(frozen=True)
 class Half:
     compiled: Compiled
-    is_random: bool
+    draws_on: frozenset[str]  # The device types from whose generators it draws.
     world: World
     what: str | None  # As all ranks call it, if it communicates.
     sizes: tuple[int, ...] = ()
+    draws_by_shard: bool = False
 
     def __call__(self, inputs: list[Any]) -> Sequence[torch.Tensor]:
         inputs += self.sizes
-        with self.world.first_ranks_generator() if self.is_random else _NOTHING:
+        with first_ranks_generators(self.world, self.draws_on) if self.draws_on else _NOTHING:
+            if self.draws_by_shard:
+                SHARD_GENERATORS.reseed()
             step = self.world.lockstep.step(self.what) if self.what else _NOTHING
             # Autocast has already had its effect, in the trace. The collectives' autograd kernels are slow Python.
             with step, torch.no_grad(), autocast_disabled(), autograd_skipped():
@@ -59,12 +72,18 @@ class Program:
         self.graph, self.inputs, self.outputs, self.world = graph, graph.inputs, graph.outputs, world
         self.constants = list(graph.constants.values())
         self._set_layouts(plan.assignment.result_layouts(graph), [given.strides for given in graph.inputs])
-        random = {call.is_backward for call in graph.calls if call.is_random}
+        self.donated = halves.donated
+        edges: list[Input | Output] = [*graph.inputs, *graph.outputs]
+        self.shared = [at for at, edge in enumerate(edges) if edge.is_shared]
+        self.saved_bytes = plan.saved_bytes
 
         def half(compiled: Compiled, is_backward: bool) -> Half:
             sends = plan.buckets(is_backward) or any(own.is_backward == is_backward for own in plan.summaries)
             what = f"runs {'the backward of ' * is_backward}{name}"
-            return Half(compiled, is_backward in random, world, what if sends else None)
+            draws = [call for call in graph.calls if call.is_random and call.is_backward == is_backward]
+            devices = frozenset(value.device.type for call in draws for value in call.outputs[:1])
+            by_shard = any(call.draws_by_shard for call in draws)
+            return Half(compiled, devices, world, what if sends else None, draws_by_shard=by_shard)
 
         self.forward = half(halves.forward, False)
         self.backward = None if halves.backward is None else half(halves.backward, True)
@@ -97,22 +116,34 @@ class Program:
     def __call__(self, roots: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
         return self.run_forward(roots)[0] if self.backward is None else _Node.apply(self, *roots)
 
-    def run_forward(self, roots: Sequence[torch.Tensor]) -> tuple[list[torch.Tensor], Sequence[torch.Tensor]]:
+    def run_forward(self, roots: Sequence[torch.Tensor]) -> tuple[list[torch.Tensor], list[torch.Tensor], Shared]:
+        """The outputs, and what is saved."""
         results = self._run(self.forward, list(self.constants), roots, range(len(roots)), self.written)
         outputs = [
             self._wrap(local, output, self.layouts[output])
             for local, output in zip(results, self.outputs, strict=False)
         ]
-        return outputs, results[len(outputs) :]
+        saved = list(results[len(outputs) :])
+        edges = [*roots, *outputs] if self.shared else []
+        exposed = [
+            store_of(edge).local if isinstance(edge, Wrapper) else edge for edge in map(edges.__getitem__, self.shared)
+        ]
+        return outputs, saved, protect(saved, exposed)
 
     def run_backward(
-        self, saved: list[torch.Tensor], tangents: Sequence[torch.Tensor | None], targets: Sequence[torch.Tensor]
+        self,
+        saved: list[torch.Tensor],
+        shared: Shared,
+        tangents: Sequence[torch.Tensor | None],
+        targets: Sequence[torch.Tensor],
     ) -> list[torch.Tensor | None]:
         assert self.backward is not None
         for output, tangent in zip(self.outputs, tangents, strict=True):
             if output.tangent is not None:
-                saved.append(self._tangent(output, tangent))
+                saved.append(self._tangent(output, tangent, is_overwritten=len(saved) in self.donated))
+        owners = lend(saved, shared)
         results = iter(self._run(self.backward, saved, targets, self.written_in_backward, range(len(targets))))
+        del owners
         torch.autograd.graph.increment_version(targets)
         arrived = _bits(tangents)
         gradients: list[torch.Tensor | None] = []
@@ -159,13 +190,12 @@ class Program:
                 own[at].copy_(passed[at])
         return results
 
-    def _tangent(self, output: Output, tangent: torch.Tensor | None) -> torch.Tensor:
+    def _tangent(self, output: Output, tangent: torch.Tensor | None, is_overwritten: bool) -> torch.Tensor:
         layout, value = gradient_layout(self.layouts[output]), output.value
         if tangent is None:
-            local = torch.zeros(layout.local_shape(self.world.rank.coordinate), dtype=value.dtype, device=value.device)
-        else:
-            local = shard_of(tangent.to_dense(), self.world).to(layout, self.world).resolve_conj().resolve_neg()
-        return in_order(local, output.strides)
+            return local_geometry(output, layout, self.world.rank).empty(value.device).zero_()
+        local = shard_of(tangent.to_dense(), self.world).to(layout, self.world).resolve_conj().resolve_neg()
+        return (copy_in_order if is_overwritten else in_order)(local, output.strides)
 
     def _wrap(self, local: torch.Tensor, edge: Input | Output, layout: Layout) -> torch.Tensor:
         local = local.detach()  # Autograd would not let the caller write to a view made in here.
@@ -184,7 +214,7 @@ def _bits(tangents: Sequence[torch.Tensor | None]) -> int:
 class _Node(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, program: Program, *roots: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        outputs, saved = program.run_forward(roots)
+        outputs, saved, ctx.shared = program.run_forward(roots)
         edges: list[Input | Output] = [*program.inputs, *program.outputs]
         pairs = zip(edges, [*roots, *outputs], strict=True)
         # Saving these as well lets autograd notice a write to them before backward.
@@ -197,6 +227,7 @@ class _Node(torch.autograd.Function):
             [roots[at] for at in program.written_in_backward],
         )
         ctx.set_materialize_grads(False)
+        _AWAITING_BACKWARD.add(ctx)
         ctx.mark_non_differentiable(
             *(t for t, output in zip(outputs, program.outputs, strict=True) if output.tangent is None)
         )
@@ -209,6 +240,7 @@ class _Node(torch.autograd.Function):
             raise ShardingError(
                 "create_graph=True cannot differentiate through a compiled backward. Run that part eagerly."
             )
+        _AWAITING_BACKWARD.discard(ctx)
         try:
             saved = list(ctx.saved_tensors[: ctx.saved_count])
         except RuntimeError as error:
@@ -219,7 +251,7 @@ class _Node(torch.autograd.Function):
                 raise
             return None, *found
         release_saved_tensors(ctx)
-        return None, *ctx.program.run_backward(saved, tangents, ctx.targets)
+        return None, *ctx.program.run_backward(saved, ctx.shared, tangents, ctx.targets)
 
 
 def _despite_writes(ctx: Any, tangents: Sequence[torch.Tensor | None]) -> list[torch.Tensor | None] | None:
@@ -231,6 +263,6 @@ def _despite_writes(ctx: Any, tangents: Sequence[torch.Tensor | None]) -> list[t
     if not written or any(is_needed(program.graph, edge.value, _bits(tangents)) for edge in written):
         return None
     release_saved_tensors(ctx)
-    gradients = program.run_backward(tensors[: ctx.saved_count], tangents, ctx.targets)
+    gradients = program.run_backward(tensors[: ctx.saved_count], ctx.shared, tangents, ctx.targets)
     # The new values were multiplied by zero, which does not remove an infinity.
     return gradients if all(own is None or own.isfinite().all() for own in gradients) else None

@@ -21,6 +21,7 @@ class Site:
         self.options, self.shardings = options, Shardings(options.shardings)
         self.graphs: dict[Hashable, Any] = {}
         self.plans: dict[Mesh, Plan] = {}
+        self.has_traced = False  # Dynamo has, since the GPU's memory was last tidied.
         self.saved = contents_of(options.plan)
         if self.saved is not None and options.mesh is None:
             self.options = dataclasses.replace(options, mesh=self.saved.mesh)

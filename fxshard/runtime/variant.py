@@ -21,17 +21,18 @@ from fxshard.layout import Layout, Mesh
 from fxshard.layout.table import dtype_name
 from fxshard.lowering import lift_splits, lower
 from fxshard.options import Options
-from fxshard.passes import compile_halves, fusing_decompositions, load_halves
+from fxshard.passes import compile_halves, fusing_decompositions, load_halves, uses_cuda_graphs
 from fxshard.plan import Assignment
 from fxshard.plan.contents import Entry
 from fxshard.planner import Problem, boundary_of, budget_of, plan_graph, refuse_if_strict, warn_of_costly
 from fxshard.runtime import warm
 from fxshard.runtime.calibration import device_bytes, hardware_for
 from fxshard.runtime.marking import marked_layout
-from fxshard.runtime.program import Program
+from fxshard.runtime.program import Program, pending_bytes
 from fxshard.runtime.site import Site
 from fxshard.runtime.tensor import ShardedTensor
 from fxshard.runtime.world import World
+from fxshard.torch_internals import release_cuda_graphs_before_shutdown
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,7 @@ class Roots:
     kept: Collection[int]  # Those that outlive a call.
     spread: Collection[int]  # Those that `materialize` has split.
     hints: tuple[int, ...] = ()  # For the symbols, if the signature has formulas.
+    static: Collection[int] = ()  # Those that keep their address, which CUDA graphs need not copy.
 
 
 @dataclass
@@ -139,7 +141,8 @@ def plan_variant(
     ]
     boundary = boundary_of(graph, roots.signature, stored, options, world.mesh, roots.spread)
     memory = hardware.memory_bytes or device_bytes(world)
-    budget = budget_of(options, memory, world.device_type, site.use_plan(world.mesh), roots.names, graph.has_backward)
+    earlier = site.use_plan(world.mesh)
+    budget = budget_of(options, memory, world.device_type, earlier, roots.names, graph.has_backward, pending_bytes())
     costs = CostModel(world.mesh, hardware, world.device_type, options.reduce_dtype)
     problem = Problem(graph, roots.names, boundary, costs, budget)
     # One rank plans for all, since ties may break differently.
@@ -149,7 +152,7 @@ def plan_variant(
     )
     refuse_if_strict(entry.report.fallbacks, options, world.mesh)
     if is_first:
-        warn_of_costly(entry.report, costs)
+        warn_of_costly(entry.plan, costs)
     entry.report.timings["trace"] = trace_seconds
     return captured, entry, boundary.trained
 
@@ -197,15 +200,22 @@ def _compile(captured: Capture, entry: Entry, roots: Roots, options: Options, wo
     graph, template = captured.graph, captured.template
     if template.hints:
         lift_splits(graph, entry.plan, template, world.device_type)
-    lowered = functools.partial(lower, graph, entry.plan, world.rank, roots.signature.geometries, template=template)
+    is_captured = world.device_type == "cuda" and uses_cuda_graphs(options)
+    if is_captured and world.mesh.size > 1:
+        release_cuda_graphs_before_shutdown()
+    # The memory of a CUDA graph's results cannot be copied on write.
+    lowered = functools.partial(
+        lower, graph, entry.plan, world.rank, roots.signature.geometries, template=template, shares=not is_captured
+    )
     entry.modules = lambda: [half.module for half in lowered() if half is not None]
     key = key and warm.key_of(key, _digest(entry.assignment), world.rank, options.mode, options.reduce_dtype)
     halves = load_halves(recipe) if key and (recipe := warm.recall(key)) else None
     if halves is None:
         constants = len(graph.constants)
-        static = [*range(constants), *(constants + at for at in roots.kept)]
+        static = [*range(constants), *(constants + at for at in roots.static)]
         forward, backward = lowered(fusing_decompositions() if options.fuse else None)
-        halves = compile_halves(forward, backward, options, static)
+        differentiable = [output for output in graph.outputs if output.tangent is not None]
+        halves = compile_halves(forward, backward, options, static, list(map(differentiable.index, graph.side_outputs)))
         template.guards += forward.symbols.guards()
         if key and halves.recipe:
             warm.remember(key, halves.recipe)

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import atexit
-import contextlib
 import functools
 import math
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -19,7 +18,7 @@ from fxshard.errors import ShardingError, UsageError
 from fxshard.layout import Layout, Mesh
 from fxshard.layout.table import dtype_name
 from fxshard.lowering import Rank
-from fxshard.runtime.lockstep import Alone, Lockstep, lockstep_of, user_line
+from fxshard.runtime.lockstep import Alone, Lockstep, backend_names, lockstep_of, user_line
 
 _Result = TypeVar("_Result")
 
@@ -84,6 +83,13 @@ class World:
                 dist.broadcast(copy.view(-1).view(torch.uint8), group=group, group_src=0)
         return copy.to(tensor.device)
 
+    def from_first_on_host(self, data: torch.Tensor) -> torch.Tensor:
+        """The same for a few bytes on the CPU, without waiting for any GPU. The first rank waits for nobody."""
+        if self.device_type == "cpu":
+            return self.from_first(data)
+        with self.lockstep.step(f"takes the first rank's {len(data)} bytes", user_line()):
+            return torch.frombuffer(bytearray(self.lockstep.from_first(data.numpy().tobytes())), dtype=torch.uint8)
+
     def together(
         self, what: str, work: Callable[[], _Result], share: Callable[[_Result], Any] = lambda _: None
     ) -> tuple[_Result, list[Any]]:
@@ -103,26 +109,6 @@ class World:
             if problem is not None:
                 raise ShardingError(f"{what} failed on rank {rank}: {problem}")
         return result, [item for _, item in reports]
-
-    @contextlib.contextmanager
-    def first_ranks_generator(self) -> Iterator[None]:
-        """Random draws inside follow the first rank's generator. A rank that was seeded otherwise keeps its own."""
-        if self.mesh.size == 1:
-            yield
-            return
-        modules = [torch] if self.device_type == "cpu" else [torch, torch.get_device_module(self.device_type)]
-        own = [module.get_rng_state() for module in modules]
-        shared = self.from_first(torch.cat(own)).split([len(state) for state in own])
-        differing = [
-            (m, mine, first) for m, mine, first in zip(modules, own, shared, strict=True) if not mine.equal(first)
-        ]
-        for module, _, first in differing:
-            module.set_rng_state(first.clone())
-        try:
-            yield
-        finally:
-            for module, mine, _ in differing:
-                module.set_rng_state(mine)
 
 
 _WORLDS: dict[Any, tuple[Any, World]] = {}
@@ -149,11 +135,19 @@ def world_for(mesh: DeviceMesh | Mesh | None, device: torch.device) -> World:
         if dist.is_initialized():
             _make_current(device)
             with torch.inference_mode(False):
-                world = _bind(init_device_mesh(device.type, mesh.shape, mesh_dim_names=mesh.names))
+                world = _bind(_device_mesh(mesh, device.type))
         else:
             world = World(None, device.type, Rank(mesh, (0,) * mesh.ndim, ()), (0,))
         _WORLDS[key] = group, world
     return _WORLDS[key][1]
+
+
+def _device_mesh(mesh: Mesh, device_type: str) -> DeviceMesh:
+    """Where there are GPUs, a bare `init_process_group()` gives NCCL alone, which cannot send CPU tensors."""
+    backends: Any = None
+    if device_type in ("cpu", "cuda") and device_type not in backend_names():
+        backends = dict.fromkeys(range(mesh.ndim), dist.get_default_backend_for_device(device_type))
+    return init_device_mesh(device_type, mesh.shape, mesh_dim_names=mesh.names, backend_override=backends)
 
 
 def own_device(wanted: torch.device | str | None) -> torch.device:

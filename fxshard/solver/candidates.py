@@ -9,8 +9,10 @@ from __future__ import annotations
 
 import collections
 import itertools
+import math
 from collections.abc import Hashable, Iterable, Sequence
 
+from fxshard.cost import ALIGNMENT
 from fxshard.graph import Call, Value
 from fxshard.layout import Layout, Mesh, Split, ranges
 from fxshard.layout.ranges import Parts
@@ -19,7 +21,8 @@ from fxshard.rules.strategies import pull, push
 from fxshard.rules.through import Need, Through
 
 _MOST_CANDIDATES = 8  # For one class and axis, of each of the two kinds: given and invented.
-_GIVEN = "given"
+_SMALLEST_ALIGNED_PART = 256  # Rounding a smaller one up would add too much to its work.
+_GIVEN, _ALIGNED = "given", "aligned"
 Variants = tuple[Parts, ...]  # One split of a dim, and its forms for when earlier axes have split that dim already.
 
 
@@ -75,7 +78,15 @@ class Candidates:
     Each has an origin, the even split that it came from, by which the pieces of a fused dim are matched up.
     """
 
-    def __init__(self, classes: DimClasses, mesh: Mesh, axis: int, given: Iterable[tuple[Value, Layout]]) -> None:
+    def __init__(
+        self,
+        classes: DimClasses,
+        mesh: Mesh,
+        axis: int,
+        given: Iterable[tuple[Value, Layout]],
+        weights: Iterable[Value] = (),
+    ) -> None:
+        """The dims of `weights` are also split at aligned places."""
         self._classes, self._mesh, self._axis = classes, mesh, axis
         self._found: dict[Hashable, dict[Parts, list[Hashable]]] = collections.defaultdict(dict)
         self._pending: collections.deque[tuple[Hashable, Parts, Hashable]] = collections.deque()
@@ -95,6 +106,8 @@ class Candidates:
         self._spread()
         for member in list(self._pushes):
             self._add_segments(member)
+        for member in dict.fromkeys(classes.of_dim(value, dim) for value in weights for dim in range(value.ndim)):
+            self._add_aligned(member)
         self._spread()
 
     def of(self, member: Hashable) -> tuple[Variants, ...]:
@@ -114,6 +127,16 @@ class Candidates:
 
     def _even(self, size: int, outer: tuple[int, ...]) -> Parts:
         return ranges.nested_chunks(size, [*outer, self._mesh.shape[self._axis]])[-1]
+
+    def _add_aligned(self, member: Hashable) -> None:
+        """Such as 50,257 in seven parts of 6,288 and a rest, where even ones would have 6,283."""
+        size, ranks = self._classes.sizes[member], self._mesh.shape[self._axis]
+        for outer in self._outer_sizes():
+            even = math.ceil(size / math.prod(outer) / ranks)
+            if even % ALIGNMENT and even >= _SMALLEST_ALIGNED_PART:
+                units = ranges.nested_chunks(math.ceil(size / ALIGNMENT), [*outer, ranks])[-1]
+                parts = (tuple((a * ALIGNMENT, min(size, b * ALIGNMENT)) for a, b in runs) for runs in units)
+                self._add(member, tuple(parts), ((size, _ALIGNED), outer))
 
     def _add(self, member: Hashable, parts: Parts | None, origin: Hashable) -> None:
         size, found = self._classes.sizes[member], self._found[member]

@@ -56,7 +56,7 @@ class Fitting:
 
     def find(self, solver: str, seed: int) -> Candidate:
         """If nothing fits, the plan that needs least."""
-        is_random, limit = solver == "random", self.budget.limit_bytes
+        is_random, limit = solver == "random", self.budget.target_bytes
         self.space = Space(self.graph, self.boundary, self.costs, self.budget.optimizer_state_bytes, not is_random)
         self.progress.report(f"{len(self.graph.calls)} calls come to {len(self.space.decisions)} decisions")
         free = Objective(self.space)

@@ -10,18 +10,19 @@ Only x has to be integral. The relaxation usually is already, and is solved firs
 from __future__ import annotations
 
 import collections
+import logging
 from collections.abc import Iterable, Sequence
 
 import highspy
 import numpy as np
 
-from fxshard.errors import ShardingError
 from fxshard.layout import Layout
 from fxshard.progress import Progress
 from fxshard.solver.menus import Option
 from fxshard.solver.objective import Objective
 from fxshard.solver.space import Port
 
+_log = logging.getLogger("fxshard")
 _TYPICAL_COST = 1e3  # Seconds are scaled to this, well clear of the solver's absolute tolerances.
 _INTEGER_SECONDS = 60.0
 _LARGE_PROGRAM = 20_000
@@ -65,26 +66,37 @@ class _Program:
         matrix = model.a_matrix_
         matrix.format_ = highspy.MatrixFormat.kRowwise
         matrix.start_, matrix.index_, matrix.value_ = self.starts, self.columns, self.weights
-        highs = highspy.Highs()
-        highs.setOptionValue("output_flag", False)
-        highs.setOptionValue("time_limit", progress.seconds_left)
-        highs.passModel(model)
-        highs.run()
-        if highs.getModelStatus() == highspy.HighsModelStatus.kTimeLimit:
+        highs = _run(model, time_limit=progress.seconds_left)
+        if (status := highs.getModelStatus()) != highspy.HighsModelStatus.kOptimal:
+            if status != highspy.HighsModelStatus.kTimeLimit:
+                _log.warning(
+                    "HiGHS ended a search with the status %r. The best plan so far serves, and may be a slow one.",
+                    highs.modelStatusToString(status),
+                )
+                progress.is_cut_short = True
             return None, 0.0
-        if highs.getModelStatus() != highspy.HighsModelStatus.kOptimal:
-            raise ShardingError(f"the solver failed: {highs.modelStatusToString(highs.getModelStatus())}")
         values, bound = np.array(highs.getSolution().col_value[:integers]), highs.getInfo().objective_function_value
         if np.abs(values - values.round()).max() > 1e-6:
-            highs.changeColsIntegrality(integers, np.arange(integers), np.full(integers, highspy.HighsVarType.kInteger))
-            highs.setOptionValue("mip_rel_gap", 1e-6 if len(costs) < _LARGE_PROGRAM else 1e-3)
-            highs.setOptionValue("time_limit", min(_INTEGER_SECONDS, progress.seconds_left))
-            highs.run()
-            bound = max(bound, highs.getInfo().mip_dual_bound)
+            kinds = highspy.HighsVarType
+            model.integrality_ = [kinds.kInteger] * integers + [kinds.kContinuous] * (len(costs) - integers)
+            gap = 1e-6 if len(costs) < _LARGE_PROGRAM else 1e-3
+            highs = _run(model, time_limit=min(_INTEGER_SECONDS, progress.seconds_left), mip_rel_gap=gap)
+            if highs.getModelStatus() in (highspy.HighsModelStatus.kOptimal, highspy.HighsModelStatus.kTimeLimit):
+                bound = max(bound, highs.getInfo().mip_dual_bound)
             # Every pick of options is a valid plan, so rounding serves if time ran out before any was found.
             if highs.getInfo().primal_solution_status == highspy.SolutionStatus.kSolutionStatusFeasible:
                 values = np.array(highs.getSolution().col_value[:integers])
         return values, bound / scale
+
+
+def _run(model: highspy.HighsLp, **options: float) -> highspy.Highs:
+    """On a new instance, since one counts its time limit over all of its runs."""
+    highs = highspy.Highs()
+    for name, value in {"output_flag": False, **options}.items():
+        highs.setOptionValue(name, value)
+    highs.passModel(model)
+    highs.run()
+    return highs
 
 
 def _one_option_each(program: _Program, costs: Iterable[float]) -> range:
@@ -117,7 +129,7 @@ def _share_move(program: _Program, uses: Sequence[int], seconds: float) -> None:
 def minimise(
     objective: Objective, offered: Sequence[Sequence[Option]], known: float, progress: Progress
 ) -> tuple[list[Option] | None, float]:
-    """One of the `offered` options for each decision, or None if time runs out, and a cost that no pick beats.
+    """One of the `offered` options for each decision, or None if none was found, and a cost that no pick beats.
 
     `known` is the cost of some pick. Whatever would exceed that even if all else were at its cheapest is left out.
     """

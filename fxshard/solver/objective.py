@@ -21,7 +21,9 @@ class Objective:
 
     def of_move(self, edge: Edge, source: Layout, target: Layout) -> float:
         """Paid once, however many read the value in that layout."""
-        return self.space.costs.move_seconds(source, target, edge.cargo)
+        costs = self.space.costs
+        agreeing = costs.agreeing_seconds(source, target, edge.cargo) if edge.must_agree else 0.0
+        return costs.move_seconds(source, target, edge.cargo) + agreeing
 
     def of_keeping(self, edge: Edge, source: Layout, target: Layout) -> float:
         """For each read in backward of a value from forward, which is kept as it is read or else moved again."""

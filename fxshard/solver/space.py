@@ -14,6 +14,7 @@ from fxshard.flow import Cargo, Flow, is_heavy
 from fxshard.graph import Call, Graph, Input, Output, Value
 from fxshard.layout import SUM, Layout
 from fxshard.plan import Assignment
+from fxshard.plan.drift import drifting_values
 from fxshard.rules import Analysis, Strategy, analyse
 from fxshard.solver.candidates import Candidates, DimClasses
 from fxshard.solver.menus import CallMenu, EdgeMenu, Menu, Option, Way
@@ -49,6 +50,7 @@ class Edge(NamedTuple):
     keepers: tuple[Port, ...]  # The readers in backward, if forward makes it.
     cargo: Cargo
     origin: Origin
+    must_agree: bool  # It ends up in a weight's gradient, and its replicas may differ in their last bits.
 
 
 class _End(NamedTuple):
@@ -60,6 +62,10 @@ class _End(NamedTuple):
     makes: tuple[tuple[Value, bool], ...]
     is_trained: bool = False
     is_split: bool = False
+
+    @property
+    def is_output(self) -> bool:
+        return (self.value, False) not in self.makes
 
     @property
     def kind(self) -> Hashable:
@@ -102,6 +108,7 @@ class Space:
         self.graph, self.costs, self.flow, self._optimizer_bytes = graph, costs, Flow(graph), optimizer_bytes
         ends = _ends(graph, boundary, costs.mesh.ndim)
         nodes: list[Call | _End] = [*ends[: len(graph.inputs)], *graph.calls, *ends[len(graph.inputs) :]]
+        self._drifting = drifting_values(graph, boundary.trained, costs)
         self._connect(nodes, may_tie and len(nodes) > LARGEST_UNTIED_GRAPH)
         heavy = filter(is_heavy, graph.calls)
         self._heavy_bytes = sum(value.nbytes for call in heavy for value in call.inputs + call.outputs)
@@ -130,7 +137,8 @@ class Space:
             keepers = tuple({(groups[at], p): None for at, p in own if is_forward and in_backward[at]})
             ports, is_early = tuple({(groups[at], p): None for at, p in own}), value in self.flow.early
             origin: Origin = "input" if is_input else "early" if is_early else "activation"
-            self.edges[Edge((groups[maker], slot), ports, keepers, self.flow.cargo(value), origin)] += 1
+            cargo, must_agree = self.flow.cargo(value), value in self._drifting
+            self.edges[Edge((groups[maker], slot), ports, keepers, cargo, origin, must_agree)] += 1
             self._saved_bytes += value.nbytes if keepers and origin == "activation" else 0
 
     def _build_menus(self, models: Sequence[Call | _End]) -> None:
@@ -149,7 +157,9 @@ class Space:
             for dim in range(end.value.ndim):
                 self._classes.of_dim(end.value, dim)
         self._given = frozenset(layout for _, layout in given)
-        self._candidates = [Candidates(self._classes, mesh, axis, given) for axis in range(mesh.ndim)]
+        ends = (node for node in models if isinstance(node, _End) and node.fixed is None and not node.is_output)
+        weights = [end.value for end in ends if end.value.ndim == 2 and self.costs.wants_alignment]
+        self._candidates = [Candidates(self._classes, mesh, axis, given, weights) for axis in range(mesh.ndim)]
 
         self._menus: dict[Hashable, Menu] = {}
         self.decisions: list[Decision] = []

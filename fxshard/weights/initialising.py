@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from fxshard.errors import UsageError
+from fxshard.runtime.generators import first_ranks_generators
 from fxshard.runtime.store import Wrapper, store_of
 from fxshard.runtime.world import World
 from fxshard.torch_internals import mark_as_parameter, version
@@ -27,7 +28,7 @@ def initial_values(
     if not wanted:
         return {}
     owners, blanks = {module for slot in wanted for module, _, _ in slot.places}, {}
-    with borrowed(slots), torch.no_grad(), world.first_ranks_generator():
+    with borrowed(slots), torch.no_grad(), first_ranks_generators(world):
         needed = set(wanted)
         for slot in slots:
             # A constructor ties weights last, so the first place decides.

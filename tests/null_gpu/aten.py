@@ -33,16 +33,19 @@ def _to_host(item):
     return on_host(item) if isinstance(item, torch.Tensor) else None if isinstance(item, torch.Generator) else item
 
 
-def _call_real(op, kernel, args, kwargs):
-    """Torch hands Python kernels a wrapped number as a number, which a real one does not take back."""
-    schema = op._schema.arguments
-    args = [
-        torch.tensor(arg, device="cpu") if str(formal.type) == "Tensor" and isinstance(arg, int | float | complex) else arg
-        for formal, arg in zip(schema, args, strict=False)
+def _with_tensors(op, args):
+    """Torch hands Python kernels a wrapped number as a number, which few ops take back."""
+    kinds = (str(formal.type) for formal in op._schema.arguments)
+    is_wrapped = [
+        kind == "Tensor" and isinstance(arg, int | float | complex) for kind, arg in zip(kinds, args, strict=False)
     ]
+    return [torch.tensor(arg, device="cpu") if wrapped else arg for arg, wrapped in zip(args, is_wrapped, strict=True)]
+
+
+def _call_real(op, kernel, args, kwargs):
     was_inside, _inside.active = getattr(_inside, "active", False), True
     try:
-        return kernel.call_boxed(_CUDA, *args, **kwargs)
+        return kernel.call_boxed(_CUDA, *_with_tensors(op, args), **kwargs)
     finally:
         _inside.active = was_inside
 
@@ -81,6 +84,8 @@ def _compute(op, seed, args, kwargs, targets):
         if op in attention.KERNELS:
             attention.compute(op, args, kwargs, targets)
             return
+        if not torch._C._should_allow_numbers_as_tensors(op.overloadpacket.__name__):
+            args = _with_tensors(op, args)
         for target, values in zip(tree_leaves(targets), tree_leaves(op(*args, **kwargs)), strict=True):
             if isinstance(target, torch.Tensor) and values is not None and target.shape == values.shape:
                 target.copy_(values)

@@ -1,12 +1,12 @@
 """Runs Triton kernels, Inductor's and fxshard's own, in Triton's interpreter straight on device memory."""
 
-import functools
 import inspect
 
 import numpy as np
 import torch
 import triton
 import triton.language as tl
+from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 from torch.utils._pytree import tree_map_only
 from triton.language.extra import libdevice
 from triton.runtime import interpreter
@@ -14,7 +14,7 @@ from triton.runtime import interpreter
 from tests.null_gpu.stubs import enqueue, on_host
 
 # Where torch's name is not libdevice's.
-_TORCH_NAMES = {"isinf": "isinf", "nearbyint": "round", "llrint": "round", "tgamma": None}
+_TORCH_NAMES = {"nearbyint": "round", "llrint": "round"}
 _BLOCK_ELEMENTS = 1 << 18  # The interpreter's time goes by programs and loop trips, hardly by elements.
 
 
@@ -54,20 +54,13 @@ def _with_large_blocks(run, tuner, *args, **kwargs):
     return run(tuner, *args, **kwargs)
 
 
-@functools.cache
-def _adapt_inductor():
-    from torch._inductor.runtime.triton_heuristics import CachingAutotuner
-
-    CachingAutotuner.run = functools.partialmethod(lambda *a, run=CachingAutotuner.run, **k: _with_large_blocks(run, *a, **k))
-
-
 def install():
     for name in dir(libdevice):
-        if not name.startswith("_") and callable(getattr(torch, _TORCH_NAMES.get(name, name) or "", None)):
+        if not name.startswith("_") and callable(getattr(torch, _TORCH_NAMES.get(name, name), None)):
             setattr(libdevice, name, _elementwise(name))
     executor = interpreter.GridExecutor
     executor._init_args_hst = lambda self, args, kwargs: (args, kwargs)
     executor._restore_args_dev = lambda *copies: None
-    run = executor.__call__
-    executor.__call__ = lambda *args, **kwargs: _launch(run, *args, **kwargs)
-    _adapt_inductor()
+    launch, run = executor.__call__, CachingAutotuner.run
+    executor.__call__ = lambda *args, **kwargs: _launch(launch, *args, **kwargs)
+    CachingAutotuner.run = lambda *args, **kwargs: _with_large_blocks(run, *args, **kwargs)
