@@ -19,6 +19,7 @@ from fxshard.documents import write_whole
 from fxshard.errors import ShardingError, UsageError
 from fxshard.hardware import BUILT_IN, load_profile
 from fxshard.plan import files
+from fxshard.selfcheck import check_machine
 from fxshard.weights import merge_checkpoint, shard_checkpoint
 
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
@@ -69,6 +70,13 @@ def _parser() -> argparse.ArgumentParser:
     shard.add_argument("--plan", type=Path, required=True, help="a saved plan")
     merge = commands.add_parser("merge", help="join a sharded checkpoint into one model.safetensors")
     merge.set_defaults(run=lambda a: merge_checkpoint(a.checkpoint, a.out, not a.quiet))
+    check = commands.add_parser(
+        "check",
+        help="check this machine's devices and links against eager",
+        description="Runs each collective, each of fxshard's kernels and small models against eager, and prints a "
+        "table for a bug report. Start it with: torchrun --nproc-per-node N -m fxshard check",
+    )
+    check.set_defaults(run=lambda _: check_machine(), quiet=True)
     for command in (shard, merge):
         command.add_argument("checkpoint", help=kinds)
         command.add_argument("--out", type=Path, required=True, metavar="DIR", help="a new or empty folder")

@@ -7,9 +7,12 @@ import inspect
 
 import pytest
 
+from tests import null_gpu
 from tests.ranks import Pool
 
 POOL = Pool()
+# Each folder of tests/cuda needs the null GPU in the mode that it is named after.
+collect_ignore = [f"cuda/{mode}" for mode in ("null", "interpret") if mode != null_gpu.mode()]
 
 
 def pytest_configure(config):

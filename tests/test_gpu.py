@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import fxshard
-from tests import kernel_cases
+from tests import kernel_cases, null_gpu
 from tests.models import SMALL_MODELS
 from tests.support import assert_same, compiled, fast_links, local, split, whole
 from tests.test_models import check_training, held_share
@@ -14,6 +14,7 @@ from tests.test_writes import HEADS, WIDTH, paged_cache, write_pages
 
 GPUS = torch.cuda.device_count()
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not GPUS, reason="needs a GPU")]
+NOT_INTERPRETED = pytest.mark.skipif(null_gpu.mode() == "interpret", reason="Inductor cannot time interpreted kernels")
 KERNELS = {
     "flash": SDPBackend.FLASH_ATTENTION,
     "efficient": SDPBackend.EFFICIENT_ATTENTION,
@@ -102,7 +103,7 @@ CHECKS = [
     *((check, name) for check in (train, train_under_a_random_plan) for name in SMALL_MODELS),
     *((check, name) for check in (attend, attend_to_split_keys) for name in KERNELS),
     (train_in_a_mode, "reduce-overhead"),
-    (train_in_a_mode, "max-autotune-no-cudagraphs"),
+    pytest.param(train_in_a_mode, "max-autotune-no-cudagraphs", marks=NOT_INTERPRETED),
     (write, "pages"),
     (write, "heads"),
     (drop, "dropout"),

@@ -38,10 +38,10 @@ def run(*command, cwd):
     return done.stdout
 
 
-def torchrun(python, script, folder, *flags, arguments=()):
+def torchrun(python, script, folder, *flags, arguments=(), ranks=2):
     (folder / "script.py").write_text(script)
     rendezvous = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    launcher = (python, "-m", "torch.distributed.run", *rendezvous, *flags, "--nproc-per-node=2")
+    launcher = (python, "-m", "torch.distributed.run", *rendezvous, *flags, f"--nproc-per-node={ranks}")
     return run(*launcher, "script.py", *arguments, cwd=folder)
 
 

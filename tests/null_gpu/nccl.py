@@ -35,6 +35,7 @@ class Call(NamedTuple):
     count: int
     dtype: torch.dtype
     argument: int  # A reduction, a root or a peer.
+    outstanding: int  # The functional collectives that have been started before it, and not yet awaited.
 
 
 calls: list[Call] = []
@@ -116,8 +117,9 @@ def _handle(name, communicator, sent_at, received_at, count, dtype, argument):
             enqueue(functools.partial(_exchange, _pending.copy()))
             _pending.clear()
     else:
-        dtype = getattr(torch, DTYPES[dtype])
-        calls.append(call := Call(name, communicator.id, communicator.size, communicator.rank, count, dtype, argument))
+        place = communicator.id, communicator.size, communicator.rank
+        outstanding = torch._C._distributed_c10d._get_work_registry_size()
+        calls.append(call := Call(name, *place, count, getattr(torch, DTYPES[dtype]), argument, outstanding))
         if _travels(call) and name in ("send", "recv"):
             _pending.append((call, sent_at or received_at))
         elif _travels(call):
