@@ -13,6 +13,8 @@ import fxshard  # Only for the report below.
 
 NAME = sys.argv[1] if len(sys.argv) > 1 else "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPT = "The capital of France is"
+# `scripts/demo` sets this where it stands in for GPUs. Those cannot be timed, so the plan is made for H100s.
+NULL_GPU = os.environ.get("NULL_GPU")
 
 local_rank, gpus = int(os.environ.get("LOCAL_RANK", 0)), torch.cuda.device_count()
 device = torch.device("cuda", local_rank % gpus) if gpus else torch.device("cpu")
@@ -28,7 +30,7 @@ whole_bytes = sum(parameter.nbytes for parameter in model.parameters())
 
 with torch.no_grad():
     expected = model(tokens, use_cache=False).logits
-    model = torch.compile(model, backend="fxshard")
+    model = torch.compile(model, backend="fxshard", options={"hardware": "h100"} if NULL_GPU else None)
     logits = model(tokens, use_cache=False).logits
 
 difference, scale = (logits - expected).abs().max().item(), expected.abs().max().item()
@@ -41,8 +43,11 @@ if torch.distributed.is_initialized():
 
 if int(os.environ.get("RANK", 0)) == 0:
     print(fxshard.last_plan())
-    print(f"\n{PROMPT!r} -> {word!r} on {device.type}")
-    print(f"Largest difference from eager: {difference:.1e}, in logits of up to {scale:.1f}")
+    if NULL_GPU == "null":
+        print(f"\nIt ran on {device.type} with the null GPU, where values are not computed. Try --interpret for those.")
+    else:
+        print(f"\n{PROMPT!r} -> {word!r} on {device.type}{', interpreted' * bool(NULL_GPU)}")
+        print(f"Largest difference from eager: {difference:.1e}, in logits of up to {scale:.1f}")
     for rank, nbytes in enumerate(held):
         print(f"Rank {rank} holds {nbytes / 2**20:.1f} of {whole_bytes / 2**20:.1f} MiB of weights")
-sys.exit(0 if difference <= 1e-4 * scale else "The result differs from eager's.")
+sys.exit(0 if NULL_GPU == "null" or difference <= 1e-4 * scale else "The result differs from eager's.")

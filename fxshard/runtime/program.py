@@ -72,7 +72,7 @@ class Program:
         self.graph, self.inputs, self.outputs, self.world = graph, graph.inputs, graph.outputs, world
         self.constants = list(graph.constants.values())
         self._set_layouts(plan.assignment.result_layouts(graph), [given.strides for given in graph.inputs])
-        self.donated = halves.donated
+        self.donated, self.is_new = halves.donated, True
         edges: list[Input | Output] = [*graph.inputs, *graph.outputs]
         self.shared = [at for at, edge in enumerate(edges) if edge.is_shared]
         self.saved_bytes = plan.saved_bytes
@@ -109,6 +109,7 @@ class Program:
             return dataclasses.replace(own, what=own.what and f"{own.what} at the sizes {list(sizes)}", sizes=sizes)
 
         program = copy.copy(self)
+        program.is_new = False
         program._set_layouts(layouts, strides)
         program.forward, program.backward = half(self.forward), self.backward and half(self.backward)
         return program
@@ -144,6 +145,10 @@ class Program:
         owners = lend(saved, shared)
         results = iter(self._run(self.backward, saved, targets, self.written_in_backward, range(len(targets))))
         del owners
+        if self.is_new and self.world.device_type == "cuda":
+            # The optimizer's state would settle in the large blocks just freed, which later steps need whole.
+            torch.cuda.empty_cache()
+        self.is_new = False
         torch.autograd.graph.increment_version(targets)
         arrived = _bits(tangents)
         gradients: list[torch.Tensor | None] = []

@@ -45,18 +45,19 @@ def steady(step, warm_ups=3):
 
 def assert_all_ranks_match(calls):
     """Each rank passes its own. Other counts, dtypes or orders would hang NCCL, or corrupt what it sends."""
-    by_rank = on_all_ranks(calls)
-    orders = [[(call.name, call.size) for call in own if call.name not in ("send", "recv")] for own in by_rank]
-    assert all(order == orders[0] for order in orders)
-
-    collectives, transfers = collections.defaultdict(lambda: collections.defaultdict(list)), {"send": {}, "recv": {}}
-    for call in (call for own in by_rank for call in own):
-        if call.name in transfers:
+    queues, transfers = [], {"send": {}, "recv": {}}
+    for of_rank in on_all_ranks(calls):
+        queues.append(
+            collections.deque(call._replace(rank=0, outstanding=0) for call in of_rank if call.name not in transfers)
+        )
+        for call in (call for call in of_rank if call.name in transfers):
             ends = (call.rank, call.argument) if call.name == "send" else (call.argument, call.rank)
             transfers[call.name].setdefault((call.communicator, *ends), []).append((call.count, call.dtype))
-        else:
-            members = collectives[call.communicator, call.size]
-            members[call.rank].append((call.name, call.count, call.dtype, call.argument))
     assert transfers["send"] == transfers["recv"]
-    for (_, size), members in collectives.items():
-        assert list(members.values()) == [members[0]] * size
+
+    while any(queues):  # A collective ends once it is next on all ranks of its communicator.
+        heads = collections.Counter(queue[0] for queue in queues if queue)
+        complete = [queue for queue in queues if queue and heads[queue[0]] == queue[0].size]
+        assert complete, f"the ranks would wait for ever in {list(heads)}"
+        for queue in complete:
+            queue.popleft()

@@ -31,5 +31,5 @@ def attach():
     """`import torch` calls this through an entry point, so that programs need no change."""
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Warning only once for all operators")  # That a kernel is replaced.
-        for name in ["nccl", "cudnn"] + ["aten", "triton"] * (mode() == "interpret"):
+        for name in ["nccl", "cudnn", "aten"] + ["triton"] * (mode() == "interpret"):
             importlib.import_module(f"{__name__}.{name}").install()

@@ -1,6 +1,7 @@
 """Runs a command on the null GPU. This Python must have a CUDA 13 build of torch, and Linux a C++ compiler."""
 
 import argparse
+import contextlib
 import hashlib
 import os
 import re
@@ -58,7 +59,8 @@ def built():
     if not folder.exists():
         folder.parent.mkdir(exist_ok=True)
         build(scratch := Path(tempfile.mkdtemp(dir=folder.parent)))
-        scratch.rename(folder)
+        with contextlib.suppress(OSError):  # Another process was faster.
+            scratch.rename(folder)
     return folder
 
 

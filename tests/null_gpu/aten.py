@@ -11,7 +11,7 @@ import threading
 import torch
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
-from tests.null_gpu import attention
+from tests.null_gpu import attention, mode
 from tests.null_gpu.stubs import LIBRARY, enqueue, on_host
 
 aten = torch.ops.aten
@@ -23,6 +23,7 @@ _LEFT_ALONE = re.compile(r"empty|set_$|resize|_resize|record_stream|is_|_local_s
 _GENERIC = ("copy_",)
 # The real kernels of these read results back, or call libraries that have no stub.
 _CPU_ONLY = re.compile(r"_?linalg_(?!vector_norm|cross)|_fft_|lu_|cholesky|_cholesky|triangular|geqrf|ormqr|histc")
+_ALWAYS = ["aten::gt.Tensor"]  # `all_gather_object` finds the longest pickle on the device.
 _DATA_DEPENDENT = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}
 _inside = threading.local()
 
@@ -107,7 +108,7 @@ def _run_on_cpu_alone(op, device, args, kwargs):
 
 def install():
     has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
-    for name in torch._C._dispatch_get_all_op_names():
+    for name in torch._C._dispatch_get_all_op_names() if mode() == "interpret" else _ALWAYS:
         namespace, _, local_name = name.partition("::")
         if namespace != "aten" or _LEFT_ALONE.match(packet := local_name.partition(".")[0]):
             continue

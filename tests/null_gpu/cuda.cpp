@@ -40,7 +40,8 @@ struct State {
     std::atomic<bool> has_context[DEVICES] = {};
     std::atomic<long> last_handle{0x1000};
     std::set<const Graph*> instantiated;
-    Graph* capture = nullptr;  // One for all streams, as those that join a capture are not tracked.
+    Graph* capture = nullptr;  // There is one at a time.
+    std::set<const void*> captured;  // The streams that have joined it, and the events recorded on those.
     unsigned long long capture_id = 0;
 };
 
@@ -71,13 +72,23 @@ bool is_carried_out(size_t bytes) {
     return interprets || bytes <= (16 << 20);
 }
 
-void enqueue(std::function<void()> work) {
-    state().capture ? state().capture->work.push_back(std::move(work)) : work();
+bool is_captured(const void* stream_or_event) {
+    std::lock_guard guard(state().lock);
+    return state().captured.count(stream_or_event);
 }
 
-cudaError_t synchronize() {
+void set_captured(const void* stream_or_event, bool is_set) {
+    std::lock_guard guard(state().lock);
+    is_set ? void(state().captured.insert(stream_or_event)) : void(state().captured.erase(stream_or_event));
+}
+
+void enqueue(bool is_capturing, std::function<void()> work) {
+    is_capturing ? state().capture->work.push_back(std::move(work)) : work();
+}
+
+cudaError_t synchronize(bool is_capturing) {
     count(SYNCS);
-    return state().capture ? cudaErrorStreamCaptureUnsupported : cudaSuccess;
+    return is_capturing ? cudaErrorStreamCaptureUnsupported : cudaSuccess;
 }
 
 int attribute(int name) {
@@ -137,7 +148,7 @@ extern "C" {
 // For stubs.py.
 
 int null_gpu_is_capturing() { return state().capture != nullptr; }
-void null_gpu_enqueue(void (*work)()) { enqueue(work); }
+void null_gpu_enqueue(void (*work)()) { enqueue(state().capture, work); }
 int null_gpu_captured_so_far() { return state().capture ? state().capture->work.size() : 0; }
 int null_gpu_has_context(int device) { return state().has_context[device]; }
 void null_gpu_count_product() { count(PRODUCTS); }
@@ -223,34 +234,48 @@ cudaError_t cudaPointerGetAttributes(cudaPointerAttributes* attributes, const vo
     return cudaSuccess;
 }
 
-cudaError_t cudaMemcpyAsync(void* target, const void* source, size_t bytes, cudaMemcpyKind kind, cudaStream_t) {
+cudaError_t cudaMemcpyAsync(void* target, const void* source, size_t bytes, cudaMemcpyKind kind,
+                            cudaStream_t stream) {
     if (kind == cudaMemcpyDeviceToHost) count(COPIES_TO_HOST);
     if (kind == cudaMemcpyHostToDevice) count(COPIES_TO_DEVICE);
-    if (is_carried_out(bytes)) enqueue([=] { std::memmove(target, source, bytes); });
+    if (is_carried_out(bytes)) enqueue(is_captured(stream), [=] { std::memmove(target, source, bytes); });
     return cudaSuccess;
 }
 
 cudaError_t cudaMemcpy(void* target, const void* source, size_t bytes, cudaMemcpyKind kind) {
     cudaMemcpyAsync(target, source, bytes, kind, nullptr);
-    return synchronize();
+    return synchronize(state().capture);
 }
 
-cudaError_t cudaMemsetAsync(void* target, int value, size_t bytes, cudaStream_t) {
-    if (is_carried_out(bytes)) enqueue([=] { std::memset(target, value, bytes); });
+cudaError_t cudaMemsetAsync(void* target, int value, size_t bytes, cudaStream_t stream) {
+    if (is_carried_out(bytes)) enqueue(is_captured(stream), [=] { std::memset(target, value, bytes); });
     return cudaSuccess;
 }
 
 // Streams and events. All work is done when it is queued, so there is never anything to wait for.
 
-cudaError_t cudaDeviceSynchronize() { return synchronize(); }
-cudaError_t cudaStreamSynchronize(cudaStream_t) { return synchronize(); }
-cudaError_t cudaEventSynchronize(cudaEvent_t) { return synchronize(); }
+cudaError_t cudaDeviceSynchronize() { return synchronize(state().capture); }
+cudaError_t cudaStreamSynchronize(cudaStream_t stream) { return synchronize(is_captured(stream)); }
+cudaError_t cudaEventSynchronize(cudaEvent_t event) { return synchronize(is_captured(event)); }
 cudaError_t cudaStreamCreate(cudaStream_t* stream) { return *stream = new_handle<cudaStream_t>(), cudaSuccess; }
 cudaError_t cudaStreamCreateWithFlags(cudaStream_t* stream, unsigned) { return cudaStreamCreate(stream); }
 cudaError_t cudaStreamCreateWithPriority(cudaStream_t* stream, unsigned, int) { return cudaStreamCreate(stream); }
 cudaError_t cudaDeviceGetStreamPriorityRange(int* least, int* most) { return *least = 0, *most = -5, cudaSuccess; }
 cudaError_t cudaEventCreate(cudaEvent_t* event) { return *event = new_handle<cudaEvent_t>(), cudaSuccess; }
 cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, unsigned) { return cudaEventCreate(event); }
+
+cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
+    return set_captured(event, is_captured(stream)), cudaSuccess;
+}
+
+cudaError_t cudaEventRecordWithFlags(cudaEvent_t event, cudaStream_t stream, unsigned) {
+    return cudaEventRecord(event, stream);
+}
+
+cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned) {
+    if (is_captured(event)) set_captured(stream, true);
+    return cudaSuccess;
+}
 
 // Long, so that autotuning is content with few runs.
 cudaError_t cudaEventElapsedTime(float* milliseconds, cudaEvent_t, cudaEvent_t) {
@@ -259,15 +284,16 @@ cudaError_t cudaEventElapsedTime(float* milliseconds, cudaEvent_t, cudaEvent_t) 
 
 // CUDA graphs.
 
-cudaError_t cudaStreamBeginCapture(cudaStream_t, cudaStreamCaptureMode) {
+cudaError_t cudaStreamBeginCapture(cudaStream_t stream, cudaStreamCaptureMode) {
+    set_captured(stream, true);
     count(CAPTURES);
     state().capture = new Graph;
     ++state().capture_id;
     return cudaSuccess;
 }
 
-cudaError_t cudaStreamIsCapturing(cudaStream_t, cudaStreamCaptureStatus* status) {
-    *status = state().capture ? cudaStreamCaptureStatusActive : cudaStreamCaptureStatusNone;
+cudaError_t cudaStreamIsCapturing(cudaStream_t stream, cudaStreamCaptureStatus* status) {
+    *status = is_captured(stream) ? cudaStreamCaptureStatusActive : cudaStreamCaptureStatusNone;
     return cudaSuccess;
 }
 
@@ -282,7 +308,9 @@ cudaError_t cudaStreamGetCaptureInfo(cudaStream_t stream, cudaStreamCaptureStatu
 
 cudaError_t cudaStreamEndCapture(cudaStream_t, cudaGraph_t* graph) {
     *graph = reinterpret_cast<cudaGraph_t>(state().capture);
+    std::lock_guard guard(state().lock);
     state().capture = nullptr;
+    state().captured.clear();
     return cudaSuccess;
 }
 

@@ -3,6 +3,7 @@
 import functools
 
 import torch
+from torch._subclasses import FakeTensorMode
 from torch.utils._pytree import tree_map_only
 
 aten = torch.ops.aten
@@ -16,14 +17,15 @@ _LIBRARY = torch.library.Library("aten", "IMPL")
 
 
 def allocate_results(op, *args, **kwargs):
-    def on(device):
-        return lambda tensor: torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=device)
+    def alike(tensor):
+        return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=tensor.device)
 
-    device = args[0].device
     if op == SHAPES_ONLY[0] and any(args[5:6] or [kwargs.get("dropout_p")]):
-        torch.rand(1, device=device)  # Its dropout advances the generator.
-    args, kwargs = tree_map_only(torch.Tensor, on("meta"), (args, kwargs))
-    return tree_map_only(torch.Tensor, on(device), op(*args, **kwargs))
+        torch.rand(1, device=args[0].device)  # Its dropout advances the generator.
+    with FakeTensorMode():  # Unlike the meta device, it knows which memory format cuDNN would choose.
+        args, kwargs = tree_map_only(torch.Tensor, alike, (args, kwargs))
+        results = op(*args, **kwargs)
+    return tree_map_only(torch.Tensor, alike, results)
 
 
 def _decomposed(op, *args):

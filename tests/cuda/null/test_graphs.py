@@ -54,7 +54,7 @@ def test_changing_lengths_take_two_plans_and_no_sync():
         run(torch.empty(16, length, 512, dtype=torch.bfloat16, device="cuda")).sum().backward()
 
     with mock.patch.object(variant, "compile_halves", wraps=variant.compile_halves) as compiles:
-        for length in (128, 256, 192, 320):
+        for length in (128, 257, 193, 321):
             step(length)
         later = [counted(step, length) for length in (136, 200, 384, 131)]
     assert compiles.call_count == 2

@@ -40,9 +40,7 @@ class Training:
         counts, calls = steady(self.step)
         plan, graphs = fxshard.last_plan(), graph_plans(fxshard.last_plan())
         peak, reserved = torch.cuda.max_memory_allocated(), torch.cuda.max_memory_reserved()
-        print(
-            f"{counts}\nPlanned {plan.peak_bytes / GIB:.2f} GiB, allocated {peak / GIB:.2f}, reserved {reserved / GIB:.2f}"
-        )
+        print(f"Planned {plan.peak_bytes / GIB:.2f} GiB, allocated {peak / GIB:.2f}, reserved {reserved / GIB:.2f}")
         assert (counts.syncs, counts.copies_to_host, counts.mallocs) == (0, 0, 0)
         assert counts.triton_launches and counts.products and calls
         assert not plan.fallbacks
