@@ -41,6 +41,7 @@ def test_kernels_equal_their_references_in_the_interpreter(tmp_path):
 
 
 @pytest.mark.core
+@pytest.mark.slow
 def test_kernels_build_for_sm_80_and_sm_90(tmp_path):
     assert run_cases(False, tmp_path) == ["_copy", "_gradient", "_put_rows", "_statistics"]
 

@@ -1,15 +1,19 @@
 import itertools
 import math
+from unittest import mock
 
+import highspy
 import pytest
 import torch
 import torch.nn.functional as F
 import transformers
+from torch.utils.flop_counter import register_flop_formula
 
 from fxshard.cost import CostModel
 from fxshard.hardware import Hardware, Link
 from fxshard.layout import Split
 from fxshard.progress import Progress
+from fxshard.solver import ilp
 from fxshard.solver.objective import Objective
 from fxshard.solver.search import best_choices
 from fxshard.solver.space import Space
@@ -170,3 +174,45 @@ def test_deciding_alike_in_repeated_blocks_loses_nothing(monkeypatch):
     assert len(spaces[0].decisions) < 0.8 * len(spaces[1].decisions)
     tied, untied = (best_choices(Objective(space), Progress()).cost for space in spaces)
     assert tied == pytest.approx(untied, rel=0.01)
+
+
+def two_products():
+    model = torch.nn.Sequential(torch.nn.Linear(512, 2048, bias=False), torch.nn.Linear(2048, 512, bias=False))
+    return graph_of(model, torch.randn(64, 512))
+
+
+def test_an_odd_status_of_highs_leaves_the_best_plan_so_far(caplog):
+    with mock.patch.object(highspy.Highs, "getModelStatus", lambda _: highspy.HighsModelStatus.kSolveError):
+        plan = plan_of(*two_products(), mesh_of(2), FAST_LINKS)
+    assert "best plan so far" in caplog.text and plan.rank_flops == plan.flops and plan.gap > 0.3
+
+
+def test_the_integer_search_has_its_own_time_however_long_the_relaxation_took():
+    program = ilp._Program()
+    x = program.variables([1.0] * 3)
+    for pair in itertools.combinations(x, 2):  # Halves cover a triangle more cheaply than whole numbers do.
+        program.constrain(pair, (), 1.0, 2.0)
+    spent, run = [], highspy.Highs.run
+    with mock.patch.object(highspy.Highs, "run", lambda highs: spent.append(highs.getRunTime()) or run(highs)):
+        values, bound = program.solve(3, 10.0, Progress(60))
+    assert spent == [0.0, 0.0] and values.sum() == pytest.approx(2) and bound == pytest.approx(2)
+
+
+def test_the_flops_of_a_custom_op_that_runs_whole_are_counted():
+    @torch.library.custom_op("test::heavy", mutates_args=())
+    def heavy(x: torch.Tensor) -> torch.Tensor:
+        return x @ x
+
+    heavy.register_fake(torch.empty_like)
+    register_flop_formula(torch.ops.test.heavy)(lambda shape, out_shape: 2 * shape[0] ** 3)
+    plan = plan_of(*graph_of(heavy, torch.randn(512, 512)), mesh_of(2))
+    assert plan.rank_flops == plan.flops == 2 * 512**3 and plan.step_seconds > plan.flops / 6e10
+
+
+@pytest.mark.parametrize(("threads", "collectives"), [(1, []), (2, ["all_reduce"])])
+def test_a_whole_gradient_that_threads_add_up_with_atomics_is_made_the_same_on_all_ranks(threads, collectives):
+    graph, tensors = graph_of(torch.nn.Embedding(4, 2), torch.tensor([1, 1, 3]))
+    with mock.patch.object(torch, "get_num_threads", lambda: threads):
+        plan = plan_of(graph, tensors, mesh_of(2))
+    assert all(layout.is_replicated for layout in plan.assignment.inputs)
+    assert collectives_of(plan, backward=True) == collectives

@@ -266,3 +266,32 @@ def test_memory_stays_flat_over_2000_steps(mesh):
     print(f"{after - before} more bytes resident, and {more - objects} more objects")
     assert after - before < 4 << 20 and more - objects < 500
     assert sum(local(p).numel() for p in model.parameters()) < 0.6 * sum(p.numel() for p in model.parameters())
+
+
+@pytest.mark.core
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("breaks", [False, True], ids=["returned", "passed in"])
+@pytest.mark.parametrize("use", ["kept", "dropped", "overwritten", "differentiated"])
+def test_logits_beside_a_loss_are_copied_only_if_the_caller_writes_to_them(mesh, use, breaks):
+    model, x, target = torch.nn.Linear(32, 4096), torch.randn(256, 32), torch.randint(4096, (256,))
+    reference, tangent = copy.deepcopy(model), torch.randn(256, 4096)
+
+    def step(model):
+        logits = model(x)
+        if breaks:
+            torch._dynamo.graph_break()
+        return torch.nn.functional.cross_entropy(logits, target), logits
+
+    def run(step, model):
+        loss, logits = step(model)
+        if use == "overwritten":
+            logits.detach().zero_()
+        kept = None if use == "dropped" else logits
+        del logits
+        torch.autograd.backward(*([[loss, kept], [None, tangent]] if use == "differentiated" else [loss]))
+        return loss, kept, model.weight.grad, tangent.clone()
+
+    with fast_links():
+        assert_same(run(compiled(step, mesh, fuse=use == "differentiated" and not breaks), model), run(step, reference))
+    assert local(model.weight).shape == (2048, 32)
+    assert "fresh" not in fxshard.last_plan().code()

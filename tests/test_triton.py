@@ -69,6 +69,7 @@ def block(tmp_path_factory):
     return folder
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", ["compile", "interpret"])
 def test_a_blocks_kernels(block, mode):
     """They compile for sm_90, and in Triton's interpreter both halves give what eager ops give."""

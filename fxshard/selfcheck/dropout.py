@@ -22,6 +22,7 @@ _KERNELS = {
     "cuDNN": (SDPBackend.CUDNN_ATTENTION, cuda.can_use_cudnn_attention),
 }
 _LENGTH, _CHANCE = 64, 0.25
+_FEWEST_MASKS = 160  # The result is then large enough to stay split.
 _TOLERANCE = 1e-2  # In float16.
 
 
@@ -41,7 +42,8 @@ def _attend(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> torc
 
 def check_dropout(backend: SDPBackend, world: World, device: torch.device) -> Finding:
     """With the identity for values, the result is the weights that were kept."""
-    shape, mesh = (2, 2 * world.mesh.size, _LENGTH, _LENGTH), world.mesh.axes
+    heads, mesh = 2 * world.mesh.size, world.mesh.axes
+    shape = (1 + _FEWEST_MASKS // heads, heads, _LENGTH, _LENGTH)
     plain = [torch.randn(shape) / 2, torch.randn(shape) / 2, torch.eye(_LENGTH).expand(shape)]
     plain, tangent = [tensor.to(device, torch.float16).contiguous() for tensor in plain], torch.randn(shape).to(device)
     inputs = [mark_sharding(tensor.clone().requires_grad_(), mesh, (None, tuple(mesh), None, None)) for tensor in plain]

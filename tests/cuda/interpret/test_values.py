@@ -76,7 +76,7 @@ def test_generate_replays_cuda_graphs_and_gives_eagers_tokens(mesh):
     with fast_links():
         counts = counted(lambda: tokens.extend(model.cuda().generate(prompt.cuda(), compile_config=config, **settings)))
     assert tokens[0].tolist() == expected[0].tolist() and len(set(tokens[0].tolist())) > 8
-    assert counts.graph_launches >= 5 and counts.captures == 1 and fxshard.last_plan().comm_bytes
+    assert counts.graph_launches == 6 and fxshard.last_plan().comm_bytes  # All but the prompt and a warm-up.
 
 
 @on_gpus

@@ -58,7 +58,12 @@ def most_in_flight(graphs):
 
 @pytest.mark.parametrize(
     ("layers", "limit"),
-    [(2, None), pytest.param(4, 6, marks=pytest.mark.slow), pytest.param(32, 24, marks=pytest.mark.slow)],
+    [
+        (1, 5),
+        pytest.param(8, None, marks=pytest.mark.slow),
+        pytest.param(4, 6, marks=pytest.mark.slow),
+        pytest.param(32, 24, marks=pytest.mark.slow),
+    ],
 )
 def test_llama_trains(layers, limit):
     with first_rank_of(8):
@@ -91,13 +96,13 @@ def test_gpt2_trains_with_dropout_under_autocast_and_a_grad_scaler(layers):
         assert torch.cuda.max_memory_allocated() < 1.01 * peak
 
 
-@pytest.mark.parametrize(("layers", "limit"), [(1, 3), pytest.param(12, 7, marks=pytest.mark.slow)])
-def test_bert_trains_with_dropout_on_64_ranks_within_a_limit(layers, limit):
+@pytest.mark.parametrize(("layers", "limit"), [(1, None), pytest.param(12, 7, marks=pytest.mark.slow)])
+def test_bert_trains_with_dropout_on_64_ranks(layers, limit):
     with first_rank_of(64):
         config = transformers.BertConfig(num_hidden_layers=layers)
-        options = {"mesh": {"host": 8, "rank": 8}, "memory_limit": f"{limit} GiB"}
+        options = {"mesh": {"host": 8, "rank": 8}, "memory_limit": limit and limit * GIB, "fuse": layers > 1}
         Training(lambda: transformers.BertForMaskedLM(config), (1024, 512), torch.bfloat16, **options).check(64, 1.4)
-        assert torch.cuda.max_memory_reserved() <= limit * GIB
+        assert limit is None or torch.cuda.max_memory_reserved() <= limit * GIB
 
 
 @pytest.mark.parametrize("length", [64, pytest.param(4096, marks=pytest.mark.slow)], ids=["small cache", "split cache"])

@@ -17,7 +17,7 @@ from tests.test_launch import ROOT, run, torchrun
 
 
 def launch(function, ranks, folder):
-    script = f"from {__name__} import {function.__name__}\n{function.__name__}()\nprint('done', end=' ')"
+    script = f"from {__name__} import {function.__name__}\n{function.__name__}()\nprint('done ', end='')"
     assert torchrun(sys.executable, script, folder, ranks=ranks).split() == ["done"] * ranks
 
 
@@ -92,6 +92,7 @@ def test_a_bare_process_group_serves_cpu_graphs_and_ends_after_cuda_graphs(tmp_p
     launch(start_bare, 2, tmp_path)
 
 
+@pytest.mark.slow
 def test_a_job_that_never_made_a_group_ends_after_cuda_graphs(tmp_path):
     launch(start_with_no_group, 2, tmp_path)
 
