@@ -33,7 +33,7 @@ def seconds_of(step: Callable[[], Any], world: World) -> float:
 
 
 class _MallocInfo(ctypes.Structure):
-    _fields_: ClassVar = [  # type: ignore[misc]
+    _fields_: ClassVar = [
         (name, ctypes.c_size_t)
         for name in "arena ordblks smblks hblks hblkhd usmblks fsmblks uordblks fordblks keepcost".split()  # noqa: SIM905
     ]
