@@ -1,0 +1,82 @@
+"""What users wrote and stored with a released version still opens and runs. `stored/program.py` made the samples."""
+
+import functools
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed.checkpoint as dcp
+from safetensors.torch import load_file
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+
+import fxshard
+from fxshard import cli
+from fxshard.hardware import BUILT_IN, load_profile
+from tests.stored import program
+from tests.support import assert_identical, assert_same, local
+
+SAMPLES = Path(__file__).with_name("stored") / "2dcd623"
+
+
+def trained_eagerly():
+    model = program.Model()
+    return model, *program.train(model, functools.partial(program.eager_loss, model))
+
+
+@pytest.mark.ranks(2)
+def test_a_plan_with_pins_and_symbolic_sizes_is_reused_and_trains_as_eager_does(mesh):
+    model, (reference, expected, _) = program.Model(), trained_eagerly()
+    options = {"plan": SAMPLES / "plan.json", "hardware": SAMPLES / "measured_profile.json"}
+    with mock.patch("fxshard.planner.Fitting", side_effect=AssertionError("it searched again")):
+        losses, _ = program.train(model, program.compiled(model, **options))
+    assert_same((torch.tensor(losses), model.state_dict()), (torch.tensor(expected), reference.state_dict()))
+    assert str(fxshard.last_plan()).count("Graph ") == 2 and local(model.down.weight).shape == (7, 6)
+
+
+def test_hardware_profiles_keep_their_figures():
+    assert load_profile(SAMPLES / "h100_profile.json") == BUILT_IN["h100"]
+    measured = load_profile(SAMPLES / "measured_profile.json")
+    assert measured.device_type == "cpu" and measured.fresh_bytes_per_second and measured.links[0].all_reduce.seconds
+
+
+@pytest.mark.ranks(2)
+def test_presharded_weights_load_and_run(mesh):
+    with torch.device("meta"):
+        model = program.Model()
+    fxshard.materialize(model, SAMPLES / "presharded", device="cpu")
+    assert local(model.up.weight).shape == (6, 8)
+    assert_identical(model.state_dict(), program.Model().state_dict())
+    assert_same(program.compiled(model)(*program.batch(6)), program.eager_loss(program.Model(), *program.batch(6)))
+
+
+def test_presharded_weights_merge(tmp_path):
+    cli.main(["merge", str(SAMPLES / "presharded"), "--out", str(tmp_path / "merged"), "--quiet"])
+    assert_identical(load_file(tmp_path / "merged" / "model.safetensors"), dict(program.Model().state_dict()))
+
+
+@pytest.mark.ranks(2)
+def test_a_distributed_checkpoint_resumes(mesh):
+    model, (reference, _, reference_optimizer) = program.Model(), trained_eagerly()
+    program.compiled(model)(*program.batch(6))
+    optimizer = torch.optim.AdamW(model.parameters())
+    weights, state = get_state_dict(model, optimizer)
+    dcp.load({"model": weights, "optimizer": state}, checkpoint_id=SAMPLES / "checkpoint")
+    set_state_dict(model, optimizer, model_state_dict=weights, optim_state_dict=state)
+    assert local(optimizer.state[model.up.weight]["exp_avg"]).shape == (6, 8)
+    assert_same(model.state_dict(), reference.state_dict())
+    assert_same(list(optimizer.state.values()), list(reference_optimizer.state.values()))
+
+
+@pytest.mark.ranks(2)
+def test_an_export_that_calls_fxshards_operators_runs(mesh):
+    exported, ours, theirs = (
+        fxshard.load_exported(SAMPLES / "export", device="cpu"),
+        *map(list, (program.serving_arguments(), program.serving_arguments())),
+    )
+    assert_same((list(exported(*ours)), ours), (list(program.serve(*theirs)), theirs))
+    called = {str(node.target).split(".")[1] for node in exported.program.graph.nodes if "fxshard." in str(node.target)}
+    assert called == {
+        "fresh", "hold_", "put_rows", "put_rows_", "pack", "unpack", "cross_entropy_statistics",
+        "linear_cross_entropy_statistics",
+    }  # fmt: skip
