@@ -9,14 +9,14 @@ from collections.abc import Hashable
 from typing import Any
 from unittest import mock
 
-from fxshard.cost import CostModel
+from fxshard.cost.model import CostModel
 from fxshard.options import Options
 from fxshard.plan import Assignment
 from fxshard.plan.contents import Contents, Entry
 from fxshard.plan.report import Report
-from fxshard.planner import Problem, plan_graph
-from fxshard.progress import Progress
-from fxshard.solver import Fitting
+from fxshard.planner.planning import Problem, plan_graph
+from fxshard.planner.progress import Progress
+from fxshard.planner.solver import Fitting
 
 _TRIES = 50
 

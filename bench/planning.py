@@ -17,14 +17,14 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import fxshard
 from fxshard.ahead.planning import plan_on, plan_trace
-from fxshard.ahead.stand_ins import model_from_config
 from fxshard.ahead.tracing import Trace, trace_model
+from fxshard.capture.stand_ins import model_from_config
+from fxshard.cost.hardware import BUILT_IN
 from fxshard.exporting.running import rename_groups
-from fxshard.hardware import BUILT_IN
 from fxshard.layout import Mesh
 from fxshard.options import Options
-from fxshard.planner import DoesNotFit
-from fxshard.progress import Progress
+from fxshard.planner.planning import DoesNotFit
+from fxshard.planner.progress import Progress
 
 _GIB = 1 << 30
 _SEQUENCE = 8192

@@ -1,15 +1,15 @@
 """A `torch.compile` backend that shards a single-device program: `torch.compile(model, backend="fxshard")`."""
 
 from fxshard.ahead import make_plan
-from fxshard.checking import check_rule
+from fxshard.compiler.site import last_plan
 from fxshard.errors import ShardingError
 from fxshard.exporting import Exported, export, load_exported
 from fxshard.layout.sharder import shard_weight, unshard_weight
 from fxshard.plan import Plan
+from fxshard.rules.checking import check_rule
 from fxshard.rules.custom import register_rule
-from fxshard.runtime.marking import clear_sharding, from_local, mark_sharding
-from fxshard.runtime.site import last_plan
-from fxshard.runtime.tensor import ShardedTensor
+from fxshard.tensor.marking import clear_sharding, from_local, mark_sharding
+from fxshard.tensor.sharded import ShardedTensor
 from fxshard.weights import full_state_dict, materialize
 
 __all__ = [

@@ -7,10 +7,11 @@ from typing import Any
 
 import torch
 
+from fxshard._torch.dynamo import compile_call_site, source_of
+from fxshard._torch.tracing import tracing_state
+from fxshard.compiler.site import Site
 from fxshard.options import Options
 from fxshard.runtime.compiled import CompiledGraph
-from fxshard.runtime.site import Site
-from fxshard.torch_internals import compile_call_site, source_of, tracing_state
 
 
 def compile_graph(

@@ -14,10 +14,10 @@ from typing import Any
 import torch
 
 from fxshard.ahead import make_plan
-from fxshard.ahead.stand_ins import model_from_config, read_config
-from fxshard.documents import write_whole
+from fxshard.capture.stand_ins import model_from_config, read_config
+from fxshard.cost.hardware import BUILT_IN, load_profile
 from fxshard.errors import ShardingError, UsageError
-from fxshard.hardware import BUILT_IN, load_profile
+from fxshard.formats.documents import write_whole
 from fxshard.plan import files
 from fxshard.selfcheck import check_machine
 from fxshard.weights import merge_checkpoint, shard_checkpoint

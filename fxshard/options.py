@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch.distributed.device_mesh import DeviceMesh
 
-from fxshard.documents import quantity
 from fxshard.errors import UsageError
+from fxshard.formats.documents import quantity
 from fxshard.layout import Mesh
 
 _CHOICES: dict[str, tuple[Any, ...]] = {

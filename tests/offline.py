@@ -3,15 +3,16 @@
 import torch
 
 from fxshard.capture import capture
-from fxshard.cost import CostModel
-from fxshard.hardware import default_hardware
+from fxshard.compiler.binding import bind
+from fxshard.cost.hardware import default_hardware
+from fxshard.cost.model import CostModel
+from fxshard.distributed.pieces import Rank
 from fxshard.layout import Layout, Mesh
-from fxshard.lowering import Rank, lower
+from fxshard.lowering import lower
 from fxshard.lowering.trace import local_geometry
-from fxshard.plan.memory import Budget
-from fxshard.progress import Progress
-from fxshard.runtime.binding import bind
-from fxshard.solver import Boundary, Fitting
+from fxshard.planner.memory import Budget
+from fxshard.planner.progress import Progress
+from fxshard.planner.solver import Boundary, Fitting
 
 
 def mesh_of(*shape):

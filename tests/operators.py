@@ -14,7 +14,7 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import fxshard
-from fxshard.lowering.pieces import Pieces
+from fxshard.distributed.pieces import Pieces
 from tests.support import assuming, compiled, on_all_ranks, split, whole, with_links
 
 TOLERANCES = {torch.float32: {"rtol": 1e-4, "atol": 1e-5}, torch.float64: {"rtol": 1e-7, "atol": 1e-7}}
@@ -148,7 +148,7 @@ def check_entry(mesh, name, samples, seed, report):
         warnings.catch_warnings(),
         torch._inductor.config.patch(fallback_random=True),
         # Such small tensors are treated as large ones would be: results may stay split, and only bytes count.
-        mock.patch("fxshard.planner.SMALL_BYTES", 0),
+        mock.patch("fxshard.planner.planning.SMALL_BYTES", 0),
         assuming(lambda device: with_links(0.0, 1e3)),
     ):
         warnings.simplefilter("ignore")

@@ -14,7 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import fxshard
 from fxshard.capture.writes import written_tensors
-from fxshard.graph import leaves
+from fxshard.ir.graph import leaves
 from tests.ranks import device_mesh
 from tests.support import whole
 

@@ -18,8 +18,8 @@ import pytest
 import torch
 import torch.distributed as dist
 
-import fxshard.runtime.site
-from fxshard.hardware import default_hardware
+import fxshard.compiler.site
+from fxshard.cost.hardware import default_hardware
 from tests.support import assuming
 
 TEST_SECONDS = 900
@@ -55,7 +55,7 @@ def serve(rank, size, store_path, connection, backend, device_type):
                 kwargs["mesh"] = device_mesh(kwargs["mesh"], device_type)
             torch.compiler.reset()
             torch.manual_seed(0)
-            fxshard.runtime.site._last_plan = None
+            fxshard.compiler.site._last_plan = None
             getattr(importlib.import_module(module), name)(**kwargs)
             connection.send(None)
         except (Exception, pytest.fail.Exception):

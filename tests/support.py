@@ -13,8 +13,8 @@ from torch.utils._pytree import tree_map_only
 
 import fxshard
 from bench.meters import bytes_written
-from fxshard.graph import leaves
-from fxshard.hardware import Link, default_hardware
+from fxshard.cost.hardware import Link, default_hardware
+from fxshard.ir.graph import leaves
 
 
 def compiled(function, mesh, **options):

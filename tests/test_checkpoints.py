@@ -19,9 +19,9 @@ from torch.distributed.checkpoint.state_dict import (
 )
 
 import fxshard
+from fxshard.distributed.world import world_for
 from fxshard.layout import Layout, Split
-from fxshard.runtime.tensor import laid_out
-from fxshard.runtime.world import world_for
+from fxshard.tensor.sharded import laid_out
 from tests.conftest import POOL
 from tests.models import small_gpt2, small_llama, train
 from tests.support import assert_identical, compiled, fast_links, local, on_first_rank, split

@@ -10,7 +10,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 
 import fxshard
-from fxshard.runtime import eager
+from fxshard.tensor import eager
 from tests.support import LiveBytes, assert_same, bytes_per_call, collectives_in, local, profiled, split
 
 pytestmark = pytest.mark.core
@@ -193,7 +193,7 @@ def test_large_parameters_are_updated_in_blocks(mesh):
                 optimizer = OPTIMIZERS[kind]([{"params": parameters[:3]}, {"params": parameters[3:] * 2}])
             for _ in range(3):
                 sum(parameter.sin().sum() for parameter in parameters).backward()
-                with mock.patch("fxshard.runtime.optimizers.OPTIMIZER_BLOCK_BYTES", 512), LiveBytes() as live:
+                with mock.patch("fxshard.tensor.optimizers.OPTIMIZER_BLOCK_BYTES", 512), LiveBytes() as live:
                     optimizer.step()
             states.append([optimizer.state[parameter] for parameter in parameters])
         assert_same((sharded, states[1]), (plain, states[0]))

@@ -8,8 +8,8 @@ import torch.nn.functional as F
 import transformers
 
 import fxshard
-from fxshard.checking import MESHES, check_strategy, strategies_of
-from fxshard.graph import Call, Value
+from fxshard.ir.graph import Call, Value
+from fxshard.rules.checking import MESHES, check_strategy, strategies_of
 from tests.support import assert_same, collectives_of, compiled, fast_links, last_graph_plan, local, split
 
 

@@ -12,11 +12,11 @@ import pytest
 import torch
 
 import fxshard
+from fxshard.compiler import calibration
+from fxshard.cost.hardware import BUILT_IN, Hardware, Link, Timing, load_profile, save_profile
+from fxshard.distributed.world import world_for
 from fxshard.errors import UsageError
-from fxshard.hardware import BUILT_IN, Hardware, Link, Timing, load_profile, save_profile
-from fxshard.passes import codegen
-from fxshard.runtime import calibration
-from fxshard.runtime.world import world_for
+from fxshard.lowering import codegen
 from tests.support import assert_same, compiled, local, on_all_ranks, split, with_links
 
 pytestmark = pytest.mark.core

@@ -6,7 +6,7 @@ from torch.distributed.tensor import Partial as DPartial
 from torch.distributed.tensor import Replicate, Shard
 
 from fxshard.errors import UsageError
-from fxshard.geometry import Geometry, replay, view_steps
+from fxshard.ir.geometry import Geometry, replay, view_steps
 from fxshard.layout import REPLICATE, SUM, Layout, Mesh, Split, ranges, route
 from fxshard.layout.spec import layout_from_spec
 from fxshard.rules.factors import Window

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch.optim import swa_utils
 
-from fxshard.runtime import eager
+from fxshard.tensor import eager
 from tests.support import assert_same, collectives_in, local, profiled, split
 
 aten = torch.ops.aten

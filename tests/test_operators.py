@@ -36,7 +36,7 @@ def test_complex_views_keep_their_gradient(mesh):
 def test_the_sweep_notices_a_wrong_result_and_a_gather(mesh):
     sample = ((torch.randn(6), 0), {})
     assert check_sample(entries()["sort"], sample, False, "eager", 0, mesh) == ("passed", "", 6)
-    with mock.patch.dict("fxshard.rules.summaries._JOINS", {torch.ops.aten.cumsum.default: torch.sub}):
+    with mock.patch.dict("fxshard.rules.ops.summaries._JOINS", {torch.ops.aten.cumsum.default: torch.sub}):
         assert check_sample(entries()["cumsum"], sample, False, "eager", 0, mesh)[0] == "WRONG"
 
 

@@ -15,15 +15,16 @@ from torch import nn
 
 import fxshard
 from bench.planning import hand_written, run_on_fakes
-from fxshard import cli, planner
+from fxshard import cli
 from fxshard.ahead.planning import plan_on
-from fxshard.ahead.stand_ins import model_from_config
 from fxshard.ahead.tracing import trace_model
-from fxshard.documents import cache_folder
-from fxshard.hardware import BUILT_IN
+from fxshard.capture.stand_ins import model_from_config
+from fxshard.cost.hardware import BUILT_IN
+from fxshard.formats.cache import cache_folder
 from fxshard.layout import Mesh
 from fxshard.options import Options
-from fxshard.progress import Progress
+from fxshard.planner import planning as planner
+from fxshard.planner.progress import Progress
 from tests.support import LiveBytes, assert_same, compiled, fast_links, graph_plans, local, on_all_ranks
 
 PLAN_VERSION_1 = Path(__file__).with_name("stored") / "plan_version_1.json"
@@ -155,7 +156,7 @@ def test_any_plan_with_all_savings_equals_eager(mesh):
     eager, x, saved = Blocks(3, 6).double(), torch.randn(8, 6, dtype=torch.float64), set()
     eager(x).backward()
     every_saving = mock.patch(
-        "fxshard.solver.fitting.Fitting._fitted",
+        "fxshard.planner.solver.fitting.Fitting._fitted",
         lambda self, outlook, limit: self._taking(outlook.plain, outlook.savings),
     )
     for seed in range(2):
@@ -256,7 +257,7 @@ def test_a_second_fused_start_neither_traces_nor_lowers(mesh):
     stages = [
         mock.patch(f"fxshard.runtime.variant.{name}", side_effect=KeyError(name)) for name in ("capture", "lower")
     ]
-    with mock.patch("fxshard.runtime.warm._FEWEST_NODES", 0), fast_links():
+    with mock.patch("fxshard.compiler.warm._FEWEST_NODES", 0), fast_links():
         start()
         with stages[0], stages[1], no_search():
             start()

@@ -6,7 +6,7 @@ from unittest import mock
 import pytest
 import torch
 
-from fxshard.passes import products
+from fxshard.lowering.cpu import products
 from tests.support import assert_same, compiled, fast_links, profiled
 
 pytestmark = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")

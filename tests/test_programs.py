@@ -5,7 +5,7 @@ from unittest import mock
 import pytest
 import torch
 
-from fxshard.runtime import binding
+from fxshard.compiler import binding
 from tests import programs
 from tests.conftest import POOL
 from tests.fuzz import draw_cases

@@ -5,12 +5,11 @@ import random
 import pytest
 import torch
 
-from fxshard.checking import completed, part_of
+from fxshard.distributed.collectives import redistribute, start
+from fxshard.distributed.pieces import Pieces
+from fxshard.distributed.world import world_for
 from fxshard.layout import REPLICATE, SUM, Layout, Partial, Split, ranges, route
-from fxshard.lowering import redistribute
-from fxshard.lowering.collectives import start
-from fxshard.lowering.pieces import Pieces
-from fxshard.runtime.world import world_for
+from fxshard.rules.checking import completed, part_of
 from tests.support import bytes_per_call, collectives_in, on_all_ranks, profiled
 
 pytestmark = pytest.mark.core

@@ -12,7 +12,7 @@ from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_di
 
 import fxshard
 from fxshard import cli
-from fxshard.hardware import BUILT_IN, load_profile
+from fxshard.cost.hardware import BUILT_IN, load_profile
 from tests.stored import program
 from tests.support import assert_identical, assert_same, local
 
@@ -28,7 +28,7 @@ def trained_eagerly():
 def test_a_plan_with_pins_and_symbolic_sizes_is_reused_and_trains_as_eager_does(mesh):
     model, (reference, expected, _) = program.Model(), trained_eagerly()
     options = {"plan": SAMPLES / "plan.json", "hardware": SAMPLES / "measured_profile.json"}
-    with mock.patch("fxshard.planner.Fitting", side_effect=AssertionError("it searched again")):
+    with mock.patch("fxshard.planner.planning.Fitting", side_effect=AssertionError("it searched again")):
         losses, _ = program.train(model, program.compiled(model, **options))
     assert_same((torch.tensor(losses), model.state_dict()), (torch.tensor(expected), reference.state_dict()))
     assert str(fxshard.last_plan()).count("Graph ") == 2 and local(model.down.weight).shape == (7, 6)

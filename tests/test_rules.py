@@ -7,10 +7,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from fxshard.checking import MESHES, check_strategy, strategies_of
 from fxshard.layout import Layout
-from fxshard.lowering import execute
 from fxshard.rules import RULES, Strategy, analyse
+from fxshard.rules.checking import MESHES, check_strategy, strategies_of
+from fxshard.rules.execute import execute
 from fxshard.rules.registry import rule_for
 from tests.offline import graph_of
 

@@ -9,14 +9,14 @@ import torch
 from torch._inductor.fx_passes import micro_pipeline_tp
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from fxshard.hardware import Timing
+from fxshard._torch.operators import collectives
+from fxshard.cost.hardware import Timing
+from fxshard.distributed.collectives import start
+from fxshard.distributed.pieces import Pieces, Rank
 from fxshard.layout import SUM, Layout, Split, ranges, route
-from fxshard.lowering import Rank
-from fxshard.lowering.collectives import start
-from fxshard.lowering.pieces import Pieces
-from fxshard.passes.overlap import wait_before_writes
-from fxshard.plan.schedule import Finish, Start, Task, schedule
-from fxshard.torch_internals import collectives
+from fxshard.lowering.passes.overlap import wait_before_writes
+from fxshard.plan.actions import Finish, Start
+from fxshard.planner.schedule import Task, schedule
 from tests.offline import graph_of, mesh_of, plan_of
 from tests.support import (
     assert_same,

@@ -10,8 +10,8 @@ import torch
 import torch.distributed as dist
 
 from fxshard import cli
-from fxshard.hardware import default_hardware
-from fxshard.lowering.pieces import Pieces
+from fxshard.cost.hardware import default_hardware
+from fxshard.distributed.pieces import Pieces
 from fxshard.selfcheck import collectives, jobs
 from fxshard.selfcheck.findings import Check, difference
 from tests.test_launch import torchrun

@@ -9,14 +9,14 @@ import torch.nn.functional as F
 import transformers
 from torch.utils.flop_counter import register_flop_formula
 
-from fxshard.cost import CostModel
-from fxshard.hardware import Hardware, Link
+from fxshard.cost.hardware import Hardware, Link
+from fxshard.cost.model import CostModel
 from fxshard.layout import Split
-from fxshard.progress import Progress
-from fxshard.solver import ilp
-from fxshard.solver.objective import Objective
-from fxshard.solver.search import best_choices
-from fxshard.solver.space import Space
+from fxshard.planner.progress import Progress
+from fxshard.planner.solver import ilp
+from fxshard.planner.solver.objective import Objective
+from fxshard.planner.solver.search import best_choices
+from fxshard.planner.solver.space import Space
 from tests.models import small_gpt2, small_llama
 from tests.offline import boundary_of, graph_of, mesh_of, plan_of
 from tests.support import collectives_of, with_links
@@ -164,7 +164,7 @@ def test_the_optimum_equals_exhaustive_search(name):
 
 
 def test_deciding_alike_in_repeated_blocks_loses_nothing(monkeypatch):
-    monkeypatch.setattr("fxshard.solver.space._ENOUGH_DECISIONS", 0)
+    monkeypatch.setattr("fxshard.planner.solver.space._ENOUGH_DECISIONS", 0)
     model = small_gpt2(layers=4)
     graph, tensors = graph_of(
         lambda ids: model(input_ids=ids, use_cache=False).logits.sum(), torch.randint(211, (2, 8))

@@ -11,21 +11,22 @@ import torch
 import torch.nn.functional as F
 from torch._inductor.utils import get_code
 
-from fxshard.capture.builder import Builder
+from fxshard._torch.inductor import inductor_decompositions
+from fxshard._torch.tracing import FakeTensorMode
 from fxshard.capture.rewrites import REWRITES
-from fxshard.checking import part_of
-from fxshard.cost import CostModel
-from fxshard.geometry import with_strides
-from fxshard.graph import Call, Graph, Input, Value, map_leaves
-from fxshard.hardware import default_hardware
+from fxshard.cost.hardware import default_hardware
+from fxshard.cost.model import CostModel
+from fxshard.ir.builder import Builder
+from fxshard.ir.geometry import with_strides
+from fxshard.ir.graph import Call, Graph, Input, Value, map_leaves
 from fxshard.layout import Split, ranges
-from fxshard.lowering import execute
-from fxshard.passes import fused
+from fxshard.lowering.codegen import fused
+from fxshard.planner.solver import Boundary
+from fxshard.planner.solver.space import Space
 from fxshard.rules import Strategy, analyse
+from fxshard.rules.checking import part_of
+from fxshard.rules.execute import execute
 from fxshard.rules.strategies import choose, combine
-from fxshard.solver import Boundary
-from fxshard.solver.space import Space
-from fxshard.torch_internals import FakeTensorMode, inductor_decompositions
 from tests.models import small_llama
 from tests.offline import graph_of, lower_for, mesh_of, plan_of
 from tests.support import collectives_of

@@ -8,32 +8,32 @@ from typing import Any
 
 import torch
 
-from fxshard.ahead.stand_ins import model_from_config
 from fxshard.ahead.tracing import Trace, Traced, trace_model
-from fxshard.cost import CostModel
+from fxshard.capture.stand_ins import model_from_config
+from fxshard.cost.hardware import Hardware, default_hardware, load_profile
+from fxshard.cost.model import CostModel
+from fxshard.distributed.pieces import Rank
+from fxshard.distributed.world import shape_of
 from fxshard.errors import UsageError
-from fxshard.graph import leaves
-from fxshard.hardware import Hardware, default_hardware, load_profile
+from fxshard.ir.graph import leaves
 from fxshard.layout import Layout, Mesh
-from fxshard.lowering import Rank, lower
+from fxshard.layout.spec import marked_layout
+from fxshard.lowering import lower
 from fxshard.options import Options, parse_mesh
 from fxshard.plan import Plan
-from fxshard.plan.contents import Contents, Stored
+from fxshard.plan.contents import Contents, Stored, refuse_if_for_another
 from fxshard.plan.plan import contents_of
-from fxshard.planner import (
+from fxshard.planner.planning import (
     DoesNotFit,
     Problem,
     boundary_of,
     budget_of,
     eager_entry,
     plan_graph,
-    refuse_if_for_another,
     refuse_if_strict,
 )
-from fxshard.progress import Progress
-from fxshard.runtime.marking import marked_layout
-from fxshard.runtime.shardings import spec_for
-from fxshard.runtime.world import shape_of
+from fxshard.planner.progress import Progress
+from fxshard.tensor.shardings import spec_for
 
 
 def make_plan(

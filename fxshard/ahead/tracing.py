@@ -9,23 +9,24 @@ from typing import Any
 
 import torch
 
-from fxshard.ahead.stand_ins import use_cuda_attention, without_data
+from fxshard._torch.dynamo import compiled_once
+from fxshard._torch.tracing import DataDependentErrors, FakeTensorMode, real_tensors
 from fxshard.capture import Capture, Root, Signature, capture, rehearse
 from fxshard.capture.marks import MARKS
+from fxshard.capture.names import argument_names, describe_parameters, is_buffer
+from fxshard.capture.stand_ins import use_cuda_attention, without_data
+from fxshard.compiler.binding import bind
+from fxshard.compiler.site import Site
+from fxshard.distributed.world import shape_of
 from fxshard.errors import Uncapturable, UsageError
-from fxshard.geometry import Geometry
-from fxshard.graph import SMALL_BYTES
+from fxshard.ir.geometry import Geometry
+from fxshard.ir.graph import SMALL_BYTES
 from fxshard.layout import Layout, Mesh
+from fxshard.layout.spec import marked_layout
 from fxshard.options import Options, parse_mesh
-from fxshard.progress import Progress
-from fxshard.runtime.binding import bind
+from fxshard.planner.progress import Progress
 from fxshard.runtime.compiled import CompiledGraph
-from fxshard.runtime.marking import marked_layout
-from fxshard.runtime.names import argument_names, describe_parameters, is_buffer
-from fxshard.runtime.site import Site
 from fxshard.runtime.variant import results_of
-from fxshard.runtime.world import shape_of
-from fxshard.torch_internals import DataDependentErrors, FakeTensorMode, compiled_once, real_tensors
 
 
 @dataclass

@@ -11,6 +11,9 @@ import torch
 import torch.fx.traceback
 from torch.utils.checkpoint import CheckpointPolicy
 
+from fxshard._torch.autograd import saved_hooks_paused, views_replayed_in_backward
+from fxshard._torch.operators import OpOverload, TorchDispatchMode, schema
+from fxshard._torch.tracing import aot_function, min_cut_rematerialization_partition, tracing_with
 from fxshard.capture.convert import Halves, to_graph
 from fxshard.capture.interpreter import TracedRun
 from fxshard.capture.marks import connect_pins
@@ -18,20 +21,10 @@ from fxshard.capture.results import Result, sort_results
 from fxshard.capture.signature import Signature
 from fxshard.capture.writes import written_tensors
 from fxshard.errors import Uncapturable
-from fxshard.graph import Graph, map_leaves
+from fxshard.ir.graph import Graph, map_leaves
+from fxshard.ir.sizes import Sizes, Symbols, Template
 from fxshard.layout import Layout
 from fxshard.rules import decomposition_table
-from fxshard.sizes import Sizes, Symbols, Template
-from fxshard.torch_internals import (
-    OpOverload,
-    TorchDispatchMode,
-    aot_function,
-    min_cut_rematerialization_partition,
-    saved_hooks_paused,
-    schema,
-    tracing_with,
-    views_replayed_in_backward,
-)
 
 
 @dataclass(frozen=True)

@@ -13,19 +13,20 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node
 
-from fxshard import ops
-from fxshard.capture.builder import Builder
+from fxshard._torch.tensors import tree_flatten, tree_unflatten
+from fxshard._torch.tracing import descriptors
 from fxshard.capture.rewrites import REWRITES, read_view, write_view
 from fxshard.capture.signature import Signature
 from fxshard.capture.tables import tabulate
 from fxshard.capture.templates import make_plain
 from fxshard.errors import Uncapturable
-from fxshard.geometry import Geometry, dense_strides
-from fxshard.graph import SMALL_BYTES, Call, Graph, Input, Output, Value, leaves, map_leaves
+from fxshard.ir import ops
+from fxshard.ir.builder import Builder
+from fxshard.ir.geometry import Geometry, dense_strides
+from fxshard.ir.graph import SMALL_BYTES, Call, Graph, Input, Output, Value, leaves, map_leaves
+from fxshard.ir.sizes import SYMBOLIC, Symbols, Template, hinted
 from fxshard.layout import Layout
-from fxshard.rules.attention_dropout import allow_splitting
-from fxshard.sizes import SYMBOLIC, Symbols, Template, hinted
-from fxshard.torch_internals import descriptors, tree_flatten, tree_unflatten
+from fxshard.rules.ops.attention_dropout import allow_splitting
 
 aten = torch.ops.aten
 _TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep

@@ -7,11 +7,11 @@ from typing import Any
 
 import torch
 
+from fxshard._torch.tensors import storage_id, view_base
 from fxshard.capture import losses
 from fxshard.capture.marks import Pins
 from fxshard.capture.signature import Constant, Signature, View
-from fxshard.graph import leaves
-from fxshard.torch_internals import storage_id, view_base
+from fxshard.ir.graph import leaves
 
 
 class Run(torch.fx.Interpreter):

@@ -10,10 +10,11 @@ import torch
 import torch.nn.functional as F
 from torch.fx import Node
 
+from fxshard._torch.numbers import hint
+from fxshard._torch.operators import is_inside_functorch
+from fxshard._torch.tensors import version
 from fxshard.kernels.cross_entropy import gradient, statistics_op, wide
 from fxshard.kernels.linear_cross_entropy import linear_gradients_op, linear_statistics_op
-from fxshard.numbers import hint
-from fxshard.torch_internals import is_inside_functorch, version
 
 # Logits that nothing else reads are computed in chunks from this size on, at the price of one more product.
 CHUNKED_BYTES = 1 << 30

@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 
-from fxshard import ops
-from fxshard.torch_internals import storage_id, version
+from fxshard._torch.tensors import storage_id, version
+from fxshard.ir import ops
 
 # Graph nodes can hold only plain constants, so they name a mesh and a spec by their position here.
 MARKS: list[tuple[Any, Any]] = []

@@ -7,22 +7,17 @@ from typing import Any
 
 import torch
 
+from fxshard._torch.autograd import saved_hooks_paused
+from fxshard._torch.operators import OpOverload, TorchDispatchMode
+from fxshard._torch.tensors import storage_id, version
+from fxshard._torch.tracing import DataDependentErrors, new_fake_mode
 from fxshard.capture.interpreter import Run
 from fxshard.capture.marks import Pins
 from fxshard.capture.signature import Signature, View
 from fxshard.capture.writes import check_write, written_tensors
 from fxshard.errors import Uncapturable
-from fxshard.geometry import Geometry
-from fxshard.graph import leaves
-from fxshard.torch_internals import (
-    DataDependentErrors,
-    OpOverload,
-    TorchDispatchMode,
-    new_fake_mode,
-    saved_hooks_paused,
-    storage_id,
-    version,
-)
+from fxshard.ir.geometry import Geometry
+from fxshard.ir.graph import leaves
 
 
 @dataclass(frozen=True)

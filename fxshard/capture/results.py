@@ -8,13 +8,14 @@ from typing import Any
 
 import torch
 
+from fxshard._torch.autograd import CustomFunctionNode
+from fxshard._torch.numbers import hint
+from fxshard._torch.tensors import storage_id, view_base
 from fxshard.capture.interpreter import Run
 from fxshard.capture.signature import Constant, View, tracking_of
 from fxshard.errors import Uncapturable
-from fxshard.geometry import Geometry
-from fxshard.graph import SMALL_BYTES
-from fxshard.numbers import hint
-from fxshard.torch_internals import CustomFunctionNode, storage_id, view_base
+from fxshard.ir.geometry import Geometry
+from fxshard.ir.graph import SMALL_BYTES
 
 
 @dataclass(frozen=True)

@@ -10,14 +10,14 @@ from typing import Any
 
 import torch
 
-from fxshard import ops
-from fxshard.capture.builder import Builder
-from fxshard.geometry import Geometry, ViewStep, inverse, view_steps
-from fxshard.graph import Call, Value
+from fxshard._torch.inductor import inductor_config
+from fxshard.ir import ops
+from fxshard.ir.builder import Builder
+from fxshard.ir.geometry import Geometry, ViewStep, inverse, view_steps
+from fxshard.ir.graph import Call, Value
 from fxshard.kernels.cross_entropy import statistics_op
-from fxshard.rules import attention
+from fxshard.rules.ops import attention
 from fxshard.rules.registry import overloads
-from fxshard.torch_internals import inductor_config
 
 aten, prims = torch.ops.aten, torch.ops.prims
 # Each returns the call's outputs, or None to leave the call as it is.

@@ -11,8 +11,8 @@ from typing import Any, Literal
 
 import torch
 
-from fxshard.geometry import Geometry, replay, view_steps
-from fxshard.torch_internals import view_base
+from fxshard._torch.tensors import view_base
+from fxshard.ir.geometry import Geometry, replay, view_steps
 
 aten = torch.ops.aten
 Tracking = Literal["attached", "no_grad", "detached"]

@@ -10,8 +10,8 @@ from collections.abc import Collection
 
 import torch
 
-from fxshard.graph import Call, Graph, Value, map_leaves
-from fxshard.torch_internals import tree_leaves
+from fxshard._torch.tensors import tree_leaves
+from fxshard.ir.graph import Call, Graph, Value, map_leaves
 
 aten = torch.ops.aten
 

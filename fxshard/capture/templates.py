@@ -7,10 +7,10 @@ import functools
 
 import torch
 
-from fxshard.graph import Call, Graph, Value, map_leaves
+from fxshard.ir.graph import Call, Graph, Value, map_leaves
+from fxshard.ir.sizes import Symbols, Template, has_formulas, hinted
 from fxshard.rules import Along, Factor, analyse
 from fxshard.rules.through import Digit
-from fxshard.sizes import Symbols, Template, has_formulas, hinted
 
 
 def make_plain(graph: Graph, symbols: Symbols) -> Template:

@@ -8,9 +8,10 @@ from typing import Any
 
 import torch
 
-from fxshard.geometry import Geometry
-from fxshard.graph import leaves
-from fxshard.torch_internals import OpOverload, schema, storage_id
+from fxshard._torch.operators import OpOverload, schema
+from fxshard._torch.tensors import storage_id
+from fxshard.ir.geometry import Geometry
+from fxshard.ir.graph import leaves
 
 aten = torch.ops.aten
 

@@ -13,8 +13,8 @@ import torch
 
 from fxshard.capture import View
 from fxshard.errors import UsageError
-from fxshard.geometry import Geometry
-from fxshard.layout.table import LayoutRows, Numbers, PlacementRows, dtype_name, dtype_named, pick
+from fxshard.formats.layout_table import LayoutRows, Numbers, PlacementRows, dtype_name, dtype_named, pick
+from fxshard.ir.geometry import Geometry
 
 FORMAT_VERSION = 1
 NAME = "fxshard.json"

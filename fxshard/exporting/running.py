@@ -11,24 +11,25 @@ from typing import Any
 import torch
 from torch.export.passes import move_to_device_pass
 
-from fxshard.documents import decode, parse_json, validating
+from fxshard._torch.dynamo import without_dynamo
+from fxshard._torch.operators import collectives
+from fxshard.compiler.binding import bind
+from fxshard.distributed.consistency import require_same
+from fxshard.distributed.world import World, own_device, world_for
 from fxshard.errors import UsageError
 from fxshard.exporting import interface
 from fxshard.exporting.interface import Interface
-from fxshard.geometry import Geometry, copy_in_order, in_order, same_strides, with_strides
-from fxshard.graph import SMALL_BYTES
+from fxshard.formats.documents import decode, parse_json, validating
+from fxshard.formats.layout_table import layouts_in, pick
+from fxshard.ir.geometry import Geometry, copy_in_order, in_order, same_strides, with_strides
+from fxshard.ir.graph import SMALL_BYTES
 from fxshard.layout import Layout
-from fxshard.layout.table import layouts_in, pick
 from fxshard.options import parse_mesh
-from fxshard.rules.attention_dropout import attention_of_shard
-from fxshard.runtime.binding import bind
-from fxshard.runtime.consistency import require_same
+from fxshard.rules.ops.attention_dropout import attention_of_shard
 from fxshard.runtime.program import Half
-from fxshard.runtime.store import Shard, Wrapper, shard_of, store_of
-from fxshard.runtime.swap import obstacle, shard_in_place
-from fxshard.runtime.tensor import wrapped
-from fxshard.runtime.world import World, own_device, world_for
-from fxshard.torch_internals import collectives, without_dynamo
+from fxshard.tensor.sharded import wrapped
+from fxshard.tensor.store import Shard, Wrapper, shard_of, store_of
+from fxshard.tensor.swap import obstacle, shard_in_place
 from fxshard.weights.presharded import Manifest, rank_file
 
 _CHECKED_CALLS = 2

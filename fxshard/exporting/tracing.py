@@ -10,16 +10,17 @@ from typing import Any
 
 import torch
 
+from fxshard._torch.dynamo import TracingErrors, changed_objects, compiled_once
+from fxshard._torch.tensors import tree_leaves
 from fxshard.capture import Capture, Rehearsal, Signature, View, rehearse
+from fxshard.capture.names import argument_names
 from fxshard.capture.results import Argument
+from fxshard.compiler.binding import bind
+from fxshard.compiler.site import Site
 from fxshard.errors import UsageError
 from fxshard.exporting.interface import Place, Result, describe_result, named_arguments
 from fxshard.options import Options
-from fxshard.runtime.binding import bind
 from fxshard.runtime.compiled import CompiledGraph
-from fxshard.runtime.names import argument_names
-from fxshard.runtime.site import Site
-from fxshard.torch_internals import TracingErrors, changed_objects, compiled_once, tree_leaves
 from fxshard.weights.slots import slots_of
 
 

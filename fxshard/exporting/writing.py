@@ -14,33 +14,34 @@ from typing import Any, TypeVar
 
 import torch
 
+from fxshard._torch.dynamo import without_dynamo
+from fxshard._torch.tensors import tree_leaves
 from fxshard.capture.marks import MARKS
-from fxshard.documents import encode
+from fxshard.capture.names import describe_parameters
+from fxshard.compiler.site import Site
+from fxshard.distributed.consistency import take_first_ranks
+from fxshard.distributed.pieces import Rank
+from fxshard.distributed.world import World, is_alone, shape_of, world_for
 from fxshard.errors import Uncapturable, UsageError
 from fxshard.exporting import interface
 from fxshard.exporting.interface import Input, Interface, Place
 from fxshard.exporting.tracing import Trace
-from fxshard.geometry import Geometry
-from fxshard.graph import SMALL_BYTES
+from fxshard.formats.documents import encode
+from fxshard.formats.layout_table import Numbering, rows_of
+from fxshard.ir.geometry import Geometry
+from fxshard.ir.graph import SMALL_BYTES
 from fxshard.layout import Layout, Mesh
 from fxshard.layout.regions import cut
-from fxshard.layout.table import Numbering, rows_of
-from fxshard.lowering import Rank, lower
+from fxshard.layout.spec import marked_layout
+from fxshard.lowering import lower
+from fxshard.lowering.codegen import runnable
 from fxshard.options import Options, parse_mesh
-from fxshard.passes import runnable
 from fxshard.plan import Plan
-from fxshard.plan.contents import Stored
-from fxshard.planner import refuse_if_for_another
-from fxshard.runtime.consistency import take_first_ranks
-from fxshard.runtime.marking import marked_layout
-from fxshard.runtime.names import describe_parameters
-from fxshard.runtime.shardings import spec_for
-from fxshard.runtime.site import Site
-from fxshard.runtime.state import provisional_among
-from fxshard.runtime.store import Wrapper, layout_of, shard_of, store_of
+from fxshard.plan.contents import Stored, refuse_if_for_another
 from fxshard.runtime.variant import Roots, plan_variant
-from fxshard.runtime.world import World, is_alone, shape_of, world_for
-from fxshard.torch_internals import tree_leaves, without_dynamo
+from fxshard.tensor.shardings import spec_for
+from fxshard.tensor.state import provisional_among
+from fxshard.tensor.store import Wrapper, layout_of, shard_of, store_of
 from fxshard.weights.folders import Draft, writing
 from fxshard.weights.presharded import MANIFEST, Manifest, rank_file
 

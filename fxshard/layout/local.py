@@ -7,9 +7,9 @@ from collections.abc import Sequence
 
 import torch
 
+from fxshard._torch.numbers import same
 from fxshard.layout import ranges
 from fxshard.layout.ranges import Runs
-from fxshard.numbers import same
 
 aten = torch.ops.aten
 _MOST_SLICES = 8  # Beyond this, one indexed read is cheaper to compile and to run than a slice for each run.

@@ -9,11 +9,11 @@ from typing import Literal
 
 import torch
 
+from fxshard._torch.numbers import cached
 from fxshard.layout import ranges
 from fxshard.layout.layout import REPLICATE, SOFTMAX, SUM, Layout, Partial, Placement, Replicate, Split
 from fxshard.layout.mesh import Mesh
 from fxshard.layout.ranges import Parts, Runs
-from fxshard.numbers import cached
 
 Collective = Literal["all_gather", "all_reduce", "reduce_scatter", "all_to_all"]
 Kind = Collective | Literal["local"]

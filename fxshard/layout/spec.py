@@ -101,3 +101,10 @@ def exact_placements(layout: Layout, mesh: Mesh, description: str) -> tuple[dten
             f"DTensor placements cannot express {description}. to_dtensor() moves the data to the nearest that can."
         )
     return placements
+
+
+def marked_layout(spec: Spec, shape: tuple[int, ...], mesh: Mesh, where: str) -> Layout:
+    layout = layout_from_spec(spec, shape, mesh, where)
+    if layout.is_partial:
+        raise UsageError(f"{where}: a whole tensor cannot be marked as Partial. Wrap each rank's term with from_local.")
+    return layout

@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx import Node
 
-from fxshard.geometry import Geometry
-from fxshard.torch_internals import current_graph, node_of, stand_for, storage_id, untraced
+from fxshard._torch.tensors import storage_id
+from fxshard._torch.tracing import current_graph, node_of, stand_for, untraced
+from fxshard.ir.geometry import Geometry
 
 Tensors = Sequence[torch.Tensor]
 

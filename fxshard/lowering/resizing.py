@@ -12,14 +12,14 @@ from typing import Any, NamedTuple
 import sympy
 
 from fxshard.errors import Uncapturable
-from fxshard.graph import Call, Graph, Value, freeze
+from fxshard.ir.graph import Call, Graph, Value, freeze
+from fxshard.ir.sizes import Instance, Symbols, Template, hinted
 from fxshard.layout import Layout, Placement, Split, ranges
 from fxshard.layout.ranges import Parts
 from fxshard.plan import GraphPlan
-from fxshard.plan.schedule import Rerun
+from fxshard.plan.actions import Rerun
 from fxshard.rules import Along, Factor, Strategy, analyse
 from fxshard.rules.strategies import choose, pull
-from fxshard.sizes import Instance, Symbols, Template, hinted
 
 
 class _Choice(NamedTuple):

@@ -10,29 +10,25 @@ from typing import Any
 
 import torch
 
-from fxshard import ops
+from fxshard._torch.numbers import hint
+from fxshard._torch.operators import enable_python_dispatcher, torch_functions_skipped
+from fxshard._torch.tensors import storage_id
+from fxshard._torch.tracing import make_fx, source_deferred
+from fxshard.distributed.collectives import gathering, start
+from fxshard.distributed.pieces import Pieces, Rank
 from fxshard.errors import Uncapturable
-from fxshard.geometry import Geometry, copy_in_order, in_order
-from fxshard.graph import Call, Graph, Input, Output
+from fxshard.ir import ops
+from fxshard.ir.garbage import collecting_seldom
+from fxshard.ir.geometry import Geometry, copy_in_order, in_order
+from fxshard.ir.graph import Call, Graph, Input, Output
+from fxshard.ir.sizes import Instance, Sizes, Symbols, Template
 from fxshard.layout import Layout, Split
-from fxshard.lowering.collectives import gathering, start
-from fxshard.lowering.execute import execute
-from fxshard.lowering.pieces import Pieces, Rank
 from fxshard.lowering.replay import Replayer
-from fxshard.numbers import hint
 from fxshard.plan import GraphPlan
+from fxshard.plan.actions import Action, Bucket, Rerun, Start, Transfer
 from fxshard.plan.graph_plan import Held, gradient_layout, result_layouts
-from fxshard.plan.schedule import Action, Bucket, Rerun, Start, Transfer
-from fxshard.progress import collecting_seldom
 from fxshard.rules import Strategy, analyse
-from fxshard.sizes import Instance, Sizes, Symbols, Template
-from fxshard.torch_internals import (
-    enable_python_dispatcher,
-    make_fx,
-    source_deferred,
-    storage_id,
-    torch_functions_skipped,
-)
+from fxshard.rules.execute import execute
 
 
 @dataclass(frozen=True)

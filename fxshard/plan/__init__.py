@@ -1,7 +1,6 @@
-"""The seam between deciding and doing: solved and random plans are lowered in the same way."""
+"""What was decided, as data, text and HTML."""
 
-from fxshard.plan.assembly import assemble
-from fxshard.plan.graph_plan import Assignment, Fallback, GraphPlan, Move
+from fxshard.plan.graph_plan import Assignment, Fallback, GraphPlan
 from fxshard.plan.plan import Plan
 
-__all__ = ["Assignment", "Fallback", "GraphPlan", "Move", "Plan", "assemble"]
+__all__ = ["Assignment", "Fallback", "GraphPlan", "Plan"]

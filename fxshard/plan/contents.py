@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import torch
 
+from fxshard.errors import UsageError
 from fxshard.layout import Layout, Mesh
 from fxshard.plan.graph_plan import Assignment, GraphPlan
 from fxshard.plan.report import Report
@@ -62,3 +63,18 @@ class Contents:
                     new.dtype, new.layout, old.is_trained or new.is_trained, new.alternative or old.alternative
                 )
             self.stored[name] = new
+
+
+_MOST_DIFFERENCES = 5
+
+
+def refuse_if_for_another(saved: Contents, mesh: Mesh, parameters: Mapping[str, str], is_whole_model: bool) -> None:
+    """`parameters` are described as in `Contents`. Those of one graph may be only some of the plan's."""
+    differences = [f"its mesh is {saved.mesh}, not {mesh}"] * (saved.mesh.shape != mesh.shape)
+    for name in {**parameters, **(saved.parameters if is_whole_model else {})}:
+        if (ours := parameters.get(name, "missing")) != (theirs := saved.parameters.get(name, "missing")):
+            differences.append(f"{name} is {theirs} in the plan, and {ours} in the model")
+    if differences:
+        more = [f"and {len(differences) - _MOST_DIFFERENCES} more"] * (len(differences) > _MOST_DIFFERENCES)
+        lines = ["the saved plan is for another job:", *differences[:_MOST_DIFFERENCES], *more]
+        raise UsageError("\n  ".join(lines) + "\nMake a plan for this one, or drop the option 'plan'.")

@@ -5,9 +5,8 @@ from __future__ import annotations
 import os
 from dataclasses import dataclass
 
-from fxshard.documents import decode, encode, read_json, validating, write_whole
-from fxshard.layout import Layout, Mesh
-from fxshard.layout.table import (
+from fxshard.formats.documents import decode, encode, read_json, validating, write_whole
+from fxshard.formats.layout_table import (
     LayoutRows,
     Numbering,
     Numbers,
@@ -18,6 +17,7 @@ from fxshard.layout.table import (
     pick,
     rows_of,
 )
+from fxshard.layout import Layout, Mesh
 from fxshard.plan.contents import Contents, Entry, Stored
 from fxshard.plan.graph_plan import Assignment
 from fxshard.plan.report import Report

@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 
 import torch
 
-from fxshard.graph import Graph, Input, Output, Value
+from fxshard.ir.graph import Graph, Input, Output, Value
 from fxshard.layout import Layout, Step
-from fxshard.plan.schedule import Action, Bucket, Start
+from fxshard.plan.actions import Action, Bucket, Start
 from fxshard.rules import Strategy
 
 Held = tuple[Value, Layout]

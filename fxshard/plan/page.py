@@ -12,8 +12,7 @@ import jinja2
 from fxshard.layout import Layout, Mesh, Split
 from fxshard.plan import text
 from fxshard.plan.contents import Contents, Stored
-from fxshard.plan.memory import KINDS
-from fxshard.plan.report import Memory
+from fxshard.plan.report import KINDS, Memory
 
 _KIND_COLOURS = dict(
     zip(

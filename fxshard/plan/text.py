@@ -8,6 +8,7 @@ import math
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
+from fxshard.formats.units import counted, format_bytes, format_seconds
 from fxshard.plan.contents import Contents, Stored
 from fxshard.plan.report import Report
 
@@ -63,22 +64,6 @@ def fallback_lines(report: Report) -> Iterator[str]:
     for item, count in collections.Counter(report.fallbacks).items():
         sizes = f"tensors up to {format_bytes(item.tensor_bytes)}, {format_bytes(count * item.comm_bytes)} sent"
         yield f"{count} x {item.op}: {item.reason} ({sizes}) {item.source}".rstrip()
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count} {noun}{'s' * (count != 1)}"
-
-
-def format_seconds(seconds: float) -> str:
-    unit, size = next(((unit, size) for unit, size in (("s", 1), ("ms", 1e-3)) if seconds >= size), ("us", 1e-6))
-    return f"{seconds / size:.{1 if seconds >= 10 * size else 2}f} {unit}"
-
-
-def format_bytes(nbytes: float) -> str:
-    for unit, size in (("GiB", 1 << 30), ("MiB", 1 << 20), ("KiB", 1 << 10)):
-        if nbytes >= size:
-            return f"{nbytes / size:.1f} {unit}"
-    return f"{round(nbytes)} B"
 
 
 def merged(stored: Mapping[str, Stored]) -> list[tuple[str, int, Stored]]:

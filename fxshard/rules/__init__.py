@@ -1,6 +1,8 @@
 """The algebra of each op, free of any mesh: which dims can be split together, and what a rank then computes."""
 
-from fxshard.rules import (
+from fxshard.rules.decompositions import decomposition_table
+from fxshard.rules.factors import Along, Factor
+from fxshard.rules.ops import (
     attention,
     batched,
     convolution,
@@ -16,8 +18,6 @@ from fxshard.rules import (
     summaries,
     views,
 )
-from fxshard.rules.decompositions import decomposition_table
-from fxshard.rules.factors import Along, Factor
 from fxshard.rules.registry import RULES, Analysis, LocalCall, analyse
 from fxshard.rules.strategies import AxisChoice, Strategy
 from fxshard.rules.through import Window

@@ -9,13 +9,13 @@ from typing import Any
 
 import torch
 
+from fxshard._torch.operators import OpOverload, is_composite, schema, sole_overload
 from fxshard.errors import UsageError
-from fxshard.geometry import in_order
-from fxshard.graph import Call, Value, map_leaves
+from fxshard.ir.geometry import in_order
+from fxshard.ir.graph import Call, Value, map_leaves
 from fxshard.rules.decompositions import decomposition_table
 from fxshard.rules.factors import Factor, NoRule, labelled
 from fxshard.rules.registry import RULES, LocalCall, Rule, rule_for
-from fxshard.torch_internals import OpOverload, is_composite, schema, sole_overload
 
 _TERM = re.compile(r"\s*(\+?)\s*((?:\.\.\.(?!\w))?[\w\s]*)")
 _EXAMPLE = "as in '... m k, k n -> ... m n'"

@@ -13,10 +13,10 @@ from typing import Any
 
 import torch
 
+from fxshard._torch.operators import OpOverload, core_aten_decompositions, get_decompositions, is_composite, schema
 from fxshard.kernels.cross_entropy import wide as _wide
 from fxshard.rules.registry import overloads, rule_for
 from fxshard.rules.tiles import per_dim
-from fxshard.torch_internals import OpOverload, core_aten_decompositions, get_decompositions, is_composite, schema
 
 aten = torch.ops.aten
 Dims = Sequence[int] | None

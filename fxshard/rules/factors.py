@@ -9,9 +9,9 @@ from __future__ import annotations
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
-from fxshard.graph import Call, Value
+from fxshard._torch.numbers import same
+from fxshard.ir.graph import Call, Value
 from fxshard.layout import REPLICATE, SUM, Partial, Replicate
-from fxshard.numbers import same
 from fxshard.rules.through import MOST_RUNS, Digit, Through, Window
 
 

@@ -11,11 +11,11 @@ from typing import Any
 import torch
 from torch.utils.flop_counter import flop_registry
 
-from fxshard.graph import Call, Value, map_leaves
+from fxshard._torch.operators import OpOverload, schema
+from fxshard.ir.graph import Call, Value, map_leaves
 from fxshard.layout import Coordinate, Layout, ranges
 from fxshard.layout.ranges import Runs
 from fxshard.rules.factors import Factor, NoRule
-from fxshard.torch_internals import OpOverload, schema
 
 Gather = Callable[[torch.Tensor, int], torch.Tensor]  # Stacks the tensors of all ranks along a mesh axis.
 

@@ -6,10 +6,10 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from fxshard.graph import Call
+from fxshard._torch.numbers import cached, hint
+from fxshard.ir.graph import Call
 from fxshard.layout import REPLICATE, Layout, Partial, Placement, Split, ranges
 from fxshard.layout.ranges import Parts
-from fxshard.numbers import cached, hint
 from fxshard.rules.factors import Along, Factor, Use
 from fxshard.rules.through import Digit, Through
 

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import torch
 
-from fxshard.graph import Call
+from fxshard.ir.graph import Call
 from fxshard.layout import Layout, ranges
 from fxshard.layout.local import take
 from fxshard.rules.registry import LocalCall

@@ -1,1 +1,1 @@
-"""What runs on real ranks: sharded tensors, eager ops on them, and the calls of compiled graphs."""
+"""For each call, picks a compiled variant and runs it."""

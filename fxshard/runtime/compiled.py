@@ -13,30 +13,31 @@ from typing import Any
 
 import torch
 
+from fxshard._torch.dynamo import has_static_address, is_wrapped_number, outermost_module, source_of
+from fxshard._torch.inductor import inductor_config
 from fxshard.capture import Rehearsal, Signature, reads_storage, rehearse
 from fxshard.capture.lifting import lift_attributes
 from fxshard.capture.marks import MARKS
+from fxshard.capture.names import Names, argument_names, describe_parameters, is_buffer
+from fxshard.compiler import warm
+from fxshard.compiler.binding import Binding, bind
+from fxshard.compiler.site import Site
+from fxshard.distributed.consistency import require_same
+from fxshard.distributed.generators import first_ranks_generators
+from fxshard.distributed.world import World, world_for
 from fxshard.errors import Uncapturable, UsageError
-from fxshard.graph import SMALL_BYTES, leaves
+from fxshard.ir.graph import SMALL_BYTES, leaves
 from fxshard.layout import Layout
 from fxshard.layout.spec import spread
 from fxshard.options import parse_mesh
-from fxshard.plan.contents import Stored
-from fxshard.planner import eager_entry, refuse_if_for_another, refuse_if_strict
-from fxshard.runtime import warm
-from fxshard.runtime.binding import Binding, bind
-from fxshard.runtime.consistency import require_same
+from fxshard.plan.contents import Stored, refuse_if_for_another
+from fxshard.planner.planning import eager_entry, refuse_if_strict
 from fxshard.runtime.dynamic import Dimensions, Generic
-from fxshard.runtime.generators import first_ranks_generators
-from fxshard.runtime.marking import refuse_dtensor
-from fxshard.runtime.names import Names, argument_names, describe_parameters, is_buffer
-from fxshard.runtime.site import Site
-from fxshard.runtime.state import adopt, free_tensors, is_open, provisional_among, settle
-from fxshard.runtime.store import Wrapper, is_root, layout_of, store_of
-from fxshard.runtime.swap import reshard_in_place
 from fxshard.runtime.variant import Roots, Variant, build_variant
-from fxshard.runtime.world import World, world_for
-from fxshard.torch_internals import has_static_address, inductor_config, is_wrapped_number, outermost_module, source_of
+from fxshard.tensor.marking import refuse_dtensor
+from fxshard.tensor.state import adopt, free_tensors, is_open, provisional_among, settle
+from fxshard.tensor.store import Wrapper, is_root, layout_of, store_of
+from fxshard.tensor.swap import reshard_in_place
 
 _CHECKED_CALLS = 2  # Of each variant, with check_inputs="first".
 _KEPT_SIZINGS = 256

@@ -10,12 +10,12 @@ from typing import Any
 import sympy
 import torch
 
+from fxshard._torch.symbols import expression_of, guards_hold
 from fxshard.capture import Constant, Signature, View
-from fxshard.graph import SMALL_BYTES
+from fxshard.ir.graph import SMALL_BYTES
+from fxshard.ir.sizes import Instance, Sizes, formulas, has_formulas, symbol
 from fxshard.layout import Layout
 from fxshard.runtime.variant import Variant
-from fxshard.sizes import Instance, Sizes, formulas, has_formulas, symbol
-from fxshard.torch_internals import expression_of, guards_hold
 
 _LEAST_SIZE = 2  # Torch treats 0 and 1 apart, and a symbol is never negative.
 

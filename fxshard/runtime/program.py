@@ -13,30 +13,26 @@ from typing import Any
 
 import torch
 
+from fxshard._torch.autograd import autograd_skipped, release_saved_tensors, saved_unchecked
+from fxshard._torch.dynamo import without_dynamo
+from fxshard._torch.operators import autocast_disabled
+from fxshard._torch.tensors import version
+from fxshard.distributed.generators import first_ranks_generators
+from fxshard.distributed.pieces import Rank
+from fxshard.distributed.world import World
 from fxshard.errors import ShardingError
-from fxshard.geometry import copy_in_order, in_order, with_strides
-from fxshard.graph import Graph, Input, Output
+from fxshard.ir.geometry import copy_in_order, in_order, with_strides
+from fxshard.ir.graph import Graph, Input, Output
 from fxshard.layout import Layout
-from fxshard.lowering import Rank
+from fxshard.lowering.codegen import Compiled, Halves
 from fxshard.lowering.trace import local_geometry
-from fxshard.passes import Compiled, Halves
 from fxshard.plan import GraphPlan
 from fxshard.plan.graph_plan import gradient_layout
-from fxshard.rules.attention_dropout import SHARD_GENERATORS
-from fxshard.runtime.generators import first_ranks_generators
+from fxshard.rules.ops.attention_dropout import SHARD_GENERATORS
 from fxshard.runtime.sharing import Shared, lend, protect
-from fxshard.runtime.store import Shard, Wrapper, is_root, shard_of, store_of
 from fxshard.runtime.tangents import is_needed, tangents_reaching_gradients
-from fxshard.runtime.tensor import wrapped
-from fxshard.runtime.world import World
-from fxshard.torch_internals import (
-    autocast_disabled,
-    autograd_skipped,
-    release_saved_tensors,
-    saved_unchecked,
-    version,
-    without_dynamo,
-)
+from fxshard.tensor.sharded import wrapped
+from fxshard.tensor.store import Shard, Wrapper, is_root, shard_of, store_of
 
 _NOTHING = contextlib.nullcontext()
 _AWAITING_BACKWARD: weakref.WeakSet[Any] = weakref.WeakSet()

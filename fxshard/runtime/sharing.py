@@ -10,7 +10,7 @@ from collections.abc import Sequence
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from fxshard.torch_internals import copy_on_write, read_only_alias, storage_id
+from fxshard._torch.tensors import copy_on_write, read_only_alias, storage_id
 
 Shared = dict[int, StorageWeakRef]  # For a position among the saved tensors, the memory of the caller's.
 

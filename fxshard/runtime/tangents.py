@@ -7,7 +7,7 @@ import operator
 
 import torch
 
-from fxshard.graph import Graph, Value
+from fxshard.ir.graph import Graph, Value
 
 
 def _reach(graph: Graph) -> dict[Value, int]:

@@ -11,28 +11,29 @@ from typing import Any
 
 import torch
 
+from fxshard._torch.inductor import release_cuda_graphs_before_shutdown
 from fxshard.capture import Capture, Signature, View, capture
 from fxshard.capture.marks import MARKS
 from fxshard.capture.results import Argument, Result
-from fxshard.cost import CostModel
+from fxshard.compiler import warm
+from fxshard.compiler.calibration import device_bytes, hardware_for
+from fxshard.compiler.site import Site
+from fxshard.cost.hardware import Hardware, load_profile
+from fxshard.cost.model import CostModel
+from fxshard.distributed.world import World
 from fxshard.errors import ShardingError, UsageError
-from fxshard.hardware import Hardware, load_profile
+from fxshard.formats.layout_table import dtype_name
 from fxshard.layout import Layout, Mesh
-from fxshard.layout.table import dtype_name
+from fxshard.layout.spec import marked_layout
 from fxshard.lowering import lift_splits, lower
+from fxshard.lowering.codegen import compile_halves, load_halves, uses_cuda_graphs
+from fxshard.lowering.cpu.fusing import fusing_decompositions
 from fxshard.options import Options
-from fxshard.passes import compile_halves, fusing_decompositions, load_halves, uses_cuda_graphs
 from fxshard.plan import Assignment
 from fxshard.plan.contents import Entry
-from fxshard.planner import Problem, boundary_of, budget_of, plan_graph, refuse_if_strict, warn_of_costly
-from fxshard.runtime import warm
-from fxshard.runtime.calibration import device_bytes, hardware_for
-from fxshard.runtime.marking import marked_layout
+from fxshard.planner.planning import Problem, boundary_of, budget_of, plan_graph, refuse_if_strict, warn_of_costly
 from fxshard.runtime.program import Program, pending_bytes
-from fxshard.runtime.site import Site
-from fxshard.runtime.tensor import ShardedTensor
-from fxshard.runtime.world import World
-from fxshard.torch_internals import release_cuda_graphs_before_shutdown
+from fxshard.tensor.sharded import ShardedTensor
 
 
 @dataclass(frozen=True)

@@ -7,15 +7,15 @@ from collections.abc import Iterator
 
 import torch
 
-from fxshard.cost import CostModel, has_all_gather
-from fxshard.flow import Cargo
+from fxshard.compiler.calibration import hardware_for
+from fxshard.cost.flow import Cargo
+from fxshard.cost.model import CostModel, has_all_gather
+from fxshard.distributed.collectives import start
+from fxshard.distributed.pieces import Pieces
+from fxshard.distributed.world import World
+from fxshard.formats.units import format_bytes
 from fxshard.layout import REPLICATE, SUM, Collective, Layout, Placement, Split, ranges, route
 from fxshard.layout.regions import cut
-from fxshard.lowering.collectives import start
-from fxshard.lowering.pieces import Pieces
-from fxshard.plan.text import format_bytes
-from fxshard.runtime.calibration import hardware_for
-from fxshard.runtime.world import World
 from fxshard.selfcheck.findings import Check, Comparison, Finding, difference
 from fxshard.selfcheck.meters import seconds_of
 

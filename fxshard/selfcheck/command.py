@@ -15,11 +15,11 @@ from collections.abc import Iterator
 import torch
 import torch.distributed as dist
 
+from fxshard.distributed.lockstep import backend_names, list_ranks
+from fxshard.distributed.world import World, own_device, world_for
 from fxshard.errors import ShardingError, UsageError
+from fxshard.formats.units import counted
 from fxshard.kernels.library import is_used_on
-from fxshard.plan.text import counted
-from fxshard.runtime.lockstep import backend_names, list_ranks
-from fxshard.runtime.world import World, own_device, world_for
 from fxshard.selfcheck import collectives, dropout, jobs, kernels
 from fxshard.selfcheck.findings import HEADER, Check, Finding, line_of, worst
 

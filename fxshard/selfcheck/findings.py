@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from fxshard.plan.text import format_bytes, format_seconds
-from fxshard.runtime.store import whole
-from fxshard.torch_internals import tree_leaves
+from fxshard._torch.tensors import tree_leaves
+from fxshard.formats.units import format_bytes, format_seconds
+from fxshard.tensor.store import whole
 
 
 class Comparison(NamedTuple):

@@ -12,7 +12,7 @@ from typing import Any, ClassVar
 
 import torch
 
-from fxshard.runtime.world import World
+from fxshard.distributed.world import World
 
 _ROUNDS, _ROUND_SECONDS = 3, 0.1
 _MOST_CALLS = 20  # In a round.

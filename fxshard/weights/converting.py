@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 from tqdm import tqdm
 
-from fxshard.ahead.stand_ins import model_from_config, read_config
+from fxshard.capture.stand_ins import model_from_config, read_config
 from fxshard.errors import UsageError
 from fxshard.layout import Layout
 from fxshard.plan.contents import Contents

@@ -8,11 +8,11 @@ from typing import Any
 
 import torch
 
+from fxshard._torch.tensors import mark_as_parameter, version
+from fxshard.distributed.generators import first_ranks_generators
+from fxshard.distributed.world import World
 from fxshard.errors import UsageError
-from fxshard.runtime.generators import first_ranks_generators
-from fxshard.runtime.store import Wrapper, store_of
-from fxshard.runtime.world import World
-from fxshard.torch_internals import mark_as_parameter, version
+from fxshard.tensor.store import Wrapper, store_of
 from fxshard.weights.naming import is_pretrained
 from fxshard.weights.slots import Slot, borrowed
 

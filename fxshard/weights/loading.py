@@ -13,21 +13,21 @@ from typing import Any
 import torch
 from torch.distributed.device_mesh import DeviceMesh
 
+from fxshard._torch.dynamo import without_dynamo
+from fxshard._torch.tensors import storage_id
+from fxshard.capture.names import describe_parameters, plain_name
+from fxshard.distributed.world import own_device, world_for
 from fxshard.errors import UsageError
-from fxshard.geometry import Geometry
-from fxshard.graph import SMALL_BYTES
+from fxshard.ir.geometry import Geometry
+from fxshard.ir.graph import SMALL_BYTES
 from fxshard.layout import Layout, Mesh
 from fxshard.layout.spec import spread
 from fxshard.options import parse_mesh
-from fxshard.plan.contents import Contents
+from fxshard.plan.contents import Contents, refuse_if_for_another
 from fxshard.plan.plan import contents_of
-from fxshard.planner import refuse_if_for_another
-from fxshard.runtime.names import describe_parameters, plain_name
-from fxshard.runtime.store import Store, Wrapper, shard_of, store_of, whole
-from fxshard.runtime.swap import replace_in_place
-from fxshard.runtime.tensor import ShardedTensor
-from fxshard.runtime.world import own_device, world_for
-from fxshard.torch_internals import storage_id, without_dynamo
+from fxshard.tensor.sharded import ShardedTensor
+from fxshard.tensor.store import Store, Wrapper, shard_of, store_of, whole
+from fxshard.tensor.swap import replace_in_place
 from fxshard.weights import naming
 from fxshard.weights.finding import is_presharded, locate, open_checkpoint
 from fxshard.weights.initialising import initial_values

@@ -13,9 +13,9 @@ from typing import Any
 
 import torch
 
+from fxshard.capture.names import plain_name
 from fxshard.errors import UsageError
 from fxshard.layout import regions
-from fxshard.runtime.names import plain_name
 from fxshard.weights.source import Checkpoint, Piece, Source
 
 

@@ -9,10 +9,10 @@ from pathlib import Path
 
 import torch
 
-from fxshard.documents import decode, encode, read_json, validating
+from fxshard.distributed.world import World
 from fxshard.errors import UsageError
-from fxshard.layout import Layout, Mesh
-from fxshard.layout.table import (
+from fxshard.formats.documents import decode, encode, read_json, validating
+from fxshard.formats.layout_table import (
     LayoutRows,
     Numbering,
     PlacementRows,
@@ -22,7 +22,7 @@ from fxshard.layout.table import (
     pick,
     rows_of,
 )
-from fxshard.runtime.world import World
+from fxshard.layout import Layout, Mesh
 from fxshard.weights.source import Checkpoint, Piece, Source
 from fxshard.weights.tensor_files import TensorWriter, opened, read_header
 

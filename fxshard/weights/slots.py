@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
-from fxshard.runtime.names import plain_name
-from fxshard.torch_internals import module_tables
+from fxshard._torch.tensors import module_tables
+from fxshard.capture.names import plain_name
 
 
 @dataclass(eq=False)

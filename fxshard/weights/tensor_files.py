@@ -14,8 +14,8 @@ from typing import Any
 import torch
 from safetensors import SafetensorError, safe_open
 
-from fxshard.documents import read_json
 from fxshard.errors import UsageError
+from fxshard.formats.documents import read_json
 from fxshard.layout import regions
 from fxshard.weights.source import Piece, Source, inside
 

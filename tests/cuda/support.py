@@ -7,7 +7,7 @@ from unittest import mock
 import torch
 import torch.distributed as dist
 
-from fxshard.runtime.lockstep import Alone
+from fxshard.distributed.lockstep import Alone
 from tests.null_gpu import nccl
 from tests.null_gpu.stubs import counted
 from tests.support import on_all_ranks
@@ -18,7 +18,10 @@ def first_rank_of(size):
     """Makes this process rank 0 of a job over ProcessGroupNCCL, whose other ranks do not exist."""
     torch.compiler.reset()
     torch.cuda.empty_cache()
-    with mock.patch.object(nccl, "is_alone", True), mock.patch("fxshard.runtime.world.lockstep_of", lambda _: Alone()):
+    with (
+        mock.patch.object(nccl, "is_alone", True),
+        mock.patch("fxshard.distributed.world.lockstep_of", lambda _: Alone()),
+    ):
         dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=size)
         try:
             yield

@@ -85,6 +85,7 @@ def serving_arguments():
 
 def write(folder):
     from fxshard.hardware import Link, load_profile, save_profile
+
     from fxshard.weights import shard_checkpoint
 
     model = Model()

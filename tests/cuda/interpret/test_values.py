@@ -13,8 +13,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import fxshard
 from fxshard import cli
-from fxshard.rules.attention_dropout import SHARD_GENERATORS
-from fxshard.runtime.world import world_for
+from fxshard.distributed.world import world_for
+from fxshard.rules.ops.attention_dropout import SHARD_GENERATORS
 from fxshard.selfcheck import dropout, jobs
 from tests.cuda.support import assert_all_ranks_match
 from tests.models import small_llama
@@ -165,6 +165,8 @@ def test_replicas_of_a_weight_get_the_same_gradient_although_their_kernels_round
 @pytest.mark.slow
 @on_gpus
 def test_fxshard_check_passes(mesh):
-    hardware = mock.patch("fxshard.selfcheck.collectives.hardware_for", lambda _: fxshard.hardware.BUILT_IN["h100"])
+    hardware = mock.patch(
+        "fxshard.selfcheck.collectives.hardware_for", lambda _: fxshard.cost.hardware.BUILT_IN["h100"]
+    )
     with fast_links(), hardware, mock.patch.dict(jobs.SCALES, cuda=jobs.Scale(128, 1, 4, 16, 203, 16)):
         cli.main(["check"])

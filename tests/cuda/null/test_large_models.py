@@ -7,7 +7,7 @@ import torch
 import transformers
 
 import fxshard
-from fxshard.plan.schedule import Finish, Start
+from fxshard.plan.actions import Finish, Start
 from tests.cuda.support import first_rank_of, on_gpu, steady
 from tests.support import graph_plans, local
 

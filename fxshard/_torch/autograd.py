@@ -1,0 +1,35 @@
+"""Autograd's hooks, modes and saved tensors."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+import torch._dynamo
+
+saved_hooks_paused = torch._dynamo.utils._disable_saved_tensors_hooks_during_tracing
+autograd_skipped = torch._C._AutoDispatchBelowAutograd
+is_graph_retained = torch._C._autograd._get_current_graph_task_keep_graph
+views_replayed_in_backward = torch.autograd._force_original_view_tracking
+CustomFunctionNode = torch.autograd.function.BackwardCFunction
+
+
+def reattach_hooks(tensor: torch.Tensor) -> None:
+    """After a swap the Python object still has its hooks, but autograd no longer knows of them."""
+    for name in ("_backward_hooks", "_post_accumulate_grad_hooks"):
+        if (hooks := getattr(tensor, name)) is not None:
+            setattr(tensor, name, hooks)
+
+
+def gradient_hooks(tensor: torch.Tensor) -> dict[int, Any]:
+    return tensor._backward_hooks or {}
+
+
+def saved_unchecked(ctx: Any) -> list[torch.Tensor]:
+    """The saved tensors, even if they have been written to since."""
+    return [saved.data for saved in ctx._raw_saved_tensors]
+
+
+def release_saved_tensors(ctx: Any) -> None:
+    """Unless the graph is retained, lets each saved tensor be freed at its last use within backward."""
+    ctx.maybe_clear_saved_tensors()

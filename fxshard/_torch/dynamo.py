@@ -1,0 +1,97 @@
+"""Dynamo's graphs and frames."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+import torch
+import torch._dynamo
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+TracingErrors = (torch._dynamo.exc.Unsupported, torch._dynamo.exc.UserError)
+
+
+def source_of(placeholder: torch.fx.Node) -> str:
+    """The Python expression through which Dynamo reached a graph input."""
+    return _expression(getattr(placeholder.meta.get("grapharg"), "source", None), placeholder.name)
+
+
+def _expression(source: Any, default: str) -> str:
+    name = getattr(source, "name", default)
+    return name() if callable(name) else name
+
+
+def is_wrapped_number(placeholder: torch.fx.Node) -> bool:
+    """Whether a graph input is a Python float that Dynamo passes as a 0-d tensor."""
+    return bool(getattr(placeholder.meta.get("grapharg"), "pass_arg_as_tensor", False))
+
+
+def has_static_address(tensor: torch.Tensor) -> bool:
+    """Whether `mark_static_address` has been called on it."""
+    return getattr(tensor, "_dynamo_static_input_type", None) is not None
+
+
+def compile_call_site() -> Any | None:
+    """An object that lives as long as the `torch.compile` callable whose graph is being compiled."""
+    frame = sys._getframe()
+    while frame.f_back is not None:
+        frame = frame.f_back
+        if frame.f_code.co_name == "__call__" and isinstance(frame.f_locals.get("self"), torch._TorchCompileWrapper):
+            return frame.f_locals["self"]
+    return None
+
+
+def outermost_module() -> torch.nn.Module | None:
+    """The first module on the call stack, as it was before `torch.compile` wrapped it."""
+    frame, module = sys._getframe(), None
+    while frame.f_back is not None:
+        frame = frame.f_back
+        if frame.f_code is torch.nn.Module._call_impl.__code__:
+            module = frame.f_locals["self"]
+    return getattr(module, "_orig_mod", module)
+
+
+def without_dynamo(function: _Function) -> _Function:
+    """Dynamo neither traces `function` nor compiles the frames under it."""
+    return torch._dynamo.disable(function)
+
+
+@contextlib.contextmanager
+def compiled_once(
+    model: Any, backend: Callable[[torch.fx.GraphModule], Any], is_pure: bool = False
+) -> Iterator[Callable[..., Any]]:
+    """`model` under a backend whose graphs Dynamo then forgets, so that they count towards no recompile limit.
+
+    If it `is_pure`, it must be one graph, and what it does to Python objects is left undone.
+    """
+    codes, limits = [], {"recompile_limit": 1024, "accumulated_recompile_limit": 4096}
+
+    def compile_graph(module: torch.fx.GraphModule, example_inputs: Any) -> Any:
+        codes.append(torch._dynamo.symbolic_convert.InstructionTranslator.current_tx().f_code)
+        return backend(module)
+
+    try:
+        with torch._dynamo.config.patch({**limits, "replay_side_effects": not is_pure}):
+            yield torch.compile(model, backend=compile_graph, dynamic=False, fullgraph=is_pure)
+    finally:
+        for code in codes:
+            torch._dynamo.reset_code(code)
+
+
+def changed_objects() -> list[str]:
+    """Expressions for the Python objects that the frame being compiled changes and did not make.
+
+    The globals of other modules are left out. Libraries set those during a call, and put them back.
+    """
+    frame = torch._dynamo.symbolic_convert.InstructionTranslator.current_tx()
+    effects, keywords = frame.output.side_effects, f"L[{inspect.getargs(frame.f_code).varkw!r}]"  # Each call's own.
+    base = torch._dynamo.variables.base
+    older = (base.AttributeMutationExisting, base.ValueMutationExisting)
+    names = (
+        _expression(own.source, "") for own in effects._get_modified_vars() if isinstance(own.mutation_type, older)
+    )
+    return [name for name in names if name != keywords and not name.startswith("G['__import_")]

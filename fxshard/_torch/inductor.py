@@ -1,0 +1,134 @@
+"""Inductor, its cache and its CUDA graphs."""
+
+from __future__ import annotations
+
+import atexit
+import functools
+import importlib
+import sys
+import types
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch._dynamo
+import torch._inductor.config as inductor_config
+from torch._dispatch.python import enable_python_dispatcher
+from torch._guards import TracingContext
+from torch._inductor.custom_graph_pass import CustomGraphPass, get_hash_for_files
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.utils._pytree import tree_leaves
+
+from fxshard._torch.tracing import new_fake_mode, tracing_with
+
+__all__ = ["CustomGraphPass", "get_hash_for_files", "inductor_config"]
+
+empty_strided_cpu = torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-defined]
+
+
+def materialised(tensor: torch.Tensor) -> torch.Tensor:
+    """Makes Inductor put the values in memory, contiguously."""
+    prims = importlib.import_module("torch._inductor.inductor_prims")
+    return prims.force_stride_order(tensor, torch._prims_common.make_contiguous_strides_for(tensor.shape))
+
+
+# Inductor takes seconds to import, which a program that never fuses should not pay.
+def inductor_decompositions() -> dict[Any, Callable[..., Any]]:
+    from torch._inductor.decomposition import select_decomp_table
+
+    importlib.import_module("torch._inductor.lowering")  # Some decompositions use it without importing it.
+    return dict(select_decomp_table())
+
+
+def has_inductor_setting(name: str) -> bool:
+    return name in inductor_config._config  # type: ignore[attr-defined]
+
+
+def cuda_graph_settings() -> dict[str, Any]:
+    """What a forward and its backward share, so that Inductor records them into one pool of memory."""
+    from torch._inductor.cudagraph_utils import BoxedDeviceIndex
+    from torch._inductor.utils import BoxedBool
+
+    return {"cudagraphs": BoxedBool(True), "boxed_forward_device_index": BoxedDeviceIndex(None)}
+
+
+@functools.cache
+def release_cuda_graphs_before_shutdown() -> None:
+    """NCCL waits, for ever, to destroy a communicator that a CUDA graph has captured (pytorch#115388).
+
+    `destroy_process_group` has no hook, so this goes ahead of its first step, and of the interpreter's exit.
+    """
+    from torch._inductor.cudagraph_trees import reset_cudagraph_trees
+
+    group_type: Any = torch.distributed.ProcessGroup
+    shutdown = group_type.shutdown
+
+    def release_and_shut_down(group: Any) -> None:
+        if sys._getframe(1).f_locals.get("pg") is torch.distributed.group.WORLD:  # Other groups may come and go.
+            reset_cudagraph_trees()
+        shutdown(group)
+
+    group_type.shutdown = release_and_shut_down
+    atexit.register(reset_cudagraph_trees)
+
+
+def can_capture_any_generator() -> bool:
+    """Before torch 2.14, a CUDA graph must be told in advance of each generator but the default one."""
+    return torch.__version__ >= "2.14"  # It compares as a version.
+
+
+def _run_joint_passes(module: torch.fx.GraphModule) -> None:
+    """Those that Inductor runs before it splits forward from backward. They pad products, and fuse attention."""
+    from torch._inductor.compile_fx import record_original_output_strides
+    from torch._inductor.fx_passes.joint_graph import joint_graph_passes
+
+    record_original_output_strides(module)
+    # Folding would turn `x + zeros` into `x`, where lowering has seen to it that results share no memory with inputs.
+    with inductor_config.patch(joint_graph_constant_folding=False):
+        joint_graph_passes(module)
+
+
+def inductor_compile(
+    module: torch.fx.GraphModule, inputs: list[Any], mode: FakeTensorMode, donated: Sequence[int], **settings: Any
+) -> Callable[[list[Any]], Any]:
+    """Compiles a functional ATen graph whose results keep their traced strides.
+
+    The callable empties its list, and a backward may overwrite the inputs that are `donated`.
+    """
+    from torch._inductor.compile_fx import compile_fx_inner
+    from torch._inductor.virtualized import V
+
+    output = module.graph.output_node()
+    output.meta["user_visible_output_idxs"] = list(range(len(tree_leaves(output.args))))
+    with tracing_with(mode), V.set_fake_mode(mode), enable_python_dispatcher():
+        if any(isinstance(tensor, torch.Tensor) and tensor.is_cuda for tensor in inputs):
+            _run_joint_passes(module)
+        if donated:
+            TracingContext.get().fw_metadata = types.SimpleNamespace(bw_donated_idxs=list(donated))  # type: ignore[assignment]
+        return compile_fx_inner(module, inputs, layout_opt=False, **{"is_inference": True, **settings})
+
+
+def with_cpu_allocator(compiled: Any, allocate: Callable[..., torch.Tensor]) -> Any:
+    """Makes the code that Inductor has generated call `allocate` in place of `empty_strided_cpu`."""
+    scope = getattr(getattr(compiled, "current_callable", None), "__globals__", {})
+    if "empty_strided_cpu" in scope:
+        scope["empty_strided_cpu"] = allocate
+    return compiled
+
+
+def inductor_key(compiled: Any) -> str | None:
+    """Under which Inductor has cached what `inductor_compile` gave."""
+    return getattr(compiled, "_fx_graph_cache_key", None)
+
+
+def inductor_lookup(key: str, is_backward: bool) -> Callable[[list[Any]], Any] | None:
+    from torch._inductor.codecache import FxGraphCache
+    from torch._inductor.output_code import CompiledFxGraphConstants
+    from torch._inductor.utils import BoxedBool
+
+    constants = CompiledFxGraphConstants()
+    with tracing_with(new_fake_mode()):
+        compiled, _ = FxGraphCache._lookup_graph(key, [], True, None, constants)
+        if compiled is not None:
+            compiled.post_compile([], constants, {"cudagraphs": BoxedBool(False), "is_backward": is_backward})
+    return compiled

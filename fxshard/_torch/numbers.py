@@ -1,0 +1,75 @@
+"""Arithmetic on sizes that may be symbolic, which adds no needless guards."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import sympy
+
+from fxshard._torch.symbols import evaluate_formula, expression_of, hint_of, size_named
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+def hint(size: Any) -> int:
+    return size if isinstance(size, int) else hint_of(size)
+
+
+def same(first: Sequence[Any], second: Sequence[Any]) -> bool:
+    """For a shortcut, which may be missed. Sizes that differ now may then be equal in a later call."""
+    pairs = list(zip(first, second, strict=False))
+    return len(first) == len(second) and all(hint(a) == hint(b) for a, b in pairs) and all(a == b for a, b in pairs)
+
+
+def gcd(first: Any, second: Any) -> Any:
+    """Of symbolic sizes, a divisor that they have in common whatever they are."""
+    if isinstance(first, int) and isinstance(second, int):
+        return math.gcd(first, second)
+    sizes = (first, second)
+    common = sympy.gcd(*(size if isinstance(size, int) else expression_of(size) for size in sizes))
+    like = next(size for size in sizes if not isinstance(size, int))
+    return evaluate_formula({own: size_named(like, own) for own in common.free_symbols}, common)
+
+
+def lcm(first: Any, second: Any) -> Any:
+    return quotient(first, gcd(first, second)) * second
+
+
+def quotient(multiple: Any, divisor: Any) -> Any:
+    """A plain int wherever it does not depend on any symbol."""
+    found = multiple // divisor
+    return found if isinstance(found, int) or expression_of(found).free_symbols else hint(found)
+
+
+def window_of(size: Any, start: Any, stop: Any, step: Any) -> tuple[int, int]:
+    """Where `range(size)[start:stop:step]` starts, and its length. `step` is positive."""
+
+    def within(index: Any) -> Any:
+        if index < 0:
+            return max(index + size, 0)
+        # At the size itself both answers are right, so each takes the guard that allows it.
+        return size if hint(index) >= hint(size) and index >= size else index if index <= size else size
+
+    start, stop = 0 if start is None else within(start), size if stop is None else within(stop)
+    return start, (stop - start + step - 1) // step if stop > start else 0
+
+
+def cached(entries: int) -> Callable[[_Function], _Function]:
+    """As `lru_cache`, except that a call with symbolic sizes, which have no hash, is made every time."""
+
+    def decorate(function: Any) -> Any:
+        remembering = functools.lru_cache(entries)(function)
+
+        @functools.wraps(function)
+        def call(*args: Any, **kwargs: Any) -> Any:
+            try:
+                return remembering(*args, **kwargs)
+            except TypeError:
+                return function(*args, **kwargs)
+
+        return call
+
+    return decorate

@@ -1,0 +1,68 @@
+"""Operators and their dispatch."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+import torch._dynamo
+import torch.distributed._functional_collectives  # Registers the collectives' fake kernels.
+from torch._decomp import core_aten_decompositions, get_decompositions
+from torch._dispatch.python import enable_python_dispatcher
+from torch._ops import OpOverload
+from torch.utils._python_dispatch import TorchDispatchMode
+
+__all__ = [
+    "OpOverload",
+    "TorchDispatchMode",
+    "core_aten_decompositions",
+    "enable_python_dispatcher",
+    "get_decompositions",
+]
+
+collectives = torch.ops._c10d_functional
+assert_async = torch.ops.aten._assert_async.msg
+torch_functions_skipped = torch._C.DisableTorchFunction
+autocast_disabled = torch._C._DisableAutocast
+is_inside_functorch = torch._C._are_functorch_transforms_active
+no_torch_function: Any = torch._C._disabled_torch_function_impl
+
+
+def schema(op: OpOverload) -> Any:
+    return op._schema
+
+
+def sole_overload(op: Any) -> OpOverload | None:
+    """The operator that an overload, a packet of just one or a `custom_op` stands for."""
+    if isinstance(op, torch._ops.OpOverloadPacket) and len(names := op.overloads()) == 1:
+        op = getattr(op, names[0])
+    op = op._opoverload if isinstance(op, torch.library.CustomOpDef) else op
+    return op if isinstance(op, OpOverload) else None
+
+
+def is_composite(op: OpOverload) -> bool:
+    """Whether torch defines `op` only in terms of other ops."""
+    name, key = op.name(), torch._C.DispatchKey.CompositeImplicitAutograd
+    return torch._C._dispatch_has_kernel(name) and torch._C._dispatch_has_kernel_for_dispatch_key(name, key)
+
+
+def onednn_linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+    return torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, "none", [], "")
+
+
+def allow_split_points() -> torch.library.Library:
+    """Lets `tensor_split` take a tensor subclass as its indices, for as long as the result is kept.
+
+    Its C++ form reads their memory before any subclass is asked. Its Python form calls `item`.
+    """
+    op: Any = torch.ops.aten.tensor_split.tensor_indices_or_sections
+
+    def split(tensor: torch.Tensor, points: torch.Tensor, dim: int = 0) -> list[torch.Tensor]:
+        if type(points) is torch.Tensor:
+            return op._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, tensor, points, dim)
+        return op.decompose(tensor, points, dim)
+
+    library = torch.library.Library("aten", "IMPL")
+    for key in ("AutogradCPU", "AutogradCUDA"):
+        library.impl(op, split, key)
+    return library

@@ -1,0 +1,106 @@
+"""Tensors, their memory, and trees of them."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch._dynamo
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_map_only, tree_unflatten
+
+__all__ = ["tree_flatten", "tree_leaves", "tree_map", "tree_map_only", "tree_unflatten"]
+
+make_wrapper_subclass: Any = torch.Tensor._make_wrapper_subclass
+
+
+def storage_id(tensor: torch.Tensor) -> int:
+    """Equal for tensors that share memory, even empty, fake or wrapper ones."""
+    return torch._C._storage_id(tensor)  # type: ignore[attr-defined]
+
+
+def view_base(tensor: torch.Tensor) -> torch.Tensor | None:
+    return tensor._base
+
+
+def version(tensor: torch.Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def _references(tensor: torch.Tensor) -> tuple[int, ...]:
+    """Counts of what holds a tensor's memory, and of what holds its base."""
+    storage = tensor.untyped_storage()
+    holders = torch._C._storage_Use_Count(storage._cdata)
+    return (holders,) if (base := tensor._base) is None else (holders, base._use_count(), sys.getrefcount(base))  # type: ignore[attr-defined]
+
+
+def has_live_aliases(tensor: torch.Tensor) -> bool:
+    """Whether another tensor can reach this one's memory. The base of a view counts only if something else holds it."""
+    with torch.inference_mode(False):
+        alone = torch.empty(1) if tensor._base is None else torch.empty(1).view(1)
+    return _references(tensor) != _references(alone)
+
+
+def is_held_by_autograd(tensor: torch.Tensor) -> bool:
+    """Whether anything but its Python object refers to the tensor, as a live autograd graph does."""
+    return tensor._use_count() > 1  # type: ignore[attr-defined]
+
+
+def is_held_by_profiler(tensor: torch.Tensor) -> bool:
+    """A profiler that records shapes keeps weak references to each op's inputs, and torch swaps no such tensor."""
+    tensor.detach()  # One that is running would see the ops that prepare a swap.
+    try:
+        torch._C._swap_tensor_impl(tensor, tensor)
+    except RuntimeError:
+        return True
+    return False
+
+
+def swap_tensors(first: torch.Tensor, second: torch.Tensor) -> None:
+    """Exchanges what two objects are. `torch.utils.swap_tensors` refuses those that Dynamo has weak references to."""
+    first.__class__, second.__class__ = second.__class__, first.__class__
+    first.__dict__, second.__dict__ = second.__dict__, first.__dict__
+    torch._C._swap_tensor_impl(first, second)
+
+
+def mark_as_parameter(tensor: torch.Tensor) -> None:
+    """Makes `isinstance(tensor, Parameter)` true for a tensor subclass."""
+    tensor._is_param = True
+
+
+def module_tables(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, Any], set[str]]:
+    """A module's own parameters and buffers, and the names of those buffers that a state dict leaves out."""
+    return module._parameters, module._buffers, module._non_persistent_buffers_set
+
+
+def set_geometry(
+    tensor: torch.Tensor, like: torch.Tensor, shape: Sequence[int], strides: Sequence[int], offset: int
+) -> None:
+    """Points a wrapper tensor at the (empty) storage of `like`, without reaching `__torch_dispatch__`."""
+    with torch.utils._mode_utils.no_dispatch(), torch._C._AutoDispatchBelowADInplaceOrView():
+        included = torch._C._meta_in_tls_dispatch_include()
+        torch._C._set_meta_in_tls_dispatch_include(True)
+        try:
+            torch.ops.aten.set_.source_Storage_storage_offset(tensor, like.untyped_storage(), offset, shape, strides)
+        finally:
+            torch._C._set_meta_in_tls_dispatch_include(included)
+
+
+def copy_on_write(tensor: torch.Tensor) -> torch.Tensor:
+    """A copy that shares the memory of `tensor` until something asks to write to either."""
+    try:
+        return torch._lazy_clone(tensor)
+    except RuntimeError:  # Not every allocator's memory can be shared in this way.
+        return tensor.new_empty(0).set_(tensor.untyped_storage().clone(), *_place_of(tensor))
+
+
+def _place_of(tensor: torch.Tensor) -> tuple[Any, ...]:
+    return tensor.storage_offset(), tensor.shape, tensor.stride()
+
+
+def read_only_alias(tensor: torch.Tensor) -> torch.Tensor:
+    """For a tensor that is copied on write. Generated code asks to write to all its inputs. It keeps nothing alive."""
+    nbytes, address = tensor.untyped_storage().nbytes(), torch._C._data_address(tensor)  # type: ignore[attr-defined]
+    storage = torch._C._construct_storage_from_data_pointer(address, tensor.device, nbytes)
+    return tensor.new_empty(0).set_(storage, *_place_of(tensor))

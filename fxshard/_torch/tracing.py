@@ -1,0 +1,113 @@
+"""Fake tensors, `make_fx` and AOTAutograd."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import torch._dynamo
+import torch._inductor.config as inductor_config
+from torch._functorch._aot_autograd import descriptors
+from torch._functorch.aot_autograd import aot_function
+from torch._functorch.partitioners import min_cut_rematerialization_partition
+from torch._guards import TracingContext, tracing
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch.fx._lazy_graph_module import _use_lazy_graph_module
+from torch.fx.experimental import proxy_tensor
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
+
+__all__ = [
+    "FakeTensor",
+    "FakeTensorMode",
+    "aot_function",
+    "descriptors",
+    "make_fx",
+    "min_cut_rematerialization_partition",
+]
+
+real_tensors = torch.utils._python_dispatch._disable_current_modes
+untraced = proxy_tensor.disable_proxy_modes_tracing
+source_deferred = _use_lazy_graph_module  # A traced graph gets its Python source only when it is run.
+
+
+def _tracer() -> Any:
+    return proxy_tensor.get_proxy_mode().tracer  # type: ignore[union-attr]
+
+
+def current_graph() -> torch.fx.Graph:
+    """The one that `make_fx` is tracing."""
+    return _tracer().graph
+
+
+def node_of(tensor: torch.Tensor) -> torch.fx.Node | None:
+    slot = proxy_tensor.get_proxy_slot(tensor, _tracer(), None)
+    return None if slot is None else slot.proxy.node
+
+
+def stand_for(tensor: torch.Tensor, node: torch.fx.Node) -> None:
+    """Makes the trace take `tensor` for the result of `node`."""
+    node.meta["val"] = tensor
+    proxy_tensor.track_tensor(tensor, torch.fx.Proxy(node, _tracer()), constant=None, tracer=_tracer())
+
+
+def new_fake_mode() -> FakeTensorMode:
+    """A mode for static shapes in which an op whose result depends on data raises."""
+    shape_env = ShapeEnv(allow_scalar_outputs=False, allow_dynamic_output_shape_ops=False)
+    return FakeTensorMode(shape_env=shape_env, static_shapes=True, allow_non_fake_inputs=True)
+
+
+@contextlib.contextmanager
+def tracing_with(mode: FakeTensorMode) -> Iterator[None]:
+    with tracing(TracingContext(mode)):
+        yield
+
+
+DataDependentErrors = (
+    torch._subclasses.fake_tensor.DataDependentOutputException,
+    torch._subclasses.fake_tensor.DynamicOutputShapeException,
+    torch._subclasses.fake_tensor.UnsupportedOperatorException,
+    torch.fx.experimental.symbolic_shapes.GuardOnDataDependentSymNode,
+)
+
+
+def is_cacheable(module: torch.fx.GraphModule) -> bool:
+    """By AOTAutograd's own test, and unless the user has turned torch's caches off."""
+    from torch._functorch._aot_autograd import autograd_cache
+
+    try:
+        autograd_cache.check_cacheable(module)
+    except autograd_cache.BypassAOTAutogradCache:
+        return False
+    return not torch.compiler.config.force_disable_caches
+
+
+def tracing_state() -> Any:
+    """The global settings that tracing and compiling depend on."""
+    cuda = torch.backends.cuda
+    kernels = (cuda.flash_sdp_enabled, cuda.mem_efficient_sdp_enabled, cuda.cudnn_sdp_enabled, cuda.math_sdp_enabled)
+    configs = (inductor_config, torch._functorch.config)
+    return (
+        torch._C._dynamo.guards.GlobalStateGuard().__getstate__(),
+        [(torch.is_autocast_enabled(device), torch.get_autocast_dtype(device)) for device in ("cpu", "cuda")],
+        [is_enabled() for is_enabled in kernels],
+        (torch.is_inference_mode_enabled(), torch.get_default_device(), torch._C._get_sdp_priority_order()),
+        (torch.backends.mkldnn.enabled, torch.backends.cudnn.enabled, torch.backends.cpu.get_cpu_capability()),
+        torch.cuda.get_device_name() if torch.cuda.is_initialized() else None,
+        [config.save_config_portable() for config in configs],
+    )
+
+
+@contextlib.contextmanager
+def quiet_fake_mode() -> Iterator[None]:
+    """A fake mode that raises its errors without also logging them."""
+    logger = logging.getLogger("torch._subclasses.fake_tensor")
+    was_disabled, logger.disabled = logger.disabled, True
+    try:
+        with FakeTensorMode():
+            yield
+    finally:
+        logger.disabled = was_disabled

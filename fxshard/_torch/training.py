@@ -1,0 +1,58 @@
+"""Optimizers, state dicts and process groups, where they have no hook for a tensor subclass."""
+
+from __future__ import annotations
+
+import importlib
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch._dynamo
+from torch._guards import TracingContext
+from torch.utils._pytree import tree_map_only
+
+
+def default_store() -> Any:
+    return torch.distributed.distributed_c10d._get_default_store()
+
+
+def allow_foreach(cls: type) -> None:
+    """Lets optimizers and `clip_grad_norm_` use their `foreach` forms on a tensor subclass, as DTensor does."""
+    for module in ("torch.optim.optimizer", "torch.utils._foreach_utils"):
+        if cls not in (supported := importlib.import_module(module)._foreach_supported_types):
+            supported.append(cls)
+
+
+def edit_next_step(optimizer: Any, edit: Callable[[dict[str, Any], list[list[Any]]], None]) -> None:
+    """Calls `edit` with each group, and the lists that torch's optimizer fills: parameters, gradients, state, steps."""
+
+    def fill(group: dict[str, Any], *lists: Any) -> Any:
+        if group is optimizer.param_groups[-1]:
+            del optimizer._init_group
+        result = type(optimizer)._init_group(optimizer, group, *lists)
+        if TracingContext.try_get() is None:  # A step that failed leaves this in place, and Dynamo calls it too.
+            edit(group, [own for own in lists if own])
+        return result
+
+    optimizer._init_group = fill
+
+
+def gather_in_state_dicts(cls: type, gather: Callable[[Any], torch.Tensor]) -> None:
+    """Makes `StateDictOptions(full_state_dict=True)` gather a tensor subclass, as it does DTensor. It has no hook."""
+    utilities: Any = importlib.import_module("torch.distributed._state_dict_utils")
+    original = utilities._gather_state_dict
+
+    def gathering(state_dict: Any, **settings: Any) -> Any:
+        ranks = settings.get("ranks_only")
+        is_kept = not ranks or torch.distributed.get_rank(settings.get("pg")) in ranks
+
+        def one(tensor: torch.Tensor) -> torch.Tensor | None:
+            full = gather(tensor)
+            return None if not is_kept else full.cpu() if settings.get("cpu_offload") else full
+
+        return original(tree_map_only(cls, one, state_dict), **settings)
+
+    for module in (utilities, sys.modules.get("torch.distributed.checkpoint.state_dict")):
+        if getattr(module, "_gather_state_dict", None) is original:
+            vars(module)["_gather_state_dict"] = gathering

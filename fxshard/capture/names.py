@@ -1,0 +1,50 @@
+"""Names for a graph's arguments that users recognise."""
+
+from __future__ import annotations
+
+import itertools
+import re
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import torch
+
+from fxshard._torch.dynamo import outermost_module
+from fxshard.formats.layout_table import dtype_name
+
+Names = Callable[[], Sequence[str]]  # Finding them walks the model, so it waits until one is needed.
+
+
+def is_buffer(source: str) -> bool:
+    return "._buffers[" in source
+
+
+def plain_name(path: str) -> str:
+    """Without what `torch.compile`'s wrappers add."""
+    return path.replace("_orig_mod.", "")
+
+
+def module_paths() -> dict[int, str]:
+    """For the id of each parameter and buffer of the model that is being called, its path."""
+    module = outermost_module()
+    state = itertools.chain(module.named_parameters(), module.named_buffers()) if module is not None else ()
+    return {id(tensor): plain_name(path) for path, tensor in state}
+
+
+def describe_parameters(named: Iterable[tuple[str, torch.Tensor]]) -> dict[str, str]:
+    """What tells one model from another."""
+    return {plain_name(name): f"{dtype_name(tensor.dtype)}{list(tensor.shape)}" for name, tensor in named}
+
+
+def argument_names(sources: Sequence[str], args: Sequence[Any]) -> list[str]:
+    """Module paths for parameters and buffers, and the expressions that reach anything else."""
+    # After a graph break inside a submodule, Dynamo's expressions start from that submodule.
+    paths = module_paths()
+    return [paths.get(id(arg)) or _from_source(source) for source, arg in zip(sources, args, strict=True)]
+
+
+def _from_source(source: str) -> str:
+    path = re.findall(r"\._(?:modules|parameters|buffers)\['([^']*)'\]", source)
+    if path and re.search(r"\._(parameters|buffers)\['[^']*'\]$", source):
+        return ".".join(path)
+    return re.sub(r"\b[LG]\['([^']*)'\]", r"\1", re.sub(r"\._modules\['([^']*)'\]", r".\1", source))

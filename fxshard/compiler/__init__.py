@@ -1,0 +1,1 @@
+"""From a Dynamo graph and its arguments to a plan and compiled code."""

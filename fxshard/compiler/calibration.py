@@ -1,0 +1,218 @@
+"""Measures the ranks' devices and links in a few seconds, once for each machine and mesh."""
+
+from __future__ import annotations
+
+import hashlib
+import logging
+import os
+import platform
+import statistics
+import time
+import weakref
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from fxshard._torch.autograd import autograd_skipped
+from fxshard._torch.operators import autocast_disabled, collectives
+from fxshard._torch.tracing import real_tensors
+from fxshard.cost.hardware import FORMAT_VERSION, Hardware, Link, Timing, default_hardware, load_profile, save_profile
+from fxshard.cost.model import FRESH_BYTES, OPTIMIZER_BLOCK_BYTES, has_all_gather
+from fxshard.distributed.lockstep import backend_names
+from fxshard.distributed.world import World
+from fxshard.errors import UsageError
+from fxshard.formats.cache import cache_folder
+from fxshard.lowering.cpu import pages, products
+
+_log = logging.getLogger("fxshard")
+_MEASURING = "measures the hardware"
+_KNOWN: weakref.WeakKeyDictionary[World, Hardware] = weakref.WeakKeyDictionary()
+_MIB = 1 << 20
+_USABLE_SHARE = 0.95
+_METHOD = 5  # In the cache's key, so that a change in how to measure takes effect.
+_LEAST_ROUNDS, _CPU_SECONDS = 5, 8.0
+
+
+def hardware_for(world: World) -> Hardware:
+    """The same on all ranks, which must call this together."""
+    if world.mesh.size == 1:
+        return default_hardware(world.device_type)  # There is nothing to choose.
+    if world not in _KNOWN:
+        is_first = not any(world.rank.coordinate)
+        path = _cache_path(world)
+        hardware = world.gather(_without_measuring(world, path) if is_first else None, _MEASURING)[0]
+        if hardware is None:
+            with real_tensors(), torch.inference_mode(False), torch.no_grad(), autocast_disabled(), autograd_skipped():
+                hardware = _Probe(world).hardware()
+            if is_first:
+                _write_cache(hardware, path)
+        _KNOWN[world] = hardware
+    return _KNOWN[world]
+
+
+def device_bytes(world: World) -> int | None:
+    """What one rank's tensors may take of its device."""
+    if world.device_type == "cuda":
+        return int(_USABLE_SHARE * torch.cuda.get_device_properties(torch.cuda.current_device()).total_memory)
+    if not hasattr(os, "sysconf"):
+        return None
+    sharing = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    return int(_USABLE_SHARE * os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") / sharing)
+
+
+def _cache_path(world: World) -> Path:
+    if world.device_type == "cuda":
+        device = (torch.cuda.get_device_name(), torch.backends.cuda.matmul.fp32_precision)
+    else:
+        device = (torch.backends.cpu.get_cpu_capability(), f"{torch.get_num_threads()} of {os.cpu_count()} threads")
+    machines = world.gather((platform.node(), device), _MEASURING)
+    key = (FORMAT_VERSION, _METHOD, torch.__version__, backend_names(), world.mesh.shape, machines)
+    shape = "x".join(map(str, world.mesh.shape))
+    return cache_folder() / f"{world.device_type}-{shape}-{hashlib.sha256(repr(key).encode()).hexdigest()[:12]}.json"
+
+
+def _without_measuring(world: World, path: Path) -> Hardware | None:
+    # Ranks that take turns on a core would time the scheduler, and the plan would then shun every collective.
+    if world.device_type == "cpu" and int(os.environ.get("LOCAL_WORLD_SIZE", 1)) > (os.cpu_count() or 1):
+        return default_hardware("cpu")
+    try:
+        return load_profile(path)
+    except UsageError:
+        return None
+
+
+def _write_cache(hardware: Hardware, path: Path) -> None:
+    try:
+        save_profile(hardware, path)
+        _log.info("Measured the hardware into %s.", path)
+    except OSError as error:
+        _log.warning("Cannot write %s (%s), so each job will measure the hardware again.", path, error.strerror)
+
+
+_Sampler = Callable[[], float]  # Returns the seconds that one operation, byte or call has just taken.
+
+
+class _Probe:
+    """All ranks measure at once, since in a real step too they share memory and links. It draws no random numbers."""
+
+    def __init__(self, world: World) -> None:
+        self.world, self.is_cpu = world, world.device_type == "cpu"
+        self.matrix, self.row = self._ones(16 * 1024, 2048), self._ones(1, 2048)  # Larger than a cache.
+
+    def hardware(self) -> Hardware:
+        fallback, shape = default_hardware(self.world.device_type), self.world.mesh.shape
+        filling = self._timer(lambda: pages.allocate((FRESH_BYTES,), (1,), torch.uint8).fill_(1), FRESH_BYTES, 1)
+        device = [*map(self._product, (torch.float32, torch.bfloat16)), self._reading(), self._updating(), filling]
+        links = {axis: self._link(axis) for axis, ranks in enumerate(shape) if ranks > 1}
+        timers = [timer for link in links.values() for *both, _ in link.values() for timer in both]
+        seconds = self._typical(device + timers)
+
+        def link(axis: int) -> Link:
+            found = {
+                name: Timing(seconds[empty], nbytes / max(seconds[full] - seconds[empty], seconds[full] / 2))
+                for name, (empty, full, nbytes) in links[axis].items()
+            }
+            return Link(**{"all_gather": found["all_to_all"]} | found)
+
+        flops, half_flops, memory_speed, optimizer_speed, fresh_speed = (1 / seconds[timer] for timer in device)
+        return Hardware(
+            flops,
+            half_flops / flops,
+            memory_speed,
+            optimizer_speed,
+            fallback.dispatch_seconds,
+            tuple(link(axis) if axis in links else fallback.links[0] for axis in range(len(shape))),
+            device_type=self.world.device_type,
+            fresh_bytes_per_second=fresh_speed if self.is_cpu else None,  # CUDA's allocator keeps what it has mapped.
+        )
+
+    def _ones(self, *shape: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:
+        return torch.ones(shape, dtype=dtype, device=self.world.device_type)
+
+    def _typical(self, samplers: list[_Sampler]) -> dict[_Sampler, float]:
+        """The mean over rounds of the slowest rank's time, whose pace a step keeps, without the outliers.
+
+        A shared CPU's speed changes from one second to the next, so each round takes a sample of everything.
+        """
+        ends, rounds = time.monotonic() + (_CPU_SECONDS if self.is_cpu else 0), list[list[float]]()
+        while len(rounds) <= _LEAST_ROUNDS or all(self.world.gather(time.monotonic() < ends, _MEASURING)):
+            rounds.append([sample() for sample in samplers])
+        warm = torch.tensor(self.world.gather(rounds[1:], _MEASURING), dtype=torch.float64, device="cpu")
+        outliers = len(rounds) // 5
+        kept = warm.amax(0).sort(0).values[outliers:-outliers]
+        return dict(zip(samplers, kept.mean(0).tolist(), strict=True))
+
+    def _timer(self, run: Callable[[], Any], amount: float = 1, repeats: int = 2) -> _Sampler:
+        synchronize = torch.get_device_module(self.world.device_type).synchronize
+
+        def sample() -> float:
+            synchronize()
+            self.world.gather(None, _MEASURING)
+            started = time.perf_counter()
+            for _ in range(repeats):
+                run()
+            synchronize()
+            return (time.perf_counter() - started) / repeats / amount
+
+        return sample
+
+    def _product(self, dtype: torch.dtype) -> _Sampler:
+        # Some CPUs emulate half precision, hundreds of times slower.
+        size = 4096 if not self.is_cpu else 768 if dtype == torch.float32 else 192
+        matrix = self._ones(size, size, dtype=dtype)
+        if self.is_cpu and dtype == torch.float32 and products.is_onednn_faster():
+            return self._timer(lambda: products.product(matrix, matrix, None), 2 * size**3)
+        return self._timer(lambda: matrix @ matrix, 2 * size**3)
+
+    def _reading(self) -> _Sampler:
+        return self._timer(lambda: self.row @ self.matrix.t(), self.matrix.nbytes, 2 if self.is_cpu else 20)
+
+    def _updating(self) -> _Sampler:
+        block = OPTIMIZER_BLOCK_BYTES * torch.get_num_threads() if self.is_cpu else 16 * _MIB
+        weights = [self._ones(block // 4) for _ in range(max(1, (32 if self.is_cpu else 64) * _MIB // block))]
+        for weight in weights:
+            weight.grad = torch.ones_like(weight)
+        return self._timer(torch.optim.AdamW(weights).step, block * len(weights), 1 if self.is_cpu else 2)
+
+    def _latency(self, collective: Callable[[], Any]) -> _Sampler:
+        """On CPUs it is timed between products, since cold caches and sleeping threads can double it."""
+
+        def sample() -> float:
+            found = []
+            for block in self.matrix.chunk(16):
+                self.row @ block.t()
+                started = time.perf_counter()
+                collective()
+                found.append(time.perf_counter() - started)
+            return statistics.mean(sorted(found)[:-3])  # A few wait for a late rank, or for a core.
+
+        return sample if self.is_cpu else self._timer(collective, repeats=16)
+
+    def _link(self, axis: int) -> dict[str, tuple[_Sampler, _Sampler, int]]:
+        """For each collective, samplers of a nearly empty one and a large one, and the bytes that the latter sends."""
+        ranks, me = self.world.mesh.shape[axis], self.world.rank.coordinate[axis]
+        group = self.world.rank.group_names[axis]
+        small, large = 256, (2 if self.is_cpu else 16) * _MIB // ranks
+
+        def exchange(tensor: torch.Tensor) -> torch.Tensor:
+            sizes = [0 if peer == me else len(tensor) // (ranks - 1) for peer in range(ranks)]
+            return collectives.all_to_all_single(tensor, sizes, sizes, group)
+
+        def probe(start: Callable[[torch.Tensor], Any], given: int, sent: int) -> tuple[_Sampler, _Sampler, int]:
+            """For a collective that takes `given` blocks and sends `sent` of them."""
+            few, many = (self.matrix.view(-1)[: given * block] for block in (small, large))
+            empty = self._latency(lambda: collectives.wait_tensor(start(few)))
+            return empty, self._timer(lambda: collectives.wait_tensor(start(many))), sent * large * many.itemsize
+
+        found = {
+            "all_to_all": probe(exchange, ranks - 1, ranks - 1),
+            "all_reduce": probe(lambda t: collectives.all_reduce(t, "sum", group), ranks, 2 * (ranks - 1)),
+            "reduce_scatter": probe(
+                lambda t: collectives.reduce_scatter_tensor(t, "sum", ranks, group), ranks, ranks - 1
+            ),
+        }
+        if has_all_gather(self.world.device_type):
+            found["all_gather"] = probe(lambda t: collectives.all_gather_into_tensor(t, ranks, group), 1, ranks - 1)
+        return found

@@ -1,0 +1,37 @@
+"""What the graphs of one `torch.compile` callable share."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Hashable
+from typing import Any
+
+from fxshard.layout import Mesh
+from fxshard.options import Options
+from fxshard.plan import Plan
+from fxshard.plan.contents import Contents
+from fxshard.plan.plan import contents_of
+from fxshard.tensor.shardings import Shardings
+
+_last_plan: Plan | None = None
+
+
+class Site:
+    def __init__(self, options: Options) -> None:
+        self.options, self.shardings = options, Shardings(options.shardings)
+        self.graphs: dict[Hashable, Any] = {}
+        self.plans: dict[Mesh, Plan] = {}
+        self.has_traced = False  # Dynamo has, since the GPU's memory was last tidied.
+        self.saved = contents_of(options.plan)
+        if self.saved is not None and options.mesh is None:
+            self.options = dataclasses.replace(options, mesh=self.saved.mesh)
+
+    def use_plan(self, mesh: Mesh) -> Contents:
+        global _last_plan
+        _last_plan = self.plans.get(mesh) or self.plans.setdefault(mesh, Plan(Contents(mesh)))
+        return _last_plan._contents
+
+
+def last_plan() -> Plan | None:
+    """The plan of the compiled callable that ran last, or None if none has."""
+    return _last_plan

@@ -1,0 +1,1 @@
+"""Predicted time, and what fuses."""

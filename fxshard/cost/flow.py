@@ -1,0 +1,131 @@
+"""What a graph's structure says about costs: which tensors reach memory, and which can travel in buckets."""
+
+from __future__ import annotations
+
+import collections
+from typing import NamedTuple
+
+import torch
+
+from fxshard.ir.graph import Call, Graph, Value
+from fxshard.rules.ops.pointwise import pointwise
+from fxshard.rules.registry import rule_for
+
+aten, prims = torch.ops.aten, torch.ops.prims
+
+_LOOKUPS = (aten.embedding.default, aten.index.Tensor, aten.index_select.default, aten.gather.default)
+_CASTS = (aten._to_copy.default, prims.convert_element_type.default)
+_ARITHMETIC_PASSES = 0.1  # Computing an element in a fused loop, as a share of reading it from memory.
+_LARGEST_BUCKET = 20  # In tensors. Even in a bucket, each has a cost of its own.
+
+
+class Cargo(NamedTuple):
+    """How a value travels."""
+
+    dtype: torch.dtype
+    company: int = 1  # How many tensors may be expected to share one collective with it.
+    is_transposed: bool = False
+    siblings: int = 1  # Slices of the same tensor, which share one halo if they are shifted.
+    is_gradient: bool = False  # Of an input, and complete but for elementwise calls.
+
+
+def is_view(call: Call) -> bool:
+    return (rule := rule_for(call.op)) is not None and rule.is_view
+
+
+def is_heavy(call: Call) -> bool:
+    """Whether a call is a kernel of its own, which fuses with nothing."""
+    return (rule := rule_for(call.op)) is None or rule.flops is not None
+
+
+def is_elementwise(call: Call) -> bool:
+    return (rule := rule_for(call.op)) is not None and (rule.is_view or rule.factors is pointwise)
+
+
+class Flow:
+    def __init__(self, graph: Graph) -> None:
+        self._makers = {value: call for call in graph.calls for value in call.outputs}
+        self._company = min(_LARGEST_BUCKET, max(1, len(graph.inputs) // 2))
+        self._readers: dict[Value, list[Call]] = collections.defaultdict(list)
+        self._users: dict[Value, list[Call]] = collections.defaultdict(list)  # Of a value or any view of it.
+        self._bases: dict[Value, Value] = {}
+        # At hand, or as good as, from the start. Weights are, so they can be gathered ahead of their use.
+        self.early = {given.value for given in graph.inputs if given.written is None}
+        # Versions of inputs that are written to. Their readers keep their order, so that writes can stay in place.
+        self.written = {given.value for given in graph.inputs if given.written or given.written_in_backward}
+        self._sliced: dict[Value, Value] = {}
+        for call in graph.calls:
+            self._follow(call)
+        self._slice_counts = collections.Counter(
+            whole
+            for value, whole in self._sliced.items()
+            if any(reader.op != aten.slice.Tensor for reader in self._readers[value])
+        )
+        self._results = {self.base(value) for backward in (False, True) for _, value, _ in graph.results(backward)}
+
+        # Calls that nothing heavy waits for, and gradients that are complete but for elementwise calls.
+        self.tail: set[Call] = set()
+        self.late: set[Value] = set()
+        for call in reversed(graph.calls):
+            readers = [r for value in call.outputs for r in self._readers[value] if r.is_backward == call.is_backward]
+            if not is_heavy(call) and self.tail.issuperset(readers):
+                self.tail.add(call)
+            if call.is_backward:
+                self.late.update(value for value in call.outputs if all(map(self._is_last, self._readers[value])))
+
+    def _follow(self, call: Call) -> None:
+        for value in call.inputs:
+            self._readers[value].append(call)
+            if not is_view(call):
+                self._users[self.base(value)].append(call)
+        if not call.inputs or not call.outputs:
+            return
+        source, result = call.inputs[0], call.outputs[0]
+        if is_view(call):
+            self._bases[result] = self.base(source)
+        if call.op == aten.slice.Tensor:
+            self._sliced[result] = self._sliced.get(source, source)
+        if source in self.early and (is_view(call) or call.op in _CASTS):
+            self.early.add(result)
+        if source in self.written and (is_view(call) or (result.shape == source.shape and not is_elementwise(call))):
+            self.written.add(result)
+
+    def base(self, value: Value) -> Value:
+        """What `value` is a view of, or itself."""
+        return self._bases.get(value, value)
+
+    def _is_last(self, call: Call) -> bool:
+        return is_elementwise(call) and self.late.issuperset(call.outputs)
+
+    def cargo(self, value: Value) -> Cargo:
+        maker = self._makers.get(value)
+        company = self._company if value in self.early or value in self.late else 1
+        siblings = max(1, self._slice_counts[self._sliced[value]]) if value in self._sliced else 1
+        return Cargo(
+            value.dtype, company, maker is not None and maker.op == aten.permute.default, siblings, value in self.late
+        )
+
+    def _is_in_memory(self, value: Value) -> bool:
+        """Values between elementwise calls of one pass are not, since those fuse."""
+        maker = self._makers.get(value)
+        if maker is None or value in self._results or is_heavy(maker):
+            return True
+        if maker.inputs and not is_elementwise(maker):
+            return True
+        return any(is_heavy(user) or user.is_backward != maker.is_backward for user in self._users[value])
+
+    def passes(self, call: Call) -> tuple[float, ...]:
+        """For each input and output of a call, how often the call passes its bytes to or from memory."""
+        if is_view(call) or is_heavy(call):
+            return (float(is_heavy(call)),) * (len(call.inputs) + len(call.outputs))
+        reads = [self._read_share(self.base(value), call) for value in call.inputs]
+        if call.op in _LOOKUPS:
+            reads[0] *= min(1.0, call.outputs[0].nbytes / max(1, call.inputs[0].nbytes))
+        return (*reads, *(_ARITHMETIC_PASSES + self._is_in_memory(value) for value in call.outputs))
+
+    def _read_share(self, value: Value, call: Call) -> float:
+        """Calls that fuse read a value once between them."""
+        if not self._is_in_memory(value):
+            return 0.0 if is_elementwise(call) else _ARITHMETIC_PASSES
+        users = self._users[value][:_LARGEST_BUCKET]
+        return 1 / min(2, max(1, sum(user.is_backward == call.is_backward and not is_heavy(user) for user in users)))

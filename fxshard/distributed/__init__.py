@@ -1,0 +1,1 @@
+"""Process groups, collectives, and the watch on ranks that fall out of step."""

@@ -1,0 +1,160 @@
+"""Carries out steps with collectives. The same code is traced into graphs and run by eager ops.
+
+Each function starts one collective for several steps, and returns the function that awaits their results.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+
+import torch
+
+from fxshard._torch.numbers import hint, same
+from fxshard._torch.operators import collectives
+from fxshard.cost.flow import Cargo
+from fxshard.cost.hardware import default_hardware
+from fxshard.cost.model import CostModel
+from fxshard.distributed.pieces import Pieces, Rank
+from fxshard.kernels import library, packing
+from fxshard.layout import Collective, Layout, Split, ranges, route
+from fxshard.layout.route import WIRE_DTYPES
+from fxshard.rules.registry import Gather
+
+Await = Callable[[], list[torch.Tensor]]
+
+
+def redistribute(local: torch.Tensor, source: Layout, target: Layout, rank: Rank) -> torch.Tensor:
+    """This rank's part under `target`, at once. It may be a view of `local`."""
+    for step in route(source, target, rank.mesh):
+        pieces = Pieces(local, step, rank)
+        if step.kind == "local":
+            local = pieces.kept()
+        else:
+            costs = CostModel(rank.mesh, default_hardware(local.device.type), local.device.type)
+            (local,) = start(costs.cheapest_way(step, Cargo(local.dtype)), [pieces], rank)()
+    return local
+
+
+def gathering(rank: Rank) -> Gather:
+    def gather(tensor: torch.Tensor, axis: int) -> torch.Tensor:
+        ranks = rank.mesh.shape[axis]
+        stacked = Layout.replicated((ranks, *tensor.shape), rank.mesh.ndim)
+        return redistribute(
+            tensor[None], stacked.with_placement(axis, Split(0, ranges.chunk(ranks, ranks))), stacked, rank
+        )
+
+    return gather
+
+
+def start(collective: Collective, bucket: Sequence[Pieces], rank: Rank) -> Await:
+    # The named collectives have the same sizes on all peers, so all skip an empty one.
+    if collective != "all_to_all" and not any(pieces.local.numel() for pieces in bucket):
+        return lambda: [pieces.local.new_zeros(pieces.step.target.local_shape(rank.coordinate)) for pieces in bucket]
+    return _STARTS[collective](bucket, rank.group_names[bucket[0].step.axis])
+
+
+def _all_reduce(bucket: Sequence[Pieces], group: str) -> Await:
+    shapes = [pieces.local.shape for pieces in bucket]
+    own = bucket[0].local.contiguous() if len(bucket) == 1 else _pack([pieces.local for pieces in bucket])
+    total = collectives.all_reduce(own, "sum", group)
+    return lambda: _unpack(_wait(total), shapes)
+
+
+def _reduce_scatter(bucket: Sequence[Pieces], group: str) -> Await:
+    first, ranks = bucket[0], bucket[0].step.ranks
+    if len(bucket) == 1 and (dim := first.chunked_dim()) is not None:
+        # The form that needs no copy on dim 0, and that Inductor can pipeline with a product.
+        own = torch.cat(first.local.chunk(ranks, dim)) if dim else first.local.contiguous()
+    else:
+        own = _pack([pieces.to(peer) for peer in first.peers for pieces in bucket])
+    total, shapes = collectives.reduce_scatter_tensor(own, "sum", ranks, group), [p.shape_from(p.me) for p in bucket]
+    return lambda: _unpack(_wait(total), shapes)
+
+
+def _all_gather(bucket: Sequence[Pieces], group: str) -> Await:
+    first, ranks = bucket[0], bucket[0].step.ranks
+    if len(bucket) == 1 and first.local.dtype in WIRE_DTYPES and (dim := first.chunked_dim()) is not None:
+        stacked = collectives.all_gather_into_tensor(first.local.contiguous(), ranks, group)
+        return lambda: [torch.cat(_wait(stacked).chunk(ranks), dim) if dim else _wait(stacked)]
+    gathered = collectives.all_gather_into_tensor(_pack([pieces.local for pieces in bucket]), ranks, group)
+
+    def finish() -> list[torch.Tensor]:
+        parts = _views(_from_wire(_wait(gathered), first.local.dtype), [p.local.shape for p in bucket] * ranks)
+        return [pieces.combine(parts[at :: len(bucket)]) for at, pieces in enumerate(bucket)]
+
+    return finish
+
+
+def _all_to_all(bucket: Sequence[Pieces], group: str) -> Await:
+    """Serves any step. Only overlaps travel, and a rank's own piece stays where it is."""
+    model, me, peers = bucket[0].local, bucket[0].me, bucket[0].peers
+    outgoing = [[] if peer == me else [pieces.to(peer) for pieces in bucket] for peer in peers]
+    shapes = [[] if peer == me else [pieces.shape_from(peer) for pieces in bucket] for peer in peers]
+    # A compiler may drop a collective on empty tensors, and the peers would then wait for this rank for ever.
+    if not any(t.numel() for row in outgoing for t in row) or not any(math.prod(s) for row in shapes for s in row):
+        outgoing[me], shapes[me] = [model.new_zeros(1)], [[1]]
+    sent, received = [sum(t.numel() for t in row) for row in outgoing], [sum(map(math.prod, row)) for row in shapes]
+    packed = _pack([piece for row in outgoing for piece in row])
+    scale = hint(packed.numel()) // hint(sum(sent))
+    wire = collectives.all_to_all_single(packed, [n * scale for n in received], [n * scale for n in sent], group)
+
+    def finish() -> list[torch.Tensor]:
+        flat = _from_wire(_wait(wire), model.dtype)
+        incoming = [_views(part, row) for part, row in zip(flat.split(received), shapes, strict=True)]
+        incoming[me] = [pieces.to(me) for pieces in bucket]
+        if any(pieces.step.kind == "all_reduce" for pieces in bucket):
+            # Fusion could compute a rank's own term again, with other rounding than the one that its peers got.
+            other = int(me == 0)
+            as_sent = _views(_from_wire(packed, model.dtype).split(sent)[other], [t.shape for t in outgoing[other]])
+            incoming[me] = [
+                as_sent[at] if p.step.kind == "all_reduce" else incoming[me][at] for at, p in enumerate(bucket)
+            ]
+        return [pieces.combine([row[at] for row in incoming]) for at, pieces in enumerate(bucket)]
+
+    return finish
+
+
+_STARTS = {
+    "all_reduce": _all_reduce,
+    "reduce_scatter": _reduce_scatter,
+    "all_gather": _all_gather,
+    "all_to_all": _all_to_all,
+}
+
+
+def _wait(tensor: torch.Tensor) -> torch.Tensor:
+    return collectives.wait_tensor(tensor)
+
+
+def _needs_kernel(count: int, model: torch.Tensor) -> bool:
+    is_supported = model.dtype in (*WIRE_DTYPES, torch.bool)
+    return count > packing.MOST_FUSED_PIECES and is_supported and library.is_used_on(model.device)
+
+
+def _pack(pieces: Sequence[torch.Tensor]) -> torch.Tensor:
+    """A flat tensor of a dtype that can be sent. Not all of the pieces may be empty."""
+    pieces = [piece for piece in pieces if piece.numel()]
+    dtype = torch.uint8 if pieces[0].dtype == torch.bool else pieces[0].dtype
+    if len(pieces) == 1:
+        flat = pieces[0].to(dtype).contiguous().view(-1)
+    else:
+        flat = (packing.pack_op if _needs_kernel(len(pieces), pieces[0]) else packing.pack)(pieces, dtype)
+    return flat if dtype in WIRE_DTYPES else flat.clone(memory_format=torch.contiguous_format).view(torch.uint8)
+
+
+def _from_wire(flat: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    return flat if dtype in WIRE_DTYPES else flat.to(dtype) if dtype == torch.bool else flat.view(dtype)
+
+
+def _views(flat: torch.Tensor, shapes: Sequence[Sequence[int]]) -> list[torch.Tensor]:
+    parts = flat.split([math.prod(shape) for shape in shapes]) if len(shapes) > 1 else [flat] * len(shapes)
+    return [part if same(part.shape, shape) else part.view(shape) for part, shape in zip(parts, shapes, strict=True)]
+
+
+def _unpack(flat: torch.Tensor, shapes: Sequence[Sequence[int]]) -> list[torch.Tensor]:
+    """Views, unless there are so many that copying each of them by itself, as results need, would be slow."""
+    if not _needs_kernel(len(shapes), flat):
+        return _views(flat, shapes)
+    parts = packing.unpack_op(flat, [math.prod(shape) for shape in shapes], flat.dtype)
+    return [part.view(shape) for part, shape in zip(parts, shapes, strict=True)]

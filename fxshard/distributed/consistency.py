@@ -1,0 +1,79 @@
+"""Makes sure that a plain tensor is the same on every rank."""
+
+from __future__ import annotations
+
+import zlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+
+from fxshard.distributed.lockstep import list_ranks
+from fxshard.distributed.world import World
+from fxshard.errors import ShardingError
+
+# Ranks fuse their kernels differently, so what each computed for itself may differ in its last bits.
+_ROUNDING_STEPS = 64
+Named = Sequence[tuple[str, Any]]
+
+
+def _digest(value: Any) -> tuple[str, int]:
+    if not isinstance(value, torch.Tensor):
+        return (repr(value) if isinstance(value, int | float | str) else type(value).__name__), 0
+    flat = value.detach().to("cpu", memory_format=torch.contiguous_format, copy=True).resolve_conj().view(-1)
+    return f"{value.dtype}{list(value.shape)}", zlib.crc32(flat.view(torch.uint8).numpy().data if flat.numel() else b"")
+
+
+def _differing(values: Named, world: World, remedy: str) -> Iterator[tuple[str, torch.Tensor, list[int]]]:
+    """Each tensor whose bits are not the first rank's everywhere, with the ranks where they are not."""
+    if world.mesh.size == 1:
+        return
+    digests = [_digest(value) for _, value in values]
+
+    def detail() -> str:
+        return f" ({', '.join(f'{name} {kind}' for (name, _), (kind, _) in zip(values[:4], digests, strict=False))})"
+
+    reports = dict(zip(world.ranks, world.gather(digests, "compares plain tensors", detail), strict=True))
+    first = world.ranks[0]
+    for rank, theirs in reports.items():
+        if len(theirs) != len(reports[first]):
+            raise ShardingError(f"ranks {first} and {rank} are not running the same graph. {remedy}")
+    for at, (name, value) in enumerate(values):
+        expected = reports[first][at]
+        ranks = [rank for rank, theirs in reports.items() if theirs[at] != expected]
+        for rank in ranks:
+            if (kind := reports[rank][at][0]) != expected[0]:
+                raise ShardingError(
+                    f"{name} differs between ranks: {expected[0]} on rank {first}, {kind} on rank {rank}. {remedy}"
+                )
+        if ranks:
+            yield name, value, ranks
+
+
+def require_same(values: Named, world: World) -> None:
+    remedy = (
+        "A plain input must be the same on every rank: seed them alike, or wrap each rank's own data with "
+        "fxshard.from_local."
+    )
+    for name, tensor, ranks in _differing(values, world, remedy):
+        if not all(world.gather(_is_close(tensor.detach(), world.from_first(tensor)), "compares plain tensors")):
+            raise ShardingError(
+                f"{name} differs between ranks: the values on {list_ranks(ranks)} are not those on rank "
+                f"{world.ranks[0]}. {remedy}"
+            )
+
+
+def take_first_ranks(tensors: Named, world: World) -> None:
+    """As DDP does with parameters and buffers."""
+    for _, tensor, _ in _differing(tensors, world, "Build the same model on every rank."):
+        with torch.inference_mode(tensor.is_inference()):
+            tensor.data.copy_(world.from_first(tensor))
+
+
+def _is_close(mine: torch.Tensor, first: torch.Tensor) -> bool:
+    if not mine.is_floating_point():
+        return torch.equal(mine, first)
+    steps = _ROUNDING_STEPS if mine.element_size() >= 4 else 2
+    scale = float(first.nan_to_num(0.0, 0.0, 0.0).abs().median())
+    tolerance = steps * torch.finfo(mine.dtype).eps
+    return torch.allclose(mine, first, rtol=tolerance, atol=tolerance * scale, equal_nan=True)

@@ -1,0 +1,292 @@
+"""Notices when ranks stop doing the same things, and says which ranks and what, where they would otherwise hang.
+
+Each rank counts the steps in which it communicates, and posts its last few in the process group's store. Before a step
+that is new to it, a rank waits until all have reached it. Other steps cost nothing, and a thread watches them.
+"""
+
+from __future__ import annotations
+
+import atexit
+import collections
+import contextlib
+import functools
+import json
+import logging
+import os
+import re
+import sys
+import threading
+import time
+import weakref
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from fxshard._torch.training import default_store
+from fxshard.errors import ShardingError
+from fxshard.formats.documents import quantity
+
+_log = logging.getLogger("fxshard")
+DEFAULT_SECONDS = 600.0
+_TICK_SECONDS = 0.5
+_POSTED_STEPS, _KEPT_STEPS, _MOST_KNOWN = 8, 4096, 1 << 16
+_LIBRARIES = tuple(os.path.dirname(path) + os.sep for path in (torch.__file__, os.path.dirname(__file__)))
+_LOST_CONTACT = re.compile("gloo|nccl|connection (closed|reset)|timed out", re.IGNORECASE)
+_REMEDY = "Every rank must make the same compiled calls, and run the same ops on sharded tensors."
+
+Step = tuple[int, int, str]  # Its number, a checksum of it and all before it, and what it does.
+
+
+@dataclass
+class _Status:
+    steps: Sequence[Step] = field(default_factory=list)
+    beat: int = 0  # Rises while the rank waits or works for all.
+    is_working: bool = False
+    ending: str | None = None
+    fault: str | None = None
+
+    @property
+    def count(self) -> int:
+        return self.steps[-1][0] if self.steps else 0
+
+
+def user_line() -> str:
+    frame = sys._getframe(1)
+    while frame.f_back and (
+        frame.f_code.co_filename.startswith(_LIBRARIES) or frame.f_code.co_filename == contextlib.__file__
+    ):
+        frame = frame.f_back
+    return f"{frame.f_code.co_filename}:{frame.f_lineno}"
+
+
+def list_ranks(ranks: Sequence[int]) -> str:
+    shown = ", ".join(map(str, ranks[:8])) + f" and {len(ranks) - 8} more" * (len(ranks) > 8)
+    return f"rank{'s' * (len(ranks) > 1)} {shown}"
+
+
+def backend_names() -> dict[str, str]:
+    """For each device type that the default group serves. `get_backend` says "undefined" unless one was named."""
+    return dict(entry.split(":") for entry in dist.get_backend_config().split(","))
+
+
+class Lockstep:
+    def __init__(self, ranks: tuple[int, ...], store: dist.Store) -> None:
+        given = os.environ.get("FXSHARD_TIMEOUT", DEFAULT_SECONDS)
+        self.timeout_seconds = quantity(given, "seconds", "FXSHARD_TIMEOUT")
+        self._ranks, self._store, self._me = ranks, store, dist.get_rank()
+        self._steps: collections.deque[Step] = collections.deque([(0, 0, "starts")], _KEPT_STEPS)
+        self._own, self._known, self._last = _Status(), set[tuple[str, str, str]](), ""
+        self._inside_since: float | None = None
+        self._queued = 0  # The last step whose communication has started.
+        # NCCL only queues a collective. The rank then blocks anywhere later, when it needs a result from the GPU.
+        self.is_asynchronous = any("nccl" in name for name in backend_names().values())
+        self._lock, self._stopped, self._group = threading.Lock(), threading.Event(), weakref.ref(dist.group.WORLD)
+        self._thread = threading.Thread(target=self._watch, name="fxshard-lockstep", daemon=True)
+        self._thread.start()
+        atexit.register(self._end)
+
+    @contextlib.contextmanager
+    def step(self, what: str, line: str = "", detail: Callable[[], str] = str) -> Iterator[None]:
+        """Around communication. `what` must be the same on all ranks, and the rest is for messages."""
+        if self._own.fault:
+            raise ShardingError(self._own.fault)
+        count, checksum, _ = self._steps[-1]
+        is_new = (key := (self._last, what, line)) not in self._known
+        text = f"{what}{detail()} at {line or user_line()}" if is_new or line else what
+        with self._lock:
+            self._steps.append((count + 1, zlib.crc32(what.encode(), checksum), text))
+        self._last = what
+        if is_new:
+            self._await_others()
+            self._known = {key} if len(self._known) > _MOST_KNOWN else self._known
+            self._known.add(key)
+        self._inside_since, self._queued = time.monotonic(), count + 1
+        try:
+            yield
+        except RuntimeError as error:
+            if isinstance(error, ShardingError) or not _LOST_CONTACT.search(str(error)):
+                raise
+            self._inside_since = None
+            raise ShardingError(self._fail(self._explain_loss(error))) from error
+        finally:
+            self._inside_since = None
+
+    @contextlib.contextmanager
+    def working(self) -> Iterator[None]:
+        """The others wait for as long as this takes."""
+        before, self._own.is_working = self._own.is_working, True
+        try:
+            yield
+        finally:
+            self._own.is_working = before
+
+    @functools.cached_property
+    def _mailbox(self) -> Any:
+        """A connection of its own, since waiting on the shared one would stop the watching thread."""
+        return self._store.clone()  # type: ignore[attr-defined]
+
+    def from_first(self, data: bytes) -> bytes:
+        """The lowest rank's `data`, by way of the store. For use once within a step."""
+        keys = {rank: f"step {self._steps[-1][0]} for {rank}" for rank in self._ranks[1:]}
+        if self._me not in keys:
+            self._mailbox.multi_set(list(keys.values()), [data] * len(keys))
+            return data
+        data = self._mailbox.get(keys[self._me])
+        self._mailbox.delete_key(keys[self._me])
+        return data
+
+    def _post(self) -> None:
+        with self._lock:
+            self._own.beat += 1
+            self._own.steps = [self._steps[-back] for back in range(min(_POSTED_STEPS, len(self._steps)), 0, -1)]
+            self._store.set(str(self._me), json.dumps(vars(self._own)))
+
+    def _read(self, ranks: Iterable[int]) -> dict[int, _Status]:
+        """Asking for a key that is not there would block."""
+        keys = list(map(str, ranks))
+        posted = keys if self._store.check(keys) else [key for key in keys if self._store.check([key])]
+        found = dict(zip(posted, self._store.multi_get(posted) if posted else (), strict=True))
+        return {int(key): _Status(**json.loads(found[key])) if key in found else _Status() for key in keys}
+
+    def _await_others(self) -> None:
+        self._post()
+        pending, pause = [rank for rank in self._ranks if rank != self._me], 1e-4
+        since, beats = time.monotonic(), dict[int, int]()
+        while pending:
+            try:
+                statuses = self._read(pending)
+            except dist.DistError as error:
+                raise ShardingError(self._fail(self._explain_loss(error))) from error
+            if self._is_wrong(statuses):
+                raise ShardingError(self._fail(self._verdict()))
+            since = time.monotonic() if self._is_anyone_working(statuses, beats) else since
+            if pending := [rank for rank, status in statuses.items() if status.count < self._steps[-1][0]]:
+                if time.monotonic() - since > self.timeout_seconds:
+                    raise ShardingError(self._fail(self._verdict()))
+                time.sleep(pause := min(1.3 * pause, 0.05))
+
+    def _is_anyone_working(self, statuses: dict[int, _Status], beats: dict[int, int]) -> bool:
+        is_working = any(own.is_working and own.beat != beats.get(rank) for rank, own in statuses.items())
+        beats.update({rank: own.beat for rank, own in statuses.items()})
+        return is_working
+
+    def _first_difference(self, status: _Status) -> tuple[Step, Step] | None:
+        """This rank's step and the other's."""
+        with self._lock:
+            first, last = self._steps[0][0], self._steps[-1][0]
+            pairs = [(self._steps[step[0] - last - 1], step) for step in status.steps if first <= step[0] <= last]
+        return next((pair for pair in pairs if pair[0][1] != pair[1][1]), None)
+
+    def _is_wrong(self, statuses: dict[int, _Status]) -> bool:
+        count = self._steps[-1][0]
+        return any(s.fault or self._first_difference(s) or (s.ending and s.count < count) for s in statuses.values())
+
+    def _verdict(self) -> str:
+        """What has gone wrong, if the store shows anything."""
+        statuses, (count, _, text) = self._read(self._ranks), self._steps[-1]
+        if fault := next((status.fault for status in statuses.values() if status.fault), None):
+            return fault
+        doing: dict[str, list[int]] = collections.defaultdict(list)
+        if differences := list(filter(None, map(self._first_difference, statuses.values()))):
+            ours, _ = min(differences)
+            for rank, status in statuses.items():
+                steps = [ours] if rank == self._me else [step for step in status.steps if step[0] == ours[0]]
+                doing[steps[0][2] if steps else "has not come so far"].append(rank)
+            return (
+                "\n  ".join(["ranks disagree:", *(f"{list_ranks(r)}: {what}" for what, r in doing.items())])
+                + f"\n{_REMEDY}"
+            )
+        for rank, status in statuses.items():
+            if status.count < count and rank != self._me:
+                doing[status.ending or f"did not follow within {self.timeout_seconds:g} s"].append(rank)
+        if not doing:
+            return ""
+        arrived = [rank for rank in self._ranks if not any(rank in ranks for ranks in doing.values())]
+        lines = [f"{list_ranks(arrived)}: {text}", *(f"{list_ranks(ranks)}: {what}" for what, ranks in doing.items())]
+        patience = "" if any(s.ending for s in statuses.values()) else " If a rank is only slow, raise FXSHARD_TIMEOUT."
+        return "\n  ".join(["ranks wait in vain:", *lines]) + f"\n{_REMEDY}{patience}"
+
+    def _explain_loss(self, error: Exception) -> str:
+        with contextlib.suppress(dist.DistError):
+            if self._is_wrong(self._read(self._ranks)):
+                return self._verdict()
+        reason, doing = str(error).splitlines()[0][:300], self._steps[-1][2]
+        return f"another rank is gone, and may have been killed:\n  rank {self._me}: {doing}\n{reason}"
+
+    def _fail(self, message: str) -> str:
+        """From here on the ranks are out of step, so every step raises."""
+        self._own.fault = self._own.fault or message or "ranks are out of step."
+        with contextlib.suppress(dist.DistError):
+            self._post()
+        return self._own.fault
+
+    def _watch(self) -> None:
+        at, posted, waited_from, beats = self._ranks.index(self._me), 0, 0.0, dict[int, int]()
+        neighbours = {self._ranks[at - 1], self._ranks[(at + 1) % len(self._ranks)]}
+        slowest, queued_since = 0, None  # A neighbour's count, and since when a queued step has waited for it.
+        with contextlib.suppress(dist.DistError):
+            while not self._stopped.wait(_TICK_SECONDS) and self._group() is dist.group.WORLD is not None:
+                count, since = self._steps[-1][0], self._inside_since or queued_since
+                if count == posted and since is None and not self._own.is_working:
+                    continue
+                if self._own.fault and since is not None:
+                    # Nothing can interrupt a collective, so the process has to end, as it does under NCCL's watchdog.
+                    _log.critical("fxshard: %s", self._own.fault)
+                    os._exit(1)
+                self._post()
+                posted = count
+                is_late = since is not None and time.monotonic() - max(since, waited_from) > self.timeout_seconds
+                statuses = self._read(self._ranks if is_late else neighbours)
+                if self.is_asynchronous:
+                    before, slowest = slowest, min(statuses[rank].count for rank in neighbours)
+                    is_queued = self._queued > slowest or (self._queued == count and self._is_wrong(statuses))
+                    queued_since = ((before == slowest and queued_since) or time.monotonic()) if is_queued else None
+                if is_late and self._is_anyone_working(statuses, beats):
+                    waited_from = time.monotonic()
+                elif (is_late or self._is_wrong(statuses)) and (verdict := self._verdict()):
+                    self._fail(verdict)
+
+    def _end(self) -> None:
+        self._stopped.set()
+        self._thread.join(4 * _TICK_SECONDS)
+        error = getattr(sys, "last_value", None)
+        self._own.ending = f"ended with {type(error).__name__}: {str(error).strip()[:300]}" if error else "has ended"
+        # Where a rank hosts the store, that may be gone by now, and torch would complain aloud.
+        if error or os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True" or self._me == 0:
+            with contextlib.suppress(dist.DistError):
+                self._post()
+
+
+class Alone:
+    """For a rank that has no others."""
+
+    timeout_seconds = DEFAULT_SECONDS
+
+    def step(self, what: str, line: str = "", detail: Callable[[], str] = str) -> contextlib.nullcontext[None]:
+        return contextlib.nullcontext()
+
+    def working(self) -> contextlib.nullcontext[None]:
+        return contextlib.nullcontext()
+
+    def from_first(self, data: bytes) -> bytes:
+        return data
+
+
+_LOCKSTEPS: weakref.WeakKeyDictionary[object, dict[tuple[int, ...], Lockstep]] = weakref.WeakKeyDictionary()
+_generations: collections.Counter[tuple[int, ...]] = collections.Counter()
+
+
+def lockstep_of(ranks: tuple[int, ...]) -> Lockstep | Alone:
+    if len(ranks) == 1 or not dist.is_initialized() or dist.get_backend() == "fake":
+        return Alone()
+    known, ranks = _LOCKSTEPS.setdefault(dist.group.WORLD, {}), tuple(sorted(ranks))
+    if ranks not in known:
+        # A store may outlive a process group, and `torchrun`'s outlives a restart.
+        _generations[ranks] += 1
+        name = (os.environ.get("TORCHELASTIC_RESTART_COUNT"), _generations[ranks], zlib.crc32(repr(ranks).encode()))
+        known[ranks] = Lockstep(ranks, dist.PrefixStore(f"fxshard{name}", default_store()))
+    return known[ranks]

@@ -1,0 +1,1 @@
+"""The files that users keep, the caches, and quantities as text."""

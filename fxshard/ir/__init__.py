@@ -1,0 +1,1 @@
+"""The global graph: whole tensors, forward and backward, with no mesh in it."""

@@ -1,0 +1,215 @@
+"""The global graph: a pure function of whole tensors, forward and backward, with no mesh in it."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import math
+import re
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import torch
+
+from fxshard._torch.operators import OpOverload, schema
+from fxshard.layout import Layout
+
+# Fresh outputs up to this size are plain tensors, and only larger arguments are ever sharded unasked.
+SMALL_BYTES = 1 << 20
+ResultKind = Literal["output", "gradient", "write"]
+
+
+@dataclass(frozen=True, eq=False)
+class Value:
+    """A whole tensor. Two values are equal only if they are the same one."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    device: torch.device
+
+    @staticmethod
+    def like(tensor: torch.Tensor) -> Value:
+        return Value(tuple(tensor.shape), tensor.dtype, tensor.device)
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+
+def map_leaves(kind: type, function: Callable[[Any], Any], tree: Any) -> Any:
+    """Applies `function` to each instance of `kind` in nested lists, tuples and dicts, in order."""
+    if isinstance(tree, kind):
+        return function(tree)
+    if isinstance(tree, list):
+        return [map_leaves(kind, function, item) for item in tree]
+    if isinstance(tree, tuple):
+        return tuple(map_leaves(kind, function, item) for item in tree)
+    if isinstance(tree, dict):
+        return {key: map_leaves(kind, function, item) for key, item in tree.items()}
+    return tree
+
+
+def leaves(kind: type, tree: Any) -> list[Any]:
+    found: list[Any] = []
+    map_leaves(kind, found.append, tree)
+    return found
+
+
+def freeze(tree: Any, describe: Callable[[Value], Hashable]) -> Hashable:
+    """A hashable form of an op's arguments in which 1, 1.0 and True differ, as do 0.0 and -0.0."""
+    if isinstance(tree, Value):
+        return describe(tree)
+    if isinstance(tree, list | tuple):
+        return tuple(freeze(item, describe) for item in tree)
+    if isinstance(tree, dict):
+        return tuple((key, freeze(item, describe)) for key, item in tree.items())
+    if isinstance(tree, torch.device):
+        return tree.type
+    return repr(tree) if isinstance(tree, bool | float | complex | slice | torch.SymInt | torch.SymFloat) else tree
+
+
+@functools.cache
+def _parameters(op: OpOverload) -> dict[str, tuple[int, Any]]:
+    return {arg.name: (position, arg.default_value) for position, arg in enumerate(schema(op).arguments)}
+
+
+@dataclass(eq=False)
+class Call:
+    """One op applied to values."""
+
+    op: Any
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    outputs: tuple[Value, ...]
+    slots: tuple[int, ...] = (
+        0,
+    )  # Where each output is in the op's flattened result, which may also hold None or ints.
+    is_backward: bool = False
+    # As in eager. An op without a rule may depend on the order of its inputs in memory.
+    input_strides: tuple[tuple[int, ...], ...] = ()
+    pinned: Layout | None = None
+    tables: tuple[bytes | None, ...] = ()  # For each index tensor, its int64 values if they are known in advance.
+    source: str = ""
+    factors: tuple[Any, ...] | None = None  # If only these of its rule's hold at other sizes too.
+    draws_by_shard: bool = False  # Each shard may draw random numbers of its own.
+
+    @functools.cached_property
+    def inputs(self) -> tuple[Value, ...]:
+        return tuple(leaves(Value, (self.args, self.kwargs)))
+
+    @functools.cached_property
+    def input_names(self) -> tuple[str, ...]:
+        """For each input, the parameter of the op that it is passed to."""
+        named = [*zip(_parameters(self.op), self.args, strict=False), *self.kwargs.items()]
+        return tuple(name for name, arg in named for _ in leaves(Value, arg))
+
+    @functools.cached_property
+    def signature(self) -> Hashable:
+        """Equal for calls that are sharded in the same ways at the same costs."""
+        tree = (self.args, self.kwargs, self.outputs)
+        return (
+            self.op,
+            freeze(tree, lambda v: (v.shape, v.dtype, v.device.type)),
+            self.pinned,
+            self.tables,
+            self.factors,
+            self.draws_by_shard,
+        )
+
+    @property
+    def is_random(self) -> bool:
+        """Whether it draws from a generator. Attention's backward is handed the seed of its forward."""
+        seeded = isinstance(self.op, OpOverload) and torch.Tag.nondeterministic_seeded in self.op.tags
+        return seeded and not self.has("philox_seed") and not (self.has("dropout_p") and not self.arg("dropout_p"))
+
+    def has(self, name: str) -> bool:
+        return name in _parameters(self.op)
+
+    def arg(self, name: str) -> Any:
+        position, default = _parameters(self.op)[name]
+        return self.args[position] if position < len(self.args) else self.kwargs.get(name, default)
+
+    def replace_args(self, /, **changes: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """The arguments, with the named ones replaced."""
+        args, kwargs = list(self.args), dict(self.kwargs)
+        for name, value in changes.items():
+            if (position := _parameters(self.op)[name][0]) < len(args):
+                args[position] = value
+            else:
+                kwargs[name] = value
+        return tuple(args), kwargs
+
+
+@dataclass(eq=False)
+class Input:
+    value: Value
+    strides: tuple[int, ...]
+    written: Value | None = None  # What forward leaves in it.
+    written_in_backward: Value | None = None
+    gradient: Value | None = None
+    is_watched: bool = False  # Backward reads it, so a write between the two passes is an error.
+    is_shared: bool = False  # The caller may write to it between them, so if it is saved, it is copied on write.
+
+
+@dataclass(eq=False)
+class Output:
+    """A fresh tensor. Results that alias one, or alias an input, are made outside the graph."""
+
+    value: Value
+    strides: tuple[int, ...]
+    visible_bytes: int  # Of the smallest result that is a view of it.
+    tangent: Value | None = None
+    replaces: int | None = None  # The input whose new value this is, where autograd has to see the write.
+    is_watched: bool = False
+    is_shared: bool = False
+
+
+@dataclass(eq=False)
+class Graph:
+    inputs: list[Input] = field(default_factory=list)
+    constants: dict[Value, torch.Tensor] = field(default_factory=dict)
+    calls: list[Call] = field(default_factory=list)  # Forward, then backward.
+    outputs: list[Output] = field(default_factory=list)
+
+    @property
+    def has_backward(self) -> bool:
+        return any(output.tangent is not None for output in self.outputs)
+
+    @property
+    def side_outputs(self) -> list[Output]:
+        """Large ones beside a loss, such as logits. Their tangents are usually zeros, which backward may overwrite."""
+        differentiable = [output for output in self.outputs if output.tangent is not None]
+        has_loss = any(not output.value.ndim for output in differentiable)
+        return [output for output in differentiable if has_loss and output.value.nbytes > SMALL_BYTES]
+
+    def results(self, backward: bool) -> Iterator[tuple[ResultKind, Value, Input | Output]]:
+        """What one pass hands back, each with the input or output that decides its layout."""
+        if not backward:
+            yield from (("output", output.value, output) for output in self.outputs)
+        for given in self.inputs:
+            if backward and given.gradient is not None:
+                yield "gradient", given.gradient, given
+            if (written := given.written_in_backward if backward else given.written) is not None:
+                yield "write", written, given
+
+    def numbering(self) -> dict[Value, int]:
+        """A number for each value that is the same on every rank."""
+        values = [given.value for given in self.inputs] + list(self.constants)
+        values += [output.tangent for output in self.outputs if output.tangent is not None]
+        values += [value for call in self.calls for value in call.outputs]
+        return {value: number for number, value in enumerate(values)}
+
+    def fingerprint(self) -> str:
+        """Equal on ranks that can share a plan."""
+        numbers = self.numbering()
+        parts: list[Any] = [(value.shape, value.dtype, value.device.type) for value in numbers]
+        parts += [constant.tolist() for constant in self.constants.values() if constant.numel() <= 4096]
+        parts += [(str(c.op), freeze((c.args, c.kwargs), numbers.__getitem__), c.pinned) for c in self.calls]
+        parts += [call.factors for call in self.calls if call.factors is not None]
+        parts += [numbers[value] for backward in (False, True) for _, value, _ in self.results(backward)]
+        return hashlib.sha256(re.sub(r" at 0x[0-9a-f]+", "", repr(parts)).encode()).hexdigest()

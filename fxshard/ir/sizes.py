@@ -1,0 +1,159 @@
+"""Sizes that change from call to call.
+
+A graph with such sizes is planned at the sizes of one call. Its `Template` has a formula for each, so that lowering can
+run on symbolic ints. Whatever that code assumes of them, torch records as a guard, which later sizes must pass.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+import sympy
+import torch
+
+from fxshard._torch.symbols import evaluate_formula, expression_of, guards_of, hint_of, new_size
+from fxshard._torch.tracing import new_fake_mode
+from fxshard.ir.graph import Call, Value, map_leaves
+from fxshard.layout import Layout, Split, Step
+from fxshard.layout.ranges import Parts
+
+_Tree = TypeVar("_Tree")
+SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+
+
+def mapped(kind: Any, function: Callable[[Any], Any], tree: _Tree) -> _Tree:
+    """As `map_leaves`, and also through named tuples and through dataclasses that compare by value."""
+
+    def visit(item: Any) -> Any:
+        if isinstance(item, kind):
+            return function(item)
+        if isinstance(item, list | tuple):
+            items = map(visit, item)
+            return (
+                type(item)(*items)
+                if hasattr(item, "_fields")
+                else list(items)
+                if isinstance(item, list)
+                else tuple(items)
+            )
+        if isinstance(item, dict):
+            return {key: visit(value) for key, value in item.items()}
+        if dataclasses.is_dataclass(item) and not isinstance(item, type) and type(item).__eq__ is not object.__eq__:
+            return dataclasses.replace(
+                item, **{own.name: visit(getattr(item, own.name)) for own in dataclasses.fields(item)}
+            )
+        return item
+
+    return visit(tree)
+
+
+def has_formulas(tree: Any) -> bool:
+    found: list[Any] = []
+    mapped(sympy.Basic, found.append, tree)
+    return bool(found)
+
+
+def hinted(tree: _Tree) -> _Tree:
+    """With the numbers of the call that is being traced. It adds no guard."""
+    return mapped(SYMBOLIC, hint_of, tree)
+
+
+def symbol(number: int) -> sympy.Symbol:
+    return sympy.Symbol(f"n{number}", integer=True, positive=True)
+
+
+def formulas(tree: _Tree, symbols: dict[sympy.Basic, sympy.Basic]) -> _Tree:
+    """With each symbolic number as a formula, in which `symbols` are replaced."""
+
+    def formula(number: Any) -> Any:
+        found = expression_of(number).xreplace(symbols)
+        return found if found.free_symbols else hint_of(number)
+
+    return mapped(SYMBOLIC, formula, tree)
+
+
+class Sizes:
+    """A number, plain or symbolic, for each symbol."""
+
+    def __init__(self, numbers: Sequence[Any] = ()) -> None:
+        self.numbers = tuple(numbers)
+        self._evaluate = functools.cache(
+            functools.partial(evaluate_formula, {symbol(at): number for at, number in enumerate(numbers)})
+        )
+
+    def of(self, tree: _Tree) -> _Tree:
+        return mapped(sympy.Basic, self._evaluate, tree) if self.numbers else tree
+
+
+class Symbols(Sizes):
+    """New symbolic sizes, with a fake mode of their own."""
+
+    def __init__(self, hints: Sequence[int]) -> None:
+        self.mode = new_fake_mode()
+        super().__init__([new_size(self.mode, f"n{at}", hint) for at, hint in enumerate(hints)])
+        self._names = {expression_of(number): symbol(at) for at, number in enumerate(self.numbers)}
+
+    def formulas(self, tree: _Tree) -> _Tree:
+        return formulas(tree, self._names) if self.numbers else tree
+
+    def guards(self) -> list[str]:
+        """All that has been assumed of them so far."""
+        return guards_of(self.mode, self.numbers) if self.numbers else []
+
+    @property
+    def are_all_fixed(self) -> bool:
+        return not any(expression_of(number).free_symbols for number in self.numbers)
+
+
+@dataclass
+class Template:
+    """How a graph and its plan depend on the sizes. It lists only what does."""
+
+    hints: tuple[int, ...] = ()
+    shapes: dict[Value, tuple[Any, ...]] = field(default_factory=dict)
+    arguments: dict[Call, tuple[tuple[Any, ...], dict[str, Any]]] = field(default_factory=dict)
+    splits: dict[tuple[Any, Parts], Parts] = field(default_factory=dict)  # By the dim's size and the planned parts.
+    guards: list[str] = field(default_factory=list)
+
+    def layout(self, value: Value, layout: Layout) -> Layout:
+        if (shape := self.shapes.get(value)) is None:
+            return layout
+        placements = (
+            Split(p.dim, self.splits[shape[p.dim], p.parts])
+            if isinstance(p, Split) and self.is_dynamic(value, p)
+            else p
+            for p in layout.placements
+        )
+        return Layout(shape, tuple(placements))
+
+    def is_dynamic(self, value: Value, split: Split) -> bool:
+        return not isinstance(self.shapes.get(value, value.shape)[split.dim], int)
+
+
+class Instance:
+    """A template at some sizes. It maps what was planned to what it is there."""
+
+    def __init__(self, template: Template, sizes: Sizes) -> None:
+        self.template, self.sizes = template, sizes
+
+    def layout(self, value: Value, layout: Layout) -> Layout:
+        return self.sizes.of(self.template.layout(value, layout)) if value in self.template.shapes else layout
+
+    def step(self, value: Value, step: Step) -> Step:
+        if value not in self.template.shapes:
+            return step
+        return dataclasses.replace(step, source=self.layout(value, step.source), target=self.layout(value, step.target))
+
+    def call(self, call: Call) -> Call:
+        if call not in self.template.arguments:
+            return call
+        tree = (*self.sizes.of(self.template.arguments[call]), call.outputs)
+        args, kwargs, outputs = map_leaves(Value, functools.cache(self._value), tree)
+        return dataclasses.replace(call, args=args, kwargs=kwargs, outputs=outputs, factors=None)
+
+    def _value(self, value: Value) -> Value:
+        return Value(self.sizes.of(self.template.shapes.get(value, value.shape)), value.dtype, value.device)

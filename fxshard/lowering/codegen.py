@@ -1,0 +1,184 @@
+"""Makes local graphs callable: fused by Inductor, or op by op."""
+
+from __future__ import annotations
+
+import collections
+import logging
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from fxshard._torch.autograd import is_graph_retained
+from fxshard._torch.inductor import (
+    CustomGraphPass,
+    can_capture_any_generator,
+    cuda_graph_settings,
+    get_hash_for_files,
+    has_inductor_setting,
+    inductor_compile,
+    inductor_config,
+    inductor_key,
+    inductor_lookup,
+    with_cpu_allocator,
+)
+from fxshard._torch.numbers import hint
+from fxshard._torch.operators import collectives
+from fxshard._torch.tensors import storage_id, tree_leaves
+from fxshard.ir.graph import SMALL_BYTES
+from fxshard.lowering.cpu import pages, products
+from fxshard.lowering.passes import in_place, overlap
+from fxshard.lowering.passes.sparse_sums import scatter_into_dense_terms
+from fxshard.lowering.trace import LocalGraph
+from fxshard.options import Options
+from fxshard.rules.ops.attention_dropout import attention_of_shard
+
+aten = torch.ops.aten
+_log = logging.getLogger("fxshard")
+Compiled = Callable[[list[torch.Tensor]], Sequence[torch.Tensor]]
+Recipe = tuple[tuple[str, ...], list[int]]  # Inductor's key for each half, and the inputs that backward may overwrite.
+_PRODUCTS = (aten.mm.default, aten.addmm.default, aten.bmm.default, aten.convolution.default)
+
+
+class _LastPasses(CustomGraphPass):
+    """They run last, because Inductor's other passes take the graph to be functional."""
+
+    def __init__(self, donated: Sequence[int]) -> None:
+        self.donated, self.uses_onednn = donated, products.is_onednn_faster()
+
+    def __call__(self, graph: torch.fx.Graph) -> None:
+        in_place.write_in_place(graph)
+        if self.uses_onednn:
+            products.use_onednn(graph)
+
+    def uuid(self) -> Any:
+        # Inductor's own cache key leaves out which inputs are donated.
+        files = (in_place.__file__, overlap.__file__, products.__file__)
+        return get_hash_for_files(files), tuple(self.donated), self.uses_onednn
+
+
+def _inductor_settings(local: LocalGraph, mode: str, donated: Sequence[int]) -> dict[str, Any]:
+    has_collectives = bool(local.module.graph.find_nodes(op="call_function", target=collectives.wait_tensor.default))
+    late_waits = "aten_distributed_optimizations.enable_simple_overlap"  # From torch 2.14 on.
+    return {
+        **torch._inductor.list_mode_options(mode),
+        # It would put waits off until the end, and so keep each collective's input alive.
+        **({late_waits: False} if has_inductor_setting(late_waits) else {}),
+        # The plan has ordered the collectives and the random draws, and all ranks must keep that order.
+        "reorder_for_locality": False,
+        "reorder_for_peak_memory": not (local.is_random or has_collectives),
+        "fallback_random": True,
+        # It would give results strides of its own choosing.
+        "comprehensive_padding": False,
+        "post_grad_custom_post_pass": _LastPasses(donated),
+    }
+
+
+class Halves(NamedTuple):
+    forward: Compiled
+    backward: Compiled | None
+    recipe: Recipe | None = None
+    donated: Sequence[int] = ()  # The inputs that backward may overwrite.
+
+
+def uses_cuda_graphs(options: Options) -> bool:
+    settings = torch._inductor.list_mode_options(options.mode) if options.fuse else {"triton.cudagraphs": False}
+    return settings.get("triton.cudagraphs", inductor_config.triton.cudagraphs)
+
+
+def compile_halves(
+    forward: LocalGraph,
+    backward: LocalGraph | None,
+    options: Options,
+    static: Collection[int],
+    spare_tangents: Collection[int] = (),
+) -> Halves:
+    """`static` are forward's inputs that keep their address from call to call, which CUDA graphs need not copy.
+
+    Backward may overwrite the `spare_tangents`, which count from the first tangent.
+    """
+    graph, mode = forward.module.graph, options.mode
+    returned = tree_leaves(graph.output_node().args)
+    if not options.fuse:
+        return Halves(_unfused(forward), _unfused(backward) if backward else None)
+    if not uses_cuda_graphs(options) or not _can_be_captured(graph):
+        saved_count = len(returned) - forward.results
+        donated = _donated(returned, forward.results) + [saved_count + position for position in spare_tangents]
+        both = [fused(forward, mode), *([fused(backward, mode, donated, is_backward=True)] if backward else [])]
+        keys = tuple(filter(None, map(inductor_key, both)))
+        return _with_donation(both, donated)._replace(recipe=(keys, donated) if len(keys) == len(both) else None)
+
+    shared = {**cuda_graph_settings(), "is_inference": backward is None}
+    fixed = {node for at, node in enumerate(graph.find_nodes(op="placeholder")) if at in static}
+    saved = [at for at, node in enumerate(returned[forward.results :]) if node in fixed]
+    return Halves(
+        fused(forward, mode, static_input_idxs=sorted(static), **shared),
+        fused(backward, mode, static_input_idxs=saved, is_backward=True, **shared) if backward else None,
+    )
+
+
+def _can_be_captured(graph: torch.fx.Graph) -> bool:
+    if can_capture_any_generator() or not graph.find_nodes(op="call_function", target=attention_of_shard):
+        return True
+    _log.warning("A graph runs without CUDA graphs, which need torch 2.14 to capture split attention with dropout.")
+    return False
+
+
+def load_halves(recipe: Recipe) -> Halves | None:
+    """Straight from Inductor's cache, if they are still there."""
+    keys, donated = recipe
+    found = (inductor_lookup(key, is_backward=bool(at)) for at, key in enumerate(keys))
+    both = [with_cpu_allocator(half, pages.allocate) for half in found if half is not None]
+    return _with_donation(both, donated) if len(both) == len(keys) else None
+
+
+def _with_donation(both: Sequence[Compiled], donated: Sequence[int]) -> Halves:
+    return Halves(both[0], _donating(both[1], donated) if both[1:] else None, donated=donated)
+
+
+def _donated(returned: Sequence[torch.fx.Node], results: int) -> list[int]:
+    """Large saved products that nothing else can reach, whose memory backward may reuse for their gradients."""
+    holders = collections.Counter(storage_id(node.meta["val"]) for node in returned)
+    found = []
+    for at, node in enumerate(returned[results:]):
+        tensor = node.meta["val"]
+        while node.op == "call_function" and overlap.is_view(node):
+            node = node.args[0]  # type: ignore[assignment]
+        nbytes = hint(tensor.numel()) * tensor.element_size()
+        is_alone = holders[storage_id(tensor)] == 1 and nbytes == hint(tensor.untyped_storage().nbytes())
+        if node.target in _PRODUCTS and is_alone and nbytes > SMALL_BYTES:
+            found.append(at)
+    return found
+
+
+def _donating(backward: Compiled, donated: Sequence[int]) -> Compiled:
+    def run(inputs: list[torch.Tensor]) -> Sequence[torch.Tensor]:
+        for at in donated if is_graph_retained() else ():
+            inputs[at] = inputs[at].clone()
+        return backward(inputs)
+
+    return run if donated else backward
+
+
+def fused(local: LocalGraph, mode: str = "default", donated: Sequence[int] = (), **settings: Any) -> Compiled:
+    scatter_into_dense_terms(local.module)
+    with inductor_config.patch(_inductor_settings(local, mode, donated)), torch.no_grad():
+        compiled = inductor_compile(local.module, local.inputs, local.symbols.mode, donated, **settings)
+    return with_cpu_allocator(compiled, pages.allocate)
+
+
+def _unfused(local: LocalGraph) -> Compiled:
+    module = runnable(local)
+    return lambda inputs: module.forward(*inputs)
+
+
+def runnable(local: LocalGraph) -> torch.fx.GraphModule:
+    """The graph, ready to be run op by op."""
+    module = local.module
+    in_place.write_in_place(module.graph)
+    for node in module.graph.nodes:
+        # A real kernel's result does not always have the strides of its fake one.
+        if node.target in (aten.view.default, aten._unsafe_view.default):
+            node.target = aten.reshape.default
+    module.recompile()
+    return module

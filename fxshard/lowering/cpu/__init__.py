@@ -1,0 +1,1 @@
+"""What makes a rank's graph faster on CPUs."""

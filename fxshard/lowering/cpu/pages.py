@@ -1,0 +1,32 @@
+"""Asks Linux for huge pages behind the large buffers of generated code, as NumPy does for its arrays.
+
+Such a buffer is mapped anew on every step, and its faults in small pages can take longer than the kernel that fills it.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import mmap
+from collections.abc import Callable, Sequence
+
+import torch
+
+from fxshard._torch.inductor import empty_strided_cpu
+from fxshard.cost.model import FRESH_BYTES
+
+
+def allocate(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+    tensor = empty_strided_cpu(shape, strides, dtype)
+    if tensor.nbytes >= FRESH_BYTES and hasattr(mmap, "MADV_HUGEPAGE"):
+        skipped = -tensor.data_ptr() % mmap.PAGESIZE
+        length = max(0, tensor.untyped_storage().nbytes() - skipped)
+        _madvise()(tensor.data_ptr() + skipped, length, mmap.MADV_HUGEPAGE)  # It is advice, so a refusal is no fault.
+    return tensor
+
+
+@functools.cache
+def _madvise() -> Callable[[int, int, int], int]:
+    function = ctypes.CDLL(None).madvise
+    function.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
+    return function

@@ -1,0 +1,1 @@
+"""Chooses layouts, orders the collectives and fits the memory."""

@@ -1,0 +1,198 @@
+"""From a solver's decisions to a plan: the changes of layout that they need, their order, and the predicted time."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+
+from fxshard.cost.flow import Flow, is_heavy
+from fxshard.cost.model import CostModel
+from fxshard.ir.graph import SMALL_BYTES, Call, Graph, Value
+from fxshard.layout import Layout, Step, route
+from fxshard.plan.actions import Rerun, Transfer
+from fxshard.plan.graph_plan import (
+    Assignment,
+    Fallback,
+    GraphPlan,
+    Held,
+    Move,
+    Summary,
+    gradient_layout,
+    result_layouts,
+)
+from fxshard.planner.draws import match_draws
+from fxshard.planner.drift import Drift
+from fxshard.planner.halos import find_halos
+from fxshard.planner.schedule import Task, schedule
+from fxshard.rules import Strategy, analyse
+from fxshard.rules.registry import flops_of
+from fxshard.rules.strategies import exchanges
+
+
+def assemble(
+    graph: Graph, assignment: Assignment, costs: CostModel, trained: Collection[int] = (), flow: Flow | None = None
+) -> GraphPlan:
+    """`trained` are the inputs that an optimizer will update."""
+    halos = find_halos(graph, match_draws(graph, assignment, costs.device_type), costs)
+    assignment = halos.assignment
+    assembly = _Assembly(graph, GraphPlan(assignment), costs, flow or Flow(graph), halos.widened)
+    plan, layouts = assembly.plan, assignment.result_layouts(graph)
+    for at, given in enumerate(graph.inputs):
+        assembly.make(given.value, layouts[given])
+        plan.step_seconds += costs.state_seconds(given.value, layouts[given], at in trained)
+    for value in graph.constants:
+        assembly.make(value, Layout.replicated(value.shape, costs.mesh.ndim))
+    for is_backward in (False, True):
+        for output in graph.outputs:
+            if is_backward and output.tangent is not None:
+                assembly.make(output.tangent, gradient_layout(layouts[output]))
+        for number, (call, strategy) in enumerate(zip(graph.calls, assignment.calls, strict=True)):
+            if call.is_backward == is_backward:
+                assembly.run(number, call, strategy)
+                if number in halos.reruns:
+                    assembly.run(Rerun(number, halos.reruns[number]), call, halos.reruns[number])
+        for value, layout in result_layouts(graph, assignment, is_backward):
+            assembly.need(value, layout)
+        for given in (graph.inputs[at] for at in sorted(trained) if is_backward):
+            assert given.gradient is not None
+            assembly.make_replicas_agree(given.gradient, gradient_layout(layouts[given]))
+        assembly.end_pass()
+    return plan
+
+
+class _Assembly:
+    def __init__(
+        self, graph: Graph, plan: GraphPlan, costs: CostModel, flow: Flow, halos: dict[tuple[Value, bool], Layout]
+    ) -> None:
+        self.halos = halos
+        self.plan, self.costs, self.numbers, self.flow = plan, costs, graph.numbering(), flow
+        self._calls, assignment = graph.calls, plan.assignment
+        self._to_recompute = {value: at for at in assignment.recomputed for value in graph.calls[at].outputs}
+        self._to_release = {value for value, number in self.numbers.items() if number in assignment.released}
+        self._to_release.update(value for at in assignment.recomputed for value in graph.calls[at].inputs)
+        self._inputs = {given.value for given in graph.inputs}
+        self.is_backward = False
+        self._at_hand: dict[Value, dict[Layout, bool]] = {}  # For each layout, whether backward has it.
+        self._tasks: list[Task] = []
+        self._made: dict[Held, Task] = {}  # In this pass.
+        self._drift = Drift(costs)
+
+    def make(self, value: Value, layout: Layout) -> None:
+        self._at_hand.setdefault(value, {})[layout] = self.is_backward
+
+    def need(self, value: Value, layout: Layout) -> int:
+        """Returns the bytes that this sends."""
+        if self.is_backward:
+            self._restore(value)
+        at_hand, cargo = self._at_hand[value], self.flow.cargo(value)
+        if at_hand.get(layout) == self.is_backward:
+            return 0
+        halo = self.halos.get((value, self.is_backward))
+        if halo not in (None, layout) and halo.contains(layout):
+            return self.need(value, halo) + self._move(value, halo, layout)
+
+        def price(known: Layout) -> tuple[bool, float, bool]:
+            sends = any(step.kind != "local" for step in route(known, layout, self.costs.mesh))
+            return sends, self.costs.move_seconds(known, layout, cargo), known != layout
+
+        sources = (known for known in at_hand if known.is_complete or known.contains(layout))
+        return self._move(value, min(sources, key=price), layout)
+
+    def make_replicas_agree(self, value: Value, layout: Layout) -> None:
+        if steps := self.costs.agreeing_steps(layout, self._drift.axes_of((value, layout))):
+            self.plan.moves.append(Move(self.numbers[value], value.dtype, layout, layout, self.is_backward, steps))
+        for step in steps:
+            self._transfer(value, step)
+
+    def _restore(self, value: Value) -> None:
+        """Gives backward a value in the way that saves memory, if the assignment asks for one."""
+        numbers, pending = set(), [value]
+        while pending:
+            if (number := self._to_recompute.get(pending.pop())) is not None and number not in numbers:
+                numbers.add(number)
+                pending += self._calls[number].inputs
+        for number in sorted(numbers):
+            for made in self._calls[number].outputs:
+                del self._to_recompute[made], self._at_hand[made]
+                self._to_release.discard(made)
+            self.run(number, self._calls[number], self.plan.assignment.calls[number])
+        if value in self._to_release:
+            self._to_release.remove(value)
+            known = [layout for layout in self._at_hand[value] if layout.is_complete]
+            kept = known[0] if value in self._inputs else min(known, key=lambda layout: layout.largest_numel)
+            self._at_hand[value] = {kept: False}
+
+    def _move(self, value: Value, source: Layout, layout: Layout) -> int:
+        at_hand = self._at_hand[value]
+        steps = route(source, layout, self.costs.mesh)
+        # Where a step leads to a layout that this pass has already, the route starts from there.
+        for done, step in reversed(list(enumerate(steps, start=1))):
+            if at_hand.get(step.target) == self.is_backward:
+                source, steps = step.target, steps[done:]
+                break
+        if self.is_backward and not at_hand[source]:
+            at_hand[source] = True
+            self.plan.saved.append((self.numbers[value], source))
+        if steps:
+            self.plan.moves.append(Move(self.numbers[value], value.dtype, source, layout, self.is_backward, steps))
+        for step in steps:
+            self._transfer(value, step)
+        return round(sum(step.sent_elements for step in steps) * value.dtype.itemsize)
+
+    def _transfer(self, value: Value, step: Step) -> None:
+        cargo = self.flow.cargo(value)
+        dtype = self.costs.wire_dtype(step, cargo)
+        task = Task(Transfer(self.numbers[value], dtype, step), ((value, step.source),), ((value, step.target),))
+        task.is_ordered = value in self.flow.written
+        task.is_early = not task.is_ordered and self._is_early(task)
+        if step.kind == "local":
+            task.may_wait = ()
+        else:
+            task.collective = collective = self.costs.cheapest_way(step, cargo)
+            # Nothing urgent waits for a bucket of gradients to arrive.
+            task.bucket_key = (collective, step.axis, dtype, value in self.flow.late)
+            full_bytes = max(1.0, self.costs.bucket_bytes(collective, step.axis))
+            task.fill = step.sent_by(collective) * dtype.itemsize / full_bytes
+        self.plan.step_seconds += self.costs.copying_seconds(step, cargo)
+        self._drift.step(value, step)
+        self._add(task)
+
+    def _is_early(self, task: Task) -> bool:
+        makers = (self._made.get(held) for held in task.reads)  # type: ignore[call-overload]
+        return all(maker is None or (maker.is_early and not maker.collective) for maker in makers)
+
+    def _add(self, task: Task) -> None:
+        self._tasks.append(task)
+        for held in task.makes:
+            self._made[held] = task  # type: ignore[index]
+            self.make(*held)  # type: ignore[misc]
+
+    def run(self, work: int | Rerun, call: Call, strategy: Strategy) -> None:
+        reads = tuple(zip(call.inputs, strategy.inputs, strict=True))
+        comm_bytes = sum(self.need(*held) for held in reads)
+        makes = tuple(zip(call.outputs, strategy.outputs, strict=True))
+        self._drift.call(call, reads, makes)
+        task = Task(work, reads, makes, is_heavy(call))
+        task.is_ordered = call.is_random or not call.outputs or not self.flow.written.isdisjoint(call.inputs)
+        task.is_early = not task.is_ordered and self.flow.early.issuperset(call.outputs) and self._is_early(task)
+        if call in self.flow.tail:
+            task.may_wait = tuple(held for held in reads if held[0].nbytes > SMALL_BYTES)
+        self._add(task)
+
+        analysis = analyse(call)
+        self.plan.step_seconds += self.costs.compute_seconds(call, analysis, strategy, self.flow.passes(call))
+        for axis, nbytes in exchanges(analysis.factors, strategy):
+            self.plan.summaries.append(Summary(str(call.op), axis, nbytes, self.is_backward))
+        if analysis.rule is None:
+            largest = max((value.nbytes for value in call.inputs + call.outputs), default=0)
+            self.plan.fallbacks.append(Fallback(str(call.op), analysis.reason, comm_bytes, largest, call.source))
+            self.plan.fallback_arithmetic_seconds.append(self.costs.arithmetic_seconds(call))
+        flops = flops_of(call)
+        self.plan.flops += flops * (call.is_backward == self.is_backward)
+        self.plan.rank_flops += flops * strategy.share
+
+    def end_pass(self) -> None:
+        self.plan.actions[self.is_backward].extend(schedule(self._tasks))
+        for bucket in self.plan.buckets(self.is_backward):
+            timing = self.costs.timing(bucket.collective, bucket.transfers[0].step.axis)
+            self.plan.step_seconds += timing.seconds + bucket.comm_bytes / timing.bytes_per_second
+        self.is_backward, self._tasks, self._made = True, [], {}

@@ -1,0 +1,41 @@
+"""Splits the backward of fused attention with dropout as its forward is, without which it would draw another mask."""
+
+from __future__ import annotations
+
+import dataclasses
+
+from fxshard.ir.graph import Call, Graph
+from fxshard.layout import Layout, Split
+from fxshard.plan.graph_plan import Assignment
+from fxshard.rules import Along, AxisChoice, Strategy, analyse
+from fxshard.rules.ops.attention_dropout import paired_calls
+from fxshard.rules.strategies import choose, combine, pull
+
+
+def match_draws(graph: Graph, assignment: Assignment, device_type: str) -> Assignment:
+    """The solver nearly always has by itself, since backward reads what forward has left in those layouts."""
+    strategies = dict(zip(graph.calls, assignment.calls, strict=True))
+    for forward, backward in paired_calls(graph).items():
+        layouts = dict(zip(forward.input_names, strategies[forward].inputs, strict=True))
+        for call in backward:
+            strategies[call] = _reading(call, layouts["query"], layouts["key"], device_type)
+    return dataclasses.replace(assignment, calls=tuple(strategies.values()))
+
+
+def _reading(call: Call, query: Layout, key: Layout, device_type: str) -> Strategy:
+    query_at, key_at = map(call.input_names.index, ("query", "key"))
+
+    def choice_on(axis: int) -> AxisChoice:
+        placement = query.placements[axis]
+        for factor in analyse(call).factors if isinstance(placement, Split) else ():
+            use = factor.inputs[query_at]
+            if isinstance(use, Along) and isinstance(placement, Split) and use.dim == placement.dim:
+                parts = pull(use.through, placement.parts)
+                choice = choose(call, factor, parts, device_type) if parts else None
+                if choice and (choice.inputs[query_at], choice.inputs[key_at]) == (placement, key.placements[axis]):
+                    return choice
+        return AxisChoice.replicated(call)
+
+    strategy = combine(call, [choice_on(axis) for axis in range(len(query.placements))])
+    assert strategy is not None and strategy.inputs[query_at] == query, f"{call.op} cannot be split as its forward is"
+    return strategy

@@ -1,0 +1,257 @@
+"""Predicts the memory of the busiest rank, by following every tensor through one step of a plan.
+
+A step is forward, backward and the optimizer's update, with gradients set to None in between.
+"""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass
+
+import numpy as np
+
+from fxshard.cost.flow import Flow, is_elementwise, is_heavy, is_view
+from fxshard.cost.model import OPTIMIZER_BLOCK_BYTES
+from fxshard.ir.graph import SMALL_BYTES, Call, Graph, Value
+from fxshard.layout import Layout, Split
+from fxshard.plan.actions import Bucket, Finish, Rerun, Start, Transfer
+from fxshard.plan.graph_plan import GraphPlan, Held, gradient_layout, result_layouts
+from fxshard.plan.report import KINDS
+
+_INPUT, _OPTIMIZER, _OTHER, _GRADIENT, _SAVED, _GATHERED, _BUFFER, _TEMPORARY, _PENDING, _MARGIN = KINDS
+ALLOWANCES = (_PENDING, _MARGIN)  # The search makes room for these where it can, but they alone refuse no plan.
+_WORKSPACE_BYTES = 66 << 20  # cuBLAS's on an H100, for the threads of forward and of backward.
+_MARGIN_SHARE = 0.03  # CUDA's allocator rounds blocks up, and Inductor fuses not quite as assumed here.
+# What CUDA's allocator reserves, as a multiple of what it hands out. Freed blocks may not fit later sizes.
+_RESERVED_RATIO = 1.2
+
+
+@dataclass(frozen=True)
+class Budget:
+    limit_bytes: int | None = None
+    is_asked_for: bool = True  # Otherwise the limit is the device's, and to exceed it is only a warning.
+    optimizer_state_bytes: float = 8.0
+    other_bytes: int = 0  # What other graphs have left stored.
+    is_fused: bool = True
+    device_type: str = "cpu"
+    pending_bytes: int = 0  # What other graphs have saved for their backward.
+
+    @property
+    def target_bytes(self) -> int | None:
+        """The peak to aim at. When the device itself is full, the allocator gives back what it does not use."""
+        if self.limit_bytes is None or not self.is_asked_for or self.device_type != "cuda":
+            return self.limit_bytes
+        return int(self.limit_bytes / _RESERVED_RATIO)
+
+
+@dataclass(eq=False)
+class Block:
+    """One allocation, alive from tick `first` to tick `last`."""
+
+    nbytes: int
+    kind: str
+    first: int
+    last: int
+    held: Held | None = None
+    is_moved: bool = False
+    is_product: bool = False
+
+
+def held_bytes(value: Value, layout: Layout) -> int:
+    return layout.largest_numel * value.dtype.itemsize
+
+
+class Footprint:
+    def __init__(self, graph: Graph, plan: GraphPlan, flow: Flow, trained: Collection[int], budget: Budget) -> None:
+        self._graph, self._plan, self._flow, self._budget = graph, plan, flow, budget
+        self.values, self._now = list(graph.numbering()), 0
+        self._needs: dict[Held, frozenset[Block]] = {}  # The memory that reading a tensor reads.
+        self._in_flight: dict[Bucket, list[Block]] = {}
+        self._reusing: list[tuple[Block, frozenset[Block]]] = []
+        self.blocks: list[Block] = []
+        self.saved: list[Block] = []
+
+        layouts = plan.assignment.result_layouts(graph)
+        lasting = [self._allocate((given.value, layouts[given]), _INPUT) for given in graph.inputs]
+        lasting += [self._allocate((v, Layout.replicated(v.shape, 0)), _INPUT) for v in graph.constants]
+        elements = sum(plan.assignment.inputs[at].largest_numel for at in trained)
+        lasting += [self._add(round(elements * budget.optimizer_state_bytes), _OPTIMIZER)]
+        lasting += [self._add(budget.other_bytes, _OTHER)]
+        pending = self._add(budget.pending_bytes, _PENDING)
+        lasting += self._run_pass(is_backward=False)
+        plan.saved_bytes = sum(block.nbytes for block in set(self.saved).difference(lasting))
+        self.backward_tick = self._now
+        if graph.has_backward:
+            tangents = {
+                output: self._allocate((output.tangent, gradient_layout(layouts[output])), _TEMPORARY)
+                for output in graph.outputs
+                if output.tangent is not None
+            }
+            lasting += self._run_pass(is_backward=True)
+            for output in tangents.keys() - graph.side_outputs:  # Autograd holds them until backward returns.
+                tangents[output].last = self._now
+        pending.last = self._now
+        self._now += 1
+        if budget.optimizer_state_bytes:
+            self._add(self._updating_bytes(trained), _TEMPORARY)
+        for block in lasting:
+            block.last = self._now
+        self._reuse_dying_inputs()
+
+        changes = np.zeros((len(KINDS), self._now + 2), dtype=np.int64)
+        for block in self.blocks:
+            row = changes[KINDS.index(block.kind)]
+            row[block.first] += block.nbytes
+            row[block.last + 1] -= block.nbytes
+        self.timeline = changes.cumsum(1)[:, :-1]  # Bytes by kind and tick.
+        if budget.device_type == "cuda":
+            self.timeline[KINDS.index(_MARGIN)] = _WORKSPACE_BYTES + _MARGIN_SHARE * self.timeline.sum(0)
+        self.peak_tick = int(self.timeline.sum(0).argmax())
+        self.peak_bytes = int(self.timeline[:, self.peak_tick].sum())
+
+    def _updating_bytes(self, trained: Collection[int]) -> int:
+        """Optimizers take all tensors at once on CUDA. On the CPU they take one, or a block of it if any is split."""
+        stored = [(self._graph.inputs[at].value, self._plan.assignment.inputs[at]) for at in trained]
+        sizes = [held_bytes(*held) for held in stored]
+        if self._budget.device_type != "cpu":
+            return sum(sizes)
+        largest = max(sizes, default=0)
+        return 2 * (
+            largest if all(layout.is_replicated for _, layout in stored) else min(largest, OPTIMIZER_BLOCK_BYTES)
+        )
+
+    def _add(self, nbytes: float, kind: str, held: Held | None = None) -> Block:
+        self.blocks.append(Block(round(nbytes), kind, self._now, self._now, held))
+        return self.blocks[-1]
+
+    def _allocate(self, held: Held, kind: str) -> Block:
+        block = self._add(held_bytes(*held), kind, held)
+        self._needs[held] = frozenset([block])
+        return block
+
+    def _read(self, tensors: Iterable[Held]) -> frozenset[Block]:
+        blocks = frozenset[Block]().union(*(self._needs.get(held, ()) for held in tensors))
+        for block in blocks:
+            block.last = self._now
+        return blocks
+
+    def _run_pass(self, is_backward: bool) -> list[Block]:
+        """Returns the memory of its results."""
+        graph, plan = self._graph, self._plan
+        kinds = zip(result_layouts(graph, plan.assignment, is_backward), graph.results(is_backward), strict=True)
+        results = {held: kind for held, (kind, _, _) in kinds}
+        fresh = [held for held, kind in results.items() if kind != "write"]
+        saved = [] if is_backward else [(self.values[number], layout) for number, layout in plan.saved]
+        steps = [self._resolve(action) for action in plan.actions[is_backward]]
+        in_memory = self._in_memory(steps, fresh + saved)
+        for step in steps:
+            self._now += 1
+            if isinstance(step, Transfer):
+                self._needs[self._target(step)] = self._needs.get(self._source(step), frozenset())
+            elif isinstance(step, Start):
+                self._start(step.bucket)
+            elif isinstance(step, Finish):
+                self._finish(step.bucket)
+            else:
+                self._call(*step, in_memory)
+
+        self._read([*results, *saved])
+        for held in saved:
+            for block in self._needs.get(held, ()):
+                if block.kind in (_TEMPORARY, _GATHERED) and block not in self.saved[-4:]:
+                    block.kind = _SAVED if block.kind == _TEMPORARY else block.kind
+                    self.saved.append(block)
+        return [self._result(held, _GRADIENT if is_backward else _TEMPORARY) for held in fresh]
+
+    def _result(self, held: Held, kind: str) -> Block:
+        """A result that is only a part of some memory is copied out of it."""
+        blocks, nbytes = list(self._needs.get(held, ())), held_bytes(*held)
+        if len(blocks) == 1 and blocks[0].nbytes == nbytes and blocks[0].kind not in (_INPUT, _GRADIENT):
+            blocks[0].kind = kind
+            return blocks[0]
+        return self._add(nbytes, kind, held)
+
+    def _resolve(self, action: object) -> Transfer | Start | Finish | tuple[Call, list[Held], list[Held]]:
+        if isinstance(action, Transfer | Start | Finish):
+            return action
+        assert isinstance(action, int | Rerun)
+        number, strategy = (action, self._plan.assignment.calls[action]) if isinstance(action, int) else action
+        call = self._graph.calls[number]
+        reads = list(zip(call.inputs, strategy.inputs, strict=True))
+        return call, reads, list(zip(call.outputs, strategy.outputs, strict=True))
+
+    def _in_memory(self, steps: list, kept: list[Held]) -> set[Held]:
+        """What has to exist as a whole, because something that does not fuse reads it or a view of it."""
+        found = set(kept)
+        for step in reversed(steps):
+            if isinstance(step, Transfer):
+                found.update([self._source(step)] if self._target(step) in found else ())
+            elif isinstance(step, Start):
+                found.update(map(self._source, step.bucket.transfers))
+            elif not isinstance(step, Finish):
+                call, reads, makes = step
+                found.update(reads if is_heavy(call) or (is_view(call) and not found.isdisjoint(makes)) else ())
+        return found
+
+    def _call(self, call: Call, reads: list[Held], makes: list[Held], in_memory: set[Held]) -> None:
+        blocks = self._read(reads)
+        fuses = self._budget.is_fused and not is_heavy(call) and (is_elementwise(call) or not call.inputs)
+        for held in makes:
+            if is_view(call) or (fuses and held not in in_memory):
+                self._needs[held] = blocks
+            elif held[0] in self._flow.written and not is_heavy(call):
+                self._needs[held] = self._needs.get(reads[0], frozenset())  # A write in place.
+            else:
+                block = self._allocate(held, _TEMPORARY)
+                block.is_product = is_heavy(call) and len(makes) == 1
+                self._reusing += [(block, blocks)] * fuses
+
+    def _reuse_dying_inputs(self) -> None:
+        """A fused kernel writes over an input of the same size that nothing reads later, even a large saved product."""
+        for block, inputs in self._reusing:
+            dying = [b for b in inputs if b.last == block.first < block.last and b.nbytes == block.nbytes]
+            if any(
+                b.kind == _TEMPORARY or (b.kind == _SAVED and b.is_product and b.nbytes > SMALL_BYTES) for b in dying
+            ):
+                block.first += 1
+
+    def _source(self, transfer: Transfer) -> Held:
+        return self.values[transfer.value], transfer.step.source
+
+    def _target(self, transfer: Transfer) -> Held:
+        return self.values[transfer.value], transfer.step.target
+
+    def _start(self, bucket: Bucket) -> None:
+        self._read(map(self._source, bucket.transfers))
+        sizes = collections.Counter[str]()
+        for transfer in bucket.transfers:
+            step, itemsize = transfer.step, transfer.dtype.itemsize
+            is_direct = bucket.collective == "all_to_all"
+            sizes["out"] += round(bucket.sent_bytes(transfer)) if is_direct else step.source.largest_numel * itemsize
+            received = max(step.received_elements, step.sent_by("all_to_all") * (step.kind == "all_reduce"))
+            sizes["in"] += round((received if is_direct else step.target.largest_numel) * itemsize)
+        packed = 0 if _is_sent_as_it_is(bucket) or bucket.collective == "all_reduce" else sizes["out"]
+        self._in_flight[bucket] = [self._add(packed, _BUFFER), self._add(sizes["in"], _BUFFER)]
+
+    def _finish(self, bucket: Bucket) -> None:
+        packed, received = self._in_flight.pop(bucket)
+        packed.last = received.last = self._now
+        if bucket.collective == "all_to_all" or _is_sent_as_it_is(bucket):
+            self._read(map(self._source, bucket.transfers))
+        is_result = bucket.collective in ("all_reduce", "reduce_scatter") or _is_sent_as_it_is(bucket)
+        for transfer in bucket.transfers:
+            held = self._target(transfer)
+            is_weight = held[0] in self._flow.early and transfer.step.kind == "all_gather"
+            block = self._allocate(held, _GATHERED if is_weight else _TEMPORARY)
+            block.is_moved = True
+            if is_result and bucket.collective != "all_to_all":
+                block.first, received.nbytes = received.first, 0
+
+
+def _is_sent_as_it_is(bucket: Bucket) -> bool:
+    """A lone tensor that is cut along its first dim needs no packing."""
+    step = bucket.transfers[0].step
+    splits = [p for layout in (step.source, step.target) if isinstance(p := layout.placements[step.axis], Split)]
+    is_whole = bucket.collective != "all_to_all" or step.ranks == 2
+    return len(bucket.transfers) == 1 and is_whole and len(splits) == 1 and splits[0].dim == 0

@@ -1,0 +1,245 @@
+"""Gets the plan for one graph: from a saved plan, from the disk cache, or from the solver."""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+import functools
+import hashlib
+import logging
+import time
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from fxshard.capture import Signature
+from fxshard.cost.flow import Flow
+from fxshard.cost.model import CostModel
+from fxshard.errors import ShardingError, UsageError
+from fxshard.formats.cache import cache_folder, source_digest
+from fxshard.formats.units import format_bytes
+from fxshard.ir.garbage import collecting_seldom
+from fxshard.ir.graph import SMALL_BYTES, Graph, Output
+from fxshard.layout import Layout, Mesh
+from fxshard.options import Options
+from fxshard.plan import Assignment, Fallback, GraphPlan, files
+from fxshard.plan.contents import Contents, Entry
+from fxshard.plan.report import Memory, Report
+from fxshard.planner.assembly import assemble
+from fxshard.planner.memory import ALLOWANCES, Budget, Footprint
+from fxshard.planner.progress import Progress
+from fxshard.planner.reporting import report_on
+from fxshard.planner.solver import Boundary, Fitting
+from fxshard.rules import analyse
+from fxshard.rules.strategies import is_offered
+
+_log = logging.getLogger("fxshard")
+_NOTICEABLE_SECONDS, _NOTICEABLE_SHARE = 2e-4, 0.05
+
+
+@dataclass(frozen=True)
+class Problem:
+    graph: Graph
+    names: Sequence[str]  # Of its inputs.
+    boundary: Boundary
+    costs: CostModel
+    budget: Budget
+
+
+def boundary_of(
+    graph: Graph,
+    signature: Signature,
+    stored: Sequence[Layout | None],
+    options: Options,
+    mesh: Mesh,
+    spread: Collection[int] = (),
+) -> Boundary:
+    """`stored` has None for each root whose layout is the solver's to choose.
+
+    Large ones that `materialize` has `spread` over the ranks stay split, unless a limit says what a rank may hold.
+    """
+
+    def of_output(output: Output) -> Layout | None:
+        whole = Layout.replicated(output.value.shape, mesh.ndim)
+        if output.replaces is not None:
+            return (stored[output.replaces] or whole).reduced()
+        return whole if options.outputs == "plain" or output.visible_bytes <= SMALL_BYTES else None
+
+    trained = (at for at, root in enumerate(signature.roots) if root.is_parameter and graph.inputs[at].gradient)
+    large = (at for at in spread if stored[at] is None and graph.inputs[at].value.nbytes > SMALL_BYTES)
+    split = frozenset(large if options.memory_limit is None else ())
+    return Boundary(tuple(stored), tuple(map(of_output, graph.outputs)), frozenset(trained), split)
+
+
+def budget_of(
+    options: Options,
+    device_bytes: float | None,
+    device_type: str,
+    earlier: Contents,
+    names: Sequence[str],
+    trains: bool,
+    pending_bytes: int,
+) -> Budget:
+    """For a graph whose inputs have `names`, after the graphs that `earlier` has planned."""
+    own, other_bytes = set(names), 0.0
+    for name, entry in earlier.stored.items():
+        other_bytes += entry.shard_bytes * (name not in own) * (1 + (entry.is_trained and trains))
+        if entry.is_trained and not (trains and name in own):
+            other_bytes += entry.layout.largest_numel * options.optimizer_state_bytes
+    limit = options.memory_limit or device_bytes
+    settings = (options.optimizer_state_bytes, round(other_bytes), options.fuse, device_type, pending_bytes)
+    return Budget(None if limit is None else int(limit), options.memory_limit is not None, *settings)
+
+
+@collecting_seldom()
+def plan_graph(problem: Problem, options: Options, saved: Contents | None) -> Entry:
+    started, fingerprint = time.perf_counter(), problem.graph.fingerprint()
+    path = _cache_path(problem, fingerprint) if options.solver == "ilp" and problem.costs.mesh.size > 1 else None
+    entry = _reused(problem, fingerprint, saved) or _reused(problem, fingerprint, _cached(path))
+    searching = 0.0
+    if entry is None:
+        began = time.perf_counter()
+        fitting = Fitting(problem.graph, problem.boundary, problem.costs, problem.budget, Progress(options.time_limit))
+        found = fitting.find(options.solver, options.seed)
+        searching = time.perf_counter() - began - fitting.assembly_seconds
+        report = report_on(problem.graph, found.plan, found.footprint, problem.costs.mesh, problem.names)
+        entry = Entry(report, fingerprint, found.assignment, found.plan.alternatives, found.plan)
+        if path is not None and fitting.progress.seconds_left and not fitting.progress.is_cut_short:
+            _store(Contents(problem.costs.mesh, entries={0: entry}), path)
+    _check_memory(entry.report.memory, problem.budget)
+    entry.report.timings.update(solve=searching, lower=time.perf_counter() - started - searching)
+    return entry
+
+
+def _reused(problem: Problem, fingerprint: str, contents: Contents | None) -> Entry | None:
+    graph, trained, budget = problem.graph, problem.boundary.trained, problem.budget
+    for entry in contents.entries.values() if contents else ():
+        if entry.fingerprint == fingerprint and entry.assignment and _suits(entry.assignment, problem):
+            plan = assemble(graph, entry.assignment, problem.costs, trained, flow := Flow(graph))
+            plan.gap, plan.is_joint = entry.report.gap, entry.report.is_joint
+            report = report_on(
+                graph, plan, Footprint(graph, plan, flow, trained, budget), problem.costs.mesh, problem.names
+            )
+            if budget.limit_bytes is None or _needed_bytes(report.memory) <= budget.limit_bytes:
+                return Entry(report, fingerprint, entry.assignment, entry.alternatives, plan)
+    return None
+
+
+def _suits(assignment: Assignment, problem: Problem) -> bool:
+    """A file may have been edited, or made under other rules, so nothing in it is taken on trust."""
+    graph, boundary = problem.graph, problem.boundary
+    edges = [edge.value for edge in graph.inputs] + [edge.value for edge in graph.outputs]
+    layouts, calls = assignment.inputs + assignment.outputs, graph.calls
+    if (len(assignment.inputs), len(layouts), len(assignment.calls)) != (len(graph.inputs), len(edges), len(calls)):
+        return False
+    for value, layout, fixed in zip(edges, layouts, boundary.inputs + boundary.outputs, strict=True):
+        is_storable = layout.shape == value.shape and layout.is_complete and not layout.is_partial
+        if not (is_storable if fixed is None else layout == fixed):
+            return False
+    if not all(
+        0 <= at < len(calls) and not (calls[at].is_backward or calls[at].is_random) for at in assignment.recomputed
+    ):
+        return False
+    distinct = {(call.signature, strategy): call for call, strategy in zip(calls, assignment.calls, strict=True)}
+    device_type = problem.costs.device_type
+    return all(is_offered(call, analyse(call).factors, own, device_type) for (_, own), call in distinct.items())
+
+
+def _cache_path(problem: Problem, fingerprint: str) -> Path:
+    costs, boundary = problem.costs, problem.boundary
+    custom = {call.signature: call for call in problem.graph.calls if getattr(call.op, "namespace", "aten") != "aten"}
+    key = {
+        "graph": fingerprint,
+        "custom rules": [analyse(call).factors for call in custom.values()],
+        "split draws": [call.draws_by_shard for call in problem.graph.calls if call.is_random],
+        "layouts": (boundary.inputs, boundary.outputs, sorted(boundary.trained), sorted(boundary.split)),
+        "mesh": costs.mesh.shape,
+        "hardware": (costs.hardware, costs.device_type, costs.target_type, costs.threads > 1, costs.reduce_dtype),
+        "options": dataclasses.astuple(problem.budget),
+        "versions": (source_digest(), torch.__version__),
+    }
+    return cache_folder() / "plans" / f"{hashlib.sha256(repr(key).encode()).hexdigest()[:32]}.json"
+
+
+def _cached(path: Path | None) -> Contents | None:
+    try:
+        return files.load(path) if path is not None else None
+    except UsageError:
+        return None
+
+
+def _store(contents: Contents, path: Path) -> None:
+    try:
+        files.save(contents, path)
+    except OSError as error:
+        _log.info("Cannot write %s (%s), so the next start will search again.", path, error.strerror)
+
+
+def _needed_bytes(memory: Memory) -> int:
+    return memory.peak_bytes - sum(memory.at_peak.get(kind, 0) for kind in ALLOWANCES)
+
+
+def _check_memory(memory: Memory, budget: Budget) -> None:
+    if budget.limit_bytes is None or budget.target_bytes is None or memory.peak_bytes <= budget.target_bytes:
+        return
+    if _needed_bytes(memory) <= budget.limit_bytes:
+        _log.warning(
+            "The plan peaks at %s a rank, so with what the allocator keeps in reserve it may exceed %s. Use more ranks "
+            "or a smaller batch%s.",
+            format_bytes(memory.peak_bytes),
+            format_bytes(budget.limit_bytes),
+            ", or set PYTORCH_ALLOC_CONF=expandable_segments:True" * (budget.device_type == "cuda"),
+        )
+        return
+    whose = "memory_limit is" if budget.is_asked_for else "a rank has"
+    kinds = sorted(memory.at_peak.items(), key=lambda item: -item[1])
+    lines = [
+        f"no plan fits: {whose} {format_bytes(budget.limit_bytes)}, and the least that a plan needs is "
+        f"{format_bytes(memory.peak_bytes)} ({memory.peak_bytes} bytes). At its peak a rank holds:",
+        *(f"  {format_bytes(nbytes):>10}  {kind}" for kind, nbytes in kinds),
+        "The largest tensors then are:",
+        *(f"  {format_bytes(nbytes):>10}  {what}" for what, nbytes in memory.holders),
+        "Raise the limit, use more ranks or a smaller batch, or set optimizer_state_bytes if you do not use Adam.",
+    ]
+    if budget.is_asked_for:
+        raise DoesNotFit("\n".join(lines), memory.peak_bytes)
+    _log.warning("%s", "\n".join(lines))
+
+
+class DoesNotFit(ShardingError):
+    def __init__(self, message: str, least_bytes: int = 0) -> None:
+        super().__init__(message)
+        self.least_bytes = least_bytes
+
+
+def eager_entry(reason: str, tensor_bytes: int) -> Entry:
+    return Entry(
+        Report(fallbacks=(Fallback("the whole graph", f"it runs eagerly, because {reason}", 0, tensor_bytes, ""),))
+    )
+
+
+def warn_of_costly(plan: GraphPlan, costs: CostModel) -> None:
+    """Once for each op and source line, of fallbacks that take a noticeable share of a step."""
+    seconds, axis = collections.defaultdict[tuple[str, str, str], float](float), costs.mesh.ndim - 1
+    for own, arithmetic in zip(plan.fallbacks, plan.fallback_arithmetic_seconds, strict=True):
+        sending = own.comm_bytes / costs.timing("all_gather", axis).bytes_per_second
+        reading = own.tensor_bytes / costs.hardware.memory_bytes_per_second
+        seconds[own.op, own.reason, own.source] += sending + reading + arithmetic
+    for (op, reason, source), spent in seconds.items():
+        if costs.mesh.size > 1 and spent > max(_NOTICEABLE_SECONDS, _NOTICEABLE_SHARE * plan.step_seconds):
+            _warn_once(f"{source or 'fxshard'}: {op} runs whole on every rank, because {reason}. That is slow here.")
+
+
+@functools.cache
+def _warn_once(message: str) -> None:
+    _log.warning("%s", message)
+
+
+def refuse_if_strict(fallbacks: Sequence[Fallback], options: Options, mesh: Mesh) -> None:
+    if options.strict and fallbacks and mesh.size > 1:
+        lines = dict.fromkeys(f"  {item.op}: {item.reason} {item.source}".rstrip() for item in fallbacks)
+        raise ShardingError(
+            "\n".join(["strict=True, but these cannot be planned:", *lines, "Rewrite them, or drop strict."])
+        )

@@ -1,0 +1,192 @@
+"""Orders one pass so that small transfers share a collective, and collectives start early and are awaited late.
+
+It works on the global graph, because ranks must agree on every bucket and on the order of their starts.
+"""
+
+from __future__ import annotations
+
+import collections
+import heapq
+import itertools
+from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import dataclass
+
+from fxshard.layout import Collective
+from fxshard.plan.actions import Action, Bucket, Finish, Rerun, Start, Transfer
+
+_LOOKAHEAD = 16  # Tasks that may run out of turn while one waits for a collective.
+_MOST_IN_FLIGHT = 2  # Each bucket holds memory until it is awaited.
+
+
+@dataclass(eq=False)
+class Task:
+    work: int | Rerun | Transfer
+    reads: tuple[Hashable, ...]
+    makes: tuple[Hashable, ...]
+    is_heavy: bool = False
+    is_early: bool = False  # It needs nothing but what is at hand from the start.
+    is_ordered: bool = False  # It keeps its place among the others that are.
+    # None if it cannot wait. Otherwise its large reads, which must not be kept alive by its waiting.
+    may_wait: tuple[Hashable, ...] | None = None
+    collective: Collective | None = None
+    bucket_key: Hashable = None
+    fill: float = 0.0  # As a share of a full bucket.
+
+
+def schedule(tasks: Sequence[Task]) -> list[Action]:
+    """`tasks` are in a valid order. Whatever none of them makes is at hand."""
+    return _Scheduler(tasks).run()
+
+
+class _Scheduler:
+    def __init__(self, tasks: Sequence[Task]) -> None:
+        self.tasks, self.positions = tasks, {task: at for at, task in enumerate(tasks)}
+        self.makers: dict[Hashable, Task] = {}
+        self.needs: dict[Task, list[Task]] = {}
+        self.followers: dict[Task, list[Task]] = collections.defaultdict(list)
+        previous: list[Task] = []
+        for task in tasks:
+            self.needs[task] = [self.makers[key] for key in task.reads if key in self.makers]
+            self.makers.update(dict.fromkeys(task.makes, task))  # A later task may make the same again.
+            if task.is_ordered:
+                self.needs[task] += previous
+                previous = [task]
+            for needed in self.needs[task]:
+                self.followers[needed].append(task)
+
+        self.actions: list[Action] = []
+        self.done: set[Task] = set()
+        self.waiting: set[Task] = set()
+        self.woken: list[int] = []  # A heap of the positions of tasks whose needs have just been met.
+        self.groups: dict[Task, list[Task]] = {}  # For each transfer that has one, the members of its bucket.
+        self.open: dict[Hashable, list[Task]] = {}
+        self.buckets: dict[Task, Bucket] = {}  # By first member, once started.
+        self.in_flight: list[Task] = []
+        self.prefetches = self._group_early()
+
+    def _group_early(self) -> dict[Task, list[Task]]:
+        """Fills buckets in the order of need. Maps each one's first member to the bucket after it."""
+        groups = []
+        for task in self.tasks:
+            if task.collective and task.is_early and self._join(task) == [task]:
+                groups.append(self.groups[task])
+        self.open.clear()
+        return {group[0]: following for group, following in itertools.pairwise(groups)}
+
+    def _join(self, task: Task) -> list[Task]:
+        group = self.open.get(task.bucket_key)
+        if group is None or task.fill + sum(member.fill for member in group) > 1:
+            if group is not None and not task.is_early:
+                self._start(group)
+            group = self.open[task.bucket_key] = []
+        group.append(task)
+        self.groups[task] = group
+        return group
+
+    def run(self) -> list[Action]:
+        self.woken = [at for at, task in enumerate(self.tasks) if not self.needs[task]]
+        self._settle()
+        for at, task in enumerate(self.tasks):
+            if task in self.done or task.collective:
+                continue
+            if not self._is_ready(task) and self._may_wait(task):
+                self.waiting.add(task)
+                continue
+            if missing := self._missing([task])[:-1]:
+                self._overlap(missing, self.tasks[at + 1 : at + 1 + _LOOKAHEAD])
+            self._complete([task])
+        self._complete(self.tasks)
+        return self.actions
+
+    def _is_ready(self, task: Task) -> bool:
+        return self.done.issuperset(self.needs[task])
+
+    def _may_wait(self, task: Task) -> bool:
+        return task.may_wait is not None and not any(self.makers.get(key) in self.done for key in task.may_wait)
+
+    def _missing(self, wanted: Iterable[Task]) -> list[Task]:
+        """What has yet to be done of `wanted` and all that they need, in order."""
+        found, pending = set(), list(wanted)
+        while pending:
+            if (task := pending.pop()) not in found and task not in self.done:
+                found.add(task)
+                pending += self.needs[task]
+        return sorted(found, key=self.positions.__getitem__)
+
+    def _overlap(self, missing: list[Task], ahead: Sequence[Task]) -> None:
+        """Light tasks run before the collectives start, as they may add to the buckets. Heavy ones run meanwhile."""
+        if all(task.is_early for task in missing):
+            return
+        for is_heavy in (False, True):
+            for task in ahead:
+                is_due = task not in self.done and not task.collective and task.is_heavy <= is_heavy
+                if is_due and self._is_ready(task):
+                    self._do(task)
+                    self._settle()
+            self._start_ready(missing)
+
+    def _start_ready(self, tasks: Iterable[Task]) -> None:
+        for task in tasks:
+            if task in self.groups and not task.is_early:
+                self._start(self.groups[task])
+        self._settle()
+
+    def _complete(self, wanted: Iterable[Task]) -> None:
+        missing = self._missing(wanted)
+        self._start_ready(missing)
+        for task in missing:
+            if task in self.done:
+                continue
+            if task.collective:
+                group = self.groups[task]
+                self._start(group)
+                if group[0] in self.prefetches:
+                    self._start(self.prefetches[group[0]])
+                self._finish(group)
+            else:
+                self._do(task)
+            self._settle()
+
+    def _do(self, task: Task) -> None:
+        self.actions.append(task.work)
+        self._mark(task)
+
+    def _mark(self, task: Task) -> None:
+        self.done.add(task)
+        for follower in self.followers[task]:
+            if self._is_ready(follower):
+                heapq.heappush(self.woken, self.positions[follower])
+
+    def _settle(self) -> None:
+        """Puts transfers into buckets as soon as their tensors exist, and runs tasks that no longer have to wait."""
+        while self.woken:
+            task = self.tasks[heapq.heappop(self.woken)]
+            if task.collective and task not in self.groups:
+                group = self._join(task)
+                if task.fill >= 1:
+                    self._start(group)
+            elif task in self.waiting and task not in self.done:
+                self._do(task)
+
+    def _start(self, group: list[Task]) -> None:
+        first = group[0]
+        if first in self.buckets:
+            return
+        if self.open.get(first.bucket_key) is group:
+            del self.open[first.bucket_key]
+        for task in self._missing(need for member in group for need in self.needs[member]):
+            self._do(task)  # Only early transfers can lack anything: a view or a cast of an input.
+        assert first.collective is not None
+        self.buckets[first] = Bucket(first.collective, tuple(task.work for task in group))  # type: ignore[misc]
+        self.actions.append(Start(self.buckets[first]))
+        if not first.is_early:
+            self.in_flight.append(first)
+            if len(self.in_flight) > _MOST_IN_FLIGHT:
+                self._finish(self.groups[self.in_flight[0]])
+
+    def _finish(self, group: list[Task]) -> None:
+        if group[0] in self.in_flight:
+            self.in_flight.remove(group[0])
+        self.actions.append(Finish(self.buckets[group[0]]))
+        for task in group:
+            self._mark(task)

@@ -1,0 +1,150 @@
+"""Finds the fastest plan whose peak memory is within a limit.
+
+Each search puts a higher price on memory, and so splits more. Its result then takes as few savings as make it fit.
+"""
+
+from __future__ import annotations
+
+import bisect
+import itertools
+import time
+from dataclasses import dataclass
+
+from fxshard.cost.model import CostModel
+from fxshard.formats.units import format_bytes
+from fxshard.ir.graph import Graph
+from fxshard.plan import Assignment, GraphPlan
+from fxshard.planner.assembly import assemble
+from fxshard.planner.memory import Budget, Footprint
+from fxshard.planner.progress import Progress
+from fxshard.planner.solver.menus import Option
+from fxshard.planner.solver.objective import Objective
+from fxshard.planner.solver.savings import Saving, list_savings, with_savings
+from fxshard.planner.solver.search import Found, best_choices, random_choices
+from fxshard.planner.solver.space import Boundary, Space
+
+# What all of the allowed memory costs in each search, in steps of the fastest plan.
+_PRICES = (0.03, 0.15, 0.8, 4.0, 30.0, 1000.0)
+_MOST_REFITS = 4
+_MARGIN = 1.5
+_NEGLIGIBLE = 1e-3  # As a share of the cost.
+
+
+@dataclass
+class Candidate:
+    plan: GraphPlan
+    footprint: Footprint
+    chosen: list[Option]
+    assignment: Assignment  # As decided, before halos were shared.
+    saving_seconds: float = 0.0
+
+
+@dataclass
+class _Outlook:
+    """What a candidate is expected to come to with savings. Once those are `taken`, what it does come to."""
+
+    plain: Candidate
+    savings: list[Saving]
+    peak_bytes: int
+    seconds: float
+    taken: Candidate | None = None
+
+
+class Fitting:
+    def __init__(self, graph: Graph, boundary: Boundary, costs: CostModel, budget: Budget, progress: Progress) -> None:
+        self.graph, self.boundary, self.costs, self.budget, self.progress = graph, boundary, costs, budget, progress
+        self.assembly_seconds = 0.0
+
+    def find(self, solver: str, seed: int) -> Candidate:
+        """If nothing fits, the plan that needs least."""
+        is_random, limit = solver == "random", self.budget.target_bytes
+        self.space = Space(self.graph, self.boundary, self.costs, self.budget.optimizer_state_bytes, not is_random)
+        self.progress.report(f"{len(self.graph.calls)} calls come to {len(self.space.decisions)} decisions")
+        free = Objective(self.space)
+        fastest = Found(random_choices(self.space, seed), 0, 0) if is_random else best_choices(free, self.progress)
+        best = self._evaluate(fastest.chosen)
+        best.plan.gap, best.plan.is_joint = fastest.gap, fastest.is_joint
+        if limit is not None and best.footprint.peak_bytes > limit:
+            best = self._fitted(self._outlook(best, limit), limit) if is_random else self._tighten(best, fastest, limit)
+        best.plan.alternatives = free.alternatives(best.chosen)
+        return best
+
+    def _evaluate(self, chosen: list[Option], assignment: Assignment | None = None) -> Candidate:
+        started, trained, flow = time.perf_counter(), self.boundary.trained, self.space.flow
+        assignment = assignment or self.space.assignment(chosen)
+        plan = assemble(self.graph, assignment, self.costs, trained, flow)
+        candidate = Candidate(plan, Footprint(self.graph, plan, flow, trained, self.budget), chosen, assignment)
+        self.assembly_seconds += time.perf_counter() - started
+        return candidate
+
+    def _tighten(self, unlimited: Candidate, fastest: Found, limit: int) -> Candidate:
+        """Assembling a large plan is slow, so savings are only estimated until a result looks the best."""
+        free, chosen = Objective(self.space), fastest.chosen
+        outlooks = [self._outlook(unlimited, limit)]
+
+        def best() -> _Outlook:
+            return min(outlooks, key=lambda outlook: (max(limit, outlook.peak_bytes), outlook.seconds))
+
+        def settled() -> Candidate:
+            while (first := best()).taken is None:
+                first.taken = taken = self._fitted(first, limit)
+                first.peak_bytes, first.seconds = taken.footprint.peak_bytes, taken.plan.step_seconds
+            return first.taken
+
+        for share in _PRICES:
+            if not self.progress.seconds_left:
+                break
+            self.progress.report(f"trading time for memory, with {format_bytes(best().peak_bytes)} so far")
+            objective = Objective(self.space, share * fastest.cost / limit)
+            found = best_choices(objective, self.progress, start=chosen)
+            if found.cost > objective.total(chosen) * (1 - _NEGLIGIBLE):
+                continue
+            chosen = found.chosen
+            seconds = unlimited.plan.step_seconds + free.total(chosen) - fastest.cost
+            is_slower = best().peak_bytes <= limit and seconds >= best().seconds
+            if is_slower and settled().footprint.peak_bytes <= limit:
+                break
+            outlooks.append(self._outlook(self._evaluate(chosen), limit))
+            if outlooks[-1].plain.footprint.peak_bytes <= limit:
+                break
+        result = settled()
+        if result.footprint.peak_bytes > limit:
+            result = self._with_fewer(min(outlooks, key=lambda own: own.plain.footprint.peak_bytes), result, limit)
+        cost = free.total(result.chosen) + result.saving_seconds
+        # The only sure bound is the one without a limit.
+        result.plan.gap, result.plan.is_joint = fastest._replace(cost=cost).gap, fastest.is_joint
+        return result
+
+    def _outlook(self, plain: Candidate, limit: int) -> _Outlook:
+        peak, seconds, savings = plain.footprint.peak_bytes, plain.plan.step_seconds, []
+        if peak > limit and self.graph.has_backward:
+            savings = list_savings(self.graph, plain.plan, plain.footprint, self.space.flow, self.costs)
+        for saving in savings:
+            if peak > limit:
+                peak, seconds = peak - saving.nbytes, seconds + saving.seconds
+        return _Outlook(plain, savings, peak, seconds)
+
+    def _fitted(self, outlook: _Outlook, limit: int) -> Candidate:
+        """With about the fewest savings that bring it within the limit, or else with all that help."""
+        tried, savings, count = [outlook.plain], outlook.savings, 0
+        totals = [0, *itertools.accumulate(saving.nbytes for saving in savings)]
+        while (excess := tried[-1].footprint.peak_bytes - limit) > 0 and count < len(savings):
+            # Savings overlap, and move the peak, so each try asks for more than the last one lacked.
+            wanted = totals[count] + excess * _MARGIN ** (len(tried) - 1)
+            count = min(bisect.bisect_left(totals, wanted), len(savings))
+            count = len(savings) if len(tried) > _MOST_REFITS else count
+            tried.append(self._taking(outlook.plain, savings[:count]))
+        return min(tried, key=lambda candidate: candidate.footprint.peak_bytes)
+
+    def _with_fewer(self, outlook: _Outlook, best: Candidate, limit: int) -> Candidate:
+        """The last resort. The poorest savings may raise the peak, so the rest may fit where all do not."""
+        for power in range(len(outlook.savings).bit_length()):
+            if best.footprint.peak_bytes > limit and self.progress.seconds_left:
+                tried = self._taking(outlook.plain, outlook.savings[: -(2**power)])
+                best = min(best, tried, key=lambda candidate: candidate.footprint.peak_bytes)
+        return best
+
+    def _taking(self, plain: Candidate, savings: list[Saving]) -> Candidate:
+        candidate = self._evaluate(plain.chosen, with_savings(plain.assignment, savings))
+        candidate.saving_seconds = candidate.plan.step_seconds - plain.plan.step_seconds
+        return candidate

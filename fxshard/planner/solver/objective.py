@@ -1,0 +1,63 @@
+"""What the solver minimises: seconds, and under a memory limit a price on each byte that a rank holds."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from fxshard.layout import Layout
+from fxshard.planner.solver.menus import Option
+from fxshard.planner.solver.space import Decision, Edge, Space
+
+
+@dataclass(frozen=True)
+class Objective:
+    space: Space
+    price: float = 0.0  # In seconds for a byte.
+
+    def of_option(self, decision: Decision, option: Option) -> float:
+        return decision.repeats * (option.seconds + self.price * option.held_bytes)
+
+    def of_move(self, edge: Edge, source: Layout, target: Layout) -> float:
+        """Paid once, however many read the value in that layout."""
+        costs = self.space.costs
+        agreeing = costs.agreeing_seconds(source, target, edge.cargo) if edge.must_agree else 0.0
+        return costs.move_seconds(source, target, edge.cargo) + agreeing
+
+    def of_keeping(self, edge: Edge, source: Layout, target: Layout) -> float:
+        """For each read in backward of a value from forward, which is kept as it is read or else moved again."""
+        price = self.price if edge.origin != "activation" else min(self.price, self.space.recomputing_price)
+        kept, made = (price * layout.largest_numel * edge.cargo.dtype.itemsize for layout in (target, source))
+        return min(kept, self.of_move(edge, source, target) + made * (edge.origin != "input")) / len(edge.keepers)
+
+    def of_edge(self, edge: Edge, chosen: Sequence[Option]) -> float:
+        source = chosen[edge.maker[0]].makes[edge.maker[1]]
+        read = dict.fromkeys(chosen[group].reads[position] for group, position in edge.readers)
+        kept = (chosen[group].reads[position] for group, position in edge.keepers if self.price)
+        return sum(self.of_move(edge, source, t) for t in read) + sum(self.of_keeping(edge, source, t) for t in kept)
+
+    def total(self, chosen: Sequence[Option]) -> float:
+        own = sum(map(self.of_option, self.space.decisions, chosen))
+        return own + sum(repeats * self.of_edge(edge, chosen) for edge, repeats in self.space.edges.items())
+
+    def alternatives(self, chosen: Sequence[Option]) -> dict[int, tuple[Layout, float]]:
+        """For each input, the next-best layout on one axis, and the seconds that it adds while all else stays."""
+        groups, touching = self.space.input_groups(), collections.defaultdict(list)
+        for edge, repeats in self.space.edges.items():
+            for group in {port[0] for port in (edge.maker, *edge.readers)}:
+                touching[group].append((edge, repeats))
+
+        def seconds(group: int, option: Option) -> float:
+            changed, decision = [*chosen[:group], option, *chosen[group + 1 :]], self.space.decisions[group]
+            moves = sum(repeats * self.of_edge(edge, changed) for edge, repeats in touching[group])
+            return (self.of_option(decision, option) + moves) / decision.repeats
+
+        found = {}
+        for group in dict.fromkeys(groups):
+            pick, menu = chosen[group].pick, self.space.decisions[group].menu
+            near = (menu.options((*pick[:axis], None, *pick[axis + 1 :])) for axis in range(len(pick)))
+            if others := [option for options in near for option in options if option.pick != pick]:
+                best = min(others, key=lambda option: seconds(group, option))
+                found[group] = best.makes[0], seconds(group, best) - seconds(group, chosen[group])
+        return {at: found[group] for at, group in enumerate(groups) if group in found}

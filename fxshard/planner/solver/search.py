@@ -1,0 +1,110 @@
+"""The searches over a space of decisions."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import random
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
+
+from fxshard.planner.progress import Progress
+from fxshard.planner.solver.ilp import minimise
+from fxshard.planner.solver.menus import Option
+from fxshard.planner.solver.objective import Objective
+from fxshard.planner.solver.space import Space
+
+_LARGEST_JOINT_PROBLEM = 40_000
+_HOPELESS = 1.08
+_WORTHWHILE = 2e-3  # As a share of the total.
+
+
+class Found(NamedTuple):
+    chosen: list[Option]
+    cost: float
+    bound: float  # No plan costs less.
+    is_joint: bool = True  # If not, the bound holds only for plans that differ from this one on a single mesh axis.
+
+    @property
+    def gap(self) -> float:
+        return max(0.0, 1 - self.bound / self.cost) if self.cost else 0.0
+
+
+def best_choices(objective: Objective, progress: Progress, start: list[Option] | None = None) -> Found:
+    """Optimal on one axis and for small problems. Otherwise no axis can improve while the others stay as they are."""
+    space, mesh = objective.space, objective.space.costs.mesh
+    chosen = start or [decision.menu.options((0,) * mesh.ndim)[0] for decision in space.decisions]
+    axes = [axis for axis, size in enumerate(mesh.shape) if size > 1]
+    if not axes:
+        return Found(chosen, cost := objective.total(chosen), cost)
+    if len(axes) == 1 or space.joint_size() <= _LARGEST_JOINT_PROBLEM:
+        return _improve(objective, chosen, axes, progress)
+    if start:
+        return _descend(objective, chosen, axes, progress)
+
+    # An axis that is searched first cannot know what the later ones will divide, so there are three starts.
+    starts = [chosen, chosen]
+    for axis in axes[:-1]:  # As data parallelism does, these leave the stored tensors whole.
+        starts[1] = _improve(objective, starts[1], [axis], progress, frozen=set(space.input_groups())).chosen
+    orders = [axes, [axes[-1], *axes[:-1]], axes[::-1]]
+    ends: list[Found] = []
+    for own, order in zip([*starts, chosen], orders, strict=True):
+        ends.append(_descend(objective, own, order, progress, min((found.cost for found in ends), default=math.inf)))
+    best = min(ends, key=lambda found: found.cost)
+    offered = [list(dict.fromkeys(options)) for options in zip(*(found.chosen for found in ends), strict=True)]
+    mixed = minimise(objective, offered, best.cost, progress)[0]
+    is_better = mixed is not None and objective.total(mixed) < best.cost * (1 - _WORTHWHILE)
+    return _descend(objective, mixed, axes, progress) if mixed and is_better else best
+
+
+def _improve(
+    objective: Objective, chosen: list[Option], axes: Sequence[int], progress: Progress, frozen: Collection[int] = ()
+) -> Found:
+    """The best that differs from `chosen` only on `axes`, and not in the `frozen` decisions."""
+    offered = [
+        decision.menu.options(
+            [None if axis in axes and number not in frozen else at for axis, at in enumerate(option.pick)]
+        )
+        for number, (decision, option) in enumerate(zip(objective.space.decisions, chosen, strict=True))
+    ]
+    before = objective.total(chosen)
+    found, bound = minimise(objective, offered, before, progress)
+    after = math.inf if found is None else objective.total(found)
+    return Found(found, after, bound) if found and after < before else Found(chosen, before, bound)
+
+
+def _descend(
+    objective: Objective, chosen: list[Option], axes: Sequence[int], progress: Progress, rival: float = math.inf
+) -> Found:
+    """Gives up if a round of all axes leaves it well behind the cost `rival`."""
+    cost, bounds = objective.total(chosen), dict[int, float]()
+    for done, axis in enumerate(itertools.cycle(axes)):
+        if len(bounds) == len(axes) or not progress.seconds_left or (done >= len(axes) and cost > _HOPELESS * rival):
+            break
+        found = _improve(objective, chosen, [axis], progress)
+        if found.cost < cost * (1 - _WORTHWHILE):
+            bounds.clear()
+        chosen, cost, bounds[axis] = found[:3]
+        so_far = "" if objective.price else f", and a step would take {cost:.4g} s"
+        progress.report(f"searched axis {objective.space.costs.mesh.names[axis]}{so_far}")
+    if len(bounds) == len(axes):
+        return Found(chosen, cost, min(bounds.values()), is_joint=False)
+    return Found(chosen, cost, objective.space.ideal_seconds)
+
+
+def random_choices(space: Space, seed: int) -> list[Option]:
+    """Any valid plan. Half of the decisions follow an input's layout, so that long split stretches occur too."""
+    generator, axes = random.Random(seed), space.costs.mesh.ndim
+    makers = {reader: edge.maker for edge in space.edges for reader in edge.readers}
+    chosen: list[Option] = []
+    for number, decision in enumerate(space.decisions):
+        options = decision.menu.options((None,) * axes)
+        sources = [makers[number, position] for position in range(len(options[0].reads))]
+        made = [chosen[maker].makes[slot] if maker < number else None for maker, slot in sources]
+        following = [
+            option
+            for option in options
+            if any(not got.is_replicated and got == own for own, got in zip(made, option.reads, strict=True))
+        ]
+        chosen.append(generator.choice(following if following and generator.random() < 0.5 else options))
+    return chosen

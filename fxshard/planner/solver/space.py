@@ -1,0 +1,250 @@
+"""Everything that can be decided about a graph. What repeats from block to block is decided once."""
+
+from __future__ import annotations
+
+import collections
+import itertools
+import math
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from fxshard.cost.flow import Cargo, Flow, is_heavy
+from fxshard.cost.model import CostModel
+from fxshard.ir.graph import Call, Graph, Input, Output, Value
+from fxshard.layout import SUM, Layout
+from fxshard.plan import Assignment
+from fxshard.planner.drift import drifting_values
+from fxshard.planner.solver.candidates import Candidates, DimClasses
+from fxshard.planner.solver.menus import CallMenu, EdgeMenu, Menu, Option, Way
+from fxshard.planner.solver.repeats import group_repeats, numbered
+from fxshard.rules import Analysis, Strategy, analyse
+
+LARGEST_UNTIED_GRAPH = 300
+_ENOUGH_DECISIONS = 1000  # On one axis. More axes make each decision dearer.
+_TEMPORARIES_AT_PEAK = 4  # About this many of the larger ones.
+Origin = Literal["input", "early", "activation"]  # Early values are views and casts of inputs.
+Port = tuple[int, int]  # A decision, and a position among its reads or its makes.
+
+
+@dataclass(frozen=True)
+class Boundary:
+    """What the caller fixes. None leaves a layout to the solver."""
+
+    inputs: tuple[Layout | None, ...]
+    outputs: tuple[Layout | None, ...]
+    trained: frozenset[int] = frozenset()  # Inputs that an optimizer will update.
+    split: frozenset[int] = frozenset()  # Open inputs that the innermost axis must split.
+
+
+class Decision(NamedTuple):
+    menu: Menu
+    repeats: int
+
+
+class Edge(NamedTuple):
+    """One value, and all its like in other blocks."""
+
+    maker: Port
+    readers: tuple[Port, ...]
+    keepers: tuple[Port, ...]  # The readers in backward, if forward makes it.
+    cargo: Cargo
+    origin: Origin
+    must_agree: bool  # It ends up in a weight's gradient, and its replicas may differ in their last bits.
+
+
+class _End(NamedTuple):
+    """An input, an output or a constant."""
+
+    value: Value
+    fixed: Layout | None
+    reads: tuple[tuple[Value, bool], ...]  # The values tied to its layout, and whether each is a gradient.
+    makes: tuple[tuple[Value, bool], ...]
+    is_trained: bool = False
+    is_split: bool = False
+
+    @property
+    def is_output(self) -> bool:
+        return (self.value, False) not in self.makes
+
+    @property
+    def kind(self) -> Hashable:
+        roles = [tuple(is_gradient for _, is_gradient in tied) for tied in (self.reads, self.makes)]
+        return self.value.shape, self.value.dtype, self.value.device.type, self.fixed, *self[4:], *roles
+
+
+def _ends(graph: Graph, boundary: Boundary, axes: int) -> list[_End]:
+    def tied(*pairs: tuple[Value | None, bool]) -> tuple[tuple[Value, bool], ...]:
+        return tuple((value, is_gradient) for value, is_gradient in pairs if value is not None)
+
+    def of_input(at: int, given: Input) -> _End:
+        reads = tied((given.gradient, True), (given.written, False), (given.written_in_backward, False))
+        makes = ((given.value, False),)
+        return _End(given.value, boundary.inputs[at], reads, makes, at in boundary.trained, at in boundary.split)
+
+    def of_output(at: int, output: Output) -> _End:
+        return _End(output.value, boundary.outputs[at], ((output.value, False),), tied((output.tangent, True)))
+
+    return [
+        *(of_input(*pair) for pair in enumerate(graph.inputs)),
+        *(of_output(*pair) for pair in enumerate(graph.outputs)),
+        *(_End(value, Layout.replicated(value.shape, axes), (), ((value, False),)) for value in graph.constants),
+    ]
+
+
+def _values(node: Call | _End) -> tuple[Sequence[Value], Sequence[Value]]:
+    """What it reads, and what it makes."""
+    if isinstance(node, Call):
+        return node.inputs, node.outputs
+    return [value for value, _ in node.reads], [value for value, _ in node.makes]
+
+
+class Space:
+    """Nodes are the inputs, the calls, the outputs and the constants, in that order."""
+
+    def __init__(
+        self, graph: Graph, boundary: Boundary, costs: CostModel, optimizer_bytes: float = 8.0, may_tie: bool = True
+    ) -> None:
+        self.graph, self.costs, self.flow, self._optimizer_bytes = graph, costs, Flow(graph), optimizer_bytes
+        ends = _ends(graph, boundary, costs.mesh.ndim)
+        nodes: list[Call | _End] = [*ends[: len(graph.inputs)], *graph.calls, *ends[len(graph.inputs) :]]
+        self._drifting = drifting_values(graph, boundary.trained, costs)
+        self._connect(nodes, may_tie and len(nodes) > LARGEST_UNTIED_GRAPH)
+        heavy = filter(is_heavy, graph.calls)
+        self._heavy_bytes = sum(value.nbytes for call in heavy for value in call.inputs + call.outputs)
+        firsts = dict(zip(reversed(self._groups), reversed(nodes), strict=True))
+        self._build_menus([firsts[group] for group in range(len(firsts))])
+
+    def _connect(self, nodes: Sequence[Call | _End], is_tied: bool) -> None:
+        values = list(map(_values, nodes))
+        makers = {value: (at, slot) for at, (_, made) in enumerate(values) for slot, value in enumerate(made)}
+        reads = [(*makers[v], at, position) for at, (read, _) in enumerate(values) for position, v in enumerate(read)]
+        self._groups = groups = list(range(len(nodes)))
+        if is_tied:
+            kinds = numbered((n.signature, n.is_backward) if isinstance(n, Call) else n.kind for n in nodes)
+            self._groups = groups = group_repeats(
+                kinds, reads, _ENOUGH_DECISIONS // len([n for n in self.costs.mesh.shape if n > 1] or [1])
+            )
+        readers = collections.defaultdict(list)
+        for maker, slot, reader, position in reads:
+            readers[maker, slot].append((reader, position))
+
+        self.edges: collections.Counter[Edge] = collections.Counter()
+        self._saved_bytes, in_backward = 0, [isinstance(node, Call) and node.is_backward for node in nodes]
+        for (maker, slot), own in readers.items():
+            value, is_input = values[maker][1][slot], maker < len(self.graph.inputs)
+            is_forward = is_input or (isinstance(nodes[maker], Call) and not in_backward[maker])
+            keepers = tuple({(groups[at], p): None for at, p in own if is_forward and in_backward[at]})
+            ports, is_early = tuple({(groups[at], p): None for at, p in own}), value in self.flow.early
+            origin: Origin = "input" if is_input else "early" if is_early else "activation"
+            cargo, must_agree = self.flow.cargo(value), value in self._drifting
+            self.edges[Edge((groups[maker], slot), ports, keepers, cargo, origin, must_agree)] += 1
+            self._saved_bytes += value.nbytes if keepers and origin == "activation" else 0
+
+    def _build_menus(self, models: Sequence[Call | _End]) -> None:
+        """`models` has one node of each group."""
+        calls, mesh = [node for node in models if isinstance(node, Call)], self.costs.mesh
+        analyses = {signature: analyse(call) for signature, call in {c.signature: c for c in calls}.items()}
+        same = [
+            (_values(models[edge.maker[0]])[1][edge.maker[1]], _values(models[reader])[0][position])
+            for edge in self.edges
+            for reader, position in edge.readers
+        ]
+        self._classes = DimClasses(calls, [analyses[call.signature].factors for call in calls], same)
+        given = [(call.outputs[0], call.pinned) for call in calls if call.pinned is not None]
+        for end in (node for node in models if isinstance(node, _End)):
+            given += [(value, end.fixed) for value, _ in end.makes + end.reads if end.fixed is not None]
+            for dim in range(end.value.ndim):
+                self._classes.of_dim(end.value, dim)
+        self._given = frozenset(layout for _, layout in given)
+        ends = (node for node in models if isinstance(node, _End) and node.fixed is None and not node.is_output)
+        weights = [end.value for end in ends if end.value.ndim == 2 and self.costs.wants_alignment]
+        self._candidates = [Candidates(self._classes, mesh, axis, given, weights) for axis in range(mesh.ndim)]
+
+        self._menus: dict[Hashable, Menu] = {}
+        self.decisions: list[Decision] = []
+        sources, repeats = collections.defaultdict(list), collections.Counter(self._groups)
+        for edge in self.edges:
+            for reader, _ in edge.readers:
+                sources[reader].append(edge.maker)
+        for number, node in enumerate(models):
+            if isinstance(node, Call):
+                # Passing a partial sum on is only worth offering where one can arrive.
+                is_partial = any(self._may_be_partial(models, port) for port in sources[number])
+                menu = self._call_menu(node, analyses[node.signature], is_partial)
+            else:
+                menu = self._end_menu(node)
+            self.decisions.append(Decision(menu, repeats[number]))
+
+        work = [0.0, 0.0]  # Of forward and of backward, on one device.
+        for node, decision in zip(models, self.decisions, strict=True):
+            if isinstance(node, Call):
+                reads, makes = (tuple(Layout.replicated(v.shape, mesh.ndim) for v in side) for side in _values(node))
+                whole = Strategy(reads, makes)
+                seconds = self.costs.work_seconds(node, analyses[node.signature], whole, self.flow.passes(node))
+                work[node.is_backward] += decision.repeats * seconds
+        self.ideal_seconds = sum(work) / mesh.size  # With all work divided evenly, and nothing sent.
+        self.recomputing_price = work[0] / max(1, self._saved_bytes)  # Seconds for a byte that is not saved.
+
+    def _may_be_partial(self, models: Sequence[Call | _End], port: Port) -> bool:
+        if isinstance(node := models[port[0]], _End):
+            return node.fixed is not None and node.fixed.is_partial
+        menu = self.decisions[port[0]].menu if port[0] < len(self.decisions) else None
+        if not isinstance(menu, CallMenu):
+            return False
+        targets = {way.target for ways in menu.ways for way in ways}
+        return any(f.outputs[port[1]] == SUM for at, f in enumerate(menu.analysis.factors) if at in targets)
+
+    def _end_menu(self, end: _End) -> Menu:
+        value = end.value
+        dims = range(value.ndim if end.fixed is None and value.device.type == self.costs.device_type else 0)
+        innermost = max((axis for axis, size in enumerate(self.costs.mesh.shape) if size > 1), default=None)
+
+        def ways_on(axis: int, candidates: Candidates) -> tuple[Way, ...]:
+            splits = [
+                Way(d, value.shape[d], own) for d in dims for own in candidates.of(self._classes.of_dim(value, d))
+            ]
+            return tuple(splits) if splits and end.is_split and axis == innermost else (Way(), *splits)
+
+        ways = tuple(itertools.starmap(ways_on, enumerate(self._candidates)))
+        if (key := (end.kind, ways)) not in self._menus:
+            reads, makes = (tuple(is_gradient for _, is_gradient in tied) for tied in (end.reads, end.makes))
+            nbytes = value.dtype.itemsize * (1 + any(reads + makes)) + self._optimizer_bytes * end.is_trained
+            self._menus[key] = EdgeMenu(ways, value, end.fixed, reads, makes, self.costs, end.is_trained, nbytes)
+        return self._menus[key]
+
+    def _call_menu(self, call: Call, analysis: Analysis, may_get_partial: bool) -> Menu:
+        def ways_on(candidates: Candidates) -> Iterator[Way]:
+            yield Way()
+            for at, factor in enumerate(analysis.factors if call.pinned is None else ()):
+                if not factor.passes_partial:
+                    yield from (Way(at, factor.size, own) for own in candidates.of(self._classes.of_factor(call, at)))
+                elif may_get_partial:
+                    yield Way(at)
+
+        ways, passes = tuple(tuple(ways_on(own)) for own in self._candidates), self.flow.passes(call)
+        if (key := (call.signature, ways, passes)) not in self._menus:
+            presence = tuple(
+                min(1.0, _TEMPORARIES_AT_PEAK * value.nbytes / max(1, self._heavy_bytes)) * (count >= 1)
+                for value, count in zip(call.inputs + call.outputs, passes, strict=True)
+            )
+            self._menus[key] = CallMenu(ways, call, analysis, self.costs, self._given, passes, presence)
+        return self._menus[key]
+
+    def joint_size(self) -> int:
+        """About how many variables the problem has with all axes free."""
+        sizes = [math.prod(decision.menu.counts) for decision in self.decisions]
+        return sum(sizes[edge.maker[0]] * sizes[reader] for edge in self.edges for reader, _ in edge.readers)
+
+    def assignment(self, chosen: Sequence[Option]) -> Assignment:
+        strategies = [Strategy(option.reads, option.makes, option.share) for option in chosen]
+        nodes, first_call = [strategies[group] for group in self._groups], len(self.graph.inputs)
+        first_output = first_call + len(self.graph.calls)
+        return Assignment(
+            tuple(node.outputs[0] for node in nodes[:first_call]),
+            tuple(nodes[first_call:first_output]),
+            tuple(node.inputs[0] for node in nodes[first_output : first_output + len(self.graph.outputs)]),
+        )
+
+    def input_groups(self) -> list[int]:
+        return self._groups[: len(self.graph.inputs)]

@@ -1,0 +1,1 @@
+"""`ShardedTensor`, and eager ops on it."""

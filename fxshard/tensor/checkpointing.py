@@ -1,0 +1,77 @@
+"""What `torch.distributed.checkpoint` asks of a sharded tensor: boxes, and their memory. Nothing here communicates."""
+
+from __future__ import annotations
+
+import importlib
+from typing import Any
+
+import torch
+
+from fxshard._torch.tensors import storage_id
+from fxshard.errors import ShardingError
+from fxshard.ir.geometry import Geometry
+from fxshard.layout import ranges, regions
+from fxshard.layout.ranges import Region
+from fxshard.tensor.store import Shard, Wrapper, store_of
+
+
+def _types(module: str) -> Any:
+    return importlib.import_module(f"torch.distributed.checkpoint.{module}")  # Its caller has paid for the import.
+
+
+def _shard(tensor: Wrapper, is_written: bool = False) -> Shard:
+    store, view = store_of(tensor), Geometry.of(tensor)
+    shard = store.read(view) if store.is_local(view) else None
+    is_copy = shard is not None and shard.local.numel() and storage_id(shard.local) != storage_id(store.local)
+    if shard is None or shard.layout.is_partial or (is_written and is_copy):
+        raise ShardingError(
+            f"a checkpoint cannot hold {tensor!r}, which is partial or a view whose elements are scattered. Use a "
+            "clone of it."
+        )
+    return shard
+
+
+def _chunk(box: Region) -> Any:
+    offsets = torch.Size(runs[0][0] if runs else 0 for runs in box)
+    return _types("metadata").ChunkStorageMetadata(offsets, torch.Size(regions.shape_of(box)))
+
+
+def _boxes(tensor: Wrapper, region: Region) -> list[Region]:
+    """An empty tensor has one, or the checkpoint would not know of it."""
+    return list(regions.boxes(region)) if tensor.numel() else [regions.everything(tensor.shape)]
+
+
+def write_items(tensor: Wrapper, name: str, _: Any) -> list[Any]:
+    """Torch drops a box that several ranks have, but refuses boxes that merely overlap."""
+    planner, metadata = _types("planner"), _types("metadata")
+    own = _shard(tensor).layout.disjoint.region(store_of(tensor).world.rank.coordinate)
+    properties = metadata.TensorProperties(tensor.dtype, requires_grad=tensor.requires_grad)
+    return [
+        planner.WriteItem(
+            metadata.MetadataIndex(name, chunk.offsets),
+            planner.WriteItemType.SHARD,
+            tensor_data=planner.TensorWriteData(chunk, properties, tensor.shape),
+        )
+        for chunk in map(_chunk, _boxes(tensor, own))
+    ]
+
+
+def chunks(tensor: Wrapper) -> list[Any]:
+    """What to load. Each box that `write_items` lists is one, so that an offset says which box is meant."""
+    layout, coordinate = _shard(tensor, is_written=True).layout, store_of(tensor).world.rank.coordinate
+    return list(map(_chunk, _boxes(tensor, _runs(layout.region(coordinate), layout.disjoint.region(coordinate)))))
+
+
+def _runs(held: Region, own: Region) -> Region:
+    """`held`, with its runs cut where `own` begins and ends."""
+    return tuple(tuple(sorted(mine + ranges.subtract(runs, mine))) for runs, mine in zip(held, own, strict=True))
+
+
+def chunk_at(tensor: Wrapper, index: Any) -> torch.Tensor:
+    (local, layout), coordinate = _shard(tensor), store_of(tensor).world.rank.coordinate
+    if not tensor.numel():
+        return local.new_empty(tensor.shape)
+    held = layout.region(coordinate)
+    pieces = _runs(held, layout.disjoint.region(coordinate))
+    box = tuple(((start, dict(runs)[start]),) for start, runs in zip(index.offset, pieces, strict=True))
+    return local[regions.slices(box, held)]

@@ -1,0 +1,90 @@
+"""Hooks before an optimizer's step, which keep its state laid out like its parameters and spare it the dispatch."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from fxshard._torch.training import edit_next_step
+from fxshard.cost.model import OPTIMIZER_BLOCK_BYTES
+from fxshard.tensor.like_layouts import common_store
+from fxshard.tensor.store import Wrapper, is_root, store_of
+
+# These update each element by itself, and use nothing but the lists. SGD looks its state up again, and a subclass may.
+_ELEMENTWISE = {
+    getattr(torch.optim, name)
+    for name in ("Adadelta", "Adagrad", "Adam", "Adamax", "AdamW", "NAdam", "RAdam", "RMSprop")
+}
+
+
+def step_on_shards(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
+    """Hands the local tensors to the update itself, since passing on each of its ops takes longer than a small op."""
+    if not torch.compiler.is_compiling() and type(optimizer) in _ELEMENTWISE:
+        edit_next_step(optimizer, _localise)
+
+
+def _localise(group: dict[str, Any], lists: list[list[Any]]) -> None:
+    if torch.is_grad_enabled() or len(set(map(len, lists))) != 1:  # The former is `differentiable=True`.
+        return
+    rows, written = list(zip(*lists, strict=True)), []
+    for at, row in enumerate(rows):
+        if isinstance(row[0], Wrapper) and common_store(row) is not None:
+            written.append(row[0])
+            rows[at] = tuple([tensor._store.local if isinstance(tensor, Wrapper) else tensor for tensor in row])
+    if not written:
+        return
+    torch.autograd.graph.increment_version(written)
+    # A parameter that is listed twice counts its steps twice, which copies of the count would miss.
+    if not (group.get("foreach") or group.get("fused")) and len(set(map(id, lists[-1]))) == len(rows):
+        rows = [block for row in rows for block in _blocks(row)]
+    for own, tensors in zip(lists, zip(*rows, strict=True), strict=True):
+        own[:] = tensors
+
+
+def _blocks(row: tuple[torch.Tensor, ...]) -> list[tuple[torch.Tensor, ...]]:
+    """Cuts up a large parameter with its gradient and state, so that the update's many passes read memory only once."""
+    parameter = row[0]
+    count = parameter.numel() * parameter.itemsize // (OPTIMIZER_BLOCK_BYTES * torch.get_num_threads())
+    if count < 2 or not parameter.is_cpu or not all(_can_cut(tensor, parameter.shape) for tensor in row):
+        return [row]
+    dim = max(range(parameter.ndim), key=lambda dim: (parameter.shape[dim] > 1, parameter.stride(dim)))
+    count = min(count, parameter.shape[dim])
+    # The update advances each block's counters, such as `step`, so only one block may have the real ones.
+    cut = (t.tensor_split(count, dim) if t.ndim else (t, *(t.clone() for _ in range(count - 1))) for t in row)
+    return list(zip(*cut, strict=True))
+
+
+def _can_cut(tensor: torch.Tensor, shape: torch.Size) -> bool:
+    is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout == torch.strided
+    return is_plain and tensor.shape in ((), shape)
+
+
+class StateFollower:
+    """For state that was made or loaded before its parameter took a layout. It looks only after such a change."""
+
+    def __init__(self, laid_out: Callable[..., torch.Tensor]) -> None:
+        self._laid_out = laid_out
+        self._checked: weakref.WeakKeyDictionary[torch.optim.Optimizer, Any] = weakref.WeakKeyDictionary()
+
+    def layouts_changed(self) -> None:
+        self._checked.clear()
+
+    def __call__(self, optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
+        if torch.compiler.is_compiling() or self._checked.get(optimizer) is optimizer.state:
+            return
+        for parameter, state in optimizer.state.items():
+            if isinstance(parameter, Wrapper) and is_root(parameter) and not store_of(parameter).layout.is_partial:
+                store = store_of(parameter)
+                for key, value in state.items():
+                    is_alike = isinstance(value, Wrapper) and is_root(value) and store_of(value).is_like(store)
+                    if (
+                        isinstance(value, torch.Tensor)
+                        and value.ndim
+                        and value.shape == parameter.shape
+                        and not is_alike
+                    ):
+                        state[key] = self._laid_out(value, store.layout, store.geometry.strides, store.world)
+        self._checked[optimizer] = optimizer.state

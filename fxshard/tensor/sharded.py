@@ -1,0 +1,287 @@
+"""`ShardedTensor`: a tensor with its whole shape, of which each rank holds a part."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import functools
+from typing import Any
+
+import torch
+from torch.distributed import tensor as dtensor
+from torch.distributed.device_mesh import DeviceMesh
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from fxshard._torch.autograd import gradient_hooks
+from fxshard._torch.dynamo import without_dynamo
+from fxshard._torch.operators import allow_split_points, no_torch_function, schema
+from fxshard._torch.tensors import make_wrapper_subclass, set_geometry, storage_id
+from fxshard._torch.tracing import FakeTensor, real_tensors
+from fxshard._torch.training import allow_foreach, gather_in_state_dicts
+from fxshard.distributed.world import World
+from fxshard.errors import ShardingError
+from fxshard.ir.geometry import Geometry, copy_in_order, dense_strides, in_order
+from fxshard.ir.graph import leaves, map_leaves
+from fxshard.layout import Layout
+from fxshard.layout.regions import cut
+from fxshard.layout.spec import exact_placements, layout_from_spec, nearest_placements
+from fxshard.tensor import checkpointing, eager
+from fxshard.tensor.optimizers import StateFollower, step_on_shards
+from fxshard.tensor.store import Shard, Snapshot, Wrapper, is_root, layout_of, shard_of, store_of
+
+aten = torch.ops.aten
+_LIBRARIES: list[torch.library.Library] = []  # Kernels stay registered while these live.
+
+
+class ShardedTensor(Wrapper):
+    """Acts as the whole tensor would. Any op on it may communicate, so every rank must run the same ops.
+
+    Instances come from `mark_sharding`, `from_local` and compiled code.
+    """
+
+    __torch_function__ = no_torch_function
+
+    @classmethod
+    @without_dynamo
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        kwargs = kwargs or {}
+        first = args[0] if args and isinstance(args[0], cls) else leaves(cls, (args, kwargs))[0]
+        if "_store" not in first.__dict__:
+            return _fake_dispatch(func, args, kwargs)
+        return eager.dispatch(cls, func, args, kwargs)
+
+    @without_dynamo
+    def to_local(self) -> torch.Tensor:
+        """This rank's part. It shares this tensor's memory wherever slices can select it, and is differentiable."""
+        return _ToLocal.apply(self, self._layout())
+
+    @without_dynamo
+    def full_tensor(self) -> torch.Tensor:
+        """A plain copy of the whole tensor, on every rank. Differentiable."""
+        return _ToLocal.apply(self, store_of(self).world.replicated(tuple(self.shape)), True)
+
+    @without_dynamo
+    def to_dtensor(self) -> dtensor.DTensor:
+        """The same values as a `DTensor`. Data moves only if DTensor cannot express the layout."""
+        placements = nearest_placements(self._layout())
+        layout = layout_from_spec(placements, self.shape, store_of(self).world.mesh, "to_dtensor")
+        strides = Geometry.dense(self.shape, self.dtype, like=self.stride()).strides
+        return dtensor.DTensor.from_local(
+            _ToLocal.apply(self, layout), self.device_mesh, placements, shape=self.shape, stride=strides
+        )
+
+    @property
+    def device_mesh(self) -> DeviceMesh:
+        device_mesh = store_of(self).world.device_mesh
+        if device_mesh is None:
+            raise ShardingError("this tensor was made outside torchrun, so it has no DeviceMesh.")
+        return device_mesh
+
+    @property
+    def placements(self) -> tuple[dtensor.Placement, ...]:
+        """Raises `ShardingError` where DTensor cannot express the layout."""
+        return exact_placements(self._layout(), store_of(self).world.mesh, self._describe())
+
+    def _layout(self) -> Layout:
+        return layout_of(self)
+
+    def _describe(self) -> str:
+        return self._layout().describe(store_of(self).world.mesh, self.dtype)
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        if "_store" not in self.__dict__:
+            return f"ShardedTensor(fake, shape={tuple(self.shape)})"
+        return f"ShardedTensor({self._describe()}, device='{self.device}'{', requires_grad=True' * self.requires_grad})"
+
+    def __format__(self, format_spec: str) -> str:
+        return format(self.item(), format_spec) if self.ndim == 0 and format_spec else repr(self)
+
+    @without_dynamo
+    def tolist(self) -> Any:
+        return self.full_tensor().tolist()
+
+    @without_dynamo
+    def numpy(self, *, force: bool = False) -> Any:
+        """A read-only copy, since a write to it could not reach the other ranks."""
+        array = self.full_tensor().numpy(force=force)
+        array.flags.writeable = False
+        return array
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "_store":
+            self._is_made_as_root = False
+        if name == "_store" and isinstance(value, Snapshot):
+            # `async_save` has made this tensor by `new_empty`, and now hands it the copy of another one's store.
+            set_geometry(self, self._over(value), *self.__dict__.pop("_made_like")[:3])
+        if name != "data":
+            super().__setattr__(name, value)
+            return
+        # Torch's own setter would exchange the metadata and leave the store behind.
+        if not isinstance(value, ShardedTensor):
+            store = store_of(self)
+            layout = store.layout if value.shape == store.geometry.shape else store.world.replicated(tuple(value.shape))
+            value = laid_out(value.detach(), layout, value.stride(), store.world)
+        super().__setattr__(name, value)
+        self._store = store_of(value)
+
+    @without_dynamo
+    def __deepcopy__(self, memo: dict[Any, Any]) -> ShardedTensor:
+        if not self.is_leaf:
+            raise RuntimeError(
+                "Only Tensors created explicitly by the user (graph leaves) support the deepcopy protocol."
+            )
+        store, geometry = store_of(self), Geometry.of(self)
+        if id(store) not in memo:  # Views of one store stay views of one store.
+            memo[id(store)] = self._over(dataclasses.replace(store, local=store.local.clone()))
+        twin = memo[id(self)] = memo[id(store)]._alias(geometry)
+        twin.__dict__.update(copy.deepcopy({k: v for k, v in self.__dict__.items() if k != "_store"}, memo))
+        twin.requires_grad_(self.requires_grad)
+        if self.grad is not None and not isinstance(self, torch.nn.Parameter):
+            twin.grad = copy.deepcopy(self.grad, memo)
+        pin_gradient(twin)
+        return twin
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        if isinstance(store_of(self), Snapshot):
+            return ShardedTensor._over, (store_of(self), Geometry.of(self))
+        raise ShardingError(
+            f"cannot pickle {self!r}, since this rank holds only a part of it. Use torch.distributed.checkpoint, or "
+            "call fxshard.full_state_dict(model) or full_tensor() on every rank and save that."
+        )
+
+    def data_ptr(self) -> int:
+        """It has no memory of its own, at any offset."""
+        return 0
+
+    __create_write_items__ = checkpointing.write_items
+    __create_chunk_list__ = checkpointing.chunks
+    __get_tensor_shard__ = checkpointing.chunk_at
+
+    # Dynamo must see nothing that depends on the rank, so the only inner tensor that it is shown is empty.
+    @property
+    def _token(self) -> torch.Tensor:
+        fake = self.__dict__.get("_fake_token")
+        return _real_token(self.dtype, self.device) if fake is None else fake
+
+    def _is_view(self) -> bool:
+        """Keeps Dynamo from rebuilding views on fake bases. fxshard finds the aliasing itself, on every call."""
+        return False
+
+    @without_dynamo
+    def set_(self, *args: Any, **kwargs: Any) -> Any:
+        if "_store" in self.__dict__:
+            return super().set_(*args, **kwargs)
+        _, offset, shape, strides = args  # This is how Dynamo gives a fake its offset, with a storage it cannot hold.
+        set_geometry(self, self, shape, strides, offset)
+        return self
+
+    def __tensor_flatten__(self) -> tuple[list[str], None]:
+        return ["_token"], None
+
+    @staticmethod
+    def __tensor_unflatten__(inner: dict[str, torch.Tensor], context: None, shape: Any, strides: Any) -> ShardedTensor:
+        token = inner["_token"]
+        tensor = make_wrapper_subclass(ShardedTensor, shape, strides, dtype=token.dtype, device=token.device)
+        tensor._fake_token = token
+        return tensor
+
+
+@functools.cache
+def _real_token(dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    with real_tensors(), torch.inference_mode(False):
+        return torch.empty(0, dtype=dtype, device=device)
+
+
+def _fake_dispatch(op: Any, args: Any, kwargs: Any) -> Any:
+    """While Dynamo traces, a sharded tensor is a plain one of the whole shape."""
+    originals = {}
+
+    def plain(tensor: ShardedTensor) -> torch.Tensor:
+        fake = tensor._token.new_empty_strided(tensor.shape, tensor.stride())
+        originals[id(fake)] = tensor, fake
+        return fake
+
+    if op == aten.detach.default:
+        return ShardedTensor.__tensor_unflatten__({"_token": args[0]._token}, None, args[0].shape, args[0].stride())
+    plain_args, plain_kwargs = map_leaves(ShardedTensor, plain, (args, kwargs))
+    result = op(*plain_args, **plain_kwargs)
+    if torch.Tag.inplace_view in op.tags and isinstance(args[0], ShardedTensor):
+        set_geometry(args[0], args[0], result.shape, result.stride(), 0)
+    if schema(op).is_mutable:
+        return map_leaves(FakeTensor, lambda fake: originals.get(id(fake), (fake,))[0], result)
+    return result
+
+
+def laid_out(tensor: torch.Tensor, layout: Layout, strides: tuple[int, ...], world: World) -> ShardedTensor:
+    """A fresh sharded tensor with the values of any tensor."""
+    shard = shard_of(tensor, world)
+    if shard.layout.is_replicated and not layout.is_partial:
+        local = in_order(cut(shard.local.detach(), layout.region(world.rank.coordinate)), strides)
+    else:
+        local = copy_in_order(shard.to(layout, world).detach(), strides)
+    return ShardedTensor._holding(Shard(local, layout), strides, world)  # type: ignore[return-value]
+
+
+def wrapped(shard: Shard, strides: tuple[int, ...], world: World) -> torch.Tensor:
+    """A tensor over a shard's memory, which is plain if every rank holds all of it."""
+    return shard.local if shard.layout.is_replicated else ShardedTensor._holding(shard, strides, world)
+
+
+@functools.cache
+def _introduce_to_torch() -> StateFollower:
+    """Once something is sharded. Not on import, which must leave torch as it is."""
+    allow_foreach(ShardedTensor)
+    gather_in_state_dicts(ShardedTensor, ShardedTensor.full_tensor)
+    _LIBRARIES.append(allow_split_points())
+    register_optimizer_step_pre_hook(follower := StateFollower(laid_out))
+    register_optimizer_step_pre_hook(step_on_shards)
+    return follower
+
+
+def pin_gradient(tensor: torch.Tensor) -> None:
+    """Makes the gradient of a sharded leaf arrive in the leaf's layout, whichever ops produced it."""
+    _introduce_to_torch().layouts_changed()
+    if not tensor.is_leaf or tensor.is_inference() or not (tensor.is_floating_point() or tensor.is_complex()):
+        return
+    for hook in gradient_hooks(tensor).values():
+        if isinstance(hook, _GradientPin):
+            hook.attributes = tensor.__dict__
+            return
+    requires_grad = tensor.requires_grad  # It may come to require one later.
+    tensor.requires_grad_(True).register_hook(_GradientPin(tensor.__dict__))
+    tensor.requires_grad_(requires_grad)
+
+
+class _GradientPin:
+    __torch_unserializable__ = True
+
+    def __init__(self, attributes: dict[str, Any]) -> None:
+        self.attributes = attributes  # Not the tensor, which its own hook must not keep alive.
+
+    @without_dynamo
+    def __call__(self, gradient: torch.Tensor | None) -> torch.Tensor | None:
+        store = self.attributes.get("_store")
+        if store is None or gradient is None or gradient.requires_grad or gradient.shape != store.geometry.shape:
+            return None
+        layout = store.layout.reduced()
+        if isinstance(gradient, Wrapper) and is_root(gradient) and store_of(gradient).layout == layout:
+            return None
+        return laid_out(gradient.to_dense(), layout, store.geometry.strides, store.world)
+
+
+class _ToLocal(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: ShardedTensor, layout: Layout, is_copy: bool = False) -> torch.Tensor:
+        world = store_of(tensor).world
+        ctx.layout, ctx.world = layout.reduced(), world
+        local = shard_of(tensor, world).to(layout, world)
+        if is_copy:
+            is_alias = storage_id(local) == storage_id(store_of(tensor).local)
+            local = (copy_in_order if is_alias else in_order)(local, tensor.stride())
+        return local.detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> Any:
+        if not ctx.layout.is_replicated:
+            gradient = ShardedTensor._holding(Shard(gradient, ctx.layout), dense_strides(ctx.layout.shape), ctx.world)
+        return gradient, None, None

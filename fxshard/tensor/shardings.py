@@ -1,0 +1,46 @@
+"""The `shardings` option: stored layouts, pinned by name."""
+
+from __future__ import annotations
+
+import fnmatch
+import logging
+import weakref
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+
+from fxshard.capture.names import Names, module_paths
+from fxshard.distributed.world import World
+from fxshard.tensor.marking import store_as
+
+_log = logging.getLogger("fxshard")
+
+
+def _matches(name: str, pattern: str) -> bool:
+    """`*.weight` also matches a `weight` at the top level."""
+    return fnmatch.fnmatchcase(name, pattern) or fnmatch.fnmatchcase(f".{name}", pattern)
+
+
+def spec_for(name: str, specs: Sequence[tuple[str, Any]]) -> Any | None:
+    return next((spec for pattern, spec in specs if _matches(name, pattern)), None)
+
+
+class Shardings:
+    def __init__(self, specs: Sequence[tuple[str, Any]]) -> None:
+        self._specs = specs
+        self._seen: weakref.WeakValueDictionary[int, torch.Tensor] = weakref.WeakValueDictionary()
+
+    def apply(self, state: Mapping[int, torch.Tensor], names: Names, world: World) -> None:
+        """Lays out each parameter or buffer, when it is first seen, as the first pattern that matches says."""
+        new = sorted(at for at, tensor in state.items() if id(tensor) not in self._seen)
+        if new and not self._seen and not any(world.rank.coordinate):
+            known = [*(names()[at] for at in new), *module_paths().values()]
+            for pattern, _ in self._specs:
+                if not any(_matches(name, pattern) for name in known):
+                    _log.warning("shardings: %r matches no parameter or buffer. Names look like %r.", pattern, known[0])
+        for at in new:
+            name = names()[at]
+            if (spec := spec_for(name, self._specs)) is not None:
+                store_as(state[at], world, spec, name, is_state=True)
+            self._seen[id(state[at])] = state[at]

@@ -1,0 +1,115 @@
+"""Decides which tensors a graph may lay out anew, in place: parameters, buffers and large tensors that it updates."""
+
+from __future__ import annotations
+
+import functools
+import gc
+import logging
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+import torch
+
+from fxshard.distributed.consistency import take_first_ranks
+from fxshard.distributed.world import World
+from fxshard.layout import Layout
+from fxshard.tensor.store import Wrapper, is_root
+from fxshard.tensor.swap import obstacle, reshard_in_place, shard_in_place
+
+_log = logging.getLogger("fxshard")
+
+
+@dataclass
+class _History:
+    """What all ranks agree on about one plain tensor."""
+
+    is_settled: bool = False  # A plan has left it whole, and later graphs take that as given.
+    is_trained: bool = False  # That plan had its gradient and its optimizer state to weigh.
+    refusals: int = 0
+
+
+_HISTORIES: dict[int, _History] = {}
+
+
+def _trains(tensor: torch.Tensor) -> bool:
+    return tensor.requires_grad and torch.is_grad_enabled()
+
+
+def _is_due(tensor: torch.Tensor) -> bool:
+    history = _HISTORIES.get(id(tensor))
+    if history is None:
+        return True
+    if history.is_settled and (history.is_trained or not _trains(tensor)):
+        return False
+    # Asking again costs a collective, so it is done at ever longer intervals.
+    if history.refusals & (history.refusals - 1):
+        history.refusals += 1
+        return False
+    return True
+
+
+def free_tensors(
+    candidates: Mapping[int, torch.Tensor], is_state: Callable[[int], bool], name: Callable[[int], str], world: World
+) -> frozenset[int]:
+    """The keys of those plain `candidates` whose layout is still open, and that every rank can swap now.
+
+    Parameters and buffers that are met for the first time take the first rank's values.
+    """
+    due = {key: tensor for key, tensor in candidates.items() if _is_due(tensor)}
+    if not due:
+        return frozenset()
+    new = [key for key, tensor in due.items() if id(tensor) not in _HISTORIES]
+    if state := [(name(key), due[key]) for key in new if is_state(key)]:
+        take_first_ranks(state, world)
+    for key in new:
+        _HISTORIES[id(due[key])] = _History()
+        weakref.finalize(due[key], _HISTORIES.pop, id(due[key]), None)
+
+    if any(is_state(key) and obstacle(due[key]) for key in new):
+        gc.collect()
+    reports = world.gather(
+        {key: reason for key, tensor in due.items() if (reason := obstacle(tensor))}, "meets new parameters"
+    )
+    blocked = functools.reduce(lambda later, earlier: later | earlier, reversed(reports))
+    for key in blocked:
+        _HISTORIES[id(due[key])].refusals += 1
+    if (news := [key for key in blocked if key in new and is_state(key)]) and not any(world.rank.coordinate):
+        others = f" (and {len(news) - 1} more)" if len(news) > 1 else ""
+        _log.warning("%s%s stays whole on every rank for now: %s.", name(news[0]), others, blocked[news[0]])
+    return frozenset(due.keys() - blocked.keys())
+
+
+def settle(tensor: torch.Tensor, is_trained: bool) -> None:
+    """Records that a plan has had its say on `tensor`."""
+    history = _HISTORIES[id(tensor)]
+    history.is_settled, history.is_trained, history.refusals = True, is_trained, 0
+
+
+def is_open(tensor: torch.Tensor) -> bool:
+    """Whether it is sharded in a layout that nobody chose, or whole because only inference has seen it."""
+    if not isinstance(tensor, Wrapper) or not tensor._store.is_provisional:
+        return False
+    return is_root(tensor) and (_trains(tensor) or not tensor._store.layout.is_replicated)
+
+
+def provisional_among(tensors: Sequence[torch.Tensor]) -> list[int]:
+    """The positions of those that are split in a layout that nobody chose."""
+    stores = {at: tensor._store for at, tensor in enumerate(tensors) if isinstance(tensor, Wrapper)}
+    return [at for at, store in stores.items() if store.is_provisional and not store.layout.is_replicated]
+
+
+def adopt(tensor: torch.Tensor, layout: Layout, world: World) -> None:
+    """Gives a tensor whose layout was open the one that a plan chose."""
+    if isinstance(tensor, Wrapper):
+        reshard_in_place(tensor, layout, world, is_provisional=layout.is_replicated and not _trains(tensor))
+        return
+    settle(tensor, _trains(tensor))
+    if not layout.is_replicated:
+        shard_in_place(tensor, layout, world)
+
+
+def reopen(tensor: torch.Tensor) -> None:
+    """Lets the next graph choose a layout for `tensor` again."""
+    if id(tensor) in _HISTORIES:
+        _HISTORIES[id(tensor)] = _History()

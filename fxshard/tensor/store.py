@@ -1,0 +1,212 @@
+"""The memory behind a sharded tensor, which all of its views share, and reading and writing through those views."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+
+from fxshard._torch.tensors import make_wrapper_subclass, set_geometry, storage_id
+from fxshard.distributed.collectives import redistribute
+from fxshard.distributed.lockstep import user_line
+from fxshard.distributed.world import World
+from fxshard.ir.geometry import Geometry, in_order, view_steps
+from fxshard.ir.graph import Call, Value
+from fxshard.layout import Layout, Mesh, route
+from fxshard.layout.local import put
+from fxshard.rules import Analysis, Strategy, analyse
+from fxshard.rules.execute import execute
+from fxshard.rules.ops.slices import sliced_window
+from fxshard.tensor.choice import cheapest_strategy
+
+aten = torch.ops.aten
+
+
+class Shard(NamedTuple):
+    local: torch.Tensor
+    layout: Layout
+
+    def to(self, layout: Layout, world: World) -> torch.Tensor:
+        if layout == self.layout:
+            return self.local
+        what = _describe_move(self.layout, layout, world.mesh, self.local.dtype)
+        with world.lockstep.step(what, user_line()) if what else contextlib.nullcontext():
+            return redistribute(self.local, self.layout, layout, world.rank)
+
+
+@functools.lru_cache(maxsize=1 << 12)
+def _describe_move(source: Layout, target: Layout, mesh: Mesh, dtype: torch.dtype) -> str | None:
+    """Unless it sends nothing."""
+    if all(step.kind == "local" for step in route(source, target, mesh)):
+        return None
+    return f"turns the sharded tensor {source.describe(mesh, dtype)} into {target.describe(mesh, dtype)}"
+
+
+class _Stage(NamedTuple):
+    call: Call
+    analysis: Analysis
+    strategy: Strategy
+
+
+@dataclass(eq=False)
+class Store:
+    local: torch.Tensor
+    layout: Layout
+    geometry: Geometry  # Of the whole tensor, which is dense. Views count their offsets from its start.
+    world: World
+    is_provisional: bool = False  # Nobody chose the layout, so the next plan may.
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Snapshot:
+        """Only `async_save` copies a store by itself."""
+        alone = dataclasses.replace(self.world, device_mesh=None)
+        return Snapshot(self.local.detach().to("cpu", copy=True), self.layout, self.geometry, alone)
+
+    def is_like(self, other: Store) -> bool:
+        """Whether the same place in both local tensors stands for the same element."""
+        return (
+            (self.layout is other.layout or self.layout == other.layout)
+            and self.geometry.strides == other.geometry.strides
+            and self.world.matches(other.world)
+        )
+
+    def layout_of(self, view: Geometry) -> Layout:
+        """The layout that `read` gives."""
+        stages = self._stages(view)
+        return stages[-1].strategy.outputs[0] if stages else self.layout
+
+    def is_local(self, view: Geometry) -> bool:
+        """Whether `read` sends nothing."""
+        stages = self._stages(view)
+        before = (self.layout, *(stage.strategy.outputs[0] for stage in stages))
+        return all(stage.strategy.inputs[0] == layout for stage, layout in zip(stages, before, strict=False))
+
+    def read(self, view: Geometry) -> Shard:
+        """Slices stay where they are, so this usually sends nothing, and gives a view of the local tensor."""
+        shard = Shard(self.local, self.layout)
+        for stage in self._stages(view):
+            shard = self._apply(stage, shard.to(stage.strategy.inputs[0], self.world))
+        return shard
+
+    def update(self, view: Geometry, change: Callable[[Shard], object]) -> None:
+        """Lets `change` write to this rank's part of a view, and sees that the write reaches the store."""
+        stages = self._stages(view)
+        local = in_order(self.local, self.geometry.strides) if stages else self.local
+        self._descend(Shard(local, self.layout), stages, change)
+        if local is not self.local:
+            self.local.copy_(local)
+
+    def _descend(self, shard: Shard, stages: tuple[_Stage, ...], change: Callable[[Shard], object]) -> None:
+        if not stages:
+            change(shard)
+            return
+        stage, layout = stages[0], stages[0].strategy.inputs[0]
+        outer = shard.local if layout == shard.layout else shard.to(layout, self.world).clone()
+        if stage.call.op == aten.as_strided.default:
+            outer = outer.contiguous()
+        inner = self._apply(stage, outer)
+        self._descend(inner, stages[1:], change)
+        if inner.local.numel() and storage_id(inner.local) != storage_id(outer):
+            outer.copy_(self._undo(stage, outer, inner.local))
+        if outer is not shard.local:
+            shard.local.copy_(Shard(outer, layout).to(shard.layout, self.world))
+
+    def _apply(self, stage: _Stage, local: torch.Tensor) -> Shard:
+        if stage.call.op == aten.as_strided.default:
+            local = local.contiguous()
+        return Shard(execute(*stage, [local], self.world.rank.coordinate)[0], stage.strategy.outputs[0])
+
+    def _undo(self, stage: _Stage, outer: torch.Tensor, inner: torch.Tensor) -> torch.Tensor:
+        """The new value of `outer`, where this rank could take `inner` from it only by copying."""
+        if stage.call.op != aten.slice.Tensor:
+            return inner.contiguous().view(-1).view(outer.dtype).view(outer.shape)
+        dim, window = sliced_window(stage.call)
+        return put(outer, dim, window.positions(stage.strategy.inputs[0].held(dim, self.world.rank.coordinate)), inner)
+
+    def _stages(self, view: Geometry) -> tuple[_Stage, ...]:
+        if view == self.geometry:
+            return ()
+        return _plan_view(self.geometry, view, self.layout, self.world.mesh, self.local.device)
+
+
+class Snapshot(Store):
+    """A copy on the CPU that `async_save` writes out later, perhaps in another process."""
+
+
+@functools.lru_cache(maxsize=1 << 12)
+def _plan_view(root: Geometry, view: Geometry, layout: Layout, mesh: Mesh, device: torch.device) -> tuple[_Stage, ...]:
+    stages, model = [], root.empty("meta")
+    for op, args in view_steps(root, view):
+        before, model = model, op(model, *args)
+        source, result = (Value(tuple(tensor.shape), tensor.dtype, device) for tensor in (before, model))
+        call = Call(op, (source, *args), {}, (result,))
+        analysis = analyse(call)
+        strategy = cheapest_strategy(call, analysis, [layout], mesh, device.type)
+        assert strategy is not None
+        stages.append(_Stage(call, analysis, strategy))
+        layout = strategy.outputs[0]
+    return tuple(stages)
+
+
+class Wrapper(torch.Tensor):
+    """A tensor with no data of its own: a geometry over a store. `ShardedTensor` adds the behaviour."""
+
+    _store: Store
+    _is_made_as_root = False  # Spares `is_root` its questions. Whatever changes the store or the geometry clears it.
+
+    @classmethod
+    def _over(cls, store: Store, geometry: Geometry | None = None) -> Wrapper:
+        shape, strides, offset, dtype = geometry or store.geometry
+        tensor = make_wrapper_subclass(cls, shape, strides, offset, dtype=dtype, device=store.local.device)
+        tensor.__dict__.update(_store=store, _is_made_as_root=geometry in (None, store.geometry))
+        return tensor
+
+    def _alias(self, geometry: Geometry) -> Wrapper:
+        """Another tensor over the same store, which torch too sees as sharing this one's storage."""
+        with torch.inference_mode(self.is_inference()):
+            alias = self._over(self._store, geometry)
+            set_geometry(alias, self, *geometry[:3])
+        return alias
+
+    @classmethod
+    def _holding(cls, shard: Shard, strides: tuple[int, ...], world: World) -> Wrapper:
+        """A new tensor whose dims are in the order of `strides`."""
+        geometry = Geometry.dense(shard.layout.shape, shard.local.dtype, like=strides)
+        return cls._over(Store(in_order(shard.local, geometry.strides), shard.layout, geometry, world))
+
+
+def store_of(tensor: Wrapper) -> Store:
+    return tensor._store
+
+
+def is_root(tensor: Wrapper) -> bool:
+    """Whether the tensor is all of its store, as stored."""
+    if tensor._is_made_as_root:
+        return True
+    shape, strides, _, dtype = tensor._store.geometry
+    return (
+        tensor.stride() == strides and tensor.shape == shape and tensor.dtype is dtype and not tensor.storage_offset()
+    )
+
+
+def layout_of(tensor: Wrapper) -> Layout:
+    return tensor._store.layout if is_root(tensor) else tensor._store.layout_of(Geometry.of(tensor))
+
+
+def shard_of(tensor: torch.Tensor, world: World) -> Shard:
+    """Any tensor as a shard in `world`. One from another mesh is gathered."""
+    if isinstance(tensor, Wrapper) and tensor._store.world.matches(world):
+        return tensor._store.read(Geometry.of(tensor))
+    return Shard(whole(tensor), world.replicated(tuple(tensor.shape)))
+
+
+def whole(tensor: torch.Tensor) -> torch.Tensor:
+    """All of a tensor's values, as a plain tensor that may share its memory."""
+    if not isinstance(tensor, Wrapper):
+        return tensor
+    world = tensor._store.world
+    return shard_of(tensor, world).to(world.replicated(tuple(tensor.shape)), world)

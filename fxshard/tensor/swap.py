@@ -1,0 +1,112 @@
+"""Changes what a tensor object is, in place, so that modules and optimizers that hold it keep working."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from fxshard._torch.autograd import reattach_hooks
+from fxshard._torch.tensors import (
+    has_live_aliases,
+    is_held_by_autograd,
+    is_held_by_profiler,
+    mark_as_parameter,
+    swap_tensors,
+)
+from fxshard.distributed.world import World
+from fxshard.ir.geometry import copy_in_order
+from fxshard.layout import Layout
+from fxshard.tensor.sharded import laid_out, pin_gradient
+from fxshard.tensor.store import Wrapper, is_root, store_of, whole
+
+_NOT_CARRIED_OVER = ("_store", "_is_made_as_root", "_is_param")
+
+
+def obstacle(tensor: torch.Tensor) -> str | None:
+    """Why swapping `tensor` would cut it off from something, and the remedy."""
+    if not isinstance(tensor, Wrapper) and type(tensor) not in (torch.Tensor, torch.nn.Parameter):
+        return f"it is a {type(tensor).__name__}, which sharding would replace. Use a plain Tensor or Parameter"
+    if has_live_aliases(tensor):
+        return (
+            "other tensors share its memory (views, or a state_dict), and would be cut off. Delete them first, "
+            "or clone it"
+        )
+    if tensor.is_leaf and is_held_by_autograd(tensor):
+        return (
+            "a live autograd graph uses it, and would lose its gradient. Delete earlier results, such as a loss, first"
+        )
+    if is_held_by_profiler(tensor):
+        return "a profiler that records shapes refers to it. Run a step before profiling, or delete the profile"
+    return None
+
+
+def shard_in_place(tensor: torch.Tensor, layout: Layout, world: World) -> None:
+    _replace(
+        tensor,
+        lambda old: laid_out(old, layout, old.stride(), world),
+        lambda grad: laid_out(grad.to_dense(), layout, tensor.stride(), world),
+    )
+    pin_gradient(tensor)
+
+
+def unshard_in_place(tensor: torch.Tensor) -> None:
+    def gathered(old: torch.Tensor) -> torch.Tensor:
+        return copy_in_order(whole(old), old.stride())
+
+    _replace(tensor, gathered, gathered)
+
+
+def replace_in_place(tensor: torch.Tensor, new: torch.Tensor) -> None:
+    """For a leaf with no gradient, such as one on the meta device."""
+    _replace(tensor, lambda _: new, lambda _: None)
+    if isinstance(tensor, Wrapper):
+        pin_gradient(tensor)
+
+
+def reshard_in_place(tensor: Wrapper, layout: Layout, world: World, is_provisional: bool = False) -> None:
+    """Moves the data of a store. Its views follow, because they refer to the store and not to its memory."""
+    store = store_of(tensor)
+    if layout != store.layout or not store.world.matches(world):
+        with torch.inference_mode(store.local.is_inference()), torch.no_grad():
+            store.local = store_of(laid_out(tensor._over(store), layout, store.geometry.strides, world)).local
+    store.layout, store.world, store.is_provisional = layout, world, is_provisional
+    if tensor.is_leaf and (gradient := tensor.grad) is not None:
+        if isinstance(gradient, Wrapper) and is_root(gradient) and store_of(gradient).world.matches(store.world):
+            reshard_in_place(gradient, layout, world)
+        else:
+            tensor.grad = laid_out(gradient, layout, tensor.stride(), store.world)
+    pin_gradient(tensor)
+
+
+class _SameValues(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: torch.Tensor, convert: Any) -> torch.Tensor:
+        return convert(tensor)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> Any:
+        return gradient, None
+
+
+def _replace(tensor: torch.Tensor, convert: Any, convert_gradient: Any) -> None:
+    is_parameter, is_leaf = isinstance(tensor, torch.nn.Parameter), tensor.is_leaf
+    # A parameter made under `inference_mode` could never be trained.
+    with torch.inference_mode(tensor.is_inference()), torch.set_grad_enabled(not is_leaf):
+        gradient = convert_gradient(tensor.grad) if is_leaf and tensor.grad is not None else None
+        new = (
+            convert(tensor).detach().requires_grad_(tensor.requires_grad)
+            if is_leaf
+            else _SameValues.apply(tensor, convert)
+        )
+        new.__dict__.update({key: item for key, item in tensor.__dict__.items() if key not in _NOT_CARRIED_OVER})
+        if is_parameter and isinstance(new, Wrapper):
+            mark_as_parameter(new)
+        elif is_parameter:
+            new.__class__ = torch.nn.Parameter
+        swap_tensors(tensor, new)
+        if is_leaf:
+            reattach_hooks(tensor)
+            tensor.grad = gradient
+        elif new.retains_grad:
+            tensor.retain_grad()
