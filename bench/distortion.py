@@ -60,4 +60,4 @@ def distort_the_solver() -> None:
                 return plan_graph(problem, options, Contents(problem.costs.mesh, entries={0: entry}))
         raise RuntimeError(f"{_TRIES} distortions gave no plan beyond the first {len(seen) - 1}. Lower --plans.")
 
-    mock.patch("fxshard.runtime.variant.plan_graph", distorted).start()
+    mock.patch("fxshard.compiler.driver.plan_graph", distorted).start()

@@ -16,14 +16,13 @@ from torch._subclasses import FakeTensorMode
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import fxshard
-from fxshard.ahead.planning import plan_on, plan_trace
-from fxshard.ahead.tracing import Trace, trace_model
 from fxshard.capture.stand_ins import model_from_config
+from fxshard.compiler.ahead.planning import plan_on, plan_trace
+from fxshard.compiler.ahead.tracing import Trace, trace_model
 from fxshard.cost.hardware import BUILT_IN
 from fxshard.exporting.running import rename_groups
 from fxshard.layout import Mesh
 from fxshard.options import Options
-from fxshard.planner.planning import DoesNotFit
 from fxshard.planner.progress import Progress
 
 _GIB = 1 << 30
@@ -105,8 +104,7 @@ def main() -> None:
     parser.add_argument("--plan", action="store_true", help="print the plan too")
     given = parser.parse_args()
     mesh, hardware, trace = Mesh.from_dict(MODELS[given.model][-1]), BUILT_IN["h100"], _trace(given.model)
-    limit = {"memory_limit": hardware.memory_bytes}
-    plan = plan_trace(trace, [mesh], hardware, Options.parse(limit), None, Progress())
+    plan = plan_trace(trace, [mesh], hardware, Options(), Progress())
     timings, memory = plan.timings, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
     print(f"{given.model} on {mesh}:", *(f"{stage} {seconds:.0f} s," for stage, seconds in timings.items()), end=" ")
     print(f"{(timings['solve'] + timings['lower']) / timings['trace']:.2f}x the tracing time, in {memory:.1f} GB")
@@ -114,11 +112,9 @@ def main() -> None:
     started = time.perf_counter()
     print(f"  {run_on_fakes(plan, mesh)} ops ran on fake tensors in {time.perf_counter() - started:.0f} s", flush=True)
     for name, shardings in hand_written(mesh).items() if given.hand_written else ():
-        try:
-            pinned = plan_on(trace, mesh, hardware, Options.parse({**limit, "shardings": shardings}), None)
-            print(_row(name, fxshard.Plan(pinned)), flush=True)
-        except DoesNotFit as misfit:
-            print(f"  {name:16} does not fit: it needs {misfit.least_bytes / _GIB:.0f} GiB", flush=True)
+        pinned = plan_on(trace, mesh, hardware, Options.parse({"shardings": shardings})).plan
+        fits = hardware.memory_bytes is None or pinned.peak_bytes <= hardware.memory_bytes
+        print(_row(name, pinned) + ", and does not fit" * (not fits), flush=True)
 
 
 if __name__ == "__main__":

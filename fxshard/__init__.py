@@ -1,6 +1,6 @@
 """A `torch.compile` backend that shards a single-device program: `torch.compile(model, backend="fxshard")`."""
 
-from fxshard.ahead import make_plan
+from fxshard.compiler.ahead import make_plan
 from fxshard.compiler.site import last_plan
 from fxshard.errors import ShardingError
 from fxshard.exporting import Exported, export, load_exported

@@ -13,8 +13,8 @@ from typing import Any
 
 import torch
 
-from fxshard.ahead import make_plan
 from fxshard.capture.stand_ins import model_from_config, read_config
+from fxshard.compiler.ahead import make_plan
 from fxshard.cost.hardware import BUILT_IN, load_profile
 from fxshard.errors import ShardingError, UsageError
 from fxshard.formats.documents import write_whole

@@ -84,7 +84,7 @@ def with_links(seconds, bytes_per_second=1e11, device_type="cpu"):
 
 def assuming(hardware_of):
     """Plans for the hardware that `hardware_of` gives for a device type, so that tests do not depend on timings."""
-    return mock.patch("fxshard.runtime.variant.hardware_for", lambda world: hardware_of(world.device_type))
+    return mock.patch("fxshard.compiler.target.hardware_for", lambda world: hardware_of(world.device_type))
 
 
 def fast_links():

@@ -12,6 +12,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 
 import fxshard
+from fxshard.compiler import driver
 from fxshard.runtime import variant
 from tests.models import small_gpt2, small_llama
 from tests.support import assert_same, compiled, fast_links, local, split, whole
@@ -22,8 +23,8 @@ def counting():
     """Gives a function that asserts that there were at most so many plans and compiles."""
     log = logging.getLogger("fxshard")
     with (
-        mock.patch.object(variant, "plan_variant", wraps=variant.plan_variant) as plans,
-        mock.patch.object(variant, "compile_halves", wraps=variant.compile_halves) as compiles,
+        mock.patch.object(driver, "solve", wraps=driver.solve) as plans,
+        mock.patch.object(driver, "compile_halves", wraps=driver.compile_halves) as compiles,
         mock.patch.object(log, "debug", side_effect=lambda *args, **kwargs: setbacks.append(traceback.format_exc())),
         mock.patch.object(variant.Variant, "__call__", autospec=True, side_effect=variant.Variant.__call__) as calls,
     ):

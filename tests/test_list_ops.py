@@ -147,10 +147,8 @@ def test_an_eager_op_that_gathers_a_large_tensor_warns_once(mesh):
         torch.sort(small, 0), large.full_tensor(), large.sum(), large.exp()
         assert not warning.called
         for _ in range(2):
-            torch.sort(large.T.flatten())
+            torch.linalg.qr(large, mode="r")
             torch.zeros(1024, 512).lerp_(large, 0.1)
     messages = [call.args[0] % call.args[1:] for call in warning.call_args_list]
-    assert len(messages) == len(set(messages)) and any("aten.lerp_" in text for text in messages) == (
-        dist.get_rank() == 0
-    )
+    assert len(messages) == (0 if dist.get_rank() else 2), messages
     assert all(__file__ in text and "whole on every rank, which takes 2.0 MiB" in text for text in messages)

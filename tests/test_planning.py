@@ -16,9 +16,9 @@ from torch import nn
 import fxshard
 from bench.planning import hand_written, run_on_fakes
 from fxshard import cli
-from fxshard.ahead.planning import plan_on
-from fxshard.ahead.tracing import trace_model
 from fxshard.capture.stand_ins import model_from_config
+from fxshard.compiler.ahead.planning import plan_on
+from fxshard.compiler.ahead.tracing import trace_model
 from fxshard.cost.hardware import BUILT_IN
 from fxshard.formats.cache import cache_folder
 from fxshard.layout import Mesh
@@ -162,7 +162,7 @@ def test_any_plan_with_all_savings_equals_eager(mesh):
     for seed in range(2):
         model = copy.deepcopy(eager)
         model.zero_grad()
-        with every_saving, mock.patch("fxshard.runtime.variant.device_bytes", return_value=1):
+        with every_saving, mock.patch("fxshard.compiler.target.device_bytes", return_value=1):
             compiled(model, mesh, solver="random", seed=seed)(x).backward()
         assert_same(*([parameter.grad for parameter in own.parameters()] for own in (model, eager)))
         assignment = graph_plans(fxshard.last_plan())[0].assignment
@@ -255,7 +255,7 @@ def test_a_second_fused_start_neither_traces_nor_lowers(mesh):
     eager, x = Blocks(1, 16), torch.randn(6, 16)
     eager(x).backward()
     stages = [
-        mock.patch(f"fxshard.runtime.variant.{name}", side_effect=KeyError(name)) for name in ("capture", "lower")
+        mock.patch(f"fxshard.compiler.driver.{name}", side_effect=KeyError(name)) for name in ("capture", "lower")
     ]
     with mock.patch("fxshard.compiler.warm._FEWEST_NODES", 0), fast_links():
         start()

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import traceback
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -17,7 +19,7 @@ from fxshard._torch.tracing import aot_function, min_cut_rematerialization_parti
 from fxshard.capture.convert import Halves, to_graph
 from fxshard.capture.interpreter import TracedRun
 from fxshard.capture.marks import connect_pins
-from fxshard.capture.results import Result, sort_results
+from fxshard.capture.results import Result, rebuild_results, sort_results
 from fxshard.capture.signature import Signature
 from fxshard.capture.writes import written_tensors
 from fxshard.errors import Uncapturable
@@ -25,6 +27,8 @@ from fxshard.ir.graph import Graph, map_leaves
 from fxshard.ir.sizes import Sizes, Symbols, Template
 from fxshard.layout import Layout
 from fxshard.rules import decomposition_table
+
+_PACKAGE = Path(__file__).parent.parent
 
 
 @dataclass(frozen=True)
@@ -34,6 +38,14 @@ class Capture:
     leaves_grad_enabled: bool
     template: Template
     visible_bytes: tuple[Any, ...]  # Of each fresh output. These and the results may hold formulas.
+
+    def results_of(
+        self, results: Sequence[Result], args: Sequence[Any], roots: Sequence[torch.Tensor], outputs: Sequence[Any]
+    ) -> list[Any]:
+        """What the Dynamo graph returns. `results` are its own at this call's sizes."""
+        returned = rebuild_results(self.graph, results, args, roots, outputs)
+        torch.set_grad_enabled(self.leaves_grad_enabled)
+        return returned
 
 
 class _Traced(Exception):
@@ -82,6 +94,14 @@ def _copy(graph: torch.fx.Graph) -> torch.fx.Graph:
     copy = torch.fx.Graph()
     copy.output(copy.graph_copy(graph, {})).meta.update(graph.output_node().meta)
     return copy
+
+
+def _is_fxshards_fault(error: Exception) -> bool:
+    """Otherwise it is one of torch's own limits. The frames that only pass the program's ops on are never to blame."""
+    files = [frame.f_code.co_filename for frame, _ in traceback.walk_tb(error.__traceback__)]
+    ours = [Path(file).relative_to(_PACKAGE) for file in files if Path(file).is_relative_to(_PACKAGE)]
+    is_raised_here = Path(files[-1]).is_relative_to(_PACKAGE) and not isinstance(error, RuntimeError)
+    return is_raised_here or any(path.parts[0] in ("rules", "kernels") or path.name == "losses.py" for path in ours)
 
 
 @saved_hooks_paused()  # Those of a `checkpoint` around the call must see only real tensors.
@@ -135,6 +155,8 @@ def capture(
         except Uncapturable:
             raise
         except Exception as error:  # The rehearsal has shown that the program itself is valid.
+            if _is_fxshards_fault(error):
+                raise
             raise Uncapturable(f"AOTAutograd cannot trace it: {str(error).strip().splitlines()[0][:200]}") from error
     visible = seen["visible_bytes"]
     graph, template = to_graph(halves, symbolic, visible, seen["unrecorded"], resolve_mark, symbols)

@@ -15,7 +15,7 @@ from fxshard.capture.interpreter import Run
 from fxshard.capture.signature import Constant, View, tracking_of
 from fxshard.errors import Uncapturable
 from fxshard.ir.geometry import Geometry
-from fxshard.ir.graph import SMALL_BYTES
+from fxshard.ir.graph import SMALL_BYTES, Graph
 
 
 @dataclass(frozen=True)
@@ -106,3 +106,30 @@ def _as_view(tensor: torch.Tensor, number: int, root: torch.Tensor) -> View:
     if not _has_history_of_view(tensor, root):
         raise Uncapturable("it returns a view of an argument that has a gradient of its own")
     return View(number, Geometry.of(tensor).shifted(Geometry.of(root).byte_range[0]), tracking_of(tensor, root))
+
+
+def rebuild_results(
+    graph: Graph,
+    described: Sequence[Result],
+    args: Sequence[Any],
+    roots: Sequence[torch.Tensor],
+    outputs: Sequence[torch.Tensor],
+) -> list[Any]:
+    """What the Dynamo graph returns, from the outputs of its global graph."""
+    tensors = list(roots)
+    for output, tensor in zip(graph.outputs, outputs, strict=True):
+        if output.replaces is None:
+            tensors.append(tensor)
+        else:
+            with torch.enable_grad():
+                roots[output.replaces].copy_(tensor)
+    made: dict[int, torch.Tensor] = {}  # One tensor that is returned twice stays one object.
+    results = []
+    for result in described:
+        if isinstance(result, View):
+            if id(result) not in made:
+                made[id(result)] = result.of(tensors[result.root])
+            results.append(made[id(result)])
+        else:
+            results.append(args[result.position] if isinstance(result, Argument) else result.value)
+    return results

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import copy
 import importlib
 from typing import Any
@@ -9,7 +10,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from fxshard._torch.tensors import tree_leaves
+from fxshard._torch.tensors import storage_id, tree_leaves
 from fxshard.errors import UsageError
 
 aten = torch.ops.aten
@@ -32,15 +33,24 @@ def model_from_config(config: Any, dtype: torch.dtype) -> torch.nn.Module:
 
 
 def without_data(model: Any, arguments: Any) -> tuple[Any, Any]:
-    """Copies with new tensors, in which tied weights stay tied. To be called under a fake mode."""
+    """Copies with new tensors, which share memory as the old ones do. To be called under a fake mode."""
     if not callable(model):
         raise UsageError(f"make_plan: got {type(model).__name__}. Pass a module, a function or a Hugging Face config.")
     modules = list(model.modules()) if isinstance(model, torch.nn.Module) else []
     found = tree_leaves([arguments, *(list(vars(module).values()) for module in modules)])
     found += tree_leaves([_attributes(item) for item in tree_leaves(arguments)])
-    memo: dict[int, Any] = {}
-    for tensor in (item for item in found if isinstance(item, torch.Tensor) and id(item) not in memo):
+    tensors = {id(item): item for item in found if isinstance(item, torch.Tensor)}
+    holders, memo, storages = collections.Counter(map(storage_id, tensors.values())), {}, dict[int, torch.Tensor]()
+    for tensor in tensors.values():
         empty = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="cpu")
+        if holders[storage := storage_id(tensor)] > 1:
+            memory = torch.empty(tensor.untyped_storage().nbytes(), dtype=torch.uint8, device="cpu")
+            empty.set_(
+                storages.setdefault(storage, memory).untyped_storage(),
+                tensor.storage_offset(),
+                tensor.shape,
+                tensor.stride(),
+            )
         is_parameter = isinstance(tensor, torch.nn.Parameter)
         memo[id(tensor)] = (torch.nn.Parameter if is_parameter else torch.Tensor.requires_grad_)(
             empty, tensor.requires_grad

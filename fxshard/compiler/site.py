@@ -27,9 +27,14 @@ class Site:
             self.options = dataclasses.replace(options, mesh=self.saved.mesh)
 
     def use_plan(self, mesh: Mesh) -> Contents:
+        """Makes it the last plan."""
         global _last_plan
-        _last_plan = self.plans.get(mesh) or self.plans.setdefault(mesh, Plan(Contents(mesh)))
-        return _last_plan._contents
+        contents = self.contents_on(mesh)
+        _last_plan = self.plans[mesh]
+        return contents
+
+    def contents_on(self, mesh: Mesh) -> Contents:
+        return (self.plans.get(mesh) or self.plans.setdefault(mesh, Plan(Contents(mesh))))._contents
 
 
 def last_plan() -> Plan | None:

@@ -18,7 +18,7 @@ import torch
 
 from fxshard._torch.operators import OpOverload
 from fxshard._torch.tracing import is_cacheable, tracing_state
-from fxshard.formats.cache import cache_folder, source_digest
+from fxshard.formats.cache import cache_folder, note_use, prune, source_digest
 from fxshard.formats.documents import write_whole
 
 _Result = TypeVar("_Result")
@@ -53,6 +53,7 @@ def recall(key: str) -> Any | None:
         data = _path(key).read_bytes()
     except OSError:
         return None
+    note_use(_path(key))
     return pickle.loads(data[32:]) if hashlib.sha256(data[32:]).digest() == data[:32] else None
 
 
@@ -60,6 +61,7 @@ def remember(key: str, result: Any) -> None:
     with contextlib.suppress(OSError, TypeError, AttributeError, pickle.PicklingError):
         _Pickler(buffer := io.BytesIO()).dump(result)
         write_whole(_path(key), hashlib.sha256(buffer.getvalue()).digest() + buffer.getvalue())
+        prune(_path(key).parent)
 
 
 def _path(key: str) -> Path:

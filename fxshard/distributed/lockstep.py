@@ -35,7 +35,8 @@ DEFAULT_SECONDS = 600.0
 _TICK_SECONDS = 0.5
 _POSTED_STEPS, _KEPT_STEPS, _MOST_KNOWN = 8, 4096, 1 << 16
 _LIBRARIES = tuple(os.path.dirname(path) + os.sep for path in (torch.__file__, os.path.dirname(__file__)))
-_LOST_CONTACT = re.compile("gloo|nccl|connection (closed|reset)|timed out", re.IGNORECASE)
+_OF_BACKEND = re.compile("gloo|nccl|connection|timed out", re.IGNORECASE)
+_CLOSED_CONNECTION = re.compile("connection (was )?(closed|reset)|broken pipe|remote process exit", re.IGNORECASE)
 _REMEDY = "Every rank must make the same compiled calls, and run the same ops on sharded tensors."
 
 Step = tuple[int, int, str]  # Its number, a checksum of it and all before it, and what it does.
@@ -108,9 +109,11 @@ class Lockstep:
         try:
             yield
         except RuntimeError as error:
-            if isinstance(error, ShardingError) or not _LOST_CONTACT.search(str(error)):
-                raise
             self._inside_since = None
+            if isinstance(error, ShardingError) or not _OF_BACKEND.search(str(error)):
+                raise
+            if not (_CLOSED_CONNECTION.search(str(error)) or self._known_fault()):
+                raise
             raise ShardingError(self._fail(self._explain_loss(error))) from error
         finally:
             self._inside_since = None
@@ -210,10 +213,15 @@ class Lockstep:
         patience = "" if any(s.ending for s in statuses.values()) else " If a rank is only slow, raise FXSHARD_TIMEOUT."
         return "\n  ".join(["ranks wait in vain:", *lines]) + f"\n{_REMEDY}{patience}"
 
-    def _explain_loss(self, error: Exception) -> str:
+    def _known_fault(self) -> str:
         with contextlib.suppress(dist.DistError):
             if self._is_wrong(self._read(self._ranks)):
                 return self._verdict()
+        return ""
+
+    def _explain_loss(self, error: Exception) -> str:
+        if fault := self._known_fault():
+            return fault
         reason, doing = str(error).splitlines()[0][:300], self._steps[-1][2]
         return f"another rank is gone, and may have been killed:\n  rank {self._me}: {doing}\n{reason}"
 

@@ -30,6 +30,11 @@ class World:
     rank: Rank
     ranks: tuple[int, ...]  # Global ranks, in the mesh's row-major order.
 
+    @staticmethod
+    def described(mesh: Mesh, device_type: str) -> World:
+        """For a process on its own that plays the first rank. Each axis's name stands in for its group's."""
+        return World(None, device_type, Rank(mesh, (0,) * mesh.ndim, mesh.names), (0,))
+
     @property
     def mesh(self) -> Mesh:
         return self.rank.mesh

@@ -12,15 +12,13 @@ import torch
 
 from fxshard._torch.dynamo import TracingErrors, changed_objects, compiled_once
 from fxshard._torch.tensors import tree_leaves
-from fxshard.capture import Capture, Rehearsal, Signature, View, rehearse
+from fxshard.capture import Capture, Rehearsal, Signature, View
 from fxshard.capture.names import argument_names
 from fxshard.capture.results import Argument
 from fxshard.compiler.binding import bind
-from fxshard.compiler.site import Site
+from fxshard.compiler.dynamo_graph import DynamoGraph
 from fxshard.errors import UsageError
 from fxshard.exporting.interface import Place, Result, describe_result, named_arguments
-from fxshard.options import Options
-from fxshard.runtime.compiled import CompiledGraph
 from fxshard.weights.slots import slots_of
 
 
@@ -32,6 +30,8 @@ class Call:
     positions: Sequence[int]  # Of each root among the graph's arguments.
     roots: list[torch.Tensor]
     names: list[str]
+    updated: set[int]  # The positions of large arguments that it writes to.
+    device: torch.device
     placeholders: list[torch.Tensor]  # One for each result of the graph.
 
 
@@ -65,15 +65,14 @@ class Trace:
         self.call = self._calls[0]
 
     def _compile(self, module: torch.fx.GraphModule) -> Callable[..., Any]:
-        graph, self._changed = CompiledGraph(module, Site(Options(fuse=False))), changed_objects()
+        graph, self._changed = DynamoGraph(module), changed_objects()
 
         def run(*args: Any) -> list[torch.Tensor]:
             args = (*args, *graph.held)
             binding = bind(args, graph.tensors, ())
             signature = binding.signature(args, graph.numbers)
-            rehearsal, names = rehearse(graph.module, signature), self._names(graph, args)
-            guarded = graph.tensors if graph.reads_storage else rehearsal.written
-            for _, members in bind(args, graph.tensors, guarded, graph.reads_storage).pattern:
+            rehearsal, names = graph.rehearse(signature), self._names(graph, args)
+            for _, members in graph.bind(args, rehearsal.written).pattern:
                 raise UsageError(
                     f"export: {names[members[0][0]]} shares the memory that the call uses with another tensor. Pass a "
                     "clone."
@@ -82,13 +81,23 @@ class Trace:
             placeholders = [torch.empty(0) for _ in results]
             own = binding.root_names(names)
             self._calls.append(
-                Call(graph.module, signature, rehearsal, binding.alone, binding.roots, own, placeholders)
+                Call(
+                    graph.module,
+                    signature,
+                    rehearsal,
+                    binding.alone,
+                    binding.roots,
+                    own,
+                    graph.updated(args, rehearsal),
+                    graph.device(args),
+                    placeholders,
+                )
             )
             return placeholders
 
         return run
 
-    def _names(self, graph: CompiledGraph, args: Sequence[Any]) -> list[str]:
+    def _names(self, graph: DynamoGraph, args: Sequence[Any]) -> list[str]:
         slots = slots_of(self.model) if isinstance(self.model, torch.nn.Module) else []
         known = {id(slot.tensor): slot.names[0] for slot in slots} | self.passed
         names: list[str] = []

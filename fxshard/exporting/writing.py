@@ -18,7 +18,10 @@ from fxshard._torch.dynamo import without_dynamo
 from fxshard._torch.tensors import tree_leaves
 from fxshard.capture.marks import MARKS
 from fxshard.capture.names import describe_parameters
+from fxshard.compiler import driver
+from fxshard.compiler.driver import Roots
 from fxshard.compiler.site import Site
+from fxshard.compiler.target import Target
 from fxshard.distributed.consistency import take_first_ranks
 from fxshard.distributed.pieces import Rank
 from fxshard.distributed.world import World, is_alone, shape_of, world_for
@@ -29,16 +32,13 @@ from fxshard.exporting.tracing import Trace
 from fxshard.formats.documents import encode
 from fxshard.formats.layout_table import Numbering, rows_of
 from fxshard.ir.geometry import Geometry
-from fxshard.ir.graph import SMALL_BYTES
 from fxshard.layout import Layout, Mesh
 from fxshard.layout.regions import cut
 from fxshard.layout.spec import marked_layout
-from fxshard.lowering import lower
 from fxshard.lowering.codegen import runnable
 from fxshard.options import Options, parse_mesh
 from fxshard.plan import Plan
-from fxshard.plan.contents import Stored, refuse_if_for_another
-from fxshard.runtime.variant import Roots, plan_variant
+from fxshard.plan.contents import refuse_if_for_another
 from fxshard.tensor.shardings import spec_for
 from fxshard.tensor.state import provisional_among
 from fxshard.tensor.store import Wrapper, layout_of, shard_of, store_of
@@ -62,7 +62,7 @@ def export(
     Under `torchrun` every rank calls it and writes its own. A process on its own writes those of all ranks of the
     option `mesh`. `options` are those of the backend. Nothing is run, so the model and the arguments do not change.
     """
-    site = Site(Options.parse(options))
+    site = Site(dataclasses.replace(Options.parse(options), fuse=False))  # An exported program runs op by op.
     if not isinstance(args, tuple | list):
         raise UsageError(f"export: args is a {type(args).__name__}. Pass a tuple of the model's arguments.")
     with torch.no_grad():
@@ -92,15 +92,20 @@ class _Export:
         stored = list(map(self._stored, range(len(call.roots))))
         roots = Roots(call.signature, call.names, stored, self.kept, provisional_among(call.roots))
         meshes = {mark: shape_of(mesh) for mark, mesh in marks.items()}
-        self.captured, entry, _ = plan_variant(call.module, None, roots, meshes, site, world)
-        assert entry.plan is not None
-        self.plan, self.result = entry.plan, trace.result(self.captured)
+        target = Target.of_ranks(world, site.options)
+        self.captured, seconds = driver.trace(call.module, None, roots, meshes, world)
+        self.planned = driver.solve(self.captured, roots, site, target)
+        driver.diagnose(self.planned, site.options, target)
+        entry, self.plan, self.result = self.planned.entry, self.planned.plan, trace.result(self.captured)
+        entry.modules, entry.report.timings["trace"] = (
+            driver.programs_of(self.planned, world.rank, site.options),
+            seconds,
+        )
         self.layouts = self.plan.assignment.inputs
-        contents.record(0, entry, {call.names[at]: Stored(call.roots[at].dtype, self.layouts[at]) for at in self.kept})
+        contents.record(0, entry, {call.names[at]: self.planned.stored(at) for at in self.kept})
 
     def _world(self, marked: Sequence[Any]) -> World:
-        roots, options = self.call.roots, self.site.options
-        device = max((root.device for root in roots), key=lambda d: d.type != "cpu", default=torch.device("cpu"))
+        roots, options, device = self.call.roots, self.site.options, self.call.device
         stores = sorted((store_of(r) for r in roots if isinstance(r, Wrapper)), key=lambda store: store.is_provisional)
         mesh = next((own for own in (options.mesh, *marked) if own is not None), None)
         if any(shape_of(own).shape != shape_of(mesh or own).shape for own in marked):
@@ -108,7 +113,7 @@ class _Export:
         if isinstance(mesh, Mesh) and is_alone():  # There are no links to measure.
             hardware = options.hardware or ("cpu" if device.type == "cpu" else "h100")
             self.site.options = dataclasses.replace(options, hardware=hardware)
-            return World(None, device.type, Rank(mesh, (0,) * mesh.ndim, mesh.names), (0,))
+            return World.described(mesh, device.type)
         return stores[0].world if stores and mesh is None else world_for(mesh, device)
 
     def _stored(self, at: int) -> Layout | None:
@@ -118,7 +123,7 @@ class _Export:
         if isinstance(root, Wrapper):
             is_given = store_of(root).world.matches(world) and not store_of(root).is_provisional
             return layout_of(root).reduced() if is_given else None
-        is_updated = self.call.positions[at] in self.call.rehearsal.written and root.nbytes > SMALL_BYTES
+        is_updated = self.call.positions[at] in self.call.updated
         return None if at in self.kept or is_updated else world.replicated(tuple(root.shape))
 
     def write(self, out: str | os.PathLike[str]) -> None:
@@ -160,7 +165,7 @@ class _Export:
     def _write_program(self, folder: Path, manifest: Manifest, number: int) -> None:
         graph, mesh = self.captured.graph, self.world.mesh
         rank = Rank(mesh, mesh.coordinate_of(number), self.world.rank.group_names)
-        local, _ = lower(graph, self.plan, rank, self.call.signature.geometries)
+        local, _ = driver.lower_for(self.planned, rank, self.site.options)
         module = runnable(local)
         # It also returns the inputs that it writes to, since torch cannot save a program with no result.
         inputs, output = module.graph.find_nodes(op="placeholder")[len(graph.constants) :], module.graph.output_node()

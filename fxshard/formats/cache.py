@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import hashlib
 import os
 from pathlib import Path
+
+MOST_BYTES = 1 << 30  # In each of the cache's folders.
 
 
 @functools.cache
@@ -18,3 +21,22 @@ def source_digest() -> str:
 
 def cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "fxshard"
+
+
+def note_use(entry: Path) -> None:
+    """Makes it the last to be pruned."""
+    with contextlib.suppress(OSError):  # A cache may be read-only.
+        os.utime(entry)
+
+
+def prune(folder: Path) -> None:
+    """Deletes the entries that were used longest ago, until the rest fit."""
+    entries = []
+    for path in folder.glob("[!.]*"):
+        with contextlib.suppress(FileNotFoundError):  # Other ranks prune too.
+            status = path.stat()
+            entries.append((status.st_mtime_ns, status.st_size, path))
+    kept_bytes = 0
+    for _, nbytes, path in sorted(entries, reverse=True):
+        if (kept_bytes := kept_bytes + nbytes) > MOST_BYTES:
+            path.unlink(missing_ok=True)

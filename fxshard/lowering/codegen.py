@@ -167,6 +167,13 @@ def fused(local: LocalGraph, mode: str = "default", donated: Sequence[int] = (),
     return with_cpu_allocator(compiled, pages.allocate)
 
 
+def final_form(local: LocalGraph, options: Options) -> torch.fx.GraphModule:
+    """The graph after fxshard's own passes, to be read. Inductor runs further ones of its own."""
+    if options.fuse:
+        scatter_into_dense_terms(local.module)
+    return runnable(local)
+
+
 def _unfused(local: LocalGraph) -> Compiled:
     module = runnable(local)
     return lambda inputs: module.forward(*inputs)

@@ -26,7 +26,7 @@ from fxshard.layout import Layout, Split
 from fxshard.lowering.replay import Replayer
 from fxshard.plan import GraphPlan
 from fxshard.plan.actions import Action, Bucket, Rerun, Start, Transfer
-from fxshard.plan.graph_plan import Held, gradient_layout, result_layouts
+from fxshard.plan.graph_plan import Held, result_layouts, starting_layouts
 from fxshard.rules import Strategy, analyse
 from fxshard.rules.execute import execute
 
@@ -97,17 +97,15 @@ def lower(
         for given, geometry in zip(graph.inputs, root_geometries, strict=True)
     }
     # Tracing would compute with a constant that it can see, and so run real collectives on some ranks.
-    held = [(value, Layout.replicated(value.shape, rank.mesh.ndim)) for value in graph.constants]
-    held += [(given.value, layouts[given]) for given in graph.inputs]
+    held = starting_layouts(graph, plan, rank.mesh.ndim, is_backward=False)
     forward = trace(False, held, [*map(Geometry.of, graph.constants.values()), *roots.values()], graph.inputs)
     if not graph.has_backward:
         return forward, None
     returned = forward.module.graph.output_node().args[0][len(graph.outputs) :]  # type: ignore[index]
     geometries = [Geometry.of(node.meta["val"])._replace(offset=0) for node in returned]  # type: ignore[union-attr]
-    tangents = [(output, output.tangent) for output in graph.outputs if output.tangent is not None]
-    geometries += [stored_as(output) for output, _ in tangents]
+    geometries += [stored_as(output) for output in graph.outputs if output.tangent is not None]
     written = {given: geometry for given, geometry in roots.items() if given.written_in_backward}
-    held = saved + [(tangent, gradient_layout(layouts[output])) for output, tangent in tangents]
+    held = starting_layouts(graph, plan, rank.mesh.ndim, is_backward=True)
     return forward, trace(True, held, geometries + list(written.values()), list(written))
 
 
@@ -152,8 +150,7 @@ class _Half:
 
     def _perform(self, action: Action) -> Iterable[tuple[Held, torch.Tensor]]:
         if isinstance(action, int | Rerun):
-            number, strategy = (action, self.plan.assignment.calls[action]) if isinstance(action, int) else action
-            call = self.graph.calls[number]
+            call, strategy = self.plan.call_of(self.graph, action)
             inputs = [self.tensors[held] for held in zip(call.inputs, strategy.inputs, strict=True)]
             sized = self.instance.call(call), analyse(call), self._sized(call, strategy)
             work = functools.partial(execute, *sized, inputs, self.rank.coordinate, self.gather)

@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 
 import torch
 
-from fxshard.ir.graph import Graph, Input, Output, Value
+from fxshard.ir.graph import Call, Graph, Input, Output, Value
 from fxshard.layout import Layout, Step
-from fxshard.plan.actions import Action, Bucket, Start
+from fxshard.plan.actions import Action, Bucket, Rerun, Start
 from fxshard.rules import Strategy
 
 Held = tuple[Value, Layout]
@@ -78,6 +78,10 @@ class GraphPlan:
     is_joint: bool = True  # If not, that is known only of plans that differ from this one on a single mesh axis.
     alternatives: dict[int, tuple[Layout, float]] = field(default_factory=dict)  # By input, with the seconds added.
 
+    def call_of(self, graph: Graph, action: int | Rerun) -> tuple[Call, Strategy]:
+        number, strategy = (action, self.assignment.calls[action]) if isinstance(action, int) else action
+        return graph.calls[number], strategy
+
     def buckets(self, is_backward: bool) -> list[Bucket]:
         return [action.bucket for action in self.actions[is_backward] if isinstance(action, Start)]
 
@@ -90,6 +94,17 @@ class GraphPlan:
 def gradient_layout(stored: Layout) -> Layout:
     """Each term of a partial sum has the whole gradient."""
     return stored.reduced()
+
+
+def starting_layouts(graph: Graph, plan: GraphPlan, axes: int, is_backward: bool) -> list[Held]:
+    """What one pass is given, in order: the constants and the inputs, or what is saved and the tangents."""
+    layouts = plan.assignment.result_layouts(graph)
+    if not is_backward:
+        constants = [(value, Layout.replicated(value.shape, axes)) for value in graph.constants]
+        return constants + [(edge.value, layouts[edge]) for edge in graph.inputs]
+    values = list(graph.numbering())
+    tangents = [(edge.tangent, gradient_layout(layouts[edge])) for edge in graph.outputs if edge.tangent is not None]
+    return [(values[number], layout) for number, layout in plan.saved] + tangents
 
 
 def result_layouts(graph: Graph, assignment: Assignment, is_backward: bool) -> list[tuple[Value, Layout]]:

@@ -176,8 +176,7 @@ class Footprint:
         if isinstance(action, Transfer | Start | Finish):
             return action
         assert isinstance(action, int | Rerun)
-        number, strategy = (action, self._plan.assignment.calls[action]) if isinstance(action, int) else action
-        call = self._graph.calls[number]
+        call, strategy = self._plan.call_of(self._graph, action)
         reads = list(zip(call.inputs, strategy.inputs, strict=True))
         return call, reads, list(zip(call.outputs, strategy.outputs, strict=True))
 

@@ -18,7 +18,7 @@ from fxshard.capture import Signature
 from fxshard.cost.flow import Flow
 from fxshard.cost.model import CostModel
 from fxshard.errors import ShardingError, UsageError
-from fxshard.formats.cache import cache_folder, source_digest
+from fxshard.formats.cache import cache_folder, note_use, prune, source_digest
 from fxshard.formats.units import format_bytes
 from fxshard.ir.garbage import collecting_seldom
 from fxshard.ir.graph import SMALL_BYTES, Graph, Output
@@ -97,7 +97,12 @@ def budget_of(
 def plan_graph(problem: Problem, options: Options, saved: Contents | None) -> Entry:
     started, fingerprint = time.perf_counter(), problem.graph.fingerprint()
     path = _cache_path(problem, fingerprint) if options.solver == "ilp" and problem.costs.mesh.size > 1 else None
-    entry = _reused(problem, fingerprint, saved) or _reused(problem, fingerprint, _cached(path))
+    if (entry := _reused(problem, fingerprint, saved)) is None and saved is not None and saved.entries:
+        _log.warning(
+            "The saved plan has nothing that suits the graph %s, which is solved around its stored layouts.",
+            fingerprint[:6],
+        )
+    entry = entry or _reused(problem, fingerprint, _cached(path))
     searching = 0.0
     if entry is None:
         began = time.perf_counter()
@@ -164,8 +169,11 @@ def _cache_path(problem: Problem, fingerprint: str) -> Path:
 
 
 def _cached(path: Path | None) -> Contents | None:
+    if path is None:
+        return None
     try:
-        return files.load(path) if path is not None else None
+        note_use(path)
+        return files.load(path)
     except UsageError:
         return None
 
@@ -173,6 +181,7 @@ def _cached(path: Path | None) -> Contents | None:
 def _store(contents: Contents, path: Path) -> None:
     try:
         files.save(contents, path)
+        prune(path.parent)
     except OSError as error:
         _log.info("Cannot write %s (%s), so the next start will search again.", path, error.strerror)
 
@@ -218,6 +227,12 @@ def eager_entry(reason: str, tensor_bytes: int) -> Entry:
     return Entry(
         Report(fallbacks=(Fallback("the whole graph", f"it runs eagerly, because {reason}", 0, tensor_bytes, ""),))
     )
+
+
+def warn_of_eager(entry: Entry, mesh: Mesh) -> None:
+    if mesh.size > 1:
+        cause = entry.report.fallbacks[0].reason.removeprefix("it runs eagerly, ")
+        _warn_once(f"A graph runs eagerly, {cause}. It is not fused, and splits no weight that is still whole.")
 
 
 def warn_of_costly(plan: GraphPlan, costs: CostModel) -> None:

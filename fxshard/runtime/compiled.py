@@ -13,27 +13,27 @@ from typing import Any
 
 import torch
 
-from fxshard._torch.dynamo import has_static_address, is_wrapped_number, outermost_module, source_of
+from fxshard._torch.dynamo import has_static_address, outermost_module
 from fxshard._torch.inductor import inductor_config
-from fxshard.capture import Rehearsal, Signature, reads_storage, rehearse
-from fxshard.capture.lifting import lift_attributes
+from fxshard.capture import Rehearsal
 from fxshard.capture.marks import MARKS
-from fxshard.capture.names import Names, argument_names, describe_parameters, is_buffer
-from fxshard.compiler import warm
-from fxshard.compiler.binding import Binding, bind
+from fxshard.capture.names import Names, argument_names, describe_parameters
+from fxshard.compiler.binding import Binding
+from fxshard.compiler.driver import Roots
+from fxshard.compiler.dynamo_graph import DynamoGraph
 from fxshard.compiler.site import Site
 from fxshard.distributed.consistency import require_same
 from fxshard.distributed.generators import first_ranks_generators
 from fxshard.distributed.world import World, world_for
 from fxshard.errors import Uncapturable, UsageError
-from fxshard.ir.graph import SMALL_BYTES, leaves
+from fxshard.ir.graph import SMALL_BYTES
 from fxshard.layout import Layout
 from fxshard.layout.spec import spread
 from fxshard.options import parse_mesh
 from fxshard.plan.contents import Stored, refuse_if_for_another
-from fxshard.planner.planning import eager_entry, refuse_if_strict
+from fxshard.planner.planning import eager_entry, refuse_if_strict, warn_of_eager
 from fxshard.runtime.dynamic import Dimensions, Generic
-from fxshard.runtime.variant import Roots, Variant, build_variant
+from fxshard.runtime.variant import Variant, build_variant
 from fxshard.tensor.marking import refuse_dtensor
 from fxshard.tensor.state import adopt, free_tensors, is_open, provisional_among, settle
 from fxshard.tensor.store import Wrapper, is_root, layout_of, store_of
@@ -45,32 +45,19 @@ _MOST_SETBACKS = 3
 _log = logging.getLogger("fxshard")
 
 
-class CompiledGraph:
+class CompiledGraph(DynamoGraph):
     def __init__(self, module: torch.fx.GraphModule, site: Site) -> None:
-        self.site = site
-        self.module, self.held = lift_attributes(module)
-        placeholders = self.module.graph.find_nodes(op="placeholder")
-        examples = [node.meta.get("example_value") for node in placeholders]
-        self.sources = [source_of(node) for node in placeholders]
-        self.numbers = {at for at, node in enumerate(placeholders) if is_wrapped_number(node)}
-        self.tensors = [at for at, e in enumerate(examples) if isinstance(e, torch.Tensor) and at not in self.numbers]
+        super().__init__(module, is_cached=site.options.fuse)
+        self.site, examples = site, self.examples
         # Dynamo's guards vouch for the sizes of the other tensors.
         self.dynamic = [
             at for at in self.tensors if not all(type(n) is int for n in (*examples[at].shape, *examples[at].stride()))
         ]
-        self.others = sorted(set(range(len(placeholders))) - set(self.tensors))
-        self.reads_storage = reads_storage(module)
-        # A graph may compute on a GPU although all of its arguments are on the CPU.
-        results = leaves(torch.Tensor, [node.meta.get("example_value") for node in module.graph.nodes])
-        self.devices = list(dict.fromkeys(tensor.device for tensor in results if not tensor.is_meta))
-        self.dimensions = Dimensions([None if at in self.numbers else own for at, own in enumerate(examples)])
+        self.others = sorted(set(range(len(examples))) - set(self.tensors))
+        self.dimensions = Dimensions(examples)
         self.sizings: dict[Hashable, _Sizing] = {}
         self._families: dict[Hashable, _Sizing] = {}  # The first of the sizings that differ only in live symbols.
         self._resized: collections.deque[Hashable] = collections.deque()
-        self._key = warm.graph_key(self.module) if site.options.fuse else None
-
-    def cache_key(self, stage: str, signature: Signature) -> str | None:
-        return self._key and warm.key_of(stage, self._key, signature)
 
     def __call__(self, *args: Any) -> Any:
         args = (*args, *self.held)
@@ -106,28 +93,18 @@ class _Sizing:
         self.has_compiled = False
         for arg, name in zip(args, argument_names(graph.sources, args), strict=True):
             refuse_dtensor(arg, name)
-        self.state = {
-            at for at in graph.tensors if isinstance(args[at], torch.nn.Parameter) or is_buffer(graph.sources[at])
-        }
-        devices = [*(args[at].device for at in graph.tensors), *graph.devices]
-        self.device = max(devices, key=lambda device: device.type != "cpu", default=torch.get_default_device())
+        self.state, self.device = graph.state(args), graph.device(args)
         self.static = {at for at in graph.tensors if has_static_address(args[at])}
-        self.rehearsals: dict[Signature, Rehearsal] = {}
         self.variants: dict[Hashable, Variant] = {}
         self.eager_calls: dict[str, int] = {}
         self.refusals: dict[Hashable, str] = {}
         self.refusal, self.rehearsal = "", Rehearsal(frozenset(), (), frozenset(), ())
         try:
-            binding = bind(args, graph.tensors, graph.tensors if graph.reads_storage else (), graph.reads_storage)
-            self.rehearsal = self._rehearse(binding.signature(args, graph.numbers))
+            self.rehearsal = graph.find_writes(args)
         except Uncapturable as reason:
             self.refusal = str(reason)
         written = self.rehearsal.written
-        self.guarded = frozenset(graph.tensors) if graph.reads_storage else written
-        large = {
-            at for at in written - self.rehearsal.marked if args[at].nbytes > SMALL_BYTES and not args[at].requires_grad
-        }
-        self.storable = self.state | large
+        self.storable = self.state | graph.updated(args, self.rehearsal)
         # An optimizer's graph sees neither the model nor the gradient's origin, so it has no say on a weight's layout.
         self.optimized = frozenset(at for at in written & self.state if args[at].requires_grad)
         self.mark_worlds = {mark: world_for(parse_mesh(MARKS[mark][0]), self.device) for mark in self.rehearsal.marks}
@@ -137,13 +114,6 @@ class _Sizing:
         other = copy.copy(self)
         other.variants, other.refusals, other.has_compiled = {}, {}, False
         return other
-
-    def _rehearse(self, signature: Signature) -> Rehearsal:
-        if signature not in self.rehearsals:
-            self.rehearsals[signature] = warm.remembered(
-                self.graph.cache_key("rehearsal", signature), lambda: rehearse(self.graph.module, signature)
-            )
-        return self.rehearsals[signature]
 
     def __call__(self, args: Sequence[Any]) -> Any:
         graph = self.graph
@@ -160,7 +130,7 @@ class _Sizing:
         try:
             if self.refusal:
                 raise Uncapturable(self.refusal)
-            binding = bind(args, graph.tensors, self.guarded, graph.reads_storage)
+            binding = graph.bind(args, self.rehearsal.written)
             variant = self._variant(args, binding, free, names, world)
         except Uncapturable as reason:
             return self._run_eagerly(args, str(reason), names, world)
@@ -235,7 +205,7 @@ class _Sizing:
         self, args: Sequence[Any], binding: Binding, stored: Sequence[Layout | None], names: Names, world: World
     ) -> Variant:
         graph, signature = self.graph, binding.signature(args, self.graph.numbers)
-        self._rehearse(signature)
+        graph.rehearse(signature)
         meshes = {mark: other.mesh for mark, other in self.mark_worlds.items()}
         kept = [root for root, at in enumerate(binding.alone) if at in self.storable]
         static = [root for root, at in enumerate(binding.alone) if at in self.storable or at in self.static]
@@ -302,6 +272,8 @@ class _Sizing:
             largest = max((args[at].numel() * args[at].element_size() for at in self.graph.tensors), default=0)
             entry = eager_entry(reason, largest)
             refuse_if_strict(entry.report.fallbacks, self.options, world.mesh)
+            if not world.number:
+                warn_of_eager(entry, world.mesh)
             plan.record((self, reason), entry, {})
         if calls < _CHECKED_CALLS or self.options.check_inputs == "always":
             self._check_inputs(args, names, world)

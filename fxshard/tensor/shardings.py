@@ -26,6 +26,12 @@ def spec_for(name: str, specs: Sequence[tuple[str, Any]]) -> Any | None:
     return next((spec for pattern, spec in specs if _matches(name, pattern)), None)
 
 
+def warn_of_unmatched(specs: Sequence[tuple[str, Any]], names: Sequence[str]) -> None:
+    for pattern, _ in specs if names else ():
+        if not any(_matches(name, pattern) for name in names):
+            _log.warning("shardings: %r matches no parameter or buffer. Names look like %r.", pattern, names[0])
+
+
 class Shardings:
     def __init__(self, specs: Sequence[tuple[str, Any]]) -> None:
         self._specs = specs
@@ -35,10 +41,7 @@ class Shardings:
         """Lays out each parameter or buffer, when it is first seen, as the first pattern that matches says."""
         new = sorted(at for at, tensor in state.items() if id(tensor) not in self._seen)
         if new and not self._seen and not any(world.rank.coordinate):
-            known = [*(names()[at] for at in new), *module_paths().values()]
-            for pattern, _ in self._specs:
-                if not any(_matches(name, pattern) for name in known):
-                    _log.warning("shardings: %r matches no parameter or buffer. Names look like %r.", pattern, known[0])
+            warn_of_unmatched(self._specs, [*(names()[at] for at in new), *module_paths().values()])
         for at in new:
             name = names()[at]
             if (spec := spec_for(name, self._specs)) is not None:

@@ -11,22 +11,18 @@ import torch
 
 from fxshard._torch.dynamo import compiled_once
 from fxshard._torch.tracing import DataDependentErrors, FakeTensorMode, real_tensors
-from fxshard.capture import Capture, Root, Signature, capture, rehearse
+from fxshard.capture import Capture, Root, Signature, capture
 from fxshard.capture.marks import MARKS
-from fxshard.capture.names import argument_names, describe_parameters, is_buffer
+from fxshard.capture.names import argument_names, describe_parameters
 from fxshard.capture.stand_ins import use_cuda_attention, without_data
-from fxshard.compiler.binding import bind
-from fxshard.compiler.site import Site
+from fxshard.compiler.dynamo_graph import DynamoGraph
 from fxshard.distributed.world import shape_of
 from fxshard.errors import Uncapturable, UsageError
 from fxshard.ir.geometry import Geometry
-from fxshard.ir.graph import SMALL_BYTES
 from fxshard.layout import Layout, Mesh
 from fxshard.layout.spec import marked_layout
-from fxshard.options import Options, parse_mesh
+from fxshard.options import parse_mesh
 from fxshard.planner.progress import Progress
-from fxshard.runtime.compiled import CompiledGraph
-from fxshard.runtime.variant import results_of
 
 
 @dataclass
@@ -77,7 +73,7 @@ class _Recorder:
     def compile(self, module: torch.fx.GraphModule) -> Callable[..., Any]:
         if self._device_type == "cuda":
             use_cuda_attention(module)
-        graph, known = CompiledGraph(module, Site(Options(fuse=False))), dict[Signature, Capture]()
+        graph, known = DynamoGraph(module), dict[Signature, Capture]()
 
         def run(*args: Any) -> Any:
             args = (*args, *graph.held)
@@ -94,21 +90,25 @@ class _Recorder:
         self.trace.meshes.add(mesh)
         return marked_layout(MARKS[mark][1], shape, mesh, "mark_sharding")
 
-    def _record(self, graph: CompiledGraph, args: Sequence[Any], known: dict[Signature, Capture]) -> list[Any]:
-        binding = bind(args, graph.tensors, graph.tensors if graph.reads_storage else (), graph.reads_storage)
+    def _record(self, graph: DynamoGraph, args: Sequence[Any], known: dict[Signature, Capture]) -> list[Any]:
+        with real_tensors():
+            self._progress.report(f"capturing a graph of {len(graph.module.graph.nodes)} ops")
+            rehearsal = graph.find_writes(args)
+        binding = graph.bind(args, rehearsal.written)
         signature = binding.signature(args, graph.numbers)
         with real_tensors():
             if signature not in known:
-                self._progress.report(f"capturing a graph of {len(graph.module.graph.nodes)} ops")
-                rehearse(graph.module, signature)
+                graph.rehearse(signature)
                 known[signature] = capture(graph.module, signature, self._resolve_mark)
         captured, names = known[signature], binding.root_names(argument_names(graph.sources, args))
-        alone = [(root, args[at], graph.sources[at]) for root, at in enumerate(binding.alone)]
-        state = {at for at, tensor, source in alone if isinstance(tensor, torch.nn.Parameter) or is_buffer(source)}
-        large = (at for at, tensor, _ in alone if tensor.nbytes > SMALL_BYTES and not tensor.requires_grad)
-        updated = {at for at in large if captured.graph.inputs[at].written is not None}
-        sources = {at: self._returned[id(tensor)][1] for at, tensor, _ in alone if id(tensor) in self._returned}
-        parameters = ((names[at], tensor) for at, tensor, _ in alone if isinstance(tensor, torch.nn.Parameter))
+        roots = {position: root for root, position in enumerate(binding.alone)}
+        state, updated = (
+            {roots[at] for at in positions if at in roots}
+            for positions in (graph.state(args), graph.updated(args, rehearsal))
+        )
+        alone = [(root, args[position]) for position, root in roots.items()]
+        sources = {root: self._returned[id(tensor)][1] for root, tensor in alone if id(tensor) in self._returned}
+        parameters = ((names[root], tensor) for root, tensor in alone if isinstance(tensor, torch.nn.Parameter))
         self.trace.parameters |= describe_parameters(parameters)
 
         outputs = []
@@ -117,4 +117,4 @@ class _Recorder:
             outputs.append(Root(geometry, output.value.device, output.tangent is not None, is_leaf=False).fake())
             self._returned[id(outputs[-1])] = outputs[-1], (len(self.trace.graphs), number)
         self.trace.graphs.append(Traced(captured, signature, names, state, updated, sources))
-        return results_of(captured, captured.results, args, binding.roots, outputs)
+        return captured.results_of(captured.results, args, binding.roots, outputs)

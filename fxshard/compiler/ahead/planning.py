@@ -1,0 +1,143 @@
+"""`make_plan`."""
+
+from __future__ import annotations
+
+import dataclasses
+import time
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from fxshard.capture.stand_ins import model_from_config
+from fxshard.compiler import driver
+from fxshard.compiler.ahead.tracing import Trace, Traced, trace_model
+from fxshard.compiler.site import Site
+from fxshard.compiler.target import Target
+from fxshard.cost.hardware import Hardware, default_hardware, load_profile
+from fxshard.distributed.world import World, shape_of
+from fxshard.errors import UsageError
+from fxshard.ir.graph import leaves
+from fxshard.layout import Layout, Mesh
+from fxshard.layout.spec import marked_layout
+from fxshard.options import Options, parse_mesh
+from fxshard.plan import Plan
+from fxshard.plan.contents import Contents, refuse_if_for_another
+from fxshard.plan.plan import contents_of
+from fxshard.planner.planning import (
+    DoesNotFit,
+    eager_entry,
+    refuse_if_strict,
+    warn_of_eager,
+)
+from fxshard.planner.progress import Progress
+from fxshard.tensor.shardings import spec_for, warn_of_unmatched
+
+
+def make_plan(
+    model: Any, args: Sequence[Any], kwargs: Mapping[str, Any] | None = None, *, mesh: Any, **options: Any
+) -> Plan:
+    """Plans and lowers `model(*args, **kwargs)`, with backward if gradients are enabled. Only shapes are read.
+
+    `model` may be a Hugging Face config, and `mesh` a number of devices. `options` are those of the backend.
+    """
+    parsed, progress = Options.parse(options), Progress()
+    if not isinstance(args, tuple | list):
+        raise UsageError(f"make_plan: args is a {type(args).__name__}. Pass a tuple of the model's arguments.")
+    on_cuda = any(tensor.is_cuda for tensor in leaves(torch.Tensor, (args, dict(kwargs or {}))))
+    hardware = load_profile(parsed.hardware) if parsed.hardware else default_hardware("cuda" if on_cuda else "cpu")
+    meshes = _meshes(mesh, hardware) if type(mesh) is int else [shape_of(parse_mesh(mesh))]
+    if (saved := contents_of(parsed.plan)) is not None:  # A bad file is refused before the tracing.
+        parsed = dataclasses.replace(parsed, plan=Plan(saved))
+    if hasattr(model, "model_type") and not callable(model):
+        model = model_from_config(model, torch.bfloat16 if hardware.device_type == "cuda" else torch.float32)
+    trace = trace_model(model, args, kwargs or {}, hardware.device_type, progress)
+    for marked in trace.meshes:
+        if not (meshes := [marked for own in meshes if own.shape == marked.shape or type(mesh) is int][:1]):
+            raise UsageError(f"make_plan: mark_sharding uses the mesh {marked}, not {mesh}. Use one mesh for both.")
+    return plan_trace(trace, meshes, hardware, parsed, progress)
+
+
+def _meshes(devices: int, hardware: Hardware) -> list[Mesh]:
+    """One axis, and two for each size of the inner one that fits in a host."""
+    flat = Mesh.from_dict({"rank": devices})
+    sizes = [n for n in range(2, hardware.ranks_per_host + 1) if n < devices and devices % n == 0]
+    return [flat, *(Mesh((devices // inner, inner), ("outer", "inner")) for inner in sizes)]
+
+
+def plan_trace(trace: Trace, meshes: Sequence[Mesh], hardware: Hardware, options: Options, progress: Progress) -> Plan:
+    """On the fastest of `meshes` on which it fits."""
+    candidates, misfits = [], []
+    for mesh in meshes:
+        progress.report(f"planning for the mesh {mesh}")
+        try:
+            candidates.append(plan_on(trace, mesh, hardware, options))
+        except DoesNotFit as misfit:
+            misfits.append(misfit)
+    if not candidates:
+        raise min(misfits, key=lambda misfit: misfit.least_bytes)
+    searched = {stage: sum(other.plan.timings[stage] for other in candidates) for stage in ("solve", "lower")}
+    plan, graphs, target = min(
+        candidates, key=lambda c: (max(c.plan.peak_bytes, hardware.memory_bytes or 1e30), c.plan.step_seconds)
+    )
+    warn_of_unmatched(options.shardings, [*trace.parameters, *plan._contents.stored])
+    for planned in graphs:
+        driver.diagnose(planned, options, target)
+    for reason in trace.refusals:
+        entry = eager_entry(reason, 0)
+        refuse_if_strict(entry.report.fallbacks, options, target.world.mesh)
+        warn_of_eager(entry, target.world.mesh)
+
+    progress.report("lowering for the first rank")
+    started = time.perf_counter()
+    # The passes for fusion go by the tensors' device, which is the CPU whatever it stands in for.
+    options = dataclasses.replace(options, fuse=options.fuse and target.device_type == "cpu")
+    for planned in graphs:
+        planned.entry.modules = driver.programs_of(planned, target.world.rank, options)().copy
+    searched["lower"] += time.perf_counter() - started
+    for number, entry in enumerate(plan._contents.entries.values()):
+        entry.report.timings.update({k: v * (not number) for k, v in {"trace": trace.seconds, **searched}.items()})
+    return plan
+
+
+class Candidate(NamedTuple):
+    plan: Plan
+    graphs: list[driver.Planned]
+    target: Target
+
+
+def plan_on(trace: Trace, mesh: Mesh, hardware: Hardware, options: Options) -> Candidate:
+    site, world = Site(options), World.described(mesh, "cpu")
+    target = Target(world, hardware, hardware.memory_bytes, hardware.device_type, is_described=True)
+    contents, graphs = site.contents_on(mesh), list[driver.Planned]()
+    contents.parameters = trace.parameters
+    if site.saved is not None:
+        refuse_if_for_another(site.saved, mesh, trace.parameters, is_whole_model=True)
+    for number, traced in enumerate(trace.graphs):
+        stored = [_stored_layout(traced, root, contents, options) for root in range(len(traced.names))]
+        roots, pending_bytes = (
+            driver.Roots(traced.signature, traced.names, stored),
+            sum(g.plan.saved_bytes for g in graphs),
+        )
+        graphs.append(planned := driver.solve(traced.captured, roots, site, target, pending_bytes))
+        tensors = {
+            traced.names[root]: planned.stored(root)
+            for root, layout in enumerate(planned.plan.assignment.inputs)
+            if root in traced.state or (root in traced.updated and not layout.is_replicated)
+        }
+        contents.record(number, planned.entry, tensors)
+    for reason in trace.refusals:
+        contents.record(reason, eager_entry(reason, 0), {})
+    return Candidate(site.plans[mesh], graphs, target)
+
+
+def _stored_layout(traced: Traced, root: int, earlier: Contents, options: Options) -> Layout | None:
+    name, shape = traced.names[root], traced.signature.roots[root].geometry.shape
+    if root in traced.sources:
+        graph, output = traced.sources[root]
+        return earlier.entries[graph].assignment.outputs[output]  # type: ignore[union-attr]
+    if root not in traced.state | traced.updated:
+        return Layout.replicated(shape, earlier.mesh.ndim)
+    if root in traced.state and (spec := spec_for(name, options.shardings)) is not None:
+        return marked_layout(spec, shape, earlier.mesh, name)
+    return earlier.layout_of(name, shape)

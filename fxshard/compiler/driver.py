@@ -1,0 +1,198 @@
+"""The pipeline, for one graph with given shapes, aliasing and stored layouts.
+
+A live job runs `compile_graph`. `make_plan` and `export` call the same stages, and stop before `generate`.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import logging
+import time
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from fxshard._torch.inductor import release_cuda_graphs_before_shutdown
+from fxshard.capture import Capture, Signature, capture
+from fxshard.capture.marks import MARKS
+from fxshard.compiler import warm
+from fxshard.compiler.site import Site
+from fxshard.compiler.target import Target
+from fxshard.distributed.pieces import Rank
+from fxshard.distributed.world import World
+from fxshard.errors import ShardingError
+from fxshard.ir.printing import graph_text
+from fxshard.ir.verifying import verify_graph
+from fxshard.layout import Layout, Mesh
+from fxshard.layout.spec import marked_layout
+from fxshard.lowering import LocalGraph, lift_splits, lower
+from fxshard.lowering.codegen import Halves, compile_halves, final_form, load_halves, uses_cuda_graphs
+from fxshard.lowering.cpu.fusing import fusing_decompositions
+from fxshard.options import Options
+from fxshard.plan import Assignment, GraphPlan
+from fxshard.plan.contents import Entry, Stored
+from fxshard.plan.printing import schedule_text
+from fxshard.plan.verifying import verify_plan
+from fxshard.planner.planning import Problem, boundary_of, budget_of, plan_graph, refuse_if_strict, warn_of_costly
+
+_dumps = logging.getLogger("fxshard.stages")
+
+
+@dataclass(frozen=True)
+class Roots:
+    """A graph's inputs: one for each piece of memory among its arguments."""
+
+    signature: Signature
+    names: Sequence[str]
+    stored: Sequence[Layout | None]  # None where the layout is still open.
+    kept: Collection[int] = ()  # Those that outlive a call.
+    spread: Collection[int] = ()  # Those that `materialize` has split.
+    hints: tuple[int, ...] = ()  # For the symbols, if the signature has formulas.
+    static: Collection[int] = ()  # Those that keep their address, which CUDA graphs need not copy.
+
+
+@dataclass(frozen=True)
+class Planned:
+    captured: Capture
+    roots: Roots
+    entry: Entry
+    plan: GraphPlan
+    trained: frozenset[int]  # Roots.
+
+    def stored(self, root: int) -> Stored:
+        dtype, layout = self.captured.graph.inputs[root].value.dtype, self.plan.assignment.inputs[root]
+        return Stored(dtype, layout, root in self.trained, self.entry.alternatives.get(root))
+
+
+def compile_graph(
+    module: torch.fx.GraphModule,
+    key: str | None,
+    roots: Roots,
+    meshes: Mapping[int, Mesh],
+    site: Site,
+    target: Target,
+    pending_bytes: int,
+) -> tuple[Planned, Halves]:
+    """Every rank must call this together. `key` names the graph in the disk cache, and `meshes` are its marks'."""
+    captured, seconds = trace(module, key, roots, meshes, target.world)
+    planned = solve(captured, roots, site, target, pending_bytes)
+    planned.entry.report.timings["trace"] = seconds
+    diagnose(planned, site.options, target)
+    return planned, generate(planned, key, site.options, target)
+
+
+def trace(
+    module: torch.fx.GraphModule, key: str | None, roots: Roots, meshes: Mapping[int, Mesh], world: World
+) -> tuple[Capture, float]:
+    """From the Dynamo graph to the global one, which must be the same on all ranks. Also gives the seconds taken."""
+
+    def resolve_mark(mark: int, shape: tuple[int, ...]) -> Layout:
+        return marked_layout(MARKS[mark][1], shape, meshes[mark], "mark_sharding")
+
+    started = time.perf_counter()
+    captured, fingerprints = world.together(
+        "tracing",
+        lambda: warm.remembered(key, lambda: capture(module, roots.signature, resolve_mark, roots.hints)),
+        share=lambda done: done.graph.fingerprint(),
+    )
+    for rank, fingerprint in zip(world.ranks, fingerprints, strict=True):
+        if fingerprint != fingerprints[0]:
+            _dump(f"rank {world.ranks[world.number]}'s graph", lambda: graph_text(captured.graph, roots.names))
+            raise ShardingError(
+                f"ranks {world.ranks[0]} and {rank} traced different graphs. Compiled code must not depend on the "
+                "rank: pass each rank's own data in through fxshard.from_local."
+            )
+    return captured, time.perf_counter() - started
+
+
+def solve(captured: Capture, roots: Roots, site: Site, target: Target, pending_bytes: int = 0) -> Planned:
+    """A layout for each tensor, and the order of the collectives. `pending_bytes` are other graphs' activations."""
+    graph, options, world = captured.graph, site.options, target.world
+    verify_graph(graph)
+    _dump("the global graph", lambda: graph_text(graph, roots.names), world)
+    stored = [
+        layout or (site.saved.layout_of(name, graph_input.value.shape) if site.saved else None)
+        for layout, name, graph_input in zip(roots.stored, roots.names, graph.inputs, strict=True)
+    ]
+    boundary = boundary_of(graph, roots.signature, stored, options, world.mesh, roots.spread)
+    earlier, trains = site.contents_on(world.mesh), graph.has_backward
+    budget = budget_of(options, target.memory_bytes, target.device_type, earlier, roots.names, trains, pending_bytes)
+    problem = Problem(graph, roots.names, boundary, target.costs(options), budget)
+    # One rank plans for all, since ties may break differently.
+    _, (entry, *_) = world.together(
+        "planning", lambda: None if world.number else plan_graph(problem, options, site.saved), share=lambda e: e
+    )
+    verify_plan(graph, entry.plan, world.mesh)
+    _dump("the plan", lambda: schedule_text(graph, entry.plan, world.mesh, roots.names), world)
+    return Planned(captured, roots, entry, entry.plan, boundary.trained)
+
+
+def diagnose(planned: Planned, options: Options, target: Target) -> None:
+    refuse_if_strict(planned.plan.fallbacks, options, target.world.mesh)
+    if not target.world.number:
+        warn_of_costly(planned.plan, target.costs(options))
+
+
+def lower_for(planned: Planned, rank: Rank, options: Options) -> tuple[LocalGraph, LocalGraph | None]:
+    """One rank's forward and backward, in local ops and collectives."""
+    graph, template = planned.captured.graph, planned.captured.template
+    decompositions = fusing_decompositions() if options.fuse else None
+    shares = not uses_cuda_graphs(options)  # The memory of a CUDA graph's results cannot be copied on write.
+    return lower(graph, planned.plan, rank, planned.roots.signature.geometries, decompositions, template, shares)
+
+
+def programs_of(planned: Planned, rank: Rank, options: Options) -> Callable[[], list[torch.fx.GraphModule]]:
+    """For `Plan.code`. They are lowered again when asked for, since a warm start never has them."""
+    return lambda: [final_form(half, options) for half in lower_for(planned, rank, options) if half is not None]
+
+
+def generate(planned: Planned, key: str | None, options: Options, target: Target) -> Halves:
+    """This rank's code, from Inductor's cache if it is there."""
+    started, world, template = time.perf_counter(), target.world, planned.captured.template
+    if world.device_type == "cuda" and world.mesh.size > 1 and uses_cuda_graphs(options):
+        release_cuda_graphs_before_shutdown()
+    settings = (target.hardware, world.rank, options.mode, options.reduce_dtype)
+    key = key and warm.key_of(key, _digest(planned.entry.assignment), *settings)
+    work = functools.partial(_generate_locally, planned, key, options, world)
+    halves, guards = world.together("compiling", work, share=lambda _: template.guards)
+    # Ranks assume different things of their own shards, but must all choose the same variant.
+    template.guards = list(dict.fromkeys(itertools.chain(*guards)))
+    planned.entry.modules = programs_of(planned, world.rank, options)
+    planned.entry.report.timings["lower"] += time.perf_counter() - started
+    return halves
+
+
+def _generate_locally(planned: Planned, key: str | None, options: Options, world: World) -> Halves:
+    graph, template = planned.captured.graph, planned.captured.template
+    if template.hints:
+        lift_splits(graph, planned.plan, template, world.device_type)
+    if key and (recipe := warm.recall(key)) and (halves := load_halves(recipe)):
+        return halves
+    forward, backward = lower_for(planned, world.rank, options)
+    for name, half in (("forward", forward), ("backward", backward)):
+        if half is not None:
+            _dump(f"the first rank's {name}", functools.partial(half.module.print_readable, False), world)
+    constants, tangents = len(graph.constants), [output for output in graph.outputs if output.tangent is not None]
+    static = [*range(constants), *(constants + root for root in planned.roots.static)]
+    halves = compile_halves(forward, backward, options, static, list(map(tangents.index, graph.side_outputs)))
+    template.guards += forward.symbols.guards()
+    if key and halves.recipe:
+        warm.remember(key, halves.recipe)
+    return halves
+
+
+def _digest(assignment: Assignment | None) -> Any:
+    """With each strategy written out once."""
+    assert assignment is not None
+    numbers = {strategy: number for number, strategy in enumerate(dict.fromkeys(assignment.calls))}
+    savings = sorted(assignment.recomputed), sorted(assignment.released)
+    return assignment.inputs, assignment.outputs, list(numbers), list(map(numbers.get, assignment.calls)), savings
+
+
+def _dump(stage: str, text: Callable[[], str], world: World | None = None) -> None:
+    """With a `world`, from its first rank alone."""
+    if _dumps.isEnabledFor(logging.DEBUG) and not (world and world.number):
+        _dumps.debug("fxshard: %s\n%s", stage, text())

@@ -1,0 +1,71 @@
+"""A Dynamo graph, and what each of its arguments is to a plan."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import torch
+
+from fxshard._torch.dynamo import is_wrapped_number, source_of
+from fxshard.capture import Rehearsal, Signature, reads_storage, rehearse
+from fxshard.capture.lifting import lift_attributes
+from fxshard.capture.names import is_buffer
+from fxshard.compiler import warm
+from fxshard.compiler.binding import Binding, bind
+from fxshard.ir.graph import SMALL_BYTES, leaves
+
+
+class DynamoGraph:
+    """Arguments are known by position. `module` takes Dynamo's own, and then those that are `held`."""
+
+    def __init__(self, module: torch.fx.GraphModule, is_cached: bool = False) -> None:
+        self.module, self.held = lift_attributes(module)
+        placeholders = self.module.graph.find_nodes(op="placeholder")
+        self.sources = [source_of(node) for node in placeholders]
+        self.numbers = {position for position, node in enumerate(placeholders) if is_wrapped_number(node)}
+        self.examples: list[Any] = [
+            None if is_wrapped_number(node) else node.meta.get("example_value") for node in placeholders
+        ]
+        self.tensors = [position for position, example in enumerate(self.examples) if isinstance(example, torch.Tensor)]
+        self.reads_storage = reads_storage(module)
+        results = leaves(torch.Tensor, [node.meta.get("example_value") for node in module.graph.nodes])
+        self._devices = list(dict.fromkeys(tensor.device for tensor in results if not tensor.is_meta))
+        self._key = warm.graph_key(self.module) if is_cached else None
+        self._rehearsals: dict[Signature, Rehearsal] = {}
+
+    def cache_key(self, stage: str, signature: Signature) -> str | None:
+        return self._key and warm.key_of(stage, self._key, signature)
+
+    def device(self, args: Sequence[Any]) -> torch.device:
+        """A graph may compute on a GPU although all of its arguments are on the CPU."""
+        devices = [*(args[position].device for position in self.tensors), *self._devices]
+        return max(devices, key=lambda device: device.type != "cpu", default=torch.get_default_device())
+
+    def state(self, args: Sequence[Any]) -> set[int]:
+        """The parameters and buffers."""
+        return {
+            position
+            for position in self.tensors
+            if isinstance(args[position], torch.nn.Parameter) or is_buffer(self.sources[position])
+        }
+
+    def updated(self, args: Sequence[Any], rehearsal: Rehearsal) -> set[int]:
+        """The large tensors that it writes to, which may be sharded in place as the state is."""
+        written = rehearsal.written - rehearsal.marked
+        return {
+            position for position in written if args[position].nbytes > SMALL_BYTES and not args[position].requires_grad
+        }
+
+    def bind(self, args: Sequence[Any], written: Collection[int] = ()) -> Binding:
+        return bind(args, self.tensors, self.tensors if self.reads_storage else written, self.reads_storage)
+
+    def find_writes(self, args: Sequence[Any]) -> Rehearsal:
+        return self.rehearse(self.bind(args).signature(args, self.numbers))
+
+    def rehearse(self, signature: Signature) -> Rehearsal:
+        """It raises what eager would for a write that is not allowed."""
+        if signature not in self._rehearsals:
+            key = self.cache_key("rehearsal", signature)
+            self._rehearsals[signature] = warm.remembered(key, lambda: rehearse(self.module, signature))
+        return self._rehearsals[signature]

@@ -1,0 +1,45 @@
+"""What a graph is compiled for: live ranks, or a cluster that is only described."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from fxshard.compiler.calibration import device_bytes, hardware_for
+from fxshard.cost.hardware import Hardware, load_profile
+from fxshard.cost.model import CostModel
+from fxshard.distributed.world import World
+from fxshard.errors import UsageError
+from fxshard.options import Options
+
+
+@dataclass(frozen=True)
+class Target:
+    world: World  # A described cluster's has no processes, and this one plays its first rank.
+    hardware: Hardware
+    memory_bytes: float | None  # That a rank may use.
+    device_type: str  # Of the ranks. Ahead of a job, the graph's own tensors stand in for theirs on the CPU.
+    is_described: bool = False
+
+    @staticmethod
+    def of_ranks(world: World, options: Options) -> Target:
+        """Every rank must call this together."""
+        _require_same_options(options, world)
+        if (name := options.hardware) is None:
+            hardware = hardware_for(world)
+        else:  # Ranks must agree on the costs, since those decide what shares a collective.
+            _, (hardware, *_) = world.together("reading the hardware profile", lambda: load_profile(name), lambda p: p)
+        return Target(world, hardware, hardware.memory_bytes or device_bytes(world), world.device_type)
+
+    def costs(self, options: Options) -> CostModel:
+        stands_in_for = self.device_type if self.is_described else None
+        return CostModel(self.world.mesh, self.hardware, self.world.device_type, options.reduce_dtype, stands_in_for)
+
+
+def _require_same_options(options: Options, world: World) -> None:
+    reports = world.gather(options.to_compare(), "compares the options")
+    for rank, report in zip(world.ranks, reports, strict=True):
+        for name in (name for name in report if report[name] != reports[0][name]):
+            raise UsageError(
+                f"option {name!r} is {reports[0][name]} on rank {world.ranks[0]}, and {report[name]} on rank {rank}. "
+                "Pass the same options on every rank."
+            )

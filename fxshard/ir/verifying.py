@@ -1,0 +1,30 @@
+"""Checks what later stages take for granted of a global graph, so that a fault shows where it was made."""
+
+from __future__ import annotations
+
+from fxshard.errors import InternalError
+from fxshard.ir.graph import Graph, Value
+
+
+def verify_graph(graph: Graph) -> None:
+    defined = {edge.value for edge in graph.inputs} | set(graph.constants)
+    if [call.is_backward for call in graph.calls] != sorted(call.is_backward for call in graph.calls):
+        raise InternalError("capture", "a call of forward comes after one of backward")
+    for is_backward in (False, True):
+        defined.update(edge.tangent for edge in graph.outputs if is_backward and edge.tangent is not None)
+        for number, call in enumerate(graph.calls):
+            if call.is_backward == is_backward:
+                if not defined.issuperset(call.inputs):
+                    raise InternalError("capture", f"call {number}, {call.op}, reads a value before it is made")
+                if not defined.isdisjoint(call.outputs):
+                    raise InternalError("capture", f"call {number}, {call.op}, makes a value a second time")
+                defined.update(call.outputs)
+        for kind, value, edge in graph.results(is_backward):
+            if value not in defined:
+                raise InternalError("capture", f"nothing makes the {kind} {_describe(value)}")
+            if (value.shape, value.dtype) != (edge.value.shape, edge.value.dtype):
+                raise InternalError("capture", f"the {kind} {_describe(value)} is for {_describe(edge.value)}")
+
+
+def _describe(value: Value) -> str:
+    return f"{value.dtype}{list(value.shape)}"
