@@ -66,7 +66,8 @@ def serve(rank, size, store_path, connection, backend, device_type):
 
 class Ranks:
     def __init__(self, size, backend="gloo", device_type="cpu"):
-        context = multiprocessing.get_context("spawn")
+        context = multiprocessing.get_context("forkserver" if device_type == "cpu" else "spawn")
+        context.set_forkserver_preload(["tests.preload"])
         self.folder = tempfile.TemporaryDirectory()
         self.connections, self.processes = [], []
         for rank in range(size):
