@@ -15,6 +15,7 @@ import torch._dynamo
 import torch._inductor.config as inductor_config
 from torch._dispatch.python import enable_python_dispatcher
 from torch._guards import TracingContext
+from torch._inductor import custom_graph_pass
 from torch._inductor.custom_graph_pass import CustomGraphPass, get_hash_for_files
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._pytree import tree_leaves
@@ -23,6 +24,7 @@ from fxshard._torch.tracing import new_fake_mode, tracing_with
 
 __all__ = ["CustomGraphPass", "get_hash_for_files", "inductor_config"]
 
+SchedulerPass: Any = getattr(custom_graph_pass, "CustomSchedulerPass", CustomGraphPass)  # Older releases lack it.
 empty_strided_cpu = torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-defined]
 
 

@@ -28,6 +28,7 @@ from fxshard._torch.tensors import storage_id, tree_leaves
 from fxshard.ir.graph import SMALL_BYTES
 from fxshard.lowering.cpu import pages, products
 from fxshard.lowering.passes import in_place, overlap
+from fxshard.lowering.passes.order import KeepOrder
 from fxshard.lowering.passes.sparse_sums import scatter_into_dense_terms
 from fxshard.lowering.trace import LocalGraph
 from fxshard.options import Options
@@ -66,6 +67,7 @@ def _inductor_settings(local: LocalGraph, mode: str, donated: Sequence[int]) -> 
         **({late_waits: False} if has_inductor_setting(late_waits) else {}),
         # The plan has ordered the collectives and the random draws, and all ranks must keep that order.
         "reorder_for_locality": False,
+        **({"_post_fusion_custom_pass": KeepOrder()} if has_collectives else {}),
         "reorder_for_peak_memory": not (local.is_random or has_collectives),
         "fallback_random": True,
         # It would give results strides of its own choosing.

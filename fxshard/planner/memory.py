@@ -168,8 +168,11 @@ class Footprint:
         """A result that is only a part of some memory is copied out of it."""
         blocks, nbytes = list(self._needs.get(held, ())), held_bytes(*held)
         if len(blocks) == 1 and blocks[0].nbytes == nbytes and blocks[0].kind not in (_INPUT, _GRADIENT):
-            blocks[0].kind = kind
-            return blocks[0]
+            # CUDA's attention wants other strides than a result has, so keys that are returned and saved exist twice.
+            is_doubled = self._budget.device_type == "cuda" and blocks[0].kind == _SAVED and not blocks[0].is_product
+            if not is_doubled:
+                blocks[0].kind = kind
+                return blocks[0]
         return self._add(nbytes, kind, held)
 
     def _resolve(self, action: object) -> Transfer | Start | Finish | tuple[Call, list[Held], list[Held]]:

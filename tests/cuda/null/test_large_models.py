@@ -37,7 +37,7 @@ class Training:
         self.optimizer.zero_grad()
 
     def check(self, ranks, most_flops=1.05):
-        counts, calls = steady(self.step)
+        counts, calls = steady(self.step, warm_ups=5)
         plan, graphs = fxshard.last_plan(), graph_plans(fxshard.last_plan())
         peak, reserved = torch.cuda.max_memory_allocated(), torch.cuda.max_memory_reserved()
         print(f"Planned {plan.peak_bytes / GIB:.2f} GiB, allocated {peak / GIB:.2f}, reserved {reserved / GIB:.2f}")
