@@ -21,8 +21,9 @@ _LIBRARY = torch.library.Library("aten", "IMPL")
 _LEFT_ALONE = re.compile(r"empty|set_$|resize|_resize|record_stream|is_|_local_scalar|_fused_sdp|cudnn_batch|_?pin_")
 # These have no kernel for CUDA alone, but launch some.
 _GENERIC = ("copy_",)
-# The real kernels of these read results back, or call libraries that have no stub.
-_CPU_ONLY = re.compile(r"_?linalg_(?!vector_norm|cross)|_fft_|lu_|cholesky|_cholesky|triangular|geqrf|ormqr|histc")
+# The real kernels of these read results back, call libraries that have no stub, or wrap a number on the device, which
+# torch cannot hand to a Python kernel.
+_CPU_ONLY = re.compile(r"_?linalg_(?!vector_norm|cross)|_fft_|lu_|_?cholesky|triangular|geqrf|ormqr|histc|pow\.Scalar")
 _ALWAYS = ["aten::gt.Tensor"]  # `all_gather_object` finds the longest pickle on the device.
 _DATA_DEPENDENT = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}
 _inside = threading.local()
