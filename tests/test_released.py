@@ -12,7 +12,9 @@ from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_di
 
 import fxshard
 from fxshard import cli
+from fxshard.capture.marks import register_mark
 from fxshard.cost.hardware import BUILT_IN, load_profile
+from fxshard.ir.graph import Graph
 from tests.stored import program
 from tests.support import assert_identical, assert_same, local
 
@@ -28,10 +30,27 @@ def trained_eagerly():
 def test_a_plan_with_pins_and_symbolic_sizes_is_reused_and_trains_as_eager_does(mesh):
     model, (reference, expected, _) = program.Model(), trained_eagerly()
     options = {"plan": SAMPLES / "plan.json", "hardware": SAMPLES / "measured_profile.json"}
+    register_mark({"another": 2}, ("another",))  # What the process has marked before makes no difference.
     with mock.patch("fxshard.planner.planning.Fitting", side_effect=AssertionError("it searched again")):
         losses, _ = program.train(model, program.compiled(model, **options))
     assert_same((torch.tensor(losses), model.state_dict()), (torch.tensor(expected), reference.state_dict()))
     assert str(fxshard.last_plan()).count("Graph ") == 2 and local(model.down.weight).shape == (7, 6)
+
+
+@pytest.mark.ranks(2)
+def test_a_plan_made_after_other_marks_is_reused(mesh):
+    register_mark({"another": 2}, ("another",))
+    as_released = functools.partialmethod(Graph.fingerprint, renumbers_marks=False)
+    with mock.patch.object(Graph, "fingerprint", as_released):
+        program.compiled(program.Model())(*program.batch(6))
+    torch.compiler.reset()
+    with (
+        mock.patch("fxshard.planner.planning.Fitting", side_effect=AssertionError("it searched again")),
+        mock.patch("fxshard.planner.planning._cached", return_value=None),
+    ):
+        loss = program.compiled(model := program.Model(), plan=fxshard.last_plan())(*program.batch(6))
+    assert_same(loss, program.eager_loss(program.Model(), *program.batch(6)))
+    assert local(model.down.weight).shape == (7, 6)
 
 
 def test_hardware_profiles_keep_their_figures():

@@ -13,6 +13,7 @@ from typing import Any, Literal
 import torch
 
 from fxshard._torch.operators import OpOverload, schema
+from fxshard.ir import ops
 from fxshard.layout import Layout
 
 # Fresh outputs up to this size are plain tensors, and only larger arguments are ever sharded unasked.
@@ -204,12 +205,22 @@ class Graph:
         values += [value for call in self.calls for value in call.outputs]
         return {value: number for number, value in enumerate(values)}
 
-    def fingerprint(self) -> str:
-        """Equal on ranks that can share a plan."""
-        numbers = self.numbering()
+    def fingerprint(self, renumbers_marks: bool = True) -> str:
+        """Equal on ranks that can share a plan.
+
+        A mark's number depends on what its process has compiled before. Plans of release 2dcd623 have it as it was.
+        """
+        numbers, marks = self.numbering(), dict[int, int]()
+
+        def arguments(call: Call) -> Hashable:
+            args = call.args
+            if renumbers_marks and call.op is ops.pin:
+                args = (args[0], marks.setdefault(args[1], len(marks)))
+            return freeze((args, call.kwargs), numbers.__getitem__)
+
         parts: list[Any] = [(value.shape, value.dtype, value.device.type) for value in numbers]
         parts += [constant.tolist() for constant in self.constants.values() if constant.numel() <= 4096]
-        parts += [(str(c.op), freeze((c.args, c.kwargs), numbers.__getitem__), c.pinned) for c in self.calls]
+        parts += [(str(call.op), arguments(call), call.pinned) for call in self.calls]
         parts += [call.factors for call in self.calls if call.factors is not None]
         parts += [numbers[value] for backward in (False, True) for _, value, _ in self.results(backward)]
         return hashlib.sha256(re.sub(r" at 0x[0-9a-f]+", "", repr(parts)).encode()).hexdigest()

@@ -120,8 +120,13 @@ def plan_graph(problem: Problem, options: Options, saved: Contents | None) -> En
 
 def _reused(problem: Problem, fingerprint: str, contents: Contents | None) -> Entry | None:
     graph, trained, budget = problem.graph, problem.boundary.trained, problem.budget
-    for entry in contents.entries.values() if contents else ():
-        if entry.fingerprint == fingerprint and entry.assignment and _suits(entry.assignment, problem):
+    if contents is None:
+        return None
+    fingerprints = {fingerprint}
+    if any(call.pinned for call in graph.calls):
+        fingerprints.add(graph.fingerprint(renumbers_marks=False))
+    for entry in contents.entries.values():
+        if entry.fingerprint in fingerprints and entry.assignment and _suits(entry.assignment, problem):
             plan = assemble(graph, entry.assignment, problem.costs, trained, flow := Flow(graph))
             plan.gap, plan.is_joint = entry.report.gap, entry.report.is_joint
             report = report_on(

@@ -65,7 +65,8 @@ def _run(check: Check, world: World) -> Finding:
         finding = check.run()
     except Exception as error:  # The later checks may still tell which part is at fault.
         _log.error("The check %r raised on rank %d.", check.name, world.ranks[world.number], exc_info=True)
-        finding = Finding(math.inf, 0.0, note=f"{type(error).__name__}: {str(error)[:200]}")
+        reason = " ".join(str(error).split())[:200]  # A line break would end the table's row.
+        finding = Finding(math.inf, 0.0, note=f"{type(error).__name__}: {reason}")
     findings = world.gather(finding, f"has checked {check.name}")
     finding = worst(findings)
     wrong = [rank for rank, theirs in zip(world.ranks, findings, strict=True) if not theirs.is_right]

@@ -25,6 +25,7 @@ _GENERIC = ("copy_",)
 # torch cannot hand to a Python kernel.
 _CPU_ONLY = re.compile(r"_?linalg_(?!vector_norm|cross)|_fft_|lu_|_?cholesky|triangular|geqrf|ormqr|histc|pow\.Scalar")
 _ALWAYS = ["aten::gt.Tensor"]  # `all_gather_object` finds the longest pickle on the device.
+_WITHOUT_TWIN = (aten._fused_rms_norm.default, aten._fused_rms_norm_backward.default)
 _DATA_DEPENDENT = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}
 _inside = threading.local()
 
@@ -88,7 +89,8 @@ def _compute(op, seed, args, kwargs, targets):
             return
         if not torch._C._should_allow_numbers_as_tensors(op.overloadpacket.__name__):
             args = _with_tensors(op, args)
-        for target, values in zip(tree_leaves(targets), tree_leaves(op(*args, **kwargs)), strict=True):
+        twin = torch._decomp.decomposition_table[op] if op in _WITHOUT_TWIN else op
+        for target, values in zip(tree_leaves(targets), tree_leaves(twin(*args, **kwargs)), strict=True):
             if isinstance(target, torch.Tensor) and values is not None and target.shape == values.shape:
                 target.copy_(values)
 

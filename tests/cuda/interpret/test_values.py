@@ -33,7 +33,9 @@ def on_cpu(tree):
 
 def check_loss_and_gradients(model, tokens, mesh):
     on_gpu, gpu_tokens = copy.deepcopy(model).cuda(), tokens.cuda()
-    (expected := model(input_ids=tokens, labels=tokens).loss).backward()
+    # Over a real vocabulary, the rounding of the CPU's float32 softmax alone moves gradients by 2.5e-4.
+    logits = model(input_ids=tokens).logits[:, :-1].double()
+    (expected := F.cross_entropy(logits.flatten(0, 1), tokens[:, 1:].flatten()).float()).backward()
     nccl.calls.clear()
     with fast_links():
         loss = compiled(on_gpu, mesh, fuse=True, strict=True)(input_ids=gpu_tokens, labels=gpu_tokens).loss
