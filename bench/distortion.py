@@ -10,6 +10,7 @@ from typing import Any
 from unittest import mock
 
 from fxshard.cost.model import CostModel
+from fxshard.ir.fingerprint import fingerprint
 from fxshard.options import Options
 from fxshard.plan import Assignment
 from fxshard.plan.contents import Contents, Entry
@@ -56,7 +57,7 @@ def distort_the_solver() -> None:
         for seed in itertools.islice(seeds, _TRIES):
             if (decided := solved(problem, _Distorted(problem.costs, seed))) not in seen:
                 seen.append(decided)
-                entry = Entry(Report(), problem.graph.fingerprint(), decided)
+                entry = Entry(Report(), fingerprint(problem.graph), decided)
                 return plan_graph(problem, options, Contents(problem.costs.mesh, entries={0: entry}))
         raise RuntimeError(f"{_TRIES} distortions gave no plan beyond the first {len(seen) - 1}. Lower --plans.")
 

@@ -19,7 +19,7 @@ import torch.distributed as dist
 
 import fxshard
 from bench import contenders, meters
-from bench.workloads import WORKLOADS
+from bench.workloads import BY_DEPTH, WORKLOADS
 
 
 class Turn(NamedTuple):
@@ -59,7 +59,7 @@ def timed(work: Callable[[], Any], device: torch.device) -> tuple[float, Any]:
 
 
 def _serve(rank: int, ranks: int, store: str, connection: Any, allocator: Path, *job: Any) -> None:
-    contender, workload, options = job[0], WORKLOADS[job[1]], job[2]
+    contender, workload, options = job[0], (WORKLOADS | BY_DEPTH)[job[1]], job[2]
     with joined(rank, ranks, store) as device:
         take_peak = meters.peak_meter(device, allocator)
         mesh = dist.init_device_mesh(device.type, (ranks,))
@@ -76,6 +76,10 @@ def _serve(rank: int, ranks: int, store: str, connection: Any, allocator: Path, 
                 gc.collect()
                 step = prepared(request)
                 connection.send(None)
+                continue
+            if request == "timings":
+                plan = fxshard.last_plan()
+                connection.send(plan.timings if plan else {})
                 continue
             if request == "plan":
                 plan = fxshard.last_plan()

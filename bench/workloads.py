@@ -29,9 +29,9 @@ class Workload:
         return (torch.randint(8192, self.batch) if len(self.batch) == 2 else torch.randn(self.batch)).to(device)
 
 
-def _llama(width: int) -> Callable[[], torch.nn.Module]:
+def _llama(width: int, layers: int = 3) -> Callable[[], torch.nn.Module]:
     sizes = {"hidden_size": width, "intermediate_size": 3 * width, "num_attention_heads": width // 64}
-    config = transformers.LlamaConfig(num_hidden_layers=3, vocab_size=8192, use_cache=False, **sizes)
+    config = transformers.LlamaConfig(num_hidden_layers=layers, vocab_size=8192, use_cache=False, **sizes)
     return lambda: transformers.LlamaForCausalLM(config)
 
 
@@ -66,3 +66,5 @@ WORKLOADS = {
     "resnet50": Workload("forward", _resnet50, (8, 3, 224, 224), ("single", "ddp")),
     "vit": Workload("forward", _vit, (4, 3, 224, 224), ("single", "ddp")),
 }
+# For the time to compile.
+BY_DEPTH = {f"{layers}-layers": Workload("train", _llama(512, layers), (2, 64), ("single",)) for layers in (8, 24, 80)}

@@ -8,10 +8,13 @@ from typing import Any
 import torch
 
 from fxshard._torch.dynamo import compile_call_site, source_of
+from fxshard._torch.guards import accept_as_subclass
 from fxshard._torch.tracing import tracing_state
+from fxshard.capture.repeats import structure
 from fxshard.compiler.site import Site
 from fxshard.options import Options
 from fxshard.runtime.compiled import CompiledGraph
+from fxshard.tensor.sharded import ShardedTensor
 
 
 def compile_graph(
@@ -28,7 +31,8 @@ def compile_graph(
     if owner is not None:
         owner.fxshard_site = site
 
-    # Dynamo traces a frame again once its parameters have become ShardedTensors, and perhaps on one rank only when a
+    accept_as_subclass(module, example_inputs, ShardedTensor)
+    # Dynamo traces a frame again once other inputs have become ShardedTensors, and perhaps on one rank only when a
     # Python value changes. If the graph is the same, the first trace serves, and the ranks stay in step.
     # The graph's own examples show the inputs after its writes, which may have made them require a gradient.
     kinds = [(isinstance(own, torch.nn.Parameter), getattr(own, "requires_grad", None)) for own in example_inputs]
@@ -44,22 +48,10 @@ def _identity(module: torch.fx.GraphModule) -> Hashable:
         (source_of(node), _describe(node.meta.get("example_value")))
         for node in module.graph.find_nodes(op="placeholder")
     ]
-    return _structure(module), tuple(inputs), repr(tracing_state())
+    return structure(module), tuple(inputs), repr(tracing_state())
 
 
 def _describe(example: Any) -> str:
     if isinstance(example, torch.Tensor):
         return str((example.shape, example.stride(), example.dtype, example.device))
     return str(example)
-
-
-def _structure(module: torch.fx.GraphModule) -> Hashable:
-    numbers = {node: f"%{number}" for number, node in enumerate(module.graph.nodes)}
-    rows = []
-    for node in numbers:
-        target: Any = None if node.op == "placeholder" else node.target
-        if node.op in ("get_attr", "call_module"):
-            held = getattr(module, str(node.target), node)
-            target = _structure(held) if isinstance(held, torch.fx.GraphModule) else id(held)
-        rows.append((node.op, target, repr(torch.fx.node.map_arg((node.args, node.kwargs), numbers.__getitem__))))
-    return tuple(rows)

@@ -4,72 +4,27 @@ from __future__ import annotations
 
 import dataclasses
 import difflib
+import functools
 import os
 from collections.abc import Mapping
-from typing import Any
+from typing import Annotated, Any, Literal
 
 import torch
+from pydantic import BeforeValidator, PlainValidator, StrictBool, StrictInt, TypeAdapter, ValidationError
 from torch.distributed.device_mesh import DeviceMesh
 
 from fxshard.errors import UsageError
-from fxshard.formats.documents import quantity
+from fxshard.formats.units import quantity
 from fxshard.layout import Mesh
 
-_CHOICES: dict[str, tuple[Any, ...]] = {
-    "fuse": (True, False),
-    "strict": (False, True),
-    "outputs": ("auto", "plain"),
-    "check_inputs": ("first", "always"),
-    "mode": ("default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs"),
-    "solver": ("ilp", "random"),
-    "reduce_dtype": (None, torch.float32, torch.bfloat16, torch.float16),
+_REDUCE_DTYPES = (None, torch.float32, torch.bfloat16, torch.float16)
+_REMEDIES = {  # Where pydantic's own message does not say what to do.
+    "fuse": "Use True or False.",
+    "strict": "Use False or True.",
+    "seed": "Use an int.",
+    "hardware": "Name a profile file, or a built-in one such as 'h100'.",
+    "shardings": "Map name patterns to specs, as in {'*.q_proj.weight': ('tp', None)}.",
 }
-
-
-@dataclasses.dataclass(frozen=True)
-class Options:
-    mesh: DeviceMesh | Mesh | None = None
-    shardings: tuple[tuple[str, Any], ...] = ()
-    hardware: str | None = None
-    mode: str = "default"
-    fuse: bool = True
-    strict: bool = False
-    outputs: str = "auto"
-    check_inputs: str = "first"
-    solver: str = "ilp"
-    seed: int = 0
-    memory_limit: float | None = None
-    optimizer_state_bytes: float = 8.0
-    time_limit: float = 600.0
-    reduce_dtype: torch.dtype | None = None
-    plan: Any = None  # A `Plan`, or the path of one.
-
-    def to_compare(self) -> dict[str, str]:
-        """What must be the same on every rank. Paths may differ, and the mesh is checked where it is made."""
-        return {name: repr(value) for name, value in vars(self).items() if name not in ("mesh", "hardware", "plan")}
-
-    @staticmethod
-    def parse(given: Mapping[str, Any]) -> Options:
-        known = [option.name for option in dataclasses.fields(Options)]
-        for name, value in given.items():
-            if name not in known:
-                close = difflib.get_close_matches(str(name), known, n=1)
-                hint = f" Did you mean {close[0]!r}?" if close else ""
-                raise UsageError(f"fxshard has no option {name!r}.{hint} The options are: {', '.join(known)}.")
-            if name in _CHOICES and not any(type(value) is type(c) and value == c for c in _CHOICES[name]):
-                raise UsageError(f"option {name!r} is {value!r}. Use {' or '.join(map(repr, _CHOICES[name]))}.")
-        if type(given.get("seed", 0)) is not int:
-            raise UsageError(f"option 'seed' is {given['seed']!r}. Use an int.")
-        if not isinstance(hardware := given.get("hardware"), str | os.PathLike | None):
-            raise UsageError(
-                f"option 'hardware' is {hardware!r}. Name a profile file, or a built-in one such as 'h100'."
-            )
-        given = {**given, "hardware": None if hardware is None else os.fspath(hardware)}
-        for name, unit in {"memory_limit": "bytes", "optimizer_state_bytes": "number", "time_limit": "seconds"}.items():
-            if name in given and (given[name] is not None or name != "memory_limit"):
-                given[name] = quantity(given[name], unit, f"option {name!r}", may_be_zero=name != "memory_limit")
-        mesh = None if given.get("mesh") is None else parse_mesh(given["mesh"])
-        return Options(**{**given, "mesh": mesh, "shardings": _parse_shardings(given.get("shardings"))})
 
 
 def parse_mesh(mesh: Any) -> DeviceMesh | Mesh:
@@ -80,16 +35,71 @@ def parse_mesh(mesh: Any) -> DeviceMesh | Mesh:
     raise UsageError(f"mesh is {mesh!r}. Use a DeviceMesh, or a dict of axis sizes such as {{'dp': 2, 'tp': 4}}.")
 
 
-def _parse_shardings(shardings: Any) -> tuple[tuple[str, Any], ...]:
-    if shardings is None:
-        return ()
-    if not isinstance(shardings, Mapping) or not all(isinstance(pattern, str) for pattern in shardings):
-        raise UsageError(
-            f"option 'shardings' is {shardings!r}. Map name patterns to specs, as in "
-            f"{{'*.q_proj.weight': ('tp', None)}}."
-        )
-    return tuple((pattern, _as_tuple(spec)) for pattern, spec in shardings.items())
-
-
 def _as_tuple(spec: Any) -> Any:
     return tuple(map(_as_tuple, spec)) if isinstance(spec, list | tuple) else spec
+
+
+def _as_pairs(shardings: Any) -> Any:
+    if not isinstance(shardings, Mapping | None):
+        raise ValueError("is not a mapping.")
+    return tuple((pattern, _as_tuple(spec)) for pattern, spec in (shardings or {}).items())
+
+
+def _as_path(name: Any) -> Any:
+    return os.fspath(name) if isinstance(name, os.PathLike) else name
+
+
+def _reduce_dtype(dtype: Any) -> torch.dtype | None:
+    if not any(dtype is choice for choice in _REDUCE_DTYPES):
+        raise ValueError(f"is {dtype!r}. Use {' or '.join(map(repr, _REDUCE_DTYPES))}.")
+    return dtype
+
+
+def _quantity(kind: str, may_be_zero: bool = True) -> BeforeValidator:
+    return BeforeValidator(lambda value: quantity(value, kind, may_be_zero))
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    mesh: Annotated[DeviceMesh | Mesh | None, PlainValidator(lambda mesh: mesh)] = None
+    shardings: Annotated[tuple[tuple[str, Any], ...], BeforeValidator(_as_pairs)] = ()
+    hardware: Annotated[str | None, BeforeValidator(_as_path)] = None
+    mode: Literal["default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs"] = "default"
+    fuse: StrictBool = True
+    strict: StrictBool = False
+    outputs: Literal["auto", "plain"] = "auto"
+    check_inputs: Literal["first", "always"] = "first"
+    solver: Literal["ilp", "random"] = "ilp"
+    seed: StrictInt = 0
+    memory_limit: Annotated[float, _quantity("bytes", may_be_zero=False)] | None = None
+    optimizer_state_bytes: Annotated[float, _quantity("")] = 8.0
+    time_limit: Annotated[float, _quantity("seconds")] = 600.0
+    reduce_dtype: Annotated[torch.dtype | None, PlainValidator(_reduce_dtype)] = None
+    plan: Any = None  # A `Plan`, or the path of one.
+
+    def to_compare(self) -> dict[str, str]:
+        """What must be the same on every rank. Paths may differ, and the mesh is checked where it is made."""
+        return {name: repr(value) for name, value in vars(self).items() if name not in ("mesh", "hardware", "plan")}
+
+    @staticmethod
+    def parse(options: Mapping[str, Any]) -> Options:
+        known = [option.name for option in dataclasses.fields(Options)]
+        for name in (name for name in options if name not in known):
+            close = difflib.get_close_matches(str(name), known, n=1)
+            hint = f" Did you mean {close[0]!r}?" if close else ""
+            raise UsageError(f"fxshard has no option {name!r}.{hint} The options are: {', '.join(known)}.")
+        mesh = None if options.get("mesh") is None else parse_mesh(options["mesh"])
+        try:
+            return _validator().validate_python({**options, "mesh": mesh})
+        except ValidationError as error:
+            fault = error.errors()[0]
+        name, context = str(fault["loc"][0]), fault.get("ctx", {})
+        if name in _REMEDIES or "expected" in context:
+            remedy = _REMEDIES.get(name) or f"Use {context['expected']}."
+            raise UsageError(f"option {name!r} is {options[name]!r}. {remedy}")
+        raise UsageError(f"option {name!r} {context['error']}")
+
+
+@functools.cache
+def _validator() -> TypeAdapter[Options]:
+    return TypeAdapter(Options)

@@ -14,7 +14,6 @@ import fxshard
 from fxshard import cli
 from fxshard.capture.marks import register_mark
 from fxshard.cost.hardware import BUILT_IN, load_profile
-from fxshard.ir.graph import Graph
 from tests.stored import program
 from tests.support import assert_identical, assert_same, local
 
@@ -40,9 +39,8 @@ def test_a_plan_with_pins_and_symbolic_sizes_is_reused_and_trains_as_eager_does(
 @pytest.mark.ranks(2)
 def test_a_plan_made_after_other_marks_is_reused(mesh):
     register_mark({"another": 2}, ("another",))
-    as_released = functools.partialmethod(Graph.fingerprint, renumbers_marks=False)
-    with mock.patch.object(Graph, "fingerprint", as_released):
-        program.compiled(program.Model())(*program.batch(6))
+    program.compiled(program.Model())(*program.batch(6))
+    register_mark({"one more": 2}, ("one more",))
     torch.compiler.reset()
     with (
         mock.patch("fxshard.planner.planning.Fitting", side_effect=AssertionError("it searched again")),

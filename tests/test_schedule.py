@@ -88,7 +88,7 @@ def test_any_tasks_run_once_each_and_after_what_they_need():
                 task.fill = generator.choice([0.01, 0.4, 3.0])
             tasks.append(task)
         started, done = [], []
-        for action in schedule(tasks):
+        for action in schedule(tasks)[0]:
             works = action.bucket.transfers if isinstance(action, Start | Finish) else [action]
             if not isinstance(action, Finish):
                 assert all(key < 0 or key in done for at in works for key in tasks[at].reads)

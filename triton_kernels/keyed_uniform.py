@@ -25,12 +25,14 @@ def keyed_uniform(
 ) -> torch.Tensor:
     """Float32 numbers in [0, 1) for the elements `indices[0] x indices[1] x ...` of a tensor of global `shape`.
 
-    `seed` is a non-negative 0-d int64 tensor. Each `stream` under one seed gives independent numbers.
+    `seed` is a non-negative 0-d int64 tensor. Each `stream` under one seed gives independent numbers, which are
+    those of stream 0 under `seed + stream`.
     """
     flat = torch.zeros((), dtype=torch.int64, device=seed.device)
     for size, index in zip(shape, indices, strict=True):
         flat = flat.unsqueeze(-1) * size + index
-    first_key = _mix(_mix(seed & _LOW_32) ^ stream)
+    seed = seed + stream
+    first_key = _mix(_mix(seed & _LOW_32))
     second_key = _mix((seed >> 32) ^ first_key)
     bits = _mix(_mix((flat & _LOW_32) ^ first_key) ^ (flat >> 32) ^ second_key)
     return (bits >> 8).to(torch.float32) * 2.0**-24

@@ -14,6 +14,22 @@ views_replayed_in_backward = torch.autograd._force_original_view_tracking
 CustomFunctionNode = torch.autograd.function.BackwardCFunction
 
 
+def autocast_settings() -> list[dict[str, Any]]:
+    """Arguments of `torch.autocast` that would bring back its present state."""
+    return [
+        {"device_type": device, "enabled": torch.is_autocast_enabled(device), "dtype": torch.get_autocast_dtype(device)}
+        for device in ("cpu", "cuda")
+    ]
+
+
+def backward_autocast(settings: list[dict[str, Any]]) -> Any:
+    """Makes AOTAutograd trace backward under `settings`, where it would take those of forward."""
+    config = torch._functorch.config
+    changed = [wanted for wanted, present in zip(settings, autocast_settings(), strict=True) if wanted != present]
+    is_due = changed and config.backward_pass_autocast == "same_as_forward"
+    return config.patch(backward_pass_autocast=changed if is_due else config.backward_pass_autocast)
+
+
 def reattach_hooks(tensor: torch.Tensor) -> None:
     """After a swap the Python object still has its hooks, but autograd no longer knows of them."""
     for name in ("_backward_hooks", "_post_accumulate_grad_hooks"):

@@ -13,11 +13,23 @@ import torch._dynamo
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 TracingErrors = (torch._dynamo.exc.Unsupported, torch._dynamo.exc.UserError)
+invoke_subgraph = torch.ops.higher_order.invoke_subgraph  # What `nested_compile_region` leaves in a graph.
+# Calls without tensors that change nothing for good, or only the grad mode.
+SCOPED_SWITCHES = (torch._C._set_grad_enabled, torch.amp.autocast_mode._enter_autocast, torch._C._log_api_usage_once)
+
+
+def checkpoint_policy(body: torch.fx.GraphModule) -> Any:
+    """What a selective checkpoint around this body keeps."""
+    return body.meta.get("_checkpoint_context_fn")
 
 
 def source_of(placeholder: torch.fx.Node) -> str:
     """The Python expression through which Dynamo reached a graph input."""
     return _expression(getattr(placeholder.meta.get("grapharg"), "source", None), placeholder.name)
+
+
+def is_buffer(source: str) -> bool:
+    return "._buffers[" in source
 
 
 def _expression(source: Any, default: str) -> str:
@@ -27,7 +39,13 @@ def _expression(source: Any, default: str) -> str:
 
 def is_wrapped_number(placeholder: torch.fx.Node) -> bool:
     """Whether a graph input is a Python float that Dynamo passes as a 0-d tensor."""
-    return bool(getattr(placeholder.meta.get("grapharg"), "pass_arg_as_tensor", False))
+    is_float = getattr(placeholder.meta.get("grapharg"), "pass_arg_as_tensor", False)
+    return bool(is_float) and not placeholder.meta.get("is_taken_as_tensor")
+
+
+def take_as_tensor(placeholder: torch.fx.Node) -> None:
+    """From now on a wrapped number is an input like any other."""
+    placeholder.meta["is_taken_as_tensor"] = True
 
 
 def has_static_address(tensor: torch.Tensor) -> bool:

@@ -46,6 +46,17 @@ def has_inductor_setting(name: str) -> bool:
     return name in inductor_config._config  # type: ignore[attr-defined]
 
 
+def never_reuse_what_is_sent(scheduled: Sequence[Any]) -> None:
+    """Inductor keeps its hands off a collective's input only until a wait in the same graph."""
+    from torch._inductor.utils import is_collective
+    from torch._inductor.virtualized import V
+
+    for node in scheduled:
+        if is_collective(getattr(node, "node", None)):
+            names = [read.name for read in node.read_writes.reads]
+            V.graph.never_reuse_buffers.update(names + [node.scheduler.mutation_real_name.get(n, n) for n in names])
+
+
 def cuda_graph_settings() -> dict[str, Any]:
     """What a forward and its backward share, so that Inductor records them into one pool of memory."""
     from torch._inductor.cudagraph_utils import BoxedDeviceIndex

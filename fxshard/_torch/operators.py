@@ -28,6 +28,11 @@ is_inside_functorch = torch._C._are_functorch_transforms_active
 no_torch_function: Any = torch._C._disabled_torch_function_impl
 
 
+def is_collective(op: Any) -> bool:
+    """Or the wait for one."""
+    return getattr(op, "namespace", "") == "_c10d_functional"
+
+
 def schema(op: OpOverload) -> Any:
     return op._schema
 

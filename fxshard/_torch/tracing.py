@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import logging
 from collections.abc import Iterator
 from typing import Any
@@ -15,7 +16,7 @@ from torch._functorch.aot_autograd import aot_function
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._guards import TracingContext, tracing
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
-from torch.fx._lazy_graph_module import _use_lazy_graph_module
+from torch.fx._lazy_graph_module import _LazyGraphModule, _use_lazy_graph_module
 from torch.fx.experimental import proxy_tensor
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
@@ -32,6 +33,7 @@ __all__ = [
 real_tensors = torch.utils._python_dispatch._disable_current_modes
 untraced = proxy_tensor.disable_proxy_modes_tracing
 source_deferred = _use_lazy_graph_module  # A traced graph gets its Python source only when it is run.
+lazy_module = _LazyGraphModule
 
 
 def _tracer() -> Any:
@@ -41,6 +43,14 @@ def _tracer() -> Any:
 def current_graph() -> torch.fx.Graph:
     """The one that `make_fx` is tracing."""
     return _tracer().graph
+
+
+@contextlib.contextmanager
+def nodes_added() -> Iterator[list[torch.fx.Node]]:
+    """Gives a list that holds, afterwards, the nodes that `make_fx` has traced meanwhile."""
+    last, added = next(iter(reversed(current_graph().nodes)), None), list[torch.fx.Node]()
+    yield added
+    added += reversed(list(itertools.takewhile(lambda node: node is not last, reversed(current_graph().nodes))))
 
 
 def node_of(tensor: torch.Tensor) -> torch.fx.Node | None:
@@ -85,16 +95,24 @@ def is_cacheable(module: torch.fx.GraphModule) -> bool:
     return not torch.compiler.config.force_disable_caches
 
 
-def tracing_state() -> Any:
-    """The global settings that tracing and compiling depend on."""
+def dispatch_state() -> Any:
+    """The settings that decide which ops a call of torch's becomes, and that a graph may switch as it runs."""
     cuda = torch.backends.cuda
     kernels = (cuda.flash_sdp_enabled, cuda.mem_efficient_sdp_enabled, cuda.cudnn_sdp_enabled, cuda.math_sdp_enabled)
-    configs = (inductor_config, torch._functorch.config)
     return (
-        torch._C._dynamo.guards.GlobalStateGuard().__getstate__(),
+        (torch.is_grad_enabled(), torch.are_deterministic_algorithms_enabled()),
         [(torch.is_autocast_enabled(device), torch.get_autocast_dtype(device)) for device in ("cpu", "cuda")],
         [is_enabled() for is_enabled in kernels],
         (torch.is_inference_mode_enabled(), torch.get_default_device(), torch._C._get_sdp_priority_order()),
+    )
+
+
+def tracing_state() -> Any:
+    """The global settings that tracing and compiling depend on."""
+    configs = (inductor_config, torch._functorch.config)
+    return (
+        torch._C._dynamo.guards.GlobalStateGuard().__getstate__(),
+        dispatch_state(),
         (torch.backends.mkldnn.enabled, torch.backends.cudnn.enabled, torch.backends.cpu.get_cpu_capability()),
         torch.cuda.get_device_name() if torch.cuda.is_initialized() else None,
         [config.save_config_portable() for config in configs],

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import logging
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,22 +14,29 @@ import torch
 import torch.fx.traceback
 from torch.utils.checkpoint import CheckpointPolicy
 
-from fxshard._torch.autograd import saved_hooks_paused, views_replayed_in_backward
-from fxshard._torch.operators import OpOverload, TorchDispatchMode, schema
-from fxshard._torch.tracing import aot_function, min_cut_rematerialization_partition, tracing_with
-from fxshard.capture.convert import Halves, to_graph
+from fxshard._torch.autograd import autocast_settings, backward_autocast, saved_hooks_paused, views_replayed_in_backward
+from fxshard._torch.operators import OpOverload, TorchDispatchMode, enable_python_dispatcher, schema
+from fxshard._torch.tracing import aot_function, min_cut_rematerialization_partition, source_deferred, tracing_with
+from fxshard.capture.blocks import Blocks, Body
+from fxshard.capture.convert import Halves, ready_to_plan, to_graph
 from fxshard.capture.interpreter import TracedRun
 from fxshard.capture.marks import connect_pins
-from fxshard.capture.results import Result, rebuild_results, sort_results
-from fxshard.capture.signature import Signature
+from fxshard.capture.rehearsal import reads_storage, rehearse
+from fxshard.capture.repeats import outline
+from fxshard.capture.results import Result, SortedResults, rebuild_results, sort_results
+from fxshard.capture.signature import Signature, View
 from fxshard.capture.writes import written_tensors
-from fxshard.errors import Uncapturable
+from fxshard.errors import ShardingError, Uncapturable
+from fxshard.ir.garbage import collecting_seldom
+from fxshard.ir.geometry import Geometry
 from fxshard.ir.graph import Graph, map_leaves
-from fxshard.ir.sizes import Sizes, Symbols, Template
+from fxshard.ir.sizes import Sizes, Symbols, Template, hinted
+from fxshard.ir.verifying import verify_graph
 from fxshard.layout import Layout
 from fxshard.rules import decomposition_table
 
 _PACKAGE = Path(__file__).parent.parent
+_log = logging.getLogger("fxshard")
 
 
 @dataclass(frozen=True)
@@ -38,6 +46,7 @@ class Capture:
     leaves_grad_enabled: bool
     template: Template
     visible_bytes: tuple[Any, ...]  # Of each fresh output. These and the results may hold formulas.
+    nested: Graph | None = None  # As it was traced, if it had subgraphs. It is only printed.
 
     def results_of(
         self, results: Sequence[Result], args: Sequence[Any], roots: Sequence[torch.Tensor], outputs: Sequence[Any]
@@ -105,63 +114,132 @@ def _is_fxshards_fault(error: Exception) -> bool:
 
 
 @saved_hooks_paused()  # Those of a `checkpoint` around the call must see only real tensors.
+@collecting_seldom()
 def capture(
     module: torch.fx.GraphModule,
     signature: Signature,
     resolve_mark: Callable[[int, tuple[int, ...]], Layout],
     hints: Sequence[int] = (),
+    finds_blocks: bool = True,
 ) -> Capture:
     """Traces under the current grad mode and autocast state, which Dynamo's guards hold fixed.
 
     If `signature` has formulas, `hints` are the numbers for their symbols.
     """
-    seen: dict[str, Any] = {}
+    if finds_blocks and not reads_storage(module) and (outlined := outline(module)) is not None:
+        try:
+            return _Tracer(resolve_mark, hints).capture(outlined, signature, has_blocks=True)
+        except Uncapturable as reason:
+            _log.info("Each copy of a repeated block is traced and compiled by itself, because %s.", reason)
+    return _Tracer(resolve_mark, hints).capture(module, signature, has_blocks=False)
 
-    def pure(*inputs: Any) -> list[torch.Tensor]:
-        roots, sizes = inputs[: len(signature.roots)], Sizes(inputs[len(signature.roots) :])
-        run, histories = (
-            TracedRun(module, Signature((), sizes.of(signature.arguments)), roots),
-            [root.grad_fn for root in roots],
+
+@dataclass
+class _Trace:
+    """What a run has shown besides its graph."""
+
+    results: SortedResults
+    leaves_grad_enabled: bool
+    unrecorded: set[int]
+    has_dense_outputs: bool
+
+
+class _Tracer:
+    def __init__(self, resolve_mark: Callable[[int, tuple[int, ...]], Layout], hints: Sequence[int]) -> None:
+        self._resolve_mark, self._symbols, self._hints = resolve_mark, Symbols(hints), hints
+        self._blocks, self._autocast = Blocks(self._symbols, self._body), autocast_settings()
+
+    def capture(self, module: torch.fx.GraphModule, signature: Signature, has_blocks: bool) -> Capture:
+        symbols = self._symbols
+        with self._blocks.in_use():
+            if has_blocks:
+                with _torchs_limits(), symbols.mode, enable_python_dispatcher():
+                    self._run(module, signature, [*self._fakes(signature), *symbols.numbers])
+            self._blocks.is_complete = True
+            nested, trace = self._trace(module, signature)
+        verify_graph(nested)
+        graph, template = ready_to_plan(nested, symbols)
+        if self._hints and symbols.are_all_fixed:
+            raise Uncapturable("it needs to know its sizes")
+        template.guards += symbols.guards()
+        results, visible = symbols.formulas((tuple(trace.results.results), tuple(trace.results.visible_bytes)))
+        return Capture(graph, results, trace.leaves_grad_enabled, template, visible, nested if has_blocks else None)
+
+    def _body(self, module: torch.fx.GraphModule, signature: Signature) -> Body | None:
+        """None if a call of the subgraph would differ from the block in its aliasing, its writes or its grad mode."""
+        try:
+            rehearse(module, Sizes(self._hints).of(signature))
+            with backward_autocast(self._autocast):  # The block may lie inside a `with autocast`.
+                graph, trace = self._trace(module, signature)
+        except Uncapturable as reason:
+            _log.info("Each copy of a repeated block is traced and compiled by itself, because %s.", reason)
+            return None
+        body = Body(graph, tuple(trace.results.results))
+        roots = Sizes(self._hints).of(signature.roots)
+        is_plain = (
+            trace.has_dense_outputs
+            and trace.leaves_grad_enabled == torch.is_grad_enabled()
+            and not any(isinstance(result, View) and result.geometry is not None for result in body.results)
+            and all(roots[root].geometry.is_dense for root in body.written)
         )
+        edges = zip(graph.inputs, roots, strict=True)
+        hides_writes = any(edge.written_in_backward or (edge.written and root.requires_grad) for edge, root in edges)
+        return body if is_plain and not hides_writes and (graph.outputs or body.written) else None
+
+    def _fakes(self, signature: Signature) -> list[torch.Tensor]:
+        with self._symbols.mode:
+            return [root.fake() for root in self._symbols.of(signature.roots)]
+
+    def _run(self, module: torch.fx.GraphModule, signature: Signature, inputs: Sequence[Any]) -> _Trace:
+        roots, sizes = inputs[: len(signature.roots)], Sizes(inputs[len(signature.roots) :])
+        run = TracedRun(module, Signature(signature.roots, sizes.of(signature.arguments)), roots, self._blocks)
+        histories = [root.grad_fn for root in roots]
         with torch.set_grad_enabled(torch.is_grad_enabled()), _KeepStrides():
             values = run.results()
-            seen["grad_enabled"] = torch.is_grad_enabled()
-        seen["unrecorded"] = {
-            at for at, root in enumerate(roots) if root.requires_grad and root.grad_fn is histories[at]
-        }
-        found = sort_results(values, run, roots)
-        seen.update(results=tuple(found.results), visible_bytes=found.visible_bytes)
-        return found.fresh
+            leaves_grad_enabled = torch.is_grad_enabled()
+        pairs = enumerate(zip(roots, histories, strict=True))
+        unrecorded = {number for number, (root, history) in pairs if root.requires_grad and root.grad_fn is history}
+        results = sort_results(values, run.arguments, roots, run.owners)
+        are_dense = all(hinted(Geometry.of(tensor)).is_dense for tensor in results.fresh)
+        return _Trace(results, leaves_grad_enabled, unrecorded, are_dense)
 
-    symbols = Symbols(hints)
-    mode, symbolic = symbols.mode, symbols.of(signature)
-    with mode:
-        roots = [root.fake() for root in symbolic.roots]
-    traced = aot_function(
-        pure,
-        fw_compiler=_keep_inference,
-        partition_fn=_keep_training,
-        decompositions=decomposition_table(),
-        keep_inference_input_mutations=True,
-    )
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(tracing_with(mode))
-        stack.enter_context(torch.fx.traceback.preserve_node_meta())
-        stack.enter_context(views_replayed_in_backward(True))
-        try:
-            traced(*roots, *symbols.numbers)
-        except _Traced as done:
-            halves = done.halves
-        except Uncapturable:
+    def _trace(self, module: torch.fx.GraphModule, signature: Signature) -> tuple[Graph, _Trace]:
+        symbols, traces = self._symbols, list[_Trace]()
+
+        def pure(*inputs: Any) -> list[torch.Tensor]:
+            traces.append(self._run(module, signature, inputs))
+            return traces[-1].results.fresh
+
+        traced = aot_function(
+            pure,
+            fw_compiler=_keep_inference,
+            partition_fn=_keep_training,
+            decompositions=decomposition_table(),
+            keep_inference_input_mutations=True,
+        )
+        roots = self._fakes(signature)
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(tracing_with(symbols.mode))
+            stack.enter_context(torch.fx.traceback.preserve_node_meta())
+            stack.enter_context(views_replayed_in_backward(True))
+            stack.enter_context(source_deferred(True))
+            stack.enter_context(_torchs_limits())
+            try:
+                traced(*roots, *symbols.numbers)
+            except _Traced as done:
+                halves = done.halves
+        trace, bodies = traces[-1], [body.graph for body in self._blocks.calls]
+        facts = (trace.results.visible_bytes, trace.unrecorded, self._resolve_mark, symbols, bodies)
+        return to_graph(halves, symbols.of(signature), *facts), trace
+
+
+@contextlib.contextmanager
+def _torchs_limits() -> Iterator[None]:
+    try:
+        yield
+    except ShardingError:
+        raise
+    except Exception as error:  # The rehearsal has shown that the program itself is valid.
+        if isinstance(error, Uncapturable) or _is_fxshards_fault(error):
             raise
-        except Exception as error:  # The rehearsal has shown that the program itself is valid.
-            if _is_fxshards_fault(error):
-                raise
-            raise Uncapturable(f"AOTAutograd cannot trace it: {str(error).strip().splitlines()[0][:200]}") from error
-    visible = seen["visible_bytes"]
-    graph, template = to_graph(halves, symbolic, visible, seen["unrecorded"], resolve_mark, symbols)
-    if hints and symbols.are_all_fixed:
-        raise Uncapturable("it needs to know its sizes")
-    template.guards += symbols.guards()
-    results, visible = symbols.formulas((seen["results"], tuple(visible)))
-    return Capture(graph, results, seen["grad_enabled"], template, visible)
+        raise Uncapturable(f"AOTAutograd cannot trace it: {str(error).strip().splitlines()[0][:200]}") from error

@@ -24,6 +24,7 @@ from fxshard.ir import ops
 from fxshard.ir.builder import Builder
 from fxshard.ir.geometry import Geometry, dense_strides
 from fxshard.ir.graph import SMALL_BYTES, Call, Graph, Input, Output, Value, leaves, map_leaves
+from fxshard.ir.inlining import inlined
 from fxshard.ir.sizes import SYMBOLIC, Symbols, Template, hinted
 from fxshard.layout import Layout
 from fxshard.rules.ops.attention_dropout import allow_splitting
@@ -46,8 +47,12 @@ def to_graph(
     unrecorded: Collection[int],
     resolve_mark: Callable[[int, tuple[int, ...]], Layout],
     symbols: Symbols,
-) -> tuple[Graph, Template]:
-    """`unrecorded` are the roots that require a gradient, and whose autograd history no write has changed."""
+    bodies: Sequence[Graph],
+) -> Graph:
+    """`unrecorded` are the roots that require a gradient, and whose autograd history no write has changed.
+
+    `bodies` has the subgraph for each number that a call of a block takes.
+    """
     placeholders = halves.joint.graph.find_nodes(op="placeholder")
     tangents = {node.name: node for node in placeholders[len(signature.roots) + len(symbols.numbers) :]}
     if not all(isinstance(node.meta["desc"], descriptors.TangentAOTInput) for node in tangents.values()):
@@ -55,7 +60,7 @@ def to_graph(
     described = zip(halves.joint.graph.output_node().meta["desc"], _returned(halves.joint), strict=True)
     results = {desc: node for desc, node in described if desc and not isinstance(desc, descriptors.GradAOTOutput)}
 
-    converter = _Converter(resolve_mark)
+    converter = _Converter(resolve_mark, bodies)
     graph = converter.build.graph
     for root in signature.roots:
         graph.inputs.append(Input(Value(root.geometry.shape, root.geometry.dtype, root.device), root.geometry.strides))
@@ -99,9 +104,16 @@ def to_graph(
         for desc, output in outputs.items():
             output.is_watched = _base(results[desc]) in read
             output.is_shared = not output.is_watched and output.replaces is None and _is_large(output.value)
+    _drop_unused(graph)
+    return graph
+
+
+def ready_to_plan(nested: Graph, symbols: Symbols) -> tuple[Graph, Template]:
+    """Flat, with plain sizes, and with the indices that are known in advance."""
+    graph = inlined(nested)
     allow_splitting(graph)
     template = make_plain(graph, symbols)
-    tabulate(graph, converter.literals, template.arguments)
+    tabulate(graph, template.arguments)
     _drop_unused(graph)
     return graph, template
 
@@ -145,7 +157,7 @@ def _drop_unused(graph: Graph) -> None:
     kept = []
     for call in reversed(graph.calls):
         # An unused draw still advances the generator, and a call with no results is a check.
-        if call.is_random or not call.outputs or needed.intersection(call.outputs):
+        if call.is_random or not call.outputs or call.op is ops.block or needed.intersection(call.outputs):
             kept.append(call)
             needed.update(call.inputs)
     graph.calls = kept[::-1]
@@ -158,10 +170,10 @@ def _source_line(node: Node) -> str:
 
 
 class _Converter:
-    def __init__(self, resolve_mark: Callable[[int, tuple[int, ...]], Layout]) -> None:
-        self.build, self.resolve_mark = Builder(), resolve_mark
+    def __init__(self, resolve_mark: Callable[[int, tuple[int, ...]], Layout], bodies: Sequence[Graph]) -> None:
+        self.build, self.resolve_mark, self.bodies = Builder(), resolve_mark, bodies
         self.values: dict[Node, Any] = {}
-        self.literals: set[Value] = set()
+        self._blocks: dict[int, tuple[Value, ...]] = {}
 
     def convert(self, module: GraphModule, inputs: Sequence[Value]) -> list[Any]:
         self.values.update(zip(module.graph.find_nodes(op="placeholder"), inputs, strict=True))
@@ -186,12 +198,14 @@ class _Converter:
             return node.meta["val"]
         if node.target is operator.getitem:
             return args[0][args[1]]
+        if node.target in (ops.block, ops.block_backward):
+            return self._block(node, *args[:2])
         if node.target == aten.copy_.default:
             return self._write(*args[:2])
         if node.target == aten._assert_tensor_metadata.default:
             return None  # Tracing has checked it, and a shard would not pass.
         if node.target == aten.lift_fresh_copy.default and args[0] in self.build.graph.constants:
-            self.literals.add(args[0])
+            self.build.graph.literals.add(args[0])
         if node.target in (aten.as_strided.default, aten.as_strided_scatter.default):
             return self._strided(node)
 
@@ -209,6 +223,17 @@ class _Converter:
         for slot, value in zip(slots, made, strict=True):
             flat[slot] = value
         return tree_unflatten(flat, structure)
+
+    def _block(self, node: Node, number: int, operands: Sequence[Value]) -> tuple[Value, ...]:
+        if node.target is ops.block and number in self._blocks:
+            return self._blocks[number]  # The body decides what its backward computes again.
+        if (node.target is ops.block_backward) != self.build.is_backward:
+            raise Uncapturable("it differentiates a repeated block within forward")
+        outputs = tuple(map(Value.like, node.meta["val"]))
+        slots = tuple(range(len(outputs)))
+        self.build.add(Call(node.target, (number, list(operands)), {}, outputs, slots, body=self.bodies[number]))
+        self._blocks.setdefault(number, outputs)
+        return outputs
 
     def _write(self, target: Value, source: Value) -> Value:
         given = next((given for given in self.build.graph.inputs if given.value is target), None)

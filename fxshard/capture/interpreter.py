@@ -9,7 +9,9 @@ import torch
 
 from fxshard._torch.tensors import storage_id, view_base
 from fxshard.capture import losses
+from fxshard.capture.blocks import Blocks
 from fxshard.capture.marks import Pins
+from fxshard.capture.repeats import Block
 from fxshard.capture.signature import Constant, Signature, View
 from fxshard.ir.graph import leaves
 
@@ -53,8 +55,12 @@ class Run(torch.fx.Interpreter):
 class TracedRun(Run):
     """The run that is traced, in which some functions take forms that split better than torch's own."""
 
-    def __init__(self, module: torch.fx.GraphModule, signature: Signature, roots: Sequence[torch.Tensor]) -> None:
+    def __init__(
+        self, module: torch.fx.GraphModule, signature: Signature, roots: Sequence[torch.Tensor], blocks: Blocks
+    ) -> None:
         super().__init__(module, signature, roots, Pins(emits=True))
+        self._blocks = blocks
+        self._parameters = {id(t) for t, root in zip(roots, signature.roots, strict=True) if root.is_parameter}
         self._projections: dict[torch.fx.Node | None, losses.Projection] = {}
         self._watched = set(map(losses.projection_behind, module.graph.nodes))
 
@@ -67,6 +73,15 @@ class TracedRun(Run):
             result = losses.cross_entropy(result, projection, *self.fetch_args_kwargs_from_env(n))
             self.owners.setdefault(storage_id(result), result)
         return result
+
+    def call_module(self, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if not isinstance(body := self.fetch_attr(target), Block):
+            return super().call_module(target, args, kwargs)
+        if (results := self._blocks.call(body, args, self._numbers, self._parameters)) is not None:
+            return results
+        inner = TracedRun(body, Signature((), ()), (), self._blocks)
+        inner.pins, inner.owners, inner._numbers = self.pins, self.owners, self._numbers
+        return inner.run(*args)
 
 
 def _argument(argument: View | Constant, roots: Sequence[torch.Tensor]) -> Any:

@@ -52,11 +52,11 @@ class Pins:
 
     @contextlib.contextmanager
     def collecting(self) -> Iterator[None]:
-        _tracing.pins = self
+        outer, _tracing.pins = getattr(_tracing, "pins", None), self
         try:
             yield
         finally:
-            _tracing.pins = None
+            _tracing.pins = outer
 
     def add(self, tensor: torch.Tensor, mark: int) -> None:
         pin = self._current[storage_id(tensor)] = _Pin(tensor, mark, version(tensor))

@@ -15,10 +15,6 @@ from fxshard.formats.layout_table import dtype_name
 Names = Callable[[], Sequence[str]]  # Finding them walks the model, so it waits until one is needed.
 
 
-def is_buffer(source: str) -> bool:
-    return "._buffers[" in source
-
-
 def plain_name(path: str) -> str:
     """Without what `torch.compile`'s wrappers add."""
     return path.replace("_orig_mod.", "")

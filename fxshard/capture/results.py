@@ -11,7 +11,6 @@ import torch
 from fxshard._torch.autograd import CustomFunctionNode
 from fxshard._torch.numbers import hint
 from fxshard._torch.tensors import storage_id, view_base
-from fxshard.capture.interpreter import Run
 from fxshard.capture.signature import Constant, View, tracking_of
 from fxshard.errors import Uncapturable
 from fxshard.ir.geometry import Geometry
@@ -36,8 +35,11 @@ class SortedResults:
     visible_bytes: list[int]
 
 
-def sort_results(values: Sequence[Any], run: Run, inputs: Sequence[torch.Tensor]) -> SortedResults:
-    positions = {id(arg): position for position, arg in enumerate(run.arguments) if isinstance(arg, torch.Tensor)}
+def sort_results(
+    values: Sequence[Any], arguments: Sequence[Any], inputs: Sequence[torch.Tensor], owners: dict[int, torch.Tensor]
+) -> SortedResults:
+    """`owners` has the first tensor that the run has seen over each piece of memory."""
+    positions = {id(arg): position for position, arg in enumerate(arguments) if isinstance(arg, torch.Tensor)}
     groups: dict[int, dict[int, torch.Tensor]] = {}
     for value in values:
         if isinstance(value, torch.Tensor) and id(value) not in positions:
@@ -51,7 +53,7 @@ def sort_results(values: Sequence[Any], run: Run, inputs: Sequence[torch.Tensor]
     for storage, group in groups.items():
         if storage not in numbers:
             numbers[storage] = len(roots)
-            roots.append(_fresh_root(list(group.values()), run.owners[storage]))
+            roots.append(_fresh_root(list(group.values()), owners[storage]))
             visible_bytes.append(min((tensor.numel() * tensor.element_size() for tensor in group.values()), key=hint))
         views.update(
             {key: _as_view(tensor, numbers[storage], roots[numbers[storage]]) for key, tensor in group.items()}

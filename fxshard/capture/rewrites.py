@@ -219,11 +219,12 @@ def _statistics(build: Builder, call: Call) -> Sequence[Value]:
 
 def _uniform(build: Builder, like: Value) -> Value:
     """One draw from torch's generator seeds all of a graph's numbers."""
-    if build.seed is None:
-        seed = Value((), torch.int64, like.device)
-        (build.seed,) = build.add(Call(aten.randint.low, (0, 2**63 - 1, []), {"device": like.device}, (seed,)))
-    seed = build.convert(build.seed, Value((), torch.int64, like.device))
-    return build.emit(ops.uniform, seed, len(build.graph.calls), list(like.shape), like=like, dtype=torch.float32)
+    graph, seed = build.graph, Value((), torch.int64, like.device)
+    if graph.seed is None:
+        (graph.seed,) = build.add(Call(aten.randint.low, (0, 2**62, []), {"device": like.device}, (seed,)))
+    seed, stream = build.convert(graph.seed, seed), graph.streams
+    graph.streams += 1
+    return build.emit(ops.uniform, seed, stream, list(like.shape), like=like, dtype=torch.float32)
 
 
 def _is_keyed(call: Call) -> bool:

@@ -19,12 +19,9 @@ _INDEXING = (aten.index.Tensor, aten.index_put.default, aten.index_select.defaul
 _MOST_ELEMENTS = 1 << 22
 
 
-def tabulate(graph: Graph, literals: Collection[Value], dynamic: Collection[Call]) -> None:
-    """Fills in `Call.tables`. `literals` are the constants that nothing outside the graph can change.
-
-    The `dynamic` calls depend on sizes that change.
-    """
-    fixed = set(literals)
+def tabulate(graph: Graph, dynamic: Collection[Call]) -> None:
+    """Fills in `Call.tables`. The `dynamic` calls depend on sizes that change."""
+    fixed = set(graph.literals)
     for call in graph.calls:
         is_small = all(math.prod(value.shape) <= _MOST_ELEMENTS for value in call.outputs)
         is_plain = getattr(call.op, "namespace", "") in ("aten", "prims") and not call.is_random
@@ -37,7 +34,7 @@ def tabulate(graph: Graph, literals: Collection[Value], dynamic: Collection[Call
         if not wanted.isdisjoint(call.outputs):
             needed.append(call)
             wanted.update(call.inputs)
-    known = {value: graph.constants[value].cpu() for value in wanted.intersection(literals)}
+    known = {value: graph.constants[value].cpu() for value in wanted.intersection(graph.literals)}
     for call in reversed(needed):
         _evaluate(call, known)
 

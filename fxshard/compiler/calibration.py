@@ -18,11 +18,12 @@ import torch
 from fxshard._torch.autograd import autograd_skipped
 from fxshard._torch.operators import autocast_disabled, collectives
 from fxshard._torch.tracing import real_tensors
-from fxshard.cost.hardware import FORMAT_VERSION, Hardware, Link, Timing, default_hardware, load_profile, save_profile
+from fxshard.cost.hardware import Hardware, Link, Timing, default_hardware, load_profile, save_profile
 from fxshard.cost.model import FRESH_BYTES, OPTIMIZER_BLOCK_BYTES, has_all_gather
 from fxshard.distributed.lockstep import backend_names
 from fxshard.distributed.world import World
 from fxshard.errors import UsageError
+from fxshard.formats import profile
 from fxshard.formats.cache import cache_folder
 from fxshard.lowering.cpu import pages, products
 
@@ -32,7 +33,7 @@ _KNOWN: weakref.WeakKeyDictionary[World, Hardware] = weakref.WeakKeyDictionary()
 _MIB = 1 << 20
 _USABLE_SHARE = 0.95
 _METHOD = 5  # In the cache's key, so that a change in how to measure takes effect.
-_LEAST_ROUNDS, _CPU_SECONDS = 5, 8.0
+_LEAST_ROUNDS, _CPU_SECONDS = 5, 3.0
 
 
 def hardware_for(world: World) -> Hardware:
@@ -68,7 +69,7 @@ def _cache_path(world: World) -> Path:
     else:
         device = (torch.backends.cpu.get_cpu_capability(), f"{torch.get_num_threads()} of {os.cpu_count()} threads")
     machines = world.gather((platform.node(), device), _MEASURING)
-    key = (FORMAT_VERSION, _METHOD, torch.__version__, backend_names(), world.mesh.shape, machines)
+    key = (profile.VERSION, _METHOD, torch.__version__, backend_names(), world.mesh.shape, machines)
     shape = "x".join(map(str, world.mesh.shape))
     return cache_folder() / f"{world.device_type}-{shape}-{hashlib.sha256(repr(key).encode()).hexdigest()[:12]}.json"
 

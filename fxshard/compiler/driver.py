@@ -24,6 +24,7 @@ from fxshard.compiler.target import Target
 from fxshard.distributed.pieces import Rank
 from fxshard.distributed.world import World
 from fxshard.errors import ShardingError
+from fxshard.ir.fingerprint import fingerprint
 from fxshard.ir.printing import graph_text
 from fxshard.ir.verifying import verify_graph
 from fxshard.layout import Layout, Mesh
@@ -77,7 +78,7 @@ def compile_graph(
     pending_bytes: int,
 ) -> tuple[Planned, Halves]:
     """Every rank must call this together. `key` names the graph in the disk cache, and `meshes` are its marks'."""
-    captured, seconds = trace(module, key, roots, meshes, target.world)
+    captured, seconds = trace(module, key, roots, meshes, target.world, site.finds_blocks)
     planned = solve(captured, roots, site, target, pending_bytes)
     planned.entry.report.timings["trace"] = seconds
     diagnose(planned, site.options, target)
@@ -85,7 +86,12 @@ def compile_graph(
 
 
 def trace(
-    module: torch.fx.GraphModule, key: str | None, roots: Roots, meshes: Mapping[int, Mesh], world: World
+    module: torch.fx.GraphModule,
+    key: str | None,
+    roots: Roots,
+    meshes: Mapping[int, Mesh],
+    world: World,
+    finds_blocks: bool = True,
 ) -> tuple[Capture, float]:
     """From the Dynamo graph to the global one, which must be the same on all ranks. Also gives the seconds taken."""
 
@@ -95,11 +101,14 @@ def trace(
     started = time.perf_counter()
     captured, fingerprints = world.together(
         "tracing",
-        lambda: warm.remembered(key, lambda: capture(module, roots.signature, resolve_mark, roots.hints)),
-        share=lambda done: done.graph.fingerprint(),
+        lambda: warm.remembered(
+            key and warm.key_of(key, finds_blocks),
+            lambda: capture(module, roots.signature, resolve_mark, roots.hints, finds_blocks),
+        ),
+        share=lambda done: fingerprint(done.graph),
     )
-    for rank, fingerprint in zip(world.ranks, fingerprints, strict=True):
-        if fingerprint != fingerprints[0]:
+    for rank, theirs in zip(world.ranks, fingerprints, strict=True):
+        if theirs != fingerprints[0]:
             _dump(f"rank {world.ranks[world.number]}'s graph", lambda: graph_text(captured.graph, roots.names))
             raise ShardingError(
                 f"ranks {world.ranks[0]} and {rank} traced different graphs. Compiled code must not depend on the "
@@ -112,6 +121,8 @@ def solve(captured: Capture, roots: Roots, site: Site, target: Target, pending_b
     """A layout for each tensor, and the order of the collectives. `pending_bytes` are other graphs' activations."""
     graph, options, world = captured.graph, site.options, target.world
     verify_graph(graph)
+    if (nested := captured.nested) is not None:
+        _dump("the global graph with its subgraphs", lambda: graph_text(nested, roots.names), world)
     _dump("the global graph", lambda: graph_text(graph, roots.names), world)
     stored = [
         layout or (site.saved.layout_of(name, graph_input.value.shape) if site.saved else None)
@@ -155,7 +166,7 @@ def generate(planned: Planned, key: str | None, options: Options, target: Target
     if world.device_type == "cuda" and world.mesh.size > 1 and uses_cuda_graphs(options):
         release_cuda_graphs_before_shutdown()
     settings = (target.hardware, world.rank, options.mode, options.reduce_dtype)
-    key = key and warm.key_of(key, _digest(planned.entry.assignment), *settings)
+    key = key and warm.key_of(key, planned.entry.fingerprint, _digest(planned.entry.assignment), *settings)
     work = functools.partial(_generate_locally, planned, key, options, world)
     halves, guards = world.together("compiling", work, share=lambda _: template.guards)
     # Ranks assume different things of their own shards, but must all choose the same variant.

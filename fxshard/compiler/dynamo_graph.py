@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 
-from fxshard._torch.dynamo import is_wrapped_number, source_of
+from fxshard._torch.dynamo import is_buffer, is_wrapped_number, source_of
 from fxshard.capture import Rehearsal, Signature, reads_storage, rehearse
-from fxshard.capture.lifting import lift_attributes
-from fxshard.capture.names import is_buffer
+from fxshard.capture.floats import floats_as_inputs
+from fxshard.capture.lifting import inline_regions, lift_attributes
 from fxshard.compiler import warm
 from fxshard.compiler.binding import Binding, bind
 from fxshard.ir.graph import SMALL_BYTES, leaves
@@ -20,7 +20,7 @@ class DynamoGraph:
     """Arguments are known by position. `module` takes Dynamo's own, and then those that are `held`."""
 
     def __init__(self, module: torch.fx.GraphModule, is_cached: bool = False) -> None:
-        self.module, self.held = lift_attributes(module)
+        self.module, self.held = lift_attributes(floats_as_inputs(inline_regions(module)))
         placeholders = self.module.graph.find_nodes(op="placeholder")
         self.sources = [source_of(node) for node in placeholders]
         self.numbers = {position for position, node in enumerate(placeholders) if is_wrapped_number(node)}

@@ -23,6 +23,7 @@ class Site:
         self.plans: dict[Mesh, Plan] = {}
         self.has_traced = False  # Dynamo has, since the GPU's memory was last tidied.
         self.saved = contents_of(options.plan)
+        self.finds_blocks = self.saved is None or self.saved.finds_blocks
         if self.saved is not None and options.mesh is None:
             self.options = dataclasses.replace(options, mesh=self.saved.mesh)
 
@@ -34,7 +35,9 @@ class Site:
         return contents
 
     def contents_on(self, mesh: Mesh) -> Contents:
-        return (self.plans.get(mesh) or self.plans.setdefault(mesh, Plan(Contents(mesh))))._contents
+        if mesh not in self.plans:
+            self.plans[mesh] = Plan(Contents(mesh, finds_blocks=self.finds_blocks))
+        return self.plans[mesh]._contents
 
 
 def last_plan() -> Plan | None:

@@ -53,6 +53,9 @@ class Flow:
         self.early = {given.value for given in graph.inputs if given.written is None}
         # Versions of inputs that are written to. Their readers keep their order, so that writes can stay in place.
         self.written = {given.value for given in graph.inputs if given.written or given.written_in_backward}
+        # The copy of a repeated block that a call is in. A block of light calls alone had better fuse with the next.
+        heavy = {call.block for call in graph.calls if is_heavy(call)}
+        self.blocks = {call: call.block for call in graph.calls if call.block is not None and call.block in heavy}
         self._sliced: dict[Value, Value] = {}
         for call in graph.calls:
             self._follow(call)
@@ -68,6 +71,9 @@ class Flow:
         self.late: set[Value] = set()
         for call in reversed(graph.calls):
             readers = [r for value in call.outputs for r in self._readers[value] if r.is_backward == call.is_backward]
+            # What a block hands on is urgent even in the last copy, which then stays like the others.
+            if call in self.blocks and any(self.blocks.get(reader) != call.block for reader in readers):
+                continue
             if not is_heavy(call) and self.tail.issuperset(readers):
                 self.tail.add(call)
             if call.is_backward:
@@ -89,6 +95,13 @@ class Flow:
             self.early.add(result)
         if source in self.written and (is_view(call) or (result.shape == source.shape and not is_elementwise(call))):
             self.written.add(result)
+
+    def comes_from_outside(self, value: Value) -> bool:
+        """Whether no block makes it, and it is not just one block's weight."""
+        if (maker := self._makers.get(value)) is not None:
+            return maker not in self.blocks
+        readers = self._readers[value]  # Of an input, a constant or a tangent.
+        return any(self.blocks.get(reader) != self.blocks.get(readers[0]) for reader in readers)
 
     def base(self, value: Value) -> Value:
         """What `value` is a view of, or itself."""

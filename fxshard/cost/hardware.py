@@ -8,12 +8,10 @@ import math
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
-from fxshard.errors import UsageError
-from fxshard.formats.documents import quantity, read_json, write_whole
-
-FORMAT_VERSION = 1
+from fxshard.formats import profile
+from fxshard.formats.documents import read_json, write_whole
+from fxshard.formats.schema import validating
 
 
 @dataclass(frozen=True)
@@ -86,9 +84,10 @@ def default_hardware(device_type: str) -> Hardware:
 
 
 def save_profile(hardware: Hardware, path: str | os.PathLike[str]) -> None:
-    write_whole(
-        path, json.dumps({"version": FORMAT_VERSION, **dataclasses.asdict(hardware)}, indent=2).encode() + b"\n"
-    )
+    fields = {
+        name: value for name, value in dataclasses.asdict(hardware).items() if name in profile.ProfileFile.model_fields
+    }
+    write_whole(path, json.dumps({"version": profile.VERSION, **fields}, indent=2).encode() + b"\n")
 
 
 def load_profile(name: str | os.PathLike[str]) -> Hardware:
@@ -96,35 +95,12 @@ def load_profile(name: str | os.PathLike[str]) -> Hardware:
     if isinstance(name, str) and name.lower() in BUILT_IN:
         return BUILT_IN[name.lower()]
     where, remedy = f"hardware profile {os.fspath(name)!r}", f"Name a valid profile, or one of {', '.join(BUILT_IN)}."
-    return _parse(Hardware, read_json(name, where, FORMAT_VERSION, 1 << 20, remedy), f"{where}: ", "")
+    stored = read_json(name, where, profile.VERSION, profile.MOST_BYTES, remedy)
+    with validating(where, "profile", remedy):
+        file = profile.ProfileFile.decode(stored)
 
+    def link(row: profile.LinkRow) -> Link:
+        return Link(**{name: Timing(**dict(timing)) for name, timing in row})
 
-def _parse(kind: Any, stored: Any, where: str, path: str) -> Any:
-    if kind is Link and isinstance(stored, dict) and "bytes_per_second" in stored:
-        return Link(*[_parse(Timing, stored, where, path)] * 4)
-    names = [field.name for field in dataclasses.fields(kind)]
-    needed = [field.name for field in dataclasses.fields(kind) if field.default is dataclasses.MISSING]
-    if not isinstance(stored, dict) or not set(needed) <= stored.keys() <= set(names):
-        found = f"has the keys {str(sorted(stored))[:300]}" if isinstance(stored, dict) else "is not an object"
-        optional = f", and perhaps {', '.join(names[len(needed) :])}" if names != needed else ""
-        raise UsageError(
-            f"{where}{path.rstrip('.') or 'it'} {found}. Give it just these: {', '.join(needed)}{optional}."
-        )
-
-    def field(name: str, value: Any) -> Any:
-        if value is None and name in ("between_hosts", "memory_bytes", "fresh_bytes_per_second"):
-            return None
-        if kind is Link or name == "between_hosts":
-            return _parse(Timing if kind is Link else Link, value, where, f"{path}{name}.")
-        if name == "links":
-            if not isinstance(value, list) or not value:
-                raise UsageError(f"{where}links is not a list of links. List one, or one for each mesh axis.")
-            return tuple(_parse(Link, link, where, f"links[{at}].") for at, link in enumerate(value))
-        if name == "device_type":
-            if not isinstance(value, str) or value.lower() not in ("cpu", "cuda"):
-                raise UsageError(f"{where}device_type is {str(value)[:60]!r}. Use 'cpu' or 'cuda'.")
-            return value.lower()
-        number = quantity(value, name, f"{where}{path}{name}", may_be_zero=name.endswith("seconds"))
-        return math.ceil(number) if name == "ranks_per_host" else number
-
-    return kind(**{name: field(name, value) for name, value in stored.items()})
+    between_hosts = None if file.between_hosts is None else link(file.between_hosts)
+    return dataclasses.replace(Hardware(**dict(file)), links=tuple(map(link, file.links)), between_hosts=between_hosts)

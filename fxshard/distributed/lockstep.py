@@ -27,8 +27,8 @@ import torch
 import torch.distributed as dist
 
 from fxshard._torch.training import default_store
-from fxshard.errors import ShardingError
-from fxshard.formats.documents import quantity
+from fxshard.errors import ShardingError, UsageError
+from fxshard.formats.units import quantity
 
 _log = logging.getLogger("fxshard")
 DEFAULT_SECONDS = 600.0
@@ -76,8 +76,10 @@ def backend_names() -> dict[str, str]:
 
 class Lockstep:
     def __init__(self, ranks: tuple[int, ...], store: dist.Store) -> None:
-        given = os.environ.get("FXSHARD_TIMEOUT", DEFAULT_SECONDS)
-        self.timeout_seconds = quantity(given, "seconds", "FXSHARD_TIMEOUT")
+        try:
+            self.timeout_seconds = quantity(os.environ.get("FXSHARD_TIMEOUT", DEFAULT_SECONDS), "seconds")
+        except ValueError as fault:
+            raise UsageError(f"FXSHARD_TIMEOUT {fault}") from None
         self._ranks, self._store, self._me = ranks, store, dist.get_rank()
         self._steps: collections.deque[Step] = collections.deque([(0, 0, "starts")], _KEPT_STEPS)
         self._own, self._known, self._last = _Status(), set[tuple[str, str, str]](), ""

@@ -1,78 +1,31 @@
-"""How a rank's program is called: the JSON that its archive holds beside it. The dataclasses here are the format."""
+"""Describes a call's arguments and its result for an export, and builds the result again."""
 
 from __future__ import annotations
 
-import dataclasses
 import json
 import types
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from fxshard.capture import View
 from fxshard.errors import UsageError
-from fxshard.formats.layout_table import LayoutRows, Numbers, PlacementRows, dtype_name, dtype_named, pick
+from fxshard.formats.export import GeometryRow, ResultRow
+from fxshard.formats.layout_table import dtype_name, dtype_named, pick
 from fxshard.ir.geometry import Geometry
 
-FORMAT_VERSION = 1
-NAME = "fxshard.json"
 _PLAIN = bool | int | float | str | None
 _DEEPEST = 8
 
 
-@dataclass
-class Place:
-    """A `Geometry` of a whole tensor."""
-
-    shape: Numbers
-    strides: Numbers
-    offset: int
-    dtype: str
-
-    @staticmethod
-    def of(geometry: Geometry) -> Place:
-        return Place(*geometry[:3], dtype_name(geometry.dtype))
-
-    def geometry(self) -> Geometry:
-        return Geometry(self.shape, self.strides, self.offset, dtype_named(self.dtype))
+def geometry_row(geometry: Geometry) -> GeometryRow:
+    shape, strides, offset, dtype = geometry
+    return GeometryRow(shape=shape, strides=strides, offset=offset, dtype=dtype_name(dtype))
 
 
-@dataclass
-class Input:
-    name: str
-    is_stored: bool  # If so, it is in the rank's weights. Otherwise the caller passes it.
-    is_written: bool
-    place: Place
-    layout: int
-
-
-@dataclass
-class Result:
-    kind: str  # "tensor", "argument", "value", "tuple", "list" or "dict".
-    key: str | None = None  # Within a dict, as JSON.
-    text: str | None = None  # The name of an argument, or a value as JSON.
-    root: int | None = None  # Counts through the inputs after the literals, and then the outputs.
-    view: Place | None = None
-    items: tuple[Result, ...] = ()
-
-
-@dataclass
-class Interface:
-    stamp: str  # As in the rank's weights.
-    rank: int
-    groups: tuple[str, ...]  # What the program calls the process group of each mesh axis.
-    is_random: bool
-    positional: tuple[str, ...]  # The names of the arguments that may be passed by position.
-    values: dict[str, str]  # The arguments that are not tensors, which the program has built in.
-    tensors: tuple[str, ...]  # Those that are, whether it reads them or not.
-    constants: int  # How many of the first inputs are literals.
-    inputs: tuple[Input, ...]
-    outputs: tuple[tuple[Place, int], ...]  # Each with its layout.
-    result: Result
-    layouts: LayoutRows
-    placements: PlacementRows
+def geometry_in(row: GeometryRow) -> Geometry:
+    return Geometry(row.shape, row.strides, row.offset, dtype_named(row.dtype))
 
 
 def named_arguments(positional: Sequence[str], args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
@@ -98,22 +51,22 @@ def plain_values(named: Mapping[str, Any]) -> dict[str, str]:
     return {name: repr(value) for name, value in named.items() if isinstance(value, _PLAIN)}
 
 
-def describe_result(value: Any, known: Callable[[Any], Result | None]) -> Result:
+def describe_result(value: Any, known: Callable[[Any], ResultRow | None]) -> ResultRow:
     """`known` describes arguments and tensors."""
     if isinstance(value, _PLAIN):
-        return Result("value", text=json.dumps(value))
+        return ResultRow(kind="value", text=json.dumps(value))
     if (found := known(value)) is not None:
         return found
     if isinstance(value, list | tuple):
         kind = "list" if isinstance(value, list) else "tuple"
-        return Result(kind, items=tuple(describe_result(item, known) for item in value))
+        return ResultRow(kind=kind, items=tuple(describe_result(item, known) for item in value))
     if not isinstance(value, Mapping) or not all(isinstance(key, _PLAIN) for key in value):
         raise UsageError(
             f"export: the result holds a {type(value).__name__}. Return tensors, numbers, text, arguments, and tuples, "
             "lists or dicts of those."
         )
-    items = (dataclasses.replace(describe_result(item, known), key=json.dumps(key)) for key, item in value.items())
-    return Result("dict", items=tuple(items))
+    items = (describe_result(item, known).model_copy(update={"key": json.dumps(key)}) for key, item in value.items())
+    return ResultRow(kind="dict", items=tuple(items))
 
 
 class Fields(dict[Any, Any]):
@@ -125,16 +78,16 @@ class Fields(dict[Any, Any]):
         return self[name]
 
 
-def viewed_roots(result: Result) -> Iterator[int | None]:
+def viewed_roots(result: ResultRow) -> Iterator[int | None]:
     if result.view is not None:
         yield result.root
     for item in result.items:
         yield from viewed_roots(item)
 
 
-def build_result(result: Result, roots: Sequence[torch.Tensor], named: Mapping[str, Any]) -> Any:
+def build_result(result: ResultRow, roots: Sequence[torch.Tensor], named: Mapping[str, Any]) -> Any:
     if result.kind == "tensor":
-        return View(0, result.view.geometry() if result.view else None).of(pick(roots, result.root or 0, "tensor"))
+        return View(0, geometry_in(result.view) if result.view else None).of(pick(roots, result.root or 0, "tensor"))
     if result.kind in ("argument", "value"):
         return named[result.text or ""] if result.kind == "argument" else json.loads(result.text or "")
     items = [build_result(item, roots, named) for item in result.items]

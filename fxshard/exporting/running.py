@@ -18,9 +18,11 @@ from fxshard.distributed.consistency import require_same
 from fxshard.distributed.world import World, own_device, world_for
 from fxshard.errors import UsageError
 from fxshard.exporting import interface
-from fxshard.exporting.interface import Interface
-from fxshard.formats.documents import decode, parse_json, validating
+from fxshard.exporting.interface import geometry_in
+from fxshard.formats.documents import parse_json
+from fxshard.formats.export import NAME, VERSION, Interface
 from fxshard.formats.layout_table import layouts_in, pick
+from fxshard.formats.schema import validating
 from fxshard.ir.geometry import Geometry, copy_in_order, in_order, same_strides, with_strides
 from fxshard.ir.graph import SMALL_BYTES
 from fxshard.layout import Layout
@@ -70,14 +72,14 @@ class Exported:
         rank, self._world, self._calls = manifest.rank_in(world, folder), world, 0
         weights, path = manifest.open(folder, rank).tensors, rank_file(folder, rank, ".pt2")
         program, text = _read(path)
-        stored = parse_json(text, str(path), interface.FORMAT_VERSION, _REMEDY)
+        stored = parse_json(text, str(path), VERSION, _REMEDY)
         with validating(str(path), "export", _REMEDY):
-            self._own = own = decode(Interface, stored, "")
+            self._own = own = Interface.decode(stored)
             if own.stamp != manifest.stamp(rank):
                 raise ValueError("it was written for another rank or plan than the weights beside it")
             layouts = layouts_in(own.layouts, own.placements, world.mesh)
-            self._inputs = [(given.place.geometry(), pick(layouts, given.layout, "layout")) for given in own.inputs]
-            self._outputs = [(place.geometry(), pick(layouts, number, "layout")) for place, number in own.outputs]
+            self._inputs = [(geometry_in(given.place), pick(layouts, given.layout, "layout")) for given in own.inputs]
+            self._outputs = [(geometry_in(place), pick(layouts, number, "layout")) for place, number in own.outputs]
         self._state, self._viewed = {}, set(interface.viewed_roots(own.result))
         for given, (geometry, layout) in zip(own.inputs, self._inputs, strict=True):
             if given.is_stored:
@@ -194,10 +196,10 @@ class Exported:
 
 
 def _read(path: Path) -> tuple[torch.export.ExportedProgram, str]:
-    extra = {interface.NAME: ""}
+    extra = {NAME: ""}
     try:
         with path.open("rb") as file:
-            return torch.export.load(file, extra_files=extra), extra[interface.NAME]
+            return torch.export.load(file, extra_files=extra), extra[NAME]
     except Exception as error:
         raise UsageError(f"{path} is missing or damaged ({type(error).__name__}). {_REMEDY}") from error
 

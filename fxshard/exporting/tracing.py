@@ -18,7 +18,8 @@ from fxshard.capture.results import Argument
 from fxshard.compiler.binding import bind
 from fxshard.compiler.dynamo_graph import DynamoGraph
 from fxshard.errors import UsageError
-from fxshard.exporting.interface import Place, Result, describe_result, named_arguments
+from fxshard.exporting.interface import describe_result, geometry_row, named_arguments
+from fxshard.formats.export import ResultRow
 from fxshard.weights.slots import slots_of
 
 
@@ -107,21 +108,23 @@ class Trace:
             names.append(known.get(id(arg)) or next(n for n in numbered if n not in {*names, *known.values()}))
         return names
 
-    def result(self, captured: Capture) -> Result:
+    def result(self, captured: Capture) -> ResultRow:
         made = dict(zip(map(id, self.call.placeholders), captured.results, strict=True))
         roots = {id(root): number for number, root in enumerate(self.call.roots)}
 
-        def known(value: Any) -> Result | None:
+        def known(value: Any) -> ResultRow | None:
             own = made.get(id(value))
             if isinstance(own, View):
-                return Result("tensor", root=own.root, view=Place.of(own.geometry) if own.geometry else None)
+                return ResultRow(
+                    kind="tensor", root=own.root, view=geometry_row(own.geometry) if own.geometry else None
+                )
             if isinstance(own, Argument):
-                return Result("tensor", root=self.call.positions.index(own.position))
+                return ResultRow(kind="tensor", root=self.call.positions.index(own.position))
             if own is not None:
                 return describe_result(own.value, known)
             if id(value) in self.passed:
-                return Result("argument", text=self.passed[id(value)])
-            return Result("tensor", root=roots[id(value)]) if id(value) in roots else None
+                return ResultRow(kind="argument", text=self.passed[id(value)])
+            return ResultRow(kind="tensor", root=roots[id(value)]) if id(value) in roots else None
 
         return describe_result(self._returned, known)
 

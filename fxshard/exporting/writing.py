@@ -27,9 +27,9 @@ from fxshard.distributed.pieces import Rank
 from fxshard.distributed.world import World, is_alone, shape_of, world_for
 from fxshard.errors import Uncapturable, UsageError
 from fxshard.exporting import interface
-from fxshard.exporting.interface import Input, Interface, Place
+from fxshard.exporting.interface import geometry_row
 from fxshard.exporting.tracing import Trace
-from fxshard.formats.documents import encode
+from fxshard.formats.export import NAME, VERSION, InputRow, Interface
 from fxshard.formats.layout_table import Numbering, rows_of
 from fxshard.ir.geometry import Geometry
 from fxshard.layout import Layout, Mesh
@@ -93,7 +93,7 @@ class _Export:
         roots = Roots(call.signature, call.names, stored, self.kept, provisional_among(call.roots))
         meshes = {mark: shape_of(mesh) for mark, mesh in marks.items()}
         target = Target.of_ranks(world, site.options)
-        self.captured, seconds = driver.trace(call.module, None, roots, meshes, world)
+        self.captured, seconds = driver.trace(call.module, None, roots, meshes, world, site.finds_blocks)
         self.planned = driver.solve(self.captured, roots, site, target)
         driver.diagnose(self.planned, site.options, target)
         entry, self.plan, self.result = self.planned.entry, self.planned.plan, trace.result(self.captured)
@@ -174,38 +174,41 @@ class _Export:
         module.recompile()
         program = torch.export.export(module, tuple(local.inputs), strict=False)
         program.example_inputs = None
-        described = encode(self._interface(manifest.stamp(number), number, local.is_random), interface.FORMAT_VERSION)
+        described = self._interface(manifest.stamp(number), number, local.is_random).encode(VERSION)
         # Through memory, where a full disk is an OSError and not a failure inside torch's archive writer.
-        torch.export.save(program, archive := io.BytesIO(), extra_files={interface.NAME: described.decode()})
+        torch.export.save(program, archive := io.BytesIO(), extra_files={NAME: described.decode()})
         rank_file(folder, number, ".pt2").write_bytes(archive.getvalue())
 
     def _interface(self, stamp: str, number: int, is_random: bool) -> Interface:
         graph, call, layouts = self.captured.graph, self.call, Numbering()
+
+        def row(name: str, is_stored: bool, is_written: bool, geometry: Geometry, layout: Layout) -> InputRow:
+            place, number = geometry_row(geometry), layouts[layout]
+            return InputRow(name=name, is_stored=is_stored, is_written=is_written, place=place, layout=number)
+
         inputs = [
-            Input(f"constant#{at}", True, False, Place.of(Geometry.of(own)), layouts[self.world.replicated(own.shape)])
-            for at, own in enumerate(graph.constants.values())
+            row(f"constant#{index}", True, False, Geometry.of(constant), self.world.replicated(constant.shape))
+            for index, constant in enumerate(graph.constants.values())
         ]
         inputs += [
-            Input(call.names[at], at in self.kept, given.written is not None, Place.of(root.geometry), layouts[layout])
-            for at, (given, root, layout) in enumerate(
-                zip(graph.inputs, call.signature.roots, self.layouts, strict=True)
-            )
+            row(call.names[index], index in self.kept, edge.written is not None, root.geometry, self.layouts[index])
+            for index, (edge, root) in enumerate(zip(graph.inputs, call.signature.roots, strict=True))
         ]
         outputs = [
-            (Place.of(Geometry(output.value.shape, output.strides, 0, output.value.dtype)), layouts[layout])
+            (geometry_row(Geometry(output.value.shape, output.strides, 0, output.value.dtype)), layouts[layout])
             for output, layout in zip(graph.outputs, self.plan.assignment.outputs, strict=True)
         ]
         return Interface(
-            stamp,
-            number,
-            self.world.rank.group_names,
-            is_random,
-            self.trace.positional,
-            interface.plain_values(self.trace.named),
-            tuple(name for name, value in self.trace.named.items() if isinstance(value, torch.Tensor)),
-            len(graph.constants),
-            tuple(inputs),
-            tuple(outputs),
-            self.result,
-            *rows_of(layouts),
+            stamp=stamp,
+            rank=number,
+            groups=self.world.rank.group_names,
+            is_random=is_random,
+            positional=self.trace.positional,
+            values=interface.plain_values(self.trace.named),
+            tensors=tuple(name for name, value in self.trace.named.items() if isinstance(value, torch.Tensor)),
+            constants=len(graph.constants),
+            inputs=tuple(inputs),
+            outputs=tuple(outputs),
+            result=self.result,
+            **rows_of(layouts),
         )

@@ -8,6 +8,8 @@ import hashlib
 import os
 from pathlib import Path
 
+import platformdirs
+
 MOST_BYTES = 1 << 30  # In each of the cache's folders.
 
 
@@ -20,7 +22,7 @@ def source_digest() -> str:
 
 
 def cache_folder() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "fxshard"
+    return platformdirs.user_cache_path("fxshard")
 
 
 def note_use(entry: Path) -> None:

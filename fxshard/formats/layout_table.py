@@ -2,27 +2,24 @@
 
 from __future__ import annotations
 
-import dataclasses
 import itertools
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import torch
 
+from fxshard.formats.schema import Numbers, Schema, Whole
 from fxshard.layout import ranges
 from fxshard.layout.layout import REPLICATE, Layout, Partial, Placement, Split
 from fxshard.layout.mesh import Mesh
 
 _Item = TypeVar("_Item")
-Numbers = tuple[int, ...]
 
 
-@dataclass
-class PlacementRow:
+class PlacementRow(Schema):
     kind: str  # "replicate", "split", or how the terms of a partial value combine.
-    dim: int | None = None
-    parts: tuple[tuple[tuple[int, int], ...], ...] | None = None
+    dim: Whole | None = None
+    parts: tuple[tuple[tuple[Whole, Whole], ...], ...] | None = None
 
 
 LayoutRows = tuple[tuple[Numbers, Numbers], ...]  # A shape, and a placement for each axis.
@@ -37,10 +34,11 @@ class Numbering(dict[Any, int]):
         return tuple(self[item] for item in items)
 
 
-def rows_of(layouts: Numbering) -> tuple[LayoutRows, PlacementRows]:
+def rows_of(layouts: Numbering) -> dict[str, Any]:
+    """The fields `layouts` and `placements` of a file."""
     placements = Numbering()
     rows = tuple((layout.shape, placements.of(layout.placements)) for layout in layouts)
-    return rows, tuple(map(_written, placements))
+    return {"layouts": rows, "placements": tuple(map(_written, placements))}
 
 
 def layouts_in(rows: LayoutRows, placement_rows: PlacementRows, mesh: Mesh) -> list[Layout]:
@@ -71,15 +69,15 @@ def dtype_named(name: str) -> torch.dtype:
 
 def _written(placement: Placement) -> PlacementRow:
     if isinstance(placement, Split):
-        return PlacementRow("split", placement.dim, placement.parts)
-    return PlacementRow(placement.op if isinstance(placement, Partial) else "replicate")
+        return PlacementRow(kind="split", dim=placement.dim, parts=placement.parts)
+    return PlacementRow(kind=placement.op if isinstance(placement, Partial) else "replicate")
 
 
 def _read(placement: PlacementRow) -> Placement:
     if placement.kind == "split" and placement.dim is not None and placement.parts is not None:
         return Split(placement.dim, placement.parts)
     if placement.kind not in ("replicate", "sum", "max", "min", "softmax"):
-        raise ValueError(f"{str(dataclasses.asdict(placement))[:80]} is not a placement")
+        raise ValueError(f"{str(placement.model_dump())[:80]} is not a placement")
     return REPLICATE if placement.kind == "replicate" else Partial(placement.kind)  # type: ignore[arg-type]
 
 

@@ -19,7 +19,6 @@ class Builder:
         self.graph = Graph()
         self.is_backward = False
         self.source = ""
-        self.seed: Value | None = None
         self._known: dict[Hashable, Call] = {}
         self._makers: dict[Value, Call] = {}
 

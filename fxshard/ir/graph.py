@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import functools
-import hashlib
 import math
-import re
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -13,7 +11,6 @@ from typing import Any, Literal
 import torch
 
 from fxshard._torch.operators import OpOverload, schema
-from fxshard.ir import ops
 from fxshard.layout import Layout
 
 # Fresh outputs up to this size are plain tensors, and only larger arguments are ever sharded unasked.
@@ -87,9 +84,8 @@ class Call:
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     outputs: tuple[Value, ...]
-    slots: tuple[int, ...] = (
-        0,
-    )  # Where each output is in the op's flattened result, which may also hold None or ints.
+    # Where each output is in the op's flattened result, which may also hold None or ints.
+    slots: tuple[int, ...] = (0,)
     is_backward: bool = False
     # As in eager. An op without a rule may depend on the order of its inputs in memory.
     input_strides: tuple[tuple[int, ...], ...] = ()
@@ -98,6 +94,9 @@ class Call:
     source: str = ""
     factors: tuple[Any, ...] | None = None  # If only these of its rule's hold at other sizes too.
     draws_by_shard: bool = False  # Each shard may draw random numbers of its own.
+    # A subgraph, of which the call runs one pass. The two calls with the same first argument share what it saves.
+    body: Graph | None = None
+    block: int | None = None  # Once subgraphs are inlined: which copy of one the call belongs to.
 
     @functools.cached_property
     def inputs(self) -> tuple[Value, ...]:
@@ -176,6 +175,9 @@ class Graph:
     constants: dict[Value, torch.Tensor] = field(default_factory=dict)
     calls: list[Call] = field(default_factory=list)  # Forward, then backward.
     outputs: list[Output] = field(default_factory=list)
+    literals: set[Value] = field(default_factory=set)  # The constants that nothing outside the graph can change.
+    seed: Value | None = None  # Of the random numbers that are keyed by position.
+    streams: int = 0  # How many draws use that seed.
 
     @property
     def has_backward(self) -> bool:
@@ -187,6 +189,15 @@ class Graph:
         differentiable = [output for output in self.outputs if output.tangent is not None]
         has_loss = any(not output.value.ndim for output in differentiable)
         return [output for output in differentiable if has_loss and output.value.nbytes > SMALL_BYTES]
+
+    def subgraphs(self) -> list[Graph]:
+        return list(dict.fromkeys(call.body for call in self.calls if call.body is not None))
+
+    def arguments(self, backward: bool) -> list[Value]:
+        """What the caller gives one pass."""
+        if backward:
+            return [output.tangent for output in self.outputs if output.tangent is not None]
+        return [edge.value for edge in self.inputs]
 
     def results(self, backward: bool) -> Iterator[tuple[ResultKind, Value, Input | Output]]:
         """What one pass hands back, each with the input or output that decides its layout."""
@@ -200,27 +211,6 @@ class Graph:
 
     def numbering(self) -> dict[Value, int]:
         """A number for each value that is the same on every rank."""
-        values = [given.value for given in self.inputs] + list(self.constants)
-        values += [output.tangent for output in self.outputs if output.tangent is not None]
+        values = [*self.arguments(backward=False), *self.constants, *self.arguments(backward=True)]
         values += [value for call in self.calls for value in call.outputs]
         return {value: number for number, value in enumerate(values)}
-
-    def fingerprint(self, renumbers_marks: bool = True) -> str:
-        """Equal on ranks that can share a plan.
-
-        A mark's number depends on what its process has compiled before. Plans of release 2dcd623 have it as it was.
-        """
-        numbers, marks = self.numbering(), dict[int, int]()
-
-        def arguments(call: Call) -> Hashable:
-            args = call.args
-            if renumbers_marks and call.op is ops.pin:
-                args = (args[0], marks.setdefault(args[1], len(marks)))
-            return freeze((args, call.kwargs), numbers.__getitem__)
-
-        parts: list[Any] = [(value.shape, value.dtype, value.device.type) for value in numbers]
-        parts += [constant.tolist() for constant in self.constants.values() if constant.numel() <= 4096]
-        parts += [(str(call.op), arguments(call), call.pinned) for call in self.calls]
-        parts += [call.factors for call in self.calls if call.factors is not None]
-        parts += [numbers[value] for backward in (False, True) for _, value, _ in self.results(backward)]
-        return hashlib.sha256(re.sub(r" at 0x[0-9a-f]+", "", repr(parts)).encode()).hexdigest()

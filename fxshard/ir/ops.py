@@ -13,6 +13,9 @@ _library.define("pin(Tensor self, int mark) -> Tensor")
 _library.define("uniform(Tensor seed, int stream, int[] size) -> Tensor")
 # Attention's result and its log-sum-exp, from the terms of its softmax.
 _library.define("attention_results(Tensor terms, ScalarType dtype) -> (Tensor, Tensor)")
+# The two passes of a subgraph. `watched` are the tensors that its backward reads in eager.
+_library.define("block(int number, Tensor[] inputs) -> Tensor[]")
+_library.define("block_backward(int number, Tensor[] tangents, Tensor[] watched) -> Tensor[]")
 # A copy that Inductor can neither remove nor fuse, for values that a write must not reach.
 _library.define("fresh(Tensor self) -> Tensor")
 _library.impl("fresh", torch.clone, "CompositeExplicitAutograd")
@@ -42,5 +45,7 @@ note_pin = torch.fx.node.has_side_effect(torch.ops.fxshard.note_pin.default)
 pin = torch.ops.fxshard.pin.default
 uniform = torch.ops.fxshard.uniform.default
 attention_results = torch.ops.fxshard.attention_results.default
+block = torch.fx.node.has_side_effect(torch.ops.fxshard.block.default)  # Its body may draw, or check.
+block_backward = torch.ops.fxshard.block_backward.default
 fresh = torch.ops.fxshard.fresh.default
 hold_ = torch.ops.fxshard.hold_.default

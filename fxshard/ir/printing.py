@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import dataclasses
+import textwrap
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from fxshard.ir.graph import Call, Graph, Value
+from fxshard.ir.sizes import hinted
 from fxshard.layout import Layout, Mesh
 
 _NO_MESH = Mesh((1,), ("rank",))
@@ -17,7 +20,7 @@ def value_names(graph: Graph) -> dict[Value, str]:
 
 
 def type_text(value: Value) -> str:
-    return Layout.replicated(value.shape, 1).describe(_NO_MESH, value.dtype)
+    return Layout.replicated(hinted(value.shape), 1).describe(_NO_MESH, value.dtype)
 
 
 def call_text(call: Call, names: Mapping[Value, str], types: Sequence[str]) -> str:
@@ -57,10 +60,17 @@ def passes_text(
 
 
 def graph_text(graph: Graph, input_names: Sequence[str]) -> str:
-    names = value_names(graph)
+    """Each subgraph is listed once, ahead of the graph that calls it."""
+    names, sections = value_names(graph), []
+    subgraphs = {subgraph: f"@{number}" for number, subgraph in enumerate(graph.subgraphs())}
+    for subgraph, name in subgraphs.items():
+        text = graph_text(subgraph, [f"input {number}" for number in range(len(subgraph.inputs))])
+        sections.append(f"subgraph {name}:\n{textwrap.indent(text, '  ')}")
 
     def body(is_backward: bool) -> Iterator[str]:
-        calls = (call for call in graph.calls if call.is_backward == is_backward)
-        return (call_text(call, names, list(map(type_text, call.outputs))) for call in calls)
+        for call in graph.calls:
+            if call.is_backward == is_backward:
+                op = call.op if call.body is None else subgraphs[call.body] + ".backward" * is_backward
+                yield call_text(dataclasses.replace(call, op=op), names, list(map(type_text, call.outputs)))
 
-    return passes_text(graph, input_names, type_text, body)
+    return "\n".join([*sections, passes_text(graph, input_names, type_text, body)])

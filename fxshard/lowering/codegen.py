@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import collections
+import itertools
 import logging
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -23,10 +24,12 @@ from fxshard._torch.inductor import (
     with_cpu_allocator,
 )
 from fxshard._torch.numbers import hint
-from fxshard._torch.operators import collectives
+from fxshard._torch.operators import collectives, is_collective
 from fxshard._torch.tensors import storage_id, tree_leaves
 from fxshard.ir.graph import SMALL_BYTES
+from fxshard.lowering.chain import Compiled, Wiring, chained
 from fxshard.lowering.cpu import pages, products
+from fxshard.lowering.partition import Part, partition
 from fxshard.lowering.passes import in_place, overlap
 from fxshard.lowering.passes.order import KeepOrder
 from fxshard.lowering.passes.sparse_sums import scatter_into_dense_terms
@@ -36,8 +39,8 @@ from fxshard.rules.ops.attention_dropout import attention_of_shard
 
 aten = torch.ops.aten
 _log = logging.getLogger("fxshard")
-Compiled = Callable[[list[torch.Tensor]], Sequence[torch.Tensor]]
-Recipe = tuple[tuple[str, ...], list[int]]  # Inductor's key for each half, and the inputs that backward may overwrite.
+# For each half, Inductor's keys for its parts and how they are wired. Then the inputs that backward may overwrite.
+Recipe = tuple[list[tuple[list[str], Wiring | None]], list[int]]
 _PRODUCTS = (aten.mm.default, aten.addmm.default, aten.bmm.default, aten.convolution.default)
 
 
@@ -58,8 +61,10 @@ class _LastPasses(CustomGraphPass):
         return get_hash_for_files(files), tuple(self.donated), self.uses_onednn
 
 
-def _inductor_settings(local: LocalGraph, mode: str, donated: Sequence[int]) -> dict[str, Any]:
-    has_collectives = bool(local.module.graph.find_nodes(op="call_function", target=collectives.wait_tensor.default))
+def _inductor_settings(part: Part, is_random: bool, mode: str) -> dict[str, Any]:
+    exchanges = [node for node in part.module.graph.nodes if is_collective(node.target)]
+    wait = collectives.wait_tensor.default
+    leaves_in_flight = any(wait not in (node.target, *(user.target for user in node.users)) for node in exchanges)
     late_waits = "aten_distributed_optimizations.enable_simple_overlap"  # From torch 2.14 on.
     return {
         **torch._inductor.list_mode_options(mode),
@@ -67,12 +72,12 @@ def _inductor_settings(local: LocalGraph, mode: str, donated: Sequence[int]) -> 
         **({late_waits: False} if has_inductor_setting(late_waits) else {}),
         # The plan has ordered the collectives and the random draws, and all ranks must keep that order.
         "reorder_for_locality": False,
-        **({"_post_fusion_custom_pass": KeepOrder()} if has_collectives else {}),
-        "reorder_for_peak_memory": not (local.is_random or has_collectives),
+        **({"_post_fusion_custom_pass": KeepOrder(leaves_in_flight)} if exchanges else {}),
+        "reorder_for_peak_memory": not (is_random or exchanges),
         "fallback_random": True,
         # It would give results strides of its own choosing.
         "comprehensive_padding": False,
-        "post_grad_custom_post_pass": _LastPasses(donated),
+        "post_grad_custom_post_pass": _LastPasses(part.donated),
     }
 
 
@@ -106,9 +111,10 @@ def compile_halves(
     if not uses_cuda_graphs(options) or not _can_be_captured(graph):
         saved_count = len(returned) - forward.results
         donated = _donated(returned, forward.results) + [saved_count + position for position in spare_tangents]
-        both = [fused(forward, mode), *([fused(backward, mode, donated, is_backward=True)] if backward else [])]
-        keys = tuple(filter(None, map(inductor_key, both)))
-        return _with_donation(both, donated)._replace(recipe=(keys, donated) if len(keys) == len(both) else None)
+        both = [_in_parts(forward, mode), *([_in_parts(backward, mode, donated, is_backward=True)] if backward else [])]
+        keys = [(list(map(inductor_key, parts)), wiring) for parts, wiring in both]
+        recipe: Any = (keys, donated) if all(all(names) for names, _ in keys) else None
+        return _with_donation(list(itertools.starmap(chained, both)), donated)._replace(recipe=recipe)
 
     shared = {**cuda_graph_settings(), "is_inference": backward is None}
     fixed = {node for at, node in enumerate(graph.find_nodes(op="placeholder")) if at in static}
@@ -128,10 +134,13 @@ def _can_be_captured(graph: torch.fx.Graph) -> bool:
 
 def load_halves(recipe: Recipe) -> Halves | None:
     """Straight from Inductor's cache, if they are still there."""
-    keys, donated = recipe
-    found = (inductor_lookup(key, is_backward=bool(at)) for at, key in enumerate(keys))
-    both = [with_cpu_allocator(half, pages.allocate) for half in found if half is not None]
-    return _with_donation(both, donated) if len(both) == len(keys) else None
+    (halves, donated), both = recipe, []
+    for is_backward, (keys, wiring) in enumerate(halves):
+        parts = [inductor_lookup(key, bool(is_backward)) for key in keys]
+        if None in parts:
+            return None
+        both.append(chained([with_cpu_allocator(part, pages.allocate) for part in parts], wiring))
+    return _with_donation(both, donated)
 
 
 def _with_donation(both: Sequence[Compiled], donated: Sequence[int]) -> Halves:
@@ -163,9 +172,26 @@ def _donating(backward: Compiled, donated: Sequence[int]) -> Compiled:
 
 
 def fused(local: LocalGraph, mode: str = "default", donated: Sequence[int] = (), **settings: Any) -> Compiled:
+    """All of it as one graph."""
     scatter_into_dense_terms(local.module)
-    with inductor_config.patch(_inductor_settings(local, mode, donated)), torch.no_grad():
-        compiled = inductor_compile(local.module, local.inputs, local.symbols.mode, donated, **settings)
+    return _compile_part(Part(local.module, local.inputs, donated), local, mode, **settings)
+
+
+def _in_parts(
+    local: LocalGraph, mode: str, donated: Sequence[int] = (), **settings: Any
+) -> tuple[list[Compiled], Wiring | None]:
+    scatter_into_dense_terms(local.module)
+    parts, wiring = partition(local, donated) or ([Part(local.module, local.inputs, donated)], None)
+    if wiring is not None:
+        calls = collections.Counter(link.part for link in wiring.links)
+        sizes = (f"{len(part.module.graph.nodes)} nodes x {calls[number]}" for number, part in enumerate(parts))
+        _log.debug("A pass is compiled in parts: %s.", ", ".join(sizes))
+    return [_compile_part(part, local, mode, **settings) for part in parts], wiring
+
+
+def _compile_part(part: Part, local: LocalGraph, mode: str, **settings: Any) -> Compiled:
+    with inductor_config.patch(_inductor_settings(part, local.is_random, mode)), torch.no_grad():
+        compiled = inductor_compile(part.module, part.inputs, local.symbols.mode, part.donated, **settings)
     return with_cpu_allocator(compiled, pages.allocate)
 
 

@@ -10,7 +10,7 @@ import torch
 from torch.fx import Node
 
 from fxshard._torch.tensors import storage_id
-from fxshard._torch.tracing import current_graph, node_of, stand_for, untraced
+from fxshard._torch.tracing import current_graph, node_of, nodes_added, stand_for, untraced
 from fxshard.ir.geometry import Geometry
 
 Tensors = Sequence[torch.Tensor]
@@ -66,13 +66,9 @@ def _has_attachments(tensor: torch.Tensor) -> bool:
 
 def _record(recording: _Recording, inputs: Tensors, work: Callable[[], Callable[[], Tensors]]) -> Callable[[], Tensors]:
     def watch(stage: Callable[[], Any]) -> Any:
-        last = next(iter(reversed(current_graph().nodes)), None)
-        result, added = stage(), []
-        for node in reversed(current_graph().nodes):
-            if node is last:
-                break
-            added.append(node)
-        recording.stages.append(added[::-1])
+        with nodes_added() as added:
+            result = stage()
+        recording.stages.append(added)
         return result
 
     second = watch(work)

@@ -13,7 +13,7 @@ import torch
 from fxshard._torch.numbers import hint
 from fxshard._torch.operators import enable_python_dispatcher, torch_functions_skipped
 from fxshard._torch.tensors import storage_id
-from fxshard._torch.tracing import make_fx, source_deferred
+from fxshard._torch.tracing import make_fx, nodes_added, source_deferred
 from fxshard.distributed.collectives import gathering, start
 from fxshard.distributed.pieces import Pieces, Rank
 from fxshard.errors import Uncapturable
@@ -44,6 +44,7 @@ class LocalGraph:
     is_random: bool
     results: int  # How many of the returned tensors are outputs or gradients.
     symbols: Symbols  # Both halves take these last.
+    segments: dict[torch.fx.Node, int]  # If it has repeated blocks: how many of their borders precede a node.
 
 
 def local_geometry(edge: Input | Output, layout: Layout, rank: Rank) -> Geometry:
@@ -71,12 +72,14 @@ def lower(
     saved, mode = [(values[number], layout) for number, layout in plan.saved], symbols.mode
 
     def trace(is_backward: bool, held: list[Held], geometries: list[Geometry], targets: list[Input]) -> LocalGraph:
+        segments: dict[torch.fx.Node, int] = {}
+
         def run(*inputs: Any) -> list[torch.Tensor]:
             tensors, instance = inputs[: len(geometries)], Instance(template, Sizes(inputs[len(geometries) :]))
             half = _Half(graph, plan, rank, is_backward, dict(zip(held, tensors, strict=False)), instance)
             written = dict(zip(targets, tensors[len(tensors) - len(targets) :], strict=True))
             with torch_functions_skipped():  # Tracing would note each call of a method, even of `stride`.
-                return half.run(written, tensors, [] if is_backward else saved, shares)
+                return half.run(written, tensors, [] if is_backward else saved, shares, segments)
 
         devices = [value.device for value, _ in held] + [given.value.device for given in targets if is_backward]
         with mode:
@@ -87,7 +90,7 @@ def lower(
         module.recompile()
         is_random = any(call.is_random for call in graph.calls if call.is_backward == is_backward)
         results = sum(kind != "write" for kind, *_ in graph.results(is_backward))
-        return LocalGraph(module, inputs, is_random, results, symbols)
+        return LocalGraph(module, inputs, is_random, results, symbols, segments)
 
     def stored_as(edge: Input | Output) -> Geometry:
         return local_geometry(edge, Instance(template, symbols).layout(edge.value, layouts[edge]), rank)
@@ -137,14 +140,20 @@ class _Half:
         arguments: Sequence[torch.Tensor],
         saved: list[Held],
         shares: bool,
+        segments: dict[torch.fx.Node, int],
     ) -> list[torch.Tensor]:
+        """Fills in `segments`."""
         results = result_layouts(self.graph, self.plan.assignment, self.is_backward)
         kinds = zip(results, self.graph.results(self.is_backward), strict=True)
         strides = {held: edge.strides for held, (kind, _, edge) in kinds if kind == "gradient"}
-        for action in self.plan.actions[self.is_backward]:
-            for held, tensor in self._perform(action):
-                # A gradient that is copied out at once lets go of its bucket.
-                self.tensors[held] = _compact(tensor, strides[held]) if held in strides else tensor
+        actions, borders = self.plan.actions[self.is_backward], self.plan.borders[self.is_backward]
+        for segment, (first, stop) in enumerate(itertools.pairwise([0, *borders, len(actions)])):
+            with nodes_added() as nodes:
+                for action in actions[first:stop]:
+                    for held, tensor in self._perform(action):
+                        # A gradient that is copied out at once lets go of its bucket.
+                        self.tensors[held] = _compact(tensor, strides[held]) if held in strides else tensor
+            segments.update(dict.fromkeys(nodes if borders else (), segment))
         made, kept = ([self.tensors[held] for held in group] for group in (results, saved))
         return self._finish(made, targets, arguments, kept, shares)
 

@@ -48,6 +48,8 @@ class Contents:
     parameters: dict[str, str] = field(default_factory=dict)  # The dtype and shape of each one that the model has.
     stored: dict[str, Stored] = field(default_factory=dict)
     entries: dict[Hashable, Entry] = field(default_factory=dict)
+    finds_blocks: bool = True  # If not, it names the calls of graphs traced without subgraphs, as version 1 did.
+    is_version_1: bool = False  # It was loaded from such a file, whose fingerprints cannot be made again.
 
     def layout_of(self, name: str, shape: tuple[int, ...]) -> Layout | None:
         entry = self.stored.get(name)

@@ -1,133 +1,108 @@
-"""The JSON form of a plan. The dataclasses here and those of a `Report` are the format, so they change only with it."""
+"""Saves and loads a plan. `formats/plan.py` has the schema."""
 
 from __future__ import annotations
 
+import dataclasses
 import os
-from dataclasses import dataclass
 
-from fxshard.formats.documents import decode, encode, read_json, validating, write_whole
-from fxshard.formats.layout_table import (
-    LayoutRows,
-    Numbering,
-    Numbers,
-    PlacementRows,
-    dtype_name,
-    dtype_named,
-    layouts_in,
-    pick,
-    rows_of,
-)
+from fxshard.formats import plan as schema
+from fxshard.formats.documents import read_json, write_whole
+from fxshard.formats.layout_table import Numbering, dtype_name, dtype_named, layouts_in, pick, rows_of
+from fxshard.formats.schema import Numbers, validating
 from fxshard.layout import Layout, Mesh
 from fxshard.plan.contents import Contents, Entry, Stored
-from fxshard.plan.graph_plan import Assignment
-from fxshard.plan.report import Report
+from fxshard.plan.graph_plan import Assignment, Fallback
+from fxshard.plan.report import Exchange, Memory, Report
 from fxshard.rules import Strategy
-
-FORMAT_VERSION = 1
-_MOST_BYTES = 64 << 20
-
-
-@dataclass
-class _Stored:
-    dtype: str
-    layout: int
-    is_trained: bool
-    alternative: tuple[int, float] | None
-
-
-@dataclass
-class _Assignment:
-    inputs: Numbers
-    outputs: Numbers
-    strategies: tuple[tuple[Numbers, Numbers, float], ...]
-    calls: Numbers
-    recomputed: Numbers
-    released: Numbers
-
-
-@dataclass
-class _Graph:
-    fingerprint: str
-    report: Report
-    assignment: _Assignment | None
-    alternatives: tuple[tuple[int, int, float], ...]
-
-
-@dataclass
-class _File:
-    """Placements, layouts and strategies are listed once, and are elsewhere their positions in those lists."""
-
-    mesh: tuple[tuple[str, int], ...]  # Not an object, whose keys a formatter may sort.
-    parameters: dict[str, str]
-    stored: dict[str, _Stored]
-    graphs: tuple[_Graph, ...]
-    layouts: LayoutRows
-    placements: PlacementRows
 
 
 def save(contents: Contents, path: str | os.PathLike[str]) -> None:
     layouts = Numbering()
 
-    def assignment(own: Assignment) -> _Assignment:
+    def assignment_row(assignment: Assignment) -> schema.AssignmentRow:
         strategies = Numbering()
-        calls = strategies.of(own.calls)
-        listed = tuple((layouts.of(s.inputs), layouts.of(s.outputs), s.share) for s in strategies)
-        savings = (tuple(sorted(numbers)) for numbers in (own.recomputed, own.released))
-        return _Assignment(layouts.of(own.inputs), layouts.of(own.outputs), listed, calls, *savings)
-
-    def graph(entry: Entry) -> _Graph:
-        alternatives = tuple((at, layouts[layout], seconds) for at, (layout, seconds) in entry.alternatives.items())
-        return _Graph(
-            entry.fingerprint, entry.report, assignment(entry.assignment) if entry.assignment else None, alternatives
+        calls = strategies.of(assignment.calls)
+        return schema.AssignmentRow(
+            strategies=tuple((layouts.of(each.inputs), layouts.of(each.outputs), each.share) for each in strategies),
+            inputs=layouts.of(assignment.inputs),
+            outputs=layouts.of(assignment.outputs),
+            calls=calls,
+            recomputed=tuple(sorted(assignment.recomputed)),
+            released=tuple(sorted(assignment.released)),
         )
 
-    def stored(own: Stored) -> _Stored:
-        alternative = own.alternative and (layouts[own.alternative[0]], own.alternative[1])
-        return _Stored(dtype_name(own.dtype), layouts[own.layout], own.is_trained, alternative)
+    def graph_row(entry: Entry) -> schema.GraphRow:
+        alternatives = entry.alternatives.items()
+        return schema.GraphRow(
+            alternatives=tuple((root, layouts[layout], seconds) for root, (layout, seconds) in alternatives),
+            fingerprint=entry.fingerprint,
+            report=schema.ReportRow.model_validate(entry.report, from_attributes=True),
+            assignment=assignment_row(entry.assignment) if entry.assignment else None,
+        )
 
-    file = _File(
-        tuple(contents.mesh.axes.items()),
-        contents.parameters,
-        {name: stored(own) for name, own in contents.stored.items()},
-        tuple(map(graph, contents.entries.values())),
-        *rows_of(layouts),
+    def stored_row(stored: Stored) -> schema.StoredRow:
+        return schema.StoredRow(
+            alternative=stored.alternative and (layouts[stored.alternative[0]], stored.alternative[1]),
+            dtype=dtype_name(stored.dtype),
+            layout=layouts[stored.layout],
+            is_trained=stored.is_trained,
+        )
+
+    file = schema.PlanFile(
+        mesh=tuple(contents.mesh.axes.items()),
+        parameters=contents.parameters,
+        stored={name: stored_row(stored) for name, stored in contents.stored.items()},
+        graphs=tuple(map(graph_row, contents.entries.values())),
+        finds_blocks=contents.finds_blocks,
+        **rows_of(layouts),
     )
-    write_whole(path, encode(file, FORMAT_VERSION))
+    data = file.encode(1, schema.ADDED_IN_VERSION_2) if contents.is_version_1 else file.encode(schema.VERSION)
+    write_whole(path, data)
 
 
 def load(path: str | os.PathLike[str]) -> Contents:
     where, remedy = f"plan {os.fspath(path)!r}", "Save the plan again."
-    stored = read_json(path, where, FORMAT_VERSION, _MOST_BYTES, remedy)
+    stored = read_json(path, where, schema.VERSION, schema.MOST_BYTES, remedy)
     with validating(where, "plan", remedy):
-        return _contents(decode(_File, stored, ""))
+        return _contents(schema.PlanFile.decode(stored), is_version_1=stored["version"] == 1)
 
 
-def _contents(file: _File) -> Contents:
+def _report(row: schema.ReportRow) -> Report:
+    return dataclasses.replace(
+        Report(**dict(row)),
+        exchanges=tuple(Exchange(**dict(exchange)) for exchange in row.exchanges),
+        fallbacks=tuple(Fallback(**dict(fallback)) for fallback in row.fallbacks),
+        memory=Memory(**dict(row.memory)),
+    )
+
+
+def _contents(file: schema.PlanFile, is_version_1: bool) -> Contents:
     mesh = Mesh.from_dict(dict(file.mesh))
     layouts = layouts_in(file.layouts, file.placements, mesh)
 
+    def layout(number: int) -> Layout:
+        return pick(layouts, number, "layout")
+
     def some(numbers: Numbers) -> tuple[Layout, ...]:
-        return tuple(pick(layouts, number, "layout") for number in numbers)
+        return tuple(map(layout, numbers))
 
-    def assignment(own: _Assignment) -> Assignment:
-        strategies = [Strategy(some(reads), some(makes), share) for reads, makes, share in own.strategies]
-        calls = tuple(pick(strategies, number, "strategy") for number in own.calls)
-        return Assignment(
-            some(own.inputs), calls, some(own.outputs), frozenset(own.recomputed), frozenset(own.released)
-        )
+    def assignment(row: schema.AssignmentRow) -> Assignment:
+        strategies = [Strategy(some(reads), some(makes), share) for reads, makes, share in row.strategies]
+        calls = tuple(pick(strategies, number, "strategy") for number in row.calls)
+        savings = frozenset(row.recomputed), frozenset(row.released)
+        return Assignment(some(row.inputs), calls, some(row.outputs), *savings)
 
-    def entry(graph: _Graph) -> Entry:
-        alternatives = {at: (pick(layouts, n, "layout"), seconds) for at, n, seconds in graph.alternatives}
-        return Entry(
-            graph.report, graph.fingerprint, assignment(graph.assignment) if graph.assignment else None, alternatives
-        )
+    def entry(row: schema.GraphRow) -> Entry:
+        alternatives = {root: (layout(number), seconds) for root, number, seconds in row.alternatives}
+        chosen = assignment(row.assignment) if row.assignment else None
+        return Entry(_report(row.report), row.fingerprint, chosen, alternatives)
 
-    def stored(name: str, own: _Stored) -> Stored:
-        dtype, layout = dtype_named(own.dtype), pick(layouts, own.layout, "layout")
-        if not layout.is_complete:
+    def stored(name: str, row: schema.StoredRow) -> Stored:
+        if not layout(row.layout).is_complete:
             raise ValueError(f"stored[{name!r}] has a layout that leaves out elements")
-        alternative = own.alternative and (pick(layouts, own.alternative[0], "layout"), own.alternative[1])
-        return Stored(dtype, layout, own.is_trained, alternative)
+        alternative = row.alternative and (layout(row.alternative[0]), row.alternative[1])
+        return Stored(dtype_named(row.dtype), layout(row.layout), row.is_trained, alternative)
 
-    tensors = {name: stored(name, own) for name, own in file.stored.items()}
-    return Contents(mesh, file.parameters, tensors, dict(enumerate(map(entry, file.graphs))))
+    tensors = {name: stored(name, row) for name, row in file.stored.items()}
+    entries = map(entry, file.graphs)
+    return Contents(mesh, file.parameters, tensors, dict(enumerate(entries)), file.finds_blocks, is_version_1)

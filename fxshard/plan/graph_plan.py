@@ -66,6 +66,8 @@ class GraphPlan:
     assignment: Assignment
     moves: list[Move] = field(default_factory=list)
     actions: tuple[list[Action], list[Action]] = field(default_factory=lambda: ([], []))  # Forward, and backward.
+    # For each pass, the positions among its actions where a repeated block starts or ends.
+    borders: tuple[list[int], list[int]] = field(default_factory=lambda: ([], []))
     saved: list[tuple[int, Layout]] = field(default_factory=list)  # What forward keeps for backward.
     summaries: list[Summary] = field(default_factory=list)
     fallbacks: list[Fallback] = field(default_factory=list)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+import collections
+import itertools
+from collections.abc import Collection, Sequence
 
 from fxshard.cost.flow import Flow, is_heavy
 from fxshard.cost.model import CostModel
@@ -35,7 +37,7 @@ def assemble(
     halos = find_halos(graph, match_draws(graph, assignment, costs.device_type), costs)
     assignment = halos.assignment
     assembly = _Assembly(graph, GraphPlan(assignment), costs, flow or Flow(graph), halos.widened)
-    plan, layouts = assembly.plan, assignment.result_layouts(graph)
+    plan, layouts, blocks = assembly.plan, assignment.result_layouts(graph), assembly.flow.blocks
     for at, given in enumerate(graph.inputs):
         assembly.make(given.value, layouts[given])
         plan.step_seconds += costs.state_seconds(given.value, layouts[given], at in trained)
@@ -45,16 +47,28 @@ def assemble(
         for output in graph.outputs:
             if is_backward and output.tangent is not None:
                 assembly.make(output.tangent, gradient_layout(layouts[output]))
-        for number, (call, strategy) in enumerate(zip(graph.calls, assignment.calls, strict=True)):
-            if call.is_backward == is_backward:
-                assembly.run(number, call, strategy)
+        # A block brings the results that it has made into their layouts, so that its copies stay alike.
+        results, gradients = collections.defaultdict(list), collections.defaultdict(list)
+        makers = {v: block for call, block in blocks.items() if call.is_backward == is_backward for v in call.outputs}
+        for value, layout in result_layouts(graph, assignment, is_backward):
+            results[makers.get(value)].append((value, layout))
+        for edge in (graph.inputs[root] for root in sorted(trained) if is_backward):
+            assert edge.gradient is not None
+            gradients[makers.get(edge.gradient)].append((edge.gradient, gradient_layout(layouts[edge])))
+        calls = ((number, call) for number, call in enumerate(graph.calls) if call.is_backward == is_backward)
+        for block, run in itertools.groupby(calls, key=lambda member: blocks.get(member[1])):
+            members, assembly.block = list(run), None
+            for number, call in members if block is not None else ():
+                assembly.prepare(call, assignment.calls[number])
+            assembly.block = block
+            for number, call in members:
+                assembly.run(number, call, assignment.calls[number])
                 if number in halos.reruns:
                     assembly.run(Rerun(number, halos.reruns[number]), call, halos.reruns[number])
-        for value, layout in result_layouts(graph, assignment, is_backward):
-            assembly.need(value, layout)
-        for given in (graph.inputs[at] for at in sorted(trained) if is_backward):
-            assert given.gradient is not None
-            assembly.make_replicas_agree(given.gradient, gradient_layout(layouts[given]))
+            if block is not None:
+                assembly.deliver(results[block], gradients[block])
+        assembly.block = None
+        assembly.deliver(results[None], gradients[None])
         assembly.end_pass()
     return plan
 
@@ -71,10 +85,11 @@ class _Assembly:
         self._to_release.update(value for at in assignment.recomputed for value in graph.calls[at].inputs)
         self._inputs = {given.value for given in graph.inputs}
         self.is_backward = False
+        self.block: int | None = None
         self._at_hand: dict[Value, dict[Layout, bool]] = {}  # For each layout, whether backward has it.
         self._tasks: list[Task] = []
         self._made: dict[Held, Task] = {}  # In this pass.
-        self._drift = Drift(costs)
+        self._drift, self._prepared_bytes = Drift(costs), collections.Counter[Call]()
 
     def make(self, value: Value, layout: Layout) -> None:
         self._at_hand.setdefault(value, {})[layout] = self.is_backward
@@ -97,7 +112,20 @@ class _Assembly:
         sources = (known for known in at_hand if known.is_complete or known.contains(layout))
         return self._move(value, min(sources, key=price), layout)
 
-    def make_replicas_agree(self, value: Value, layout: Layout) -> None:
+    def prepare(self, call: Call, strategy: Strategy) -> None:
+        """Reshards, ahead of a block, what only the first of its copies would have to."""
+        for value, layout in zip(call.inputs, strategy.inputs, strict=True):
+            if self.flow.comes_from_outside(value):
+                self._prepared_bytes[call] += self.need(value, layout)
+
+    def deliver(self, results: Sequence[Held], gradients: Sequence[Held]) -> None:
+        """`gradients` are those of the results that an optimizer will use."""
+        for value, layout in results:
+            self.need(value, layout)
+        for value, layout in gradients:
+            self._make_replicas_agree(value, layout)
+
+    def _make_replicas_agree(self, value: Value, layout: Layout) -> None:
         if steps := self.costs.agreeing_steps(layout, self._drift.axes_of((value, layout))):
             self.plan.moves.append(Move(self.numbers[value], value.dtype, layout, layout, self.is_backward, steps))
         for step in steps:
@@ -161,6 +189,7 @@ class _Assembly:
         return all(maker is None or (maker.is_early and not maker.collective) for maker in makers)
 
     def _add(self, task: Task) -> None:
+        task.block = self.block
         self._tasks.append(task)
         for held in task.makes:
             self._made[held] = task  # type: ignore[index]
@@ -168,7 +197,7 @@ class _Assembly:
 
     def run(self, work: int | Rerun, call: Call, strategy: Strategy) -> None:
         reads = tuple(zip(call.inputs, strategy.inputs, strict=True))
-        comm_bytes = sum(self.need(*held) for held in reads)
+        comm_bytes = self._prepared_bytes.pop(call, 0) + sum(self.need(*held) for held in reads)
         makes = tuple(zip(call.outputs, strategy.outputs, strict=True))
         self._drift.call(call, reads, makes)
         task = Task(work, reads, makes, is_heavy(call))
@@ -191,7 +220,9 @@ class _Assembly:
         self.plan.rank_flops += flops * strategy.share
 
     def end_pass(self) -> None:
-        self.plan.actions[self.is_backward].extend(schedule(self._tasks))
+        actions, borders = schedule(self._tasks)
+        self.plan.actions[self.is_backward].extend(actions)
+        self.plan.borders[self.is_backward].extend(borders)
         for bucket in self.plan.buckets(self.is_backward):
             timing = self.costs.timing(bucket.collective, bucket.transfers[0].step.axis)
             self.plan.step_seconds += timing.seconds + bucket.comm_bytes / timing.bytes_per_second

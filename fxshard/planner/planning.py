@@ -20,6 +20,7 @@ from fxshard.cost.model import CostModel
 from fxshard.errors import ShardingError, UsageError
 from fxshard.formats.cache import cache_folder, note_use, prune, source_digest
 from fxshard.formats.units import format_bytes
+from fxshard.ir.fingerprint import fingerprint as graph_fingerprint
 from fxshard.ir.garbage import collecting_seldom
 from fxshard.ir.graph import SMALL_BYTES, Graph, Output
 from fxshard.layout import Layout, Mesh
@@ -95,7 +96,7 @@ def budget_of(
 
 @collecting_seldom()
 def plan_graph(problem: Problem, options: Options, saved: Contents | None) -> Entry:
-    started, fingerprint = time.perf_counter(), problem.graph.fingerprint()
+    started, fingerprint = time.perf_counter(), graph_fingerprint(problem.graph)
     path = _cache_path(problem, fingerprint) if options.solver == "ilp" and problem.costs.mesh.size > 1 else None
     if (entry := _reused(problem, fingerprint, saved)) is None and saved is not None and saved.entries:
         _log.warning(
@@ -122,11 +123,9 @@ def _reused(problem: Problem, fingerprint: str, contents: Contents | None) -> En
     graph, trained, budget = problem.graph, problem.boundary.trained, problem.budget
     if contents is None:
         return None
-    fingerprints = {fingerprint}
-    if any(call.pinned for call in graph.calls):
-        fingerprints.add(graph.fingerprint(renumbers_marks=False))
     for entry in contents.entries.values():
-        if entry.fingerprint in fingerprints and entry.assignment and _suits(entry.assignment, problem):
+        may_match = contents.is_version_1 or entry.fingerprint == fingerprint
+        if may_match and entry.assignment and _suits(entry.assignment, problem):
             plan = assemble(graph, entry.assignment, problem.costs, trained, flow := Flow(graph))
             plan.gap, plan.is_joint = entry.report.gap, entry.report.is_joint
             report = report_on(

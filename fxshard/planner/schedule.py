@@ -1,6 +1,9 @@
 """Orders one pass so that small transfers share a collective, and collectives start early and are awaited late.
 
 It works on the global graph, because ranks must agree on every bucket and on the order of their starts.
+
+The copies of a repeated block should come out alike, so that they share their code. So a bucket either holds transfers
+of one block, or spans whole blocks and is started and awaited at borders between them.
 """
 
 from __future__ import annotations
@@ -16,6 +19,7 @@ from fxshard.plan.actions import Action, Bucket, Finish, Rerun, Start, Transfer
 
 _LOOKAHEAD = 16  # Tasks that may run out of turn while one waits for a collective.
 _MOST_IN_FLIGHT = 2  # Each bucket holds memory until it is awaited.
+_MOST_SPANNED_BLOCKS = 8  # The code that packs a bucket grows with it.
 
 
 @dataclass(eq=False)
@@ -31,11 +35,29 @@ class Task:
     collective: Collective | None = None
     bucket_key: Hashable = None
     fill: float = 0.0  # As a share of a full bucket.
+    block: int | None = None
 
 
-def schedule(tasks: Sequence[Task]) -> list[Action]:
-    """`tasks` are in a valid order. Whatever none of them makes is at hand."""
-    return _Scheduler(tasks).run()
+def schedule(tasks: Sequence[Task]) -> tuple[list[Action], list[int]]:
+    """The actions, and the positions among them of the blocks' borders.
+
+    `tasks` are in a valid order. Whatever none of them makes is at hand.
+    """
+    scheduler = _Scheduler(tasks)
+    return scheduler.run(), scheduler.borders
+
+
+def _fill(group: Iterable[Task]) -> float:
+    return sum(task.fill for task in group)
+
+
+def _has_room(group: Sequence[Task], more: Sequence[Task]) -> bool:
+    members = [*group, *more]
+    return _fill(members) <= 1 and len({task.block for task in members} - {None}) <= _MOST_SPANNED_BLOCKS
+
+
+def _in_block(block: int | None, tasks: Iterable[Task]) -> list[Task]:
+    return list(itertools.takewhile(lambda task: task.block == block, tasks))
 
 
 class _Scheduler:
@@ -62,20 +84,44 @@ class _Scheduler:
         self.open: dict[Hashable, list[Task]] = {}
         self.buckets: dict[Task, Bucket] = {}  # By first member, once started.
         self.in_flight: list[Task] = []
-        self.prefetches = self._group_early()
 
-    def _group_early(self) -> dict[Task, list[Task]]:
-        """Fills buckets in the order of need. Maps each one's first member to the bucket after it."""
-        groups = []
-        for task in self.tasks:
-            if task.collective and task.is_early and self._join(task) == [task]:
-                groups.append(self.groups[task])
-        self.open.clear()
-        return {group[0]: following for group, following in itertools.pairwise(groups)}
+        self.borders: list[int] = []
+        self.spanning: dict[Hashable, list[Task]] = {}  # By key: what earlier blocks have left over.
+        self.spanning_in_flight: dict[Hashable, list[Task]] = {}
+        self.due: dict[int | None, list[list[Task]]] = collections.defaultdict(list)  # Spanning, by their first block.
+        self.prefetches: dict[Task, list[Task]] = {}  # For a bucket's first member, the bucket after it.
+        self._group_early()
+
+    def _group_early(self) -> None:
+        """Fills buckets in the order of need."""
+        within, spanning = list[list[Task]](), collections.defaultdict[Hashable, list[list[Task]]](list)
+        for block, members in itertools.groupby(self.tasks, key=lambda task: task.block):
+            early, by_key = (
+                [task for task in members if task.collective and task.is_early],
+                collections.defaultdict(list),
+            )
+            for task in early if block is not None else ():
+                by_key[task.bucket_key].append(task)
+            for key, few in by_key.items():
+                if _fill(few) <= 0.5:
+                    if not spanning[key] or not _has_room(spanning[key][-1], few):
+                        spanning[key].append([])
+                        self.due[block].append(spanning[key][-1])
+                    self._add_to(spanning[key][-1], few)
+            for task in early:
+                if task not in self.groups and self._join(task) == [task]:
+                    within.append(self.groups[task])
+            self.open.clear()
+        for groups in (within, *spanning.values()):
+            self.prefetches |= {group[0]: following for group, following in itertools.pairwise(groups)}
+
+    def _add_to(self, group: list[Task], members: list[Task]) -> None:
+        group += members
+        self.groups |= dict.fromkeys(members, group)
 
     def _join(self, task: Task) -> list[Task]:
         group = self.open.get(task.bucket_key)
-        if group is None or task.fill + sum(member.fill for member in group) > 1:
+        if group is None or task.fill + _fill(group) > 1:
             if group is not None and not task.is_early:
                 self._start(group)
             group = self.open[task.bucket_key] = []
@@ -86,17 +132,57 @@ class _Scheduler:
     def run(self) -> list[Action]:
         self.woken = [at for at, task in enumerate(self.tasks) if not self.needs[task]]
         self._settle()
+        block, last = None, max((self.positions[task] for task in self.tasks if task.block is not None), default=0)
+        first = 0
         for at, task in enumerate(self.tasks):
+            if task.block != block:
+                if block is None:  # The first copy should not have to wait where the others do not.
+                    self._complete(filter(self._feeds_a_block, self.tasks[first:at]))
+                block, first = task.block, at
+                self._cross_border(block, is_last=at > last)
             if task in self.done or task.collective:
                 continue
             if not self._is_ready(task) and self._may_wait(task):
                 self.waiting.add(task)
                 continue
             if missing := self._missing([task])[:-1]:
-                self._overlap(missing, self.tasks[at + 1 : at + 1 + _LOOKAHEAD])
+                ahead = self.tasks[at + 1 : at + 1 + _LOOKAHEAD]
+                self._overlap(missing, _in_block(block, ahead))
             self._complete([task])
+        if block is not None:
+            self._cross_border(None, is_last=True)
         self._complete(self.tasks)
         return self.actions
+
+    def _feeds_a_block(self, task: Task) -> bool:
+        return any(follower.block is not None for follower in self.followers[task])
+
+    def _cross_border(self, block: int | None, is_last: bool) -> None:
+        """Ends one stretch of tasks, and sees to the buckets that span blocks before the next one starts."""
+        for group in list(self.open.values()):
+            if _fill(group) > 0.5:
+                self._start(group)
+        self._settle()
+        self.borders.append(len(self.actions))
+        while self.open:
+            key, group = self.open.popitem()
+            if key in self.spanning and not _has_room(self.spanning[key], group):
+                self._send_spanning(key)
+            self._add_to(self.spanning.setdefault(key, []), group)
+        if is_last:
+            self.open, self.spanning = self.spanning, {}
+        for group in self.due[block]:
+            self._complete(group)
+            while self.open:  # The same weights' steps along further axes.
+                self._complete(next(iter(self.open.values())))
+        self.borders.append(len(self.actions))
+
+    def _send_spanning(self, key: Hashable) -> None:
+        group = self.spanning[key]
+        if earlier := self.spanning_in_flight.get(key):
+            self._complete(earlier)
+        self._start(group, is_counted=False)
+        self.spanning_in_flight[key] = group
 
     def _is_ready(self, task: Task) -> bool:
         return self.done.issuperset(self.needs[task])
@@ -168,18 +254,19 @@ class _Scheduler:
             elif task in self.waiting and task not in self.done:
                 self._do(task)
 
-    def _start(self, group: list[Task]) -> None:
+    def _start(self, group: list[Task], is_counted: bool = True) -> None:
         first = group[0]
         if first in self.buckets:
             return
-        if self.open.get(first.bucket_key) is group:
-            del self.open[first.bucket_key]
+        for filling in (self.open, self.spanning):
+            if filling.get(first.bucket_key) is group:
+                del filling[first.bucket_key]
         for task in self._missing(need for member in group for need in self.needs[member]):
             self._do(task)  # Only early transfers can lack anything: a view or a cast of an input.
         assert first.collective is not None
         self.buckets[first] = Bucket(first.collective, tuple(task.work for task in group))  # type: ignore[misc]
         self.actions.append(Start(self.buckets[first]))
-        if not first.is_early:
+        if is_counted and not first.is_early:
             self.in_flight.append(first)
             if len(self.in_flight) > _MOST_IN_FLIGHT:
                 self._finish(self.groups[self.in_flight[0]])

@@ -12,6 +12,7 @@ from collections.abc import Hashable, Sequence
 from typing import Any
 
 import torch
+import torch.distributed as dist
 
 from fxshard._torch.dynamo import has_static_address, outermost_module
 from fxshard._torch.inductor import inductor_config
@@ -42,6 +43,7 @@ from fxshard.tensor.swap import reshard_in_place
 _CHECKED_CALLS = 2  # Of each variant, with check_inputs="first".
 _KEPT_SIZINGS = 256
 _MOST_SETBACKS = 3
+_MOST_FLOAT_VALUES = 4
 _log = logging.getLogger("fxshard")
 
 
@@ -58,6 +60,7 @@ class CompiledGraph(DynamoGraph):
         self.sizings: dict[Hashable, _Sizing] = {}
         self._families: dict[Hashable, _Sizing] = {}  # The first of the sizings that differ only in live symbols.
         self._resized: collections.deque[Hashable] = collections.deque()
+        self._floats = {position: set[float]() for position in self.numbers}  # The values that each has had.
 
     def __call__(self, *args: Any) -> Any:
         args = (*args, *self.held)
@@ -75,12 +78,24 @@ class CompiledGraph(DynamoGraph):
         varying = {*live, *self.dimensions.derived}
         family = tuple(None if at in varying else text for at, text in zip(self.others, key[1], strict=True)), key[2]
         if not live or family not in self._families:
+            self._warn_of_changing_floats(args)
             self.sizings[key] = self._families[family] = _Sizing(self, args, live)
             return
         self.sizings[key] = self._families[family].resized()
         self._resized.append(key)
         if len(self._resized) > _KEPT_SIZINGS and not self.sizings[oldest := self._resized.popleft()].has_compiled:
             del self.sizings[oldest]
+
+    def _warn_of_changing_floats(self, args: Sequence[Any]) -> None:
+        for position, values in self._floats.items():
+            is_new = (value := args[position].item()) not in values
+            values.add(value)
+            if is_new and len(values) == _MOST_FLOAT_VALUES and not (dist.is_initialized() and dist.get_rank()):
+                _log.warning(
+                    "A graph is compiled again for each value of %s, since an op needs it as a number. Pass a 0-d "
+                    "tensor in its place, or keep that op out of compiled code.",
+                    argument_names(self.sources, args)[position],
+                )
 
 
 class _Sizing:

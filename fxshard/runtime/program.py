@@ -24,7 +24,8 @@ from fxshard.errors import ShardingError
 from fxshard.ir.geometry import copy_in_order, in_order, with_strides
 from fxshard.ir.graph import Graph, Input, Output
 from fxshard.layout import Layout
-from fxshard.lowering.codegen import Compiled, Halves
+from fxshard.lowering.chain import Compiled
+from fxshard.lowering.codegen import Halves
 from fxshard.lowering.trace import local_geometry
 from fxshard.plan import GraphPlan
 from fxshard.plan.graph_plan import gradient_layout

@@ -1,4 +1,4 @@
-"""A folder with one safetensors file for each rank, and a manifest. Its dataclass is the format."""
+"""A folder with one safetensors file for each rank, and a manifest."""
 
 from __future__ import annotations
 
@@ -11,36 +11,23 @@ import torch
 
 from fxshard.distributed.world import World
 from fxshard.errors import UsageError
-from fxshard.formats.documents import decode, encode, read_json, validating
+from fxshard.formats.documents import read_json
 from fxshard.formats.layout_table import (
-    LayoutRows,
     Numbering,
-    PlacementRows,
     dtype_name,
     dtype_named,
     layouts_in,
     pick,
     rows_of,
 )
+from fxshard.formats.manifest import MOST_BYTES, VERSION, ManifestFile
+from fxshard.formats.schema import validating
 from fxshard.layout import Layout, Mesh
 from fxshard.weights.source import Checkpoint, Piece, Source
 from fxshard.weights.tensor_files import TensorWriter, opened, read_header
 
-FORMAT_VERSION = 1
 MANIFEST = "fxshard.json"
-_MOST_BYTES = 64 << 20
 _REMEDY = "Copy or write the whole folder again."
-
-
-@dataclass
-class _File:
-    """It names no file, so it cannot point outside its folder."""
-
-    id: str  # Each rank's file has it too.
-    mesh: tuple[tuple[str, int], ...]
-    tensors: dict[str, tuple[str, int]]  # A dtype and a layout.
-    layouts: LayoutRows
-    placements: PlacementRows
 
 
 def rank_file(folder: Path, rank: int, suffix: str = ".safetensors") -> Path:
@@ -56,9 +43,9 @@ class Manifest:
     @staticmethod
     def read(folder: Path) -> Manifest:
         where = str(folder / MANIFEST)
-        stored = read_json(folder / MANIFEST, where, FORMAT_VERSION, _MOST_BYTES, _REMEDY)
+        stored = read_json(folder / MANIFEST, where, VERSION, MOST_BYTES, _REMEDY)
         with validating(where, "manifest", _REMEDY):
-            file = decode(_File, stored, "")
+            file = ManifestFile.decode(stored)
             layouts = layouts_in(file.layouts, file.placements, mesh := Mesh.from_dict(dict(file.mesh)))
             if any(layout.is_partial or not layout.is_complete for layout in layouts):
                 raise ValueError("a layout leaves out elements")
@@ -68,8 +55,8 @@ class Manifest:
     def write(self, folder: Path) -> None:
         layouts = Numbering()
         tensors = {name: (dtype_name(dtype), layouts[layout]) for name, (dtype, layout) in self.tensors.items()}
-        file = _File(self.id, tuple(self.mesh.axes.items()), tensors, *rows_of(layouts))
-        (folder / MANIFEST).write_bytes(encode(file, FORMAT_VERSION))
+        file = ManifestFile(id=self.id, mesh=tuple(self.mesh.axes.items()), tensors=tensors, **rows_of(layouts))
+        (folder / MANIFEST).write_bytes(file.encode(VERSION))
 
     def rank_in(self, world: World, folder: Path) -> int:
         """Which of the files is this process's."""

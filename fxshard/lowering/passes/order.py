@@ -10,13 +10,18 @@ import collections
 import heapq
 from typing import Any
 
-from fxshard._torch.inductor import SchedulerPass, get_hash_for_files
+from fxshard._torch.inductor import SchedulerPass, get_hash_for_files, never_reuse_what_is_sent
 
 
 class KeepOrder(SchedulerPass):
     """A kernel whose inputs are not yet there waits for them instead."""
 
+    def __init__(self, leaves_in_flight: bool) -> None:
+        self.leaves_in_flight = leaves_in_flight  # A later graph awaits a collective that this one starts.
+
     def __call__(self, nodes: list[Any]) -> list[Any]:
+        if self.leaves_in_flight:
+            never_reuse_what_is_sent(nodes)
         makers = {name: position for position, node in enumerate(nodes) for name in node.get_buffer_names()}
         followers, unmet = collections.defaultdict(list), []
         for position, node in enumerate(nodes):
@@ -38,4 +43,4 @@ class KeepOrder(SchedulerPass):
         return ordered
 
     def uuid(self) -> Any:
-        return get_hash_for_files((__file__,))
+        return get_hash_for_files((__file__,)), self.leaves_in_flight

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable, Sequence
+import collections
+from collections.abc import Collection, Hashable, Iterable, Sequence
 
 import numpy as np
 
@@ -38,3 +39,36 @@ def group_repeats(kinds: Sequence[int], reads: Sequence[tuple[int, int, int, int
             break
         colours = finer
     return numbered(zip(kinds, colours.tolist(), strict=True))
+
+
+def group_copies(
+    groups: Sequence[int],
+    kinds: Sequence[int],
+    reads: Sequence[tuple[int, int, int, int]],
+    blocks: Sequence[int | None],
+    ends: Collection[int],
+) -> list[int]:
+    """`groups`, changed so that all copies of a subgraph are decided alike, the first and the last too.
+
+    They can then share their code. Copies stay apart if their `ends`, the graph's inputs and outputs, are pinned apart.
+    """
+    neighbours = collections.defaultdict(list)
+    for maker, slot, reader, position in reads:
+        neighbours[maker].append((reader, slot, position, True))
+        neighbours[reader].append((maker, slot, position, False))
+    members = collections.defaultdict(list)
+    for node, block in enumerate(blocks):
+        members[block].append(node)
+    members.pop(None, None)
+    classes = numbered(
+        tuple((kinds[node], *(kinds[other] for other, *_ in neighbours[node] if other in ends)) for node in nodes)
+        for nodes in members.values()
+    )
+    keys: list[Hashable] = list(groups)
+    for number, nodes in zip(classes, members.values(), strict=True):
+        for place, node in enumerate(nodes):
+            keys[node] = number, place
+    for end in ends:
+        if neighbours[end] and all(blocks[other] is not None for other, *_ in neighbours[end]):
+            keys[end] = kinds[end], tuple((keys[other], *port) for other, *port in neighbours[end])
+    return numbered(keys)

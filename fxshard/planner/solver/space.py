@@ -17,7 +17,7 @@ from fxshard.plan import Assignment
 from fxshard.planner.drift import drifting_values
 from fxshard.planner.solver.candidates import Candidates, DimClasses
 from fxshard.planner.solver.menus import CallMenu, EdgeMenu, Menu, Option, Way
-from fxshard.planner.solver.repeats import group_repeats, numbered
+from fxshard.planner.solver.repeats import group_copies, group_repeats, numbered
 from fxshard.rules import Analysis, Strategy, analyse
 
 LARGEST_UNTIED_GRAPH = 300
@@ -109,22 +109,26 @@ class Space:
         ends = _ends(graph, boundary, costs.mesh.ndim)
         nodes: list[Call | _End] = [*ends[: len(graph.inputs)], *graph.calls, *ends[len(graph.inputs) :]]
         self._drifting = drifting_values(graph, boundary.trained, costs)
-        self._connect(nodes, may_tie and len(nodes) > LARGEST_UNTIED_GRAPH)
+        self._connect(nodes, may_tie)
         heavy = filter(is_heavy, graph.calls)
         self._heavy_bytes = sum(value.nbytes for call in heavy for value in call.inputs + call.outputs)
         firsts = dict(zip(reversed(self._groups), reversed(nodes), strict=True))
         self._build_menus([firsts[group] for group in range(len(firsts))])
 
-    def _connect(self, nodes: Sequence[Call | _End], is_tied: bool) -> None:
+    def _connect(self, nodes: Sequence[Call | _End], may_tie: bool) -> None:
         values = list(map(_values, nodes))
         makers = {value: (at, slot) for at, (_, made) in enumerate(values) for slot, value in enumerate(made)}
         reads = [(*makers[v], at, position) for at, (read, _) in enumerate(values) for position, v in enumerate(read)]
         self._groups = groups = list(range(len(nodes)))
-        if is_tied:
-            kinds = numbered((n.signature, n.is_backward) if isinstance(n, Call) else n.kind for n in nodes)
+        kinds = numbered((n.signature, n.is_backward) if isinstance(n, Call) else n.kind for n in nodes)
+        if may_tie and len(nodes) > LARGEST_UNTIED_GRAPH:
             self._groups = groups = group_repeats(
                 kinds, reads, _ENOUGH_DECISIONS // len([n for n in self.costs.mesh.shape if n > 1] or [1])
             )
+        if may_tie and self.flow.blocks:
+            blocks = [self.flow.blocks.get(node) if isinstance(node, Call) else None for node in nodes]
+            ends = {position for position, node in enumerate(nodes) if isinstance(node, _End)}
+            self._groups = groups = group_copies(groups, kinds, reads, blocks, ends)
         readers = collections.defaultdict(list)
         for maker, slot, reader, position in reads:
             readers[maker, slot].append((reader, position))

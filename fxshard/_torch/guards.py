@@ -1,0 +1,54 @@
+"""Dynamo's guards."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch._dynamo.guards import GuardBuilder, match_on_id_for_tensor
+from torch._guards import TracingContext
+
+from fxshard._torch.dynamo import is_buffer, source_of
+from fxshard._torch.tensors import make_wrapper_subclass
+
+_TensorGuards: Any = torch._C._dynamo.guards.TensorGuards
+
+
+def accept_as_subclass(module: torch.fx.GraphModule, example_inputs: Sequence[Any], subclass: type) -> None:
+    """Lets the frame that is being compiled still match once its plain weights have become instances of `subclass`.
+
+    Dynamo would trace it all again, and get the same graph.
+    """
+    if (context := TracingContext.try_get()) is None:
+        return
+    weights = set()
+    for node, tensor in zip(module.graph.find_nodes(op="placeholder"), example_inputs, strict=True):
+        if type(tensor) is torch.nn.Parameter or (type(tensor) is torch.Tensor and is_buffer(source_of(node))):
+            example = node.meta["example_value"]
+            if example.layout == torch.strided and all(
+                type(size) is int for size in (*example.shape, *example.stride())
+            ):
+                weights.add(node.meta["grapharg"].source)
+    for guard in context.guards_context.dynamo_guards:
+        is_tensor_match = guard.inner_create_fn() is GuardBuilder.TENSOR_MATCH and not match_on_id_for_tensor(guard)
+        if is_tensor_match and guard.originating_source in weights:
+            guard.create_fn = functools.partial(_plain_or_subclass_match, subclass=subclass)
+
+
+def _plain_or_subclass_match(builder: Any, guard: Any, subclass: type) -> None:
+    plain = builder.get(guard)
+    with torch.inference_mode(plain.is_inference()):
+        twin = make_wrapper_subclass(subclass, plain.shape, plain.stride(), dtype=plain.dtype, device=plain.device)
+        twin.requires_grad_(plain.requires_grad)
+    sizes = {"dynamic_dims_sizes": [list(plain.shape)], "dynamic_dims_strides": [list(plain.stride())]}
+    matches_plain, matches_twin = (_TensorGuards(tensor, **sizes).check for tensor in (plain, twin))
+    description = f"{guard.name} is {plain.dtype}{list(plain.shape)}, requires_grad={plain.requires_grad}"
+    manager = builder.get_guard_manager(guard)
+    if type(plain) is not torch.nn.Parameter:  # As for any other tensor, it must not become another input.
+        builder.no_tensor_aliasing_names.append(guard.name)
+        builder.no_tensor_aliasing_guard_managers.append(manager)
+    manager.add_lambda_guard(
+        lambda tensor: matches_plain(tensor) or matches_twin(tensor), [description], guard.user_stack
+    )

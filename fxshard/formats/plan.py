@@ -1,0 +1,92 @@
+"""The schema of a saved plan.
+
+Version 2 added `finds_blocks`, and takes fingerprints from `ir/fingerprint.py`. Those of version 1 cannot be made
+again, so its graphs are recognised by their strategies, and are traced as they were then: with no subgraphs.
+"""
+
+from __future__ import annotations
+
+from pydantic import StrictBool
+
+from fxshard.formats.layout_table import LayoutRows, PlacementRows
+from fxshard.formats.schema import Numbers, Schema, Whole
+
+VERSION = 2
+ADDED_IN_VERSION_2 = frozenset({"finds_blocks"})
+MOST_BYTES = 64 << 20
+
+
+class StoredRow(Schema):
+    dtype: str
+    layout: Whole
+    is_trained: StrictBool
+    alternative: tuple[Whole, float] | None
+
+
+class AssignmentRow(Schema):
+    inputs: Numbers
+    outputs: Numbers
+    strategies: tuple[tuple[Numbers, Numbers, float], ...]
+    calls: Numbers  # A strategy for each call, with those of a subgraph listed in its place for each call of it.
+    recomputed: Numbers
+    released: Numbers
+
+
+class ExchangeRow(Schema):
+    phase: str
+    count: Whole
+    kind: str
+    axis: str
+    what: str
+    comm_bytes: Whole
+    is_direct: StrictBool
+
+
+class FallbackRow(Schema):
+    op: str
+    reason: str
+    comm_bytes: Whole
+    tensor_bytes: Whole
+    source: str
+
+
+class MemoryRow(Schema):
+    peak_bytes: Whole
+    at_peak: dict[str, Whole]
+    holders: tuple[tuple[str, Whole], ...]
+    timeline: dict[str, Numbers]
+    backward_from: float
+
+
+class ReportRow(Schema):
+    comm_bytes: Whole
+    collectives: Whole
+    step_seconds: float
+    flops: float
+    rank_flops: float
+    recomputed_calls: Whole
+    gap: float
+    is_joint: StrictBool
+    exchanges: tuple[ExchangeRow, ...]
+    fallbacks: tuple[FallbackRow, ...]
+    memory: MemoryRow
+    timings: dict[str, float]
+
+
+class GraphRow(Schema):
+    fingerprint: str
+    report: ReportRow
+    assignment: AssignmentRow | None
+    alternatives: tuple[tuple[Whole, Whole, float], ...]
+
+
+class PlanFile(Schema):
+    """Placements, layouts and strategies are listed once, and are elsewhere their positions in those lists."""
+
+    mesh: tuple[tuple[str, Whole], ...]  # Not an object, whose keys a formatter may sort.
+    parameters: dict[str, str]
+    stored: dict[str, StoredRow]
+    graphs: tuple[GraphRow, ...]
+    layouts: LayoutRows
+    placements: PlacementRows
+    finds_blocks: StrictBool = False

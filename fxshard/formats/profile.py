@@ -1,0 +1,55 @@
+"""The schema of a hardware profile. People write these, so quantities may have units."""
+
+from __future__ import annotations
+
+import math
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, BeforeValidator, Field
+
+from fxshard.formats.schema import Schema
+from fxshard.formats.units import quantity
+
+VERSION = 1
+MOST_BYTES = 1 << 20
+
+Seconds = Annotated[float, BeforeValidator(lambda value: quantity(value, "seconds", may_be_zero=True))]
+Bytes = Annotated[float, BeforeValidator(lambda value: quantity(value, "bytes"))]
+Bandwidth = Annotated[float, BeforeValidator(lambda value: quantity(value, "bytes_per_second"))]
+Flops = Annotated[float, BeforeValidator(lambda value: quantity(value, "flops_per_second"))]
+Positive = Annotated[float, BeforeValidator(quantity)]
+
+
+class TimingRow(Schema):
+    seconds: Seconds
+    bytes_per_second: Bandwidth
+
+
+class LinkRow(Schema):
+    all_to_all: TimingRow
+    all_gather: TimingRow
+    all_reduce: TimingRow
+    reduce_scatter: TimingRow
+
+
+def _for_each_collective(link: Any) -> Any:
+    """A link may be a single timing."""
+    is_timing = isinstance(link, dict) and "bytes_per_second" in link
+    return dict.fromkeys(LinkRow.model_fields, TimingRow.model_validate(link)) if is_timing else link
+
+
+AnyLink = Annotated[LinkRow, BeforeValidator(_for_each_collective)]
+
+
+class ProfileFile(Schema):
+    flops_per_second: Flops
+    half_precision_speedup: Positive
+    memory_bytes_per_second: Bandwidth
+    optimizer_bytes_per_second: Bandwidth
+    dispatch_seconds: Seconds
+    links: Annotated[tuple[AnyLink, ...], Field(min_length=1)]
+    between_hosts: AnyLink | None = None
+    ranks_per_host: Annotated[Positive, AfterValidator(math.ceil)] = 8
+    memory_bytes: Bytes | None = None
+    device_type: Annotated[Literal["cpu", "cuda"], BeforeValidator(lambda name: str(name).lower())] = "cpu"
+    fresh_bytes_per_second: Bandwidth | None = None

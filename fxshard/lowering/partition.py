@@ -1,0 +1,216 @@
+"""Cuts a rank's graph at the borders of its repeated blocks, so that Inductor compiles each distinct part only once.
+
+Parts are the same only if all their nodes and the strides of all their inputs are, whatever the plan has said.
+"""
+
+from __future__ import annotations
+
+import collections
+import itertools
+from collections.abc import Collection, Hashable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch.fx import Graph, GraphModule, Node
+
+from fxshard._torch.numbers import hint
+from fxshard._torch.operators import collectives, is_collective
+from fxshard._torch.tensors import tree_leaves
+from fxshard._torch.tracing import lazy_module
+from fxshard.ir.geometry import Geometry
+from fxshard.ir.graph import SMALL_BYTES
+from fxshard.lowering.chain import Link, Wiring
+from fxshard.lowering.passes.overlap import is_view
+from fxshard.lowering.trace import LocalGraph
+
+aten, prims = torch.ops.aten, torch.ops.prims
+_FACTORIES = (aten.full.default, aten.scalar_tensor.default, prims.iota.default)
+
+
+class Part(NamedTuple):
+    module: GraphModule
+    inputs: list[Any]  # Fake.
+    donated: Sequence[int]  # The inputs that it may overwrite.
+
+
+def partition(local: LocalGraph, donated: Collection[int]) -> tuple[list[Part], Wiring] | None:
+    """The distinct parts, and the order in which to call them. None if no part would be called twice."""
+    graph = local.module.graph
+    # `as_strided` counts from the start of a storage, and a part does not know where in one its inputs lie.
+    if not local.segments or graph.find_nodes(op="call_function", target=aten.as_strided.default):
+        return None
+    cutter = _Cutter(local, donated)
+    segments = cutter.segments()
+    counts = collections.Counter(segment.key for segment in segments)
+    if max(counts.values(), default=0) < 2:
+        return None
+    # Neighbours that occur only once might as well fuse.
+    for is_unique, run in itertools.groupby(segments, key=lambda segment: counts[segment.key] == 1):
+        if is_unique:
+            numbers = [segment.number for segment in run]
+            cutter.merge(numbers[0], numbers[-1])
+    return cutter.parts(cutter.segments())
+
+
+@dataclass
+class _Segment:
+    number: int
+    inputs: list[Node]
+    nodes: list[Node]
+    outputs: list[Node]
+    donated: tuple[int, ...] = ()
+    key: Hashable = None
+
+
+def _value(node: Node) -> Any:
+    return node.meta.get("val")
+
+
+def _is_size(node: Node) -> bool:
+    """The caller works these out, and passes them in."""
+    return isinstance(_value(node), torch.SymInt) or node.target in (aten.sym_size.int, aten.sym_stride.int)
+
+
+def _is_free(node: Node) -> bool:
+    """Each part that needs such a node has its own copy, which then takes no memory."""
+    if node.op == "get_attr" or (
+        node.op == "call_function" and isinstance(_value(node), torch.SymFloat | torch.SymBool)
+    ):
+        return True
+    return node.target in _FACTORIES
+
+
+def _readers(node: Node) -> Iterator[Node]:
+    """All that read its memory. A collective does so until it is awaited."""
+    for user in node.users:
+        if not _is_size(user):
+            yield user
+        if is_view(user):
+            yield from _readers(user)
+        elif is_collective(user.target):
+            yield from (wait for wait in user.users if wait.target is collectives.wait_tensor.default)
+
+
+class _Cutter:
+    def __init__(self, local: LocalGraph, donated: Collection[int]) -> None:
+        graph, self._local = local.module.graph, local
+        self._placeholders = graph.find_nodes(op="placeholder")
+        self._symbols = self._placeholders[len(self._placeholders) - len(local.symbols.numbers) :]
+        self._donated = [self._placeholders[position] for position in donated]
+        self._results: list[Node] = tree_leaves(graph.output_node().args)
+        calls = [node for node in graph.nodes if node.op not in ("placeholder", "output") and not _is_size(node)]
+        self._free = set(filter(_is_free, calls))
+        self._last = max(local.segments.values())
+        self._homes = {node: local.segments[node] for node in calls if node in local.segments}
+        for node in calls:
+            if node not in self._homes:
+                self._homes[node] = self._earliest_home(node)
+        self._homes = {node: self._homes[node] for node in calls}
+        self._merged = list(range(self._last + 2))  # For each segment, the one that it is now part of.
+        for write in graph.find_nodes(op="call_function", target=aten.copy_.default):
+            self._keep_write_safe(write)
+
+    def _earliest_home(self, node: Node) -> int:
+        """For the copies and the writes that end a graph, which go with the block whose results they are."""
+        sources = node.all_input_nodes
+        neighbours = [source for source in sources if source in self._homes]
+        neighbours = neighbours or [user for source in sources for user in source.users if user in self._homes]
+        return max((self._homes[neighbour] for neighbour in neighbours), default=self._last)
+
+    def _keep_write_safe(self, write: Node) -> None:
+        """A write comes after all reads of the old value, and stays in place only in one part with all those."""
+        target, source = write.all_input_nodes
+        is_large = hint(_value(target).numel()) * _value(target).element_size() > SMALL_BYTES
+        touched = self._segments_of([*_readers(target), *(_readers(source) if is_large else ())])
+        if len(touched) > 1 and is_large:
+            self.merge(min(touched), max(touched))
+        elif len(touched) > 1:
+            self._homes[write] = self._last + 1
+
+    def _segments_of(self, nodes: Sequence[Node]) -> set[int]:
+        return {self._merged[self._homes[node]] for node in nodes if node in self._homes}
+
+    def merge(self, first: int, last: int) -> None:
+        self._merged = [first if first <= number <= last else number for number in self._merged]
+
+    def segments(self) -> list[_Segment]:
+        members, returned = collections.defaultdict(list), set(self._results)
+        for node, home in self._homes.items():
+            if node not in self._free or node in returned:
+                members[self._merged[home]].append(node)
+        segments = [self._segment(number, members[number]) for number in sorted(members)]
+        needed = returned.union(*(segment.inputs for segment in segments))
+        donors = {node for node in self._donated if len(self._segments_of(list(_readers(node)))) == 1}
+        # The last copy may hand on less than the others do, and is no different for that.
+        handed_on = collections.defaultdict[Hashable, set[int]](set)
+        for segment in segments:
+            segment.donated = tuple(position for position, node in enumerate(segment.inputs) if node in donors)
+            segment.key, own = self._key(segment), needed.intersection(members[segment.number])
+            handed_on[segment.key].update(position for position, node in enumerate(segment.nodes) if node in own)
+        for segment in segments:
+            segment.outputs = [segment.nodes[position] for position in sorted(handed_on[segment.key])]
+        return segments
+
+    def _segment(self, number: int, members: Sequence[Node]) -> _Segment:
+        inputs, nodes = dict[Node, None](), dict[Node, None]()
+
+        def add(node: Node) -> None:
+            for source in node.all_input_nodes:
+                if source not in nodes:
+                    add(source) if source in self._free else inputs.setdefault(source)
+            nodes[node] = None
+
+        for node in members:
+            add(node)
+            if node.target is collectives.wait_tensor.default and (start := node.all_input_nodes[0]) not in nodes:
+                # What an earlier part has begun to send must stay as it is until now. An all-reduce works on a copy.
+                sent = start.all_input_nodes[0]
+                if start.target is not collectives.all_reduce.default and sent not in self._free:
+                    inputs.setdefault(sent)
+        ordered = [*(node for node in inputs if node not in self._symbols), *self._symbols]
+        return _Segment(number, ordered, list(nodes), [])
+
+    def _key(self, segment: _Segment) -> Hashable:
+        names = {node: f"%{number}" for number, node in enumerate((*segment.inputs, *segment.nodes))}
+        inputs = [
+            (value.shape, value.stride(), value.dtype, value.device) if isinstance(value, torch.Tensor) else value
+            for value in map(_value, segment.inputs)
+        ]
+        arguments = [torch.fx.map_arg((node.args, node.kwargs), names.__getitem__) for node in segment.nodes]
+        return tuple(node.target for node in segment.nodes), repr((inputs, arguments)), segment.donated
+
+    def parts(self, segments: Sequence[_Segment]) -> tuple[list[Part], Wiring]:
+        read = dict.fromkeys(node for segment in segments for node in segment.inputs)
+        sizes = [node for node in read if node.op != "placeholder" and _is_size(node)]
+        order = [*self._placeholders, *sizes, *(node for segment in segments for node in segment.outputs)]
+        slots = {node: slot for slot, node in enumerate(order)}
+        firsts = {segment.key: segment for segment in reversed(segments)}
+        numbers = {key: number for number, key in enumerate(dict.fromkeys(segment.key for segment in segments))}
+        kept, links, filled = {slots[node] for node in self._results}, [], len(order)
+        for segment, before in zip(reversed(segments), [*reversed(segments[:-1]), None], strict=True):
+            reads, filled = [slots[node] for node in segment.inputs], filled - len(segment.outputs)
+            fresh = range(0 if before is None else filled - len(before.outputs), filled)  # Some may never be read.
+            links.append(Link(numbers[segment.key], tuple(reads), tuple(sorted({*reads, *fresh} - kept))))
+            kept.update(reads)
+        formulas = self._local.symbols.formulas(tuple(map(_value, sizes)))
+        wiring = Wiring(
+            tuple(reversed(links)), tuple(slots[node] for node in self._results), formulas, len(self._symbols)
+        )
+        return [self._part(firsts[key]) for key in numbers], wiring
+
+    def _part(self, segment: _Segment) -> Part:
+        graph, copies = Graph(), dict[Node, Node]()
+        with self._local.symbols.mode:
+            for number, node in enumerate(segment.inputs):
+                if isinstance(value := _value(node), torch.Tensor):
+                    value = Geometry.of(value)._replace(offset=0).empty(value.device)
+                copies[node] = graph.placeholder(f"input_{number}")
+                copies[node].meta["val"] = value
+        for node in segment.nodes:
+            args, kwargs = torch.fx.map_arg((node.args, node.kwargs), copies.__getitem__)
+            copies[node] = graph.create_node(node.op, node.target, args, kwargs)
+            copies[node].meta = dict(node.meta)
+        graph.output([copies[node] for node in segment.outputs])
+        inputs = [_value(copies[node]) for node in segment.inputs]
+        return Part(lazy_module(self._local.module, graph), inputs, segment.donated)
