@@ -148,7 +148,7 @@ def check_entry(mesh, name, samples, seed, report):
         warnings.catch_warnings(),
         torch._inductor.config.patch(fallback_random=True),
         # Such small tensors are treated as large ones would be: results may stay split, and only bytes count.
-        mock.patch("fxshard.planner.planning.SMALL_BYTES", 0),
+        mock.patch("fxshard.planner.planning.PLAIN_BYTES", 0),
         assuming(lambda device: with_links(0.0, 1e3)),
     ):
         warnings.simplefilter("ignore")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import concurrent.futures
 import functools
 import importlib
 import sys
@@ -101,6 +102,16 @@ def _run_joint_passes(module: torch.fx.GraphModule) -> None:
         joint_graph_passes(module)
 
 
+@functools.cache
+def _probe_instruction_sets() -> None:
+    """On a new machine Inductor tries the compiler on each of the CPU's instruction sets. This does so side by side."""
+    from torch._inductor import cpu_vec_isa
+
+    flags = set(cpu_vec_isa.x86_isa_checker())
+    with concurrent.futures.ThreadPoolExecutor() as pool:
+        list(pool.map(bool, (isa for isa in cpu_vec_isa.supported_vec_isa_list if flags.issuperset(str(isa).split()))))
+
+
 def inductor_compile(
     module: torch.fx.GraphModule, inputs: list[Any], mode: FakeTensorMode, donated: Sequence[int], **settings: Any
 ) -> Callable[[list[Any]], Any]:
@@ -116,6 +127,8 @@ def inductor_compile(
     with tracing_with(mode), V.set_fake_mode(mode), enable_python_dispatcher():
         if any(isinstance(tensor, torch.Tensor) and tensor.is_cuda for tensor in inputs):
             _run_joint_passes(module)
+        elif inductor_config.cpp.vec_isa_ok is None:
+            _probe_instruction_sets()
         if donated:
             TracingContext.get().fw_metadata = types.SimpleNamespace(bw_donated_idxs=list(donated))  # type: ignore[assignment]
         return compile_fx_inner(module, inputs, layout_opt=False, **{"is_inference": True, **settings})

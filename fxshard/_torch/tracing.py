@@ -11,6 +11,7 @@ from typing import Any
 import torch
 import torch._dynamo
 import torch._inductor.config as inductor_config
+from torch._dispatch.python import no_python_dispatcher
 from torch._functorch._aot_autograd import descriptors
 from torch._functorch.aot_autograd import aot_function
 from torch._functorch.partitioners import min_cut_rematerialization_partition
@@ -20,6 +21,7 @@ from torch.fx._lazy_graph_module import _LazyGraphModule, _use_lazy_graph_module
 from torch.fx.experimental import proxy_tensor
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
+from torch.utils._mode_utils import no_dispatch
 
 __all__ = [
     "FakeTensor",
@@ -62,6 +64,23 @@ def stand_for(tensor: torch.Tensor, node: torch.fx.Node) -> None:
     """Makes the trace take `tensor` for the result of `node`."""
     node.meta["val"] = tensor
     proxy_tensor.track_tensor(tensor, torch.fx.Proxy(node, _tracer()), constant=None, tracer=_tracer())
+
+
+def fake_at(
+    memory: torch.Tensor | int, shape: Any, strides: Any, offset: Any, dtype: torch.dtype, device: torch.device
+) -> torch.Tensor:
+    """An untraced fake tensor over another one's memory, or over that many new bytes."""
+    if not all(type(size) is int for size in (*shape, *strides, offset)) or isinstance(memory, torch.SymInt):
+        with untraced():
+            if not isinstance(memory, torch.Tensor):
+                memory = torch.empty(memory // dtype.itemsize, dtype=dtype, device=device)
+            return memory.as_strided(shape, strides, offset)
+    # Dispatching through the fake mode takes ten times as long.
+    mode = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE)
+    storage = torch.UntypedStorage(memory, device="meta") if isinstance(memory, int) else memory.untyped_storage()
+    with no_dispatch(), no_python_dispatcher():
+        meta = torch.empty(0, dtype=dtype, device="meta").set_(storage, offset, shape, strides)
+    return FakeTensor(mode, meta, device)
 
 
 def new_fake_mode() -> FakeTensorMode:

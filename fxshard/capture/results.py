@@ -14,7 +14,7 @@ from fxshard._torch.tensors import storage_id, view_base
 from fxshard.capture.signature import Constant, View, tracking_of
 from fxshard.errors import Uncapturable
 from fxshard.ir.geometry import Geometry
-from fxshard.ir.graph import SMALL_BYTES, Graph
+from fxshard.ir.graph import PLAIN_BYTES, Graph
 
 
 @dataclass(frozen=True)
@@ -75,7 +75,7 @@ def _fresh_root(group: list[torch.Tensor], owner: torch.Tensor) -> torch.Tensor:
     bases = [tensor if (base := view_base(tensor)) is None else base for tensor in tracked]
     if len(group) == 1:
         # Keeping the gaps of a lone view is worth a small base, but not a large one.
-        is_compact = Geometry.of(group[0]).is_dense or hint(owner.numel()) * owner.element_size() > SMALL_BYTES
+        is_compact = Geometry.of(group[0]).is_dense or hint(owner.numel()) * owner.element_size() > PLAIN_BYTES
         if is_compact or not _leads_to(bases[0] if bases else owner, group):
             return group[0]
     for candidate in (*bases, *group, owner):

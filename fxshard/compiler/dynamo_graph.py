@@ -13,7 +13,7 @@ from fxshard.capture.floats import floats_as_inputs
 from fxshard.capture.lifting import inline_regions, lift_attributes
 from fxshard.compiler import warm
 from fxshard.compiler.binding import Binding, bind
-from fxshard.ir.graph import SMALL_BYTES, leaves
+from fxshard.ir.graph import PLAIN_BYTES, leaves
 
 
 class DynamoGraph:
@@ -54,7 +54,7 @@ class DynamoGraph:
         """The large tensors that it writes to, which may be sharded in place as the state is."""
         written = rehearsal.written - rehearsal.marked
         return {
-            position for position in written if args[position].nbytes > SMALL_BYTES and not args[position].requires_grad
+            position for position in written if args[position].nbytes > PLAIN_BYTES and not args[position].requires_grad
         }
 
     def bind(self, args: Sequence[Any], written: Collection[int] = ()) -> Binding:

@@ -24,7 +24,7 @@ from fxshard.formats.export import NAME, VERSION, Interface
 from fxshard.formats.layout_table import layouts_in, pick
 from fxshard.formats.schema import validating
 from fxshard.ir.geometry import Geometry, copy_in_order, in_order, same_strides, with_strides
-from fxshard.ir.graph import SMALL_BYTES
+from fxshard.ir.graph import PLAIN_BYTES
 from fxshard.layout import Layout
 from fxshard.options import parse_mesh
 from fxshard.rules.ops.attention_dropout import attention_of_shard
@@ -184,7 +184,7 @@ class Exported:
         ]
         require_same([(f"input {given.name}", root) for given, root, _ in plain], self._world)
         for given, root, layout in plain:
-            is_due = given.is_written and root.nbytes > SMALL_BYTES and not layout.is_replicated
+            is_due = given.is_written and root.nbytes > PLAIN_BYTES and not layout.is_replicated
             if is_due and not any(self._world.gather(obstacle(root), "shards an argument of an export")):
                 shard_in_place(root, layout, self._world)
 

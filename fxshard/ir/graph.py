@@ -13,8 +13,9 @@ import torch
 from fxshard._torch.operators import OpOverload, schema
 from fxshard.layout import Layout
 
-# Fresh outputs up to this size are plain tensors, and only larger arguments are ever sharded unasked.
-SMALL_BYTES = 1 << 20
+# A promise: fresh outputs up to this size are plain tensors, and only larger arguments are ever sharded unasked.
+PLAIN_BYTES = 1 << 20
+SMALL_BYTES = 1 << 20  # For tuning: the passes do not trouble to spare a copy, or the memory, of such a tensor.
 ResultKind = Literal["output", "gradient", "write"]
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -10,8 +11,9 @@ import torch
 from torch.fx import Node
 
 from fxshard._torch.tensors import storage_id
-from fxshard._torch.tracing import current_graph, node_of, nodes_added, stand_for, untraced
+from fxshard._torch.tracing import current_graph, fake_at, node_of, nodes_added, stand_for
 from fxshard.ir.geometry import Geometry
+from fxshard.ir.sizes import SYMBOLIC
 
 Tensors = Sequence[torch.Tensor]
 
@@ -34,17 +36,23 @@ class _Recording:
 class Replayer:
     """For use while one graph is traced."""
 
-    def __init__(self, is_on: bool) -> None:
-        self._is_on = is_on
+    def __init__(self, is_symbolic: bool) -> None:
+        self._is_symbolic = is_symbolic
         self._recordings: dict[Hashable, _Recording] = {}
 
-    def begin(self, key: Hashable, inputs: Tensors, work: Callable[[], Callable[[], Tensors]]) -> Callable[[], Tensors]:
-        """`work` has two stages, as a collective does. It may depend on nothing but `inputs` and `key`."""
+    def begin(
+        self, key: Hashable, sizes: Any, inputs: Tensors, work: Callable[[], Callable[[], Tensors]]
+    ) -> Callable[[], Tensors]:
+        """`work` has two stages, as a collective does. It may depend on nothing but `inputs`, `key` and `sizes`.
+
+        `key` is as planned. `sizes` is whatever shows the symbolic sizes, which may differ where planned ones do not.
+        """
         nodes = [node_of(tensor) for tensor in inputs]
-        if not self._is_on or None in nodes or any(map(_has_attachments, inputs)):
+        if None in nodes or any(map(_has_attachments, inputs)):
             return work()
         sources = [node for node in nodes if node is not None]
-        key = (key, tuple(map(Geometry.of, inputs)), tuple(map(sources.index, sources)))
+        geometries = tuple(map(Geometry.of, inputs))
+        key = (key, repr((sizes, geometries)) if self._is_symbolic else geometries, tuple(map(sources.index, sources)))
         recording = self._recordings.get(key)
         if recording is None:
             return _record(self._recordings.setdefault(key, _Recording(sources)), inputs, work)
@@ -84,7 +92,10 @@ def _record(recording: _Recording, inputs: Tensors, work: Callable[[], Callable[
             if first < len(inputs) and storages[: len(inputs)].count(storages[first]) > 1:
                 return results  # It is not clear which of them it is a view of.
             found.append(_Result(node, Geometry.of(tensor), tensor.device, first, tensor.untyped_storage().nbytes()))
-        recording.results = found
+        added = set(itertools.chain(*recording.stages))
+        outside = {source for node in added for source in node.all_input_nodes} - added - set(recording.inputs)
+        if all(isinstance(source.meta.get("val"), SYMBOLIC) for source in outside):
+            recording.results = found
         return results
 
     return finish
@@ -93,18 +104,16 @@ def _record(recording: _Recording, inputs: Tensors, work: Callable[[], Callable[
 def _copy(nodes: Sequence[Node], copies: dict[Node, Node]) -> None:
     graph = current_graph()
     for node in nodes:
-        copies[node] = graph.node_copy(node, copies.__getitem__)
+        # A size that was worked out before the recording serves every copy.
+        copies[node] = graph.node_copy(node, lambda source: copies.get(source, source))
 
 
 def _rebuild(results: Sequence[_Result], inputs: Tensors, copies: dict[Node, Node]) -> Tensors:
     """Fake tensors that share memory as the recorded ones did."""
     tensors, known = list(inputs), {node_of(tensor): tensor for tensor in inputs}
-    for node, (shape, strides, offset, dtype), device, storage, nbytes in results:
+    for node, geometry, device, storage, nbytes in results:
         if copies[node] not in known:
-            with untraced():
-                is_new = storage == len(tensors)
-                base = torch.empty(nbytes // dtype.itemsize, dtype=dtype, device=device) if is_new else tensors[storage]
-                known[copies[node]] = base.as_strided(shape, strides, offset)
+            known[copies[node]] = fake_at(nbytes if storage == len(tensors) else tensors[storage], *geometry, device)
             stand_for(known[copies[node]], copies[node])
         tensors.append(known[copies[node]])
     return tensors[len(inputs) :]

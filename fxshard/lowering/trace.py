@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -20,7 +19,7 @@ from fxshard.errors import Uncapturable
 from fxshard.ir import ops
 from fxshard.ir.garbage import collecting_seldom
 from fxshard.ir.geometry import Geometry, copy_in_order, in_order
-from fxshard.ir.graph import Call, Graph, Input, Output
+from fxshard.ir.graph import Call, Graph, Input, Output, Value, map_leaves
 from fxshard.ir.sizes import Instance, Sizes, Symbols, Template
 from fxshard.layout import Layout, Split
 from fxshard.lowering.replay import Replayer
@@ -132,7 +131,7 @@ class _Half:
         self.graph, self.plan, self.rank, self.is_backward, self.tensors = graph, plan, rank, is_backward, tensors
         self.values = list(graph.numbering())
         self.in_flight: dict[Bucket, Callable[[], Sequence[torch.Tensor]]] = {}
-        self.replayer, self.gather = Replayer(is_on=not instance.sizes.numbers), gathering(rank)
+        self.replayer, self.gather = Replayer(is_symbolic=bool(instance.sizes.numbers)), gathering(rank)
 
     def run(
         self,
@@ -161,14 +160,17 @@ class _Half:
         if isinstance(action, int | Rerun):
             call, strategy = self.plan.call_of(self.graph, action)
             inputs = [self.tensors[held] for held in zip(call.inputs, strategy.inputs, strict=True)]
-            sized = self.instance.call(call), analyse(call), self._sized(call, strategy)
-            work = functools.partial(execute, *sized, inputs, self.rank.coordinate, self.gather)
+
+            def work() -> list[torch.Tensor]:
+                sized = self.instance.call(call), analyse(call), self._sized(call, strategy)
+                return execute(*sized, inputs, self.rank.coordinate, self.gather)
+
             key = (call.signature, call.slots, call.input_strides, strategy)
-            outputs = self.replayer.begin(key, inputs, lambda: work)()
+            outputs = self.replayer.begin(key, self._formulas(call), inputs, lambda: work)()
             return zip(zip(call.outputs, strategy.outputs, strict=True), outputs, strict=True)
         if isinstance(action, Transfer):
             pieces = self._pieces(action)
-            (kept,) = self.replayer.begin(action.step, [pieces.local], lambda: lambda: [pieces.kept()])()
+            (kept,) = self.replayer.begin(action.step, pieces.step, [pieces.local], lambda: lambda: [pieces.kept()])()
             return [self._arrived(action, kept)]
         bucket = action.bucket
         if isinstance(action, Start):
@@ -176,12 +178,18 @@ class _Half:
             # The named collectives need even shards.
             collective = "all_to_all" if any(map(self._is_resized, bucket.transfers)) else bucket.collective
             self.in_flight[bucket] = self.replayer.begin(
-                (bucket.collective, *(member.step for member in members)),
+                (collective, *(transfer.step for transfer in bucket.transfers)),
+                [member.step for member in members],
                 [member.local for member in members],
                 lambda: start(collective, members, self.rank),
             )
             return []
         return itertools.starmap(self._arrived, zip(bucket.transfers, self.in_flight.pop(bucket)(), strict=True))
+
+    def _formulas(self, call: Call) -> Any:
+        template = self.instance.template
+        arguments = map_leaves(Value, lambda _: None, template.arguments.get(call))
+        return arguments, [template.shapes.get(value) for value in (*call.inputs, *call.outputs)]
 
     def _sized(self, call: Call, strategy: Strategy) -> Strategy:
         sides = ((call.inputs, strategy.inputs), (call.outputs, strategy.outputs))

@@ -22,7 +22,7 @@ from fxshard.formats.cache import cache_folder, note_use, prune, source_digest
 from fxshard.formats.units import format_bytes
 from fxshard.ir.fingerprint import fingerprint as graph_fingerprint
 from fxshard.ir.garbage import collecting_seldom
-from fxshard.ir.graph import SMALL_BYTES, Graph, Output
+from fxshard.ir.graph import PLAIN_BYTES, Graph, Output
 from fxshard.layout import Layout, Mesh
 from fxshard.options import Options
 from fxshard.plan import Assignment, Fallback, GraphPlan, files
@@ -66,10 +66,10 @@ def boundary_of(
         whole = Layout.replicated(output.value.shape, mesh.ndim)
         if output.replaces is not None:
             return (stored[output.replaces] or whole).reduced()
-        return whole if options.outputs == "plain" or output.visible_bytes <= SMALL_BYTES else None
+        return whole if options.outputs == "plain" or output.visible_bytes <= PLAIN_BYTES else None
 
     trained = (at for at, root in enumerate(signature.roots) if root.is_parameter and graph.inputs[at].gradient)
-    large = (at for at in spread if stored[at] is None and graph.inputs[at].value.nbytes > SMALL_BYTES)
+    large = (at for at in spread if stored[at] is None and graph.inputs[at].value.nbytes > PLAIN_BYTES)
     split = frozenset(large if options.memory_limit is None else ())
     return Boundary(tuple(stored), tuple(map(of_output, graph.outputs)), frozenset(trained), split)
 

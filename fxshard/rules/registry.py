@@ -118,10 +118,14 @@ def rule_for(op: Any) -> Rule | None:
         return RULES.get(op)
     if op.name() in RULES:
         return RULES[op.name()]
+    return RULES[TAGGED_POINTWISE] if _is_plainly_pointwise(op) else None
+
+
+@functools.cache
+def _is_plainly_pointwise(op: OpOverload) -> bool:
     # Torch also tags `equal`, whose one answer depends on every element.
     is_pointwise = torch.Tag.pointwise in op.tags and all(str(result.type) == "Tensor" for result in schema(op).returns)
-    is_pure = torch.Tag.nondeterministic_seeded not in op.tags and not schema(op).is_mutable
-    return RULES[TAGGED_POINTWISE] if is_pointwise and is_pure else None
+    return is_pointwise and torch.Tag.nondeterministic_seeded not in op.tags and not schema(op).is_mutable
 
 
 def flops_of(call: Call) -> float:

@@ -27,7 +27,7 @@ from fxshard.distributed.consistency import require_same
 from fxshard.distributed.generators import first_ranks_generators
 from fxshard.distributed.world import World, world_for
 from fxshard.errors import Uncapturable, UsageError
-from fxshard.ir.graph import SMALL_BYTES
+from fxshard.ir.graph import PLAIN_BYTES
 from fxshard.layout import Layout
 from fxshard.layout.spec import spread
 from fxshard.options import parse_mesh
@@ -137,7 +137,7 @@ class _Sizing:
         if self.options.shardings:
             graph.site.shardings.apply({at: args[at] for at in self.state}, names, world)
         plain = (at for at in self.storable if world.mesh.size > 1 and not isinstance(args[at], Wrapper))
-        candidates = {at: args[at] for at in plain if at in self.state or args[at].nbytes > SMALL_BYTES}
+        candidates = {at: args[at] for at in plain if at in self.state or args[at].nbytes > PLAIN_BYTES}
         free = free_tensors(candidates, self.state.__contains__, lambda at: names()[at], world)
         for at in free & self.optimized:
             settle(args[at], is_trained=True)

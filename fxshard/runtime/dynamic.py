@@ -12,7 +12,7 @@ import torch
 
 from fxshard._torch.symbols import expression_of, guards_hold
 from fxshard.capture import Constant, Signature, View
-from fxshard.ir.graph import SMALL_BYTES
+from fxshard.ir.graph import PLAIN_BYTES
 from fxshard.ir.sizes import Instance, Sizes, formulas, has_formulas, symbol
 from fxshard.layout import Layout
 from fxshard.runtime.variant import Variant
@@ -101,5 +101,5 @@ class Generic:
             results=sizes.of(variant.captured.results),
             program=variant.program.resized(layouts, [root.geometry.strides for root in roots], tuple(numbers)),
             layouts=tuple(layouts[given] for given in graph.inputs),
-            small=[at for at, nbytes in enumerate(visible) if nbytes <= SMALL_BYTES],
+            small=[at for at, nbytes in enumerate(visible) if nbytes <= PLAIN_BYTES],
         )

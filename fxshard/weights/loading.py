@@ -19,7 +19,7 @@ from fxshard.capture.names import describe_parameters, plain_name
 from fxshard.distributed.world import own_device, world_for
 from fxshard.errors import UsageError
 from fxshard.ir.geometry import Geometry
-from fxshard.ir.graph import SMALL_BYTES
+from fxshard.ir.graph import PLAIN_BYTES
 from fxshard.layout import Layout, Mesh
 from fxshard.layout.spec import spread
 from fxshard.options import parse_mesh
@@ -132,7 +132,7 @@ class _Loading:
 
     def _allocate(self, slot: Slot) -> torch.Tensor:
         tensor, world, fixed = slot.tensor, self.world, self._fixed_layout(slot)
-        is_large = tensor.nbytes > SMALL_BYTES or (tensor.ndim > 1 and isinstance(tensor, torch.nn.Parameter))
+        is_large = tensor.nbytes > PLAIN_BYTES or (tensor.ndim > 1 and isinstance(tensor, torch.nn.Parameter))
         shape = tuple(tensor.shape)
         layout = fixed or (spread(shape, world.mesh) if is_large else world.replicated(shape))
         local = Geometry.dense(layout.local_shape(world.rank.coordinate), tensor.dtype, tensor.stride())
