@@ -30,7 +30,7 @@ def cases(dtype: torch.dtype, device: str, rows: int) -> Iterator[tuple[Any, Cal
         _projected,
         (f(rows, 1024) / 32, f(32003, 1024), None, target, None),
     )
-    pieces = [f(64 + 8 * at, 1024)[:, :512] for at in range(24)]
+    pieces = [f(64 + 8 * index, 1024)[:, :512] for index in range(24)]
     yield packing.pack_op, packing.pack, (pieces, torch.float32)
     sizes = [piece.numel() for piece in pieces]
     yield packing.unpack_op, packing.unpack, (f(sum(sizes), dtype=torch.float32), sizes, dtype)

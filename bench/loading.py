@@ -89,14 +89,14 @@ def main() -> None:
     parser.add_argument("--gigabytes", type=float, default=4.0)
     parser.add_argument("--ranks", type=int, default=4)
     parser.add_argument("--no-fuse", action="store_true")
-    given = parser.parse_args()
+    flags = parser.parse_args()
     with tempfile.TemporaryDirectory() as name:
-        folder, options, largest = Path(name), {"fuse": not given.no_fuse}, 32000 * 2048 * 4
-        mp.spawn(generate, (folder, given.gigabytes))
-        mp.spawn(load, (given.ranks, folder, "whole", options), given.ranks)
+        folder, options, largest = Path(name), {"fuse": not flags.no_fuse}, 32000 * 2048 * 4
+        mp.spawn(generate, (folder, flags.gigabytes))
+        mp.spawn(load, (flags.ranks, folder, "whole", options), flags.ranks)
         plan = folder / "plan.json"
         mp.spawn(convert, (largest, "shard", folder / "whole", "--plan", plan, "--out", folder / "shards"))
-        mp.spawn(load, (given.ranks, folder, "shards", {**options, "plan": plan}), given.ranks)
+        mp.spawn(load, (flags.ranks, folder, "shards", {**options, "plan": plan}), flags.ranks)
         mp.spawn(convert, (largest, "merge", folder / "shards", "--out", folder / "merged"))
 
 

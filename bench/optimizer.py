@@ -16,20 +16,20 @@ from bench.workloads import WORKLOADS
 FORMS = {"single": {"foreach": False}, "foreach": {"foreach": True}, "fused": {"fused": True}}
 
 
-def _measure(rank: int, given: argparse.Namespace, store: str) -> None:
-    with joined(rank, given.ranks, store) as device:
-        for name in (name for name in given.workloads if WORKLOADS[name].job == "train"):
+def _measure(rank: int, flags: argparse.Namespace, store: str) -> None:
+    with joined(rank, flags.ranks, store) as device:
+        for name in (name for name in flags.workloads if WORKLOADS[name].job == "train"):
             sharded = list(WORKLOADS[name].model().to(device).parameters())
             for parameter in sharded:
                 parameter.grad = torch.ones_like(parameter)
                 if parameter.ndim > 1:  # Plans leave vectors whole.
-                    fxshard.mark_sharding(parameter, {"x": given.ranks}, ("x", *[None] * (parameter.ndim - 1)))
+                    fxshard.mark_sharding(parameter, {"x": flags.ranks}, ("x", *[None] * (parameter.ndim - 1)))
             plain = [(p.to_local() if p.ndim > 1 else p).detach().clone().requires_grad_() for p in sharded]  # type: ignore[attr-defined]
             for tensor in plain:
                 tensor.grad = torch.ones_like(tensor)
             for form, settings in FORMS.items():
                 steps = [torch.optim.AdamW(tensors, **settings).step for tensors in (sharded, plain)]
-                turns = [[timed(step, device)[0] for step in steps] for _ in range(given.turns + 1)][1:]
+                turns = [[timed(step, device)[0] for step in steps] for _ in range(flags.turns + 1)][1:]
                 ours, theirs = map(statistics.median, zip(*turns, strict=True))
                 if rank == 0:
                     print(f"{name:12} {form:8} {ours * 1e3:7.1f} ms, {ours / theirs:.2f}x the plain step", flush=True)

@@ -81,9 +81,9 @@ def run_on_fakes(plan: fxshard.Plan, mesh: Mesh) -> int:
             for module in entry.modules():
                 rename_groups(module, groups)
                 ends = module.graph.find_nodes(op="placeholder"), module.graph.output_node().args[0]
-                given, wanted = ([node.meta["val"] for node in nodes] for nodes in ends)
+                examples, wanted = ([node.meta["val"] for node in nodes] for nodes in ends)
                 with FakeTensorMode(allow_non_fake_inputs=True), torch.no_grad():
-                    results = module(*(torch.empty_strided(t.shape, t.stride(), dtype=t.dtype) for t in given))
+                    results = module(*(torch.empty_strided(t.shape, t.stride(), dtype=t.dtype) for t in examples))
                 if [tensor.shape for tensor in results] != [tensor.shape for tensor in wanted]:
                     raise SystemExit("the program's results do not have the planned shapes.")
                 count += len(module.graph.nodes)
@@ -102,16 +102,16 @@ def main() -> None:
     parser.add_argument("model", choices=MODELS)
     parser.add_argument("--hand-written", action="store_true", help="price DDP, FSDP, Megatron and their mix too")
     parser.add_argument("--plan", action="store_true", help="print the plan too")
-    given = parser.parse_args()
-    mesh, hardware, trace = Mesh.from_dict(MODELS[given.model][-1]), BUILT_IN["h100"], _trace(given.model)
+    flags = parser.parse_args()
+    mesh, hardware, trace = Mesh.from_dict(MODELS[flags.model][-1]), BUILT_IN["h100"], _trace(flags.model)
     plan = plan_trace(trace, [mesh], hardware, Options(), Progress())
     timings, memory = plan.timings, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
-    print(f"{given.model} on {mesh}:", *(f"{stage} {seconds:.0f} s," for stage, seconds in timings.items()), end=" ")
+    print(f"{flags.model} on {mesh}:", *(f"{stage} {seconds:.0f} s," for stage, seconds in timings.items()), end=" ")
     print(f"{(timings['solve'] + timings['lower']) / timings['trace']:.2f}x the tracing time, in {memory:.1f} GB")
-    print(_row("fxshard", plan) + f"\n{plan}" * given.plan, flush=True)
+    print(_row("fxshard", plan) + f"\n{plan}" * flags.plan, flush=True)
     started = time.perf_counter()
     print(f"  {run_on_fakes(plan, mesh)} ops ran on fake tensors in {time.perf_counter() - started:.0f} s", flush=True)
-    for name, shardings in hand_written(mesh).items() if given.hand_written else ():
+    for name, shardings in hand_written(mesh).items() if flags.hand_written else ():
         pinned = plan_on(trace, mesh, hardware, Options.parse({"shardings": shardings})).plan
         fits = hardware.memory_bytes is None or pinned.peak_bytes <= hardware.memory_bytes
         print(_row(name, pinned) + ", and does not fit" * (not fits), flush=True)

@@ -18,25 +18,25 @@ def _race(chosen: Team, varied: Team, turns: int) -> tuple[list[Turn], list[Turn
     return list(ours), list(theirs)
 
 
-def survey(workload: str, given: argparse.Namespace, allocator: Path) -> None:
+def survey(workload: str, flags: argparse.Namespace, allocator: Path) -> None:
     print(f"\n{workload}\n  plan  time against the chosen  as predicted  predicted against measured")
     ratios, errors = [], []
     with (
-        contextlib.closing(Team(given.ranks, allocator, "fxshard", workload, {})) as chosen,
-        contextlib.closing(Team(given.ranks, allocator, "varied", workload, {})) as varied,
+        contextlib.closing(Team(flags.ranks, allocator, "fxshard", workload, {})) as chosen,
+        contextlib.closing(Team(flags.ranks, allocator, "varied", workload, {})) as varied,
     ):
         expected = [chosen.turn(seed) for seed in range(WARM_TURNS)]
-        for number in range(1, given.plans + 1):
+        for number in range(1, flags.plans + 1):
             for seed, turn in enumerate(expected):
                 check_agreement({"chosen": turn, "varied": varied.turn(seed)})
-            ours, theirs = _race(chosen, varied, given.turns)
+            ours, theirs = _race(chosen, varied, flags.turns)
             if speedup(ours, theirs) < 1:  # The least of many noisy ratios is too low, so these turns are dropped.
-                ours, theirs = _race(chosen, varied, 3 * given.turns)
+                ours, theirs = _race(chosen, varied, 3 * flags.turns)
             best, plan = chosen.ask("plan")[0], varied.ask("plan")[0]
             ratios.append(speedup(ours, theirs))
             errors.append(plan.seconds / median_seconds(theirs))
             row = f"  {number:4} {ratios[-1]:24.2f} {plan.seconds / best.seconds:13.2f} {errors[-1]:27.2f}"
-            print(row + f"\n{plan.text}" * given.plan, flush=True)
+            print(row + f"\n{plan.text}" * flags.plan, flush=True)
             varied.ask({})
     print(f"  The chosen plan takes {1 / min(1, *ratios):.2f}x the time of the fastest.")
     low, middle, high = min(errors), statistics.median(errors), max(errors)
@@ -47,11 +47,11 @@ def main() -> None:
     parser = argparse.ArgumentParser()
     parser.add_argument("--plans", type=int, default=20, choices=range(1, 101), metavar="1..100")
     parser.add_argument("--plan", action="store_true", help="print each plan too")
-    given = parse(__doc__, parser)
+    flags = parse(__doc__, parser)
     with tempfile.TemporaryDirectory() as folder:
         allocator = build_allocator(Path(folder))
-        for workload in given.workloads:
-            survey(workload, given, allocator)
+        for workload in flags.workloads:
+            survey(workload, flags, allocator)
 
 
 if __name__ == "__main__":

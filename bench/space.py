@@ -56,7 +56,7 @@ def _take_turns(
     steps: dict[str, Callable[[], Any]], turns: int, device: torch.device, take_peak: Callable[[], int]
 ) -> None:
     """The first of `steps` runs on rank 0 alone. Memory is what a step needs beyond what stays between steps."""
-    found: dict[str, list[torch.Tensor]] = {name: [] for name in steps}
+    samples: dict[str, list[torch.Tensor]] = {name: [] for name in steps}
     for _ in range(_WARM_TURNS + turns):
         for number, (name, step) in enumerate(steps.items()):
             dist.barrier()
@@ -65,19 +65,19 @@ def _take_turns(
             seconds, _ = timed(step if number or not dist.get_rank() else lambda: None, device)
             figures = torch.tensor([seconds, meters.bytes_written() - written, take_peak() - resting], device=device)
             dist.all_reduce(figures, dist.ReduceOp.MAX)
-            found[name].append(figures)
-    alone = torch.stack(next(iter(found.values()))[_WARM_TURNS:])
+            samples[name].append(figures)
+    alone = torch.stack(next(iter(samples.values()))[_WARM_TURNS:])
     if not dist.get_rank():
         print(f"  {'':12} {'ms a turn':>10} {'speed':>7} {'KiB sent':>10} {'MiB':>7}")
-        for name, rows in found.items():
-            own = torch.stack(rows[_WARM_TURNS:])
-            (seconds, sent, peak), speed = own.median(0).values.tolist(), (alone[:, 0] / own[:, 0]).tolist()
+        for name, rows in samples.items():
+            measured = torch.stack(rows[_WARM_TURNS:])
+            (seconds, sent, peak), speed = measured.median(0).values.tolist(), (alone[:, 0] / measured[:, 0]).tolist()
             line = f"{seconds * 1e3:10.1f} {statistics.median(speed):6.2f}x {sent / 1024:10.1f} {peak / _MIB:7.0f}"
             print(f"  {name:12} {line}", flush=True)
 
 
-def _stencil(given: argparse.Namespace, mesh: Any, device: torch.device, take_peak: Callable[[], int]) -> None:
-    grid = torch.randn(given.grid, given.grid, device=device)
+def _stencil(flags: argparse.Namespace, mesh: Any, device: torch.device, take_peak: Callable[[], int]) -> None:
+    grid = torch.randn(flags.grid, flags.grid, device=device)
     grids = {
         "one process": (torch.compile(five_point), grid.clone()),
         "DTensor": (five_point, distribute_tensor(grid.clone(), mesh, [Shard(0)])),
@@ -85,9 +85,9 @@ def _stencil(given: argparse.Namespace, mesh: Any, device: torch.device, take_pe
     }
     steps = {name: lambda pair=pair: [pair[0](pair[1]) for _ in range(_SWEEPS)] for name, pair in grids.items()}
     if not dist.get_rank():
-        print(f"\n{_SWEEPS} five-point sweeps in place over {given.grid} x {given.grid}")
-    _take_turns(steps, given.turns, device, take_peak)  # type: ignore[arg-type]
-    for _ in range(_SWEEPS * (_WARM_TURNS + given.turns)):
+        print(f"\n{_SWEEPS} five-point sweeps in place over {flags.grid} x {flags.grid}")
+    _take_turns(steps, flags.turns, device, take_peak)  # type: ignore[arg-type]
+    for _ in range(_SWEEPS * (_WARM_TURNS + flags.turns)):
         five_point(grid)
     torch.testing.assert_close(grids["fxshard"][1].full_tensor(), grid)  # type: ignore[attr-defined]
     error = (grids["DTensor"][1].full_tensor() - grid).abs().max()  # type: ignore[attr-defined]
@@ -95,8 +95,8 @@ def _stencil(given: argparse.Namespace, mesh: Any, device: torch.device, take_pe
         print(f"  fxshard equals eager. DTensor differs from it by up to {error:.2g}.")
 
 
-def _unet(given: argparse.Namespace, mesh: Any, device: torch.device, take_peak: Callable[[], int]) -> None:
-    batch = [torch.randn(1, 3, given.image, given.image, device=device) for _ in range(2)]
+def _unet(flags: argparse.Namespace, mesh: Any, device: torch.device, take_peak: Callable[[], int]) -> None:
+    batch = [torch.randn(1, 3, flags.image, flags.image, device=device) for _ in range(2)]
     parts = [fxshard.mark_sharding(tensor.clone(), mesh, (None, None, 0, None)) for tensor in batch]
     steps, losses = {}, {}
     for name, backend in (("eager", None), ("Inductor", "inductor"), ("fxshard", "fxshard")):
@@ -111,19 +111,19 @@ def _unet(given: argparse.Namespace, mesh: Any, device: torch.device, take_peak:
 
         steps[name] = step if name != "Inductor" or not dist.get_rank() else lambda: None
     if not dist.get_rank():
-        print(f"\nForward and backward of a U-Net on one image of {given.image} x {given.image}")
-    _take_turns(steps, given.turns, device, take_peak)
+        print(f"\nForward and backward of a U-Net on one image of {flags.image} x {flags.image}")
+    _take_turns(steps, flags.turns, device, take_peak)
     if not dist.get_rank():
         torch.testing.assert_close(losses["fxshard"], losses["eager"], rtol=1e-4, atol=0)
 
 
-def _measure(rank: int, given: argparse.Namespace, store: str, allocator: Path) -> None:
-    with joined(rank, given.ranks, store) as device:
-        take_peak, mesh = meters.peak_meter(device, allocator), dist.init_device_mesh(device.type, (given.ranks,))
+def _measure(rank: int, flags: argparse.Namespace, store: str, allocator: Path) -> None:
+    with joined(rank, flags.ranks, store) as device:
+        take_peak, mesh = meters.peak_meter(device, allocator), dist.init_device_mesh(device.type, (flags.ranks,))
         for name, job in (("stencil", _stencil), ("unet", _unet)):
-            if given.only in (None, name):
+            if flags.only in (None, name):
                 torch.manual_seed(0)
-                job(given, mesh, device, take_peak)
+                job(flags, mesh, device, take_peak)
 
 
 if __name__ == "__main__":

@@ -17,17 +17,17 @@ from bench.workloads import WORKLOADS
 def main() -> None:
     parser = argparse.ArgumentParser()
     parser.add_argument("--starts", type=int, default=3, help="after one that fills the caches")
-    given = parse(__doc__, parser)
+    flags = parse(__doc__, parser)
     with tempfile.TemporaryDirectory() as folder:
         allocator = build_allocator(Path(folder))
-        for workload in given.workloads:
+        for workload in flags.workloads:
             seconds: dict[str, list[float]] = {"single": [], "fxshard": []}
-            for _ in range(1 + given.starts):
-                for name, found in seconds.items():
+            for _ in range(1 + flags.starts):
+                for name, samples in seconds.items():
                     # Plain Inductor runs on every rank too, so that both have the same share of the machine.
-                    with contextlib.closing(Team(given.ranks, allocator, name, workload, {})) as team:
-                        found.append(team.turn(0).seconds * WORKLOADS[workload].repeats)
-            plain, ours = (statistics.median(found[1:]) for found in seconds.values())
+                    with contextlib.closing(Team(flags.ranks, allocator, name, workload, {})) as team:
+                        samples.append(team.turn(0).seconds * WORKLOADS[workload].repeats)
+            plain, ours = (statistics.median(samples[1:]) for samples in seconds.values())
             print(f"{workload:12} Inductor {plain:.1f} s, fxshard {ours:.1f} s: {ours / plain:.2f}x", flush=True)
 
 

@@ -35,7 +35,9 @@ def compile_graph(
     # Dynamo traces a frame again once other inputs have become ShardedTensors, and perhaps on one rank only when a
     # Python value changes. If the graph is the same, the first trace serves, and the ranks stay in step.
     # The graph's own examples show the inputs after its writes, which may have made them require a gradient.
-    kinds = [(isinstance(own, torch.nn.Parameter), getattr(own, "requires_grad", None)) for own in example_inputs]
+    kinds = [
+        (isinstance(example, torch.nn.Parameter), getattr(example, "requires_grad", None)) for example in example_inputs
+    ]
     key = _identity(module), tuple(kinds)
     site.has_traced = True
     if key not in site.graphs:

@@ -38,7 +38,7 @@ def _mesh(text: str) -> int | dict[str, int]:
             raise argparse.ArgumentTypeError(f"{text!r} names an axis twice")
         return axes
     sizes = [_count(size.strip()) for size in text.lower().split("x")]
-    return sizes[0] if len(sizes) == 1 else {f"axis{at}": size for at, size in enumerate(sizes)}
+    return sizes[0] if len(sizes) == 1 else {f"axis{index}": size for index, size in enumerate(sizes)}
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -85,9 +85,9 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _job(given: argparse.Namespace) -> Sequence[Any]:
+def _job(flags: argparse.Namespace) -> Sequence[Any]:
     """A model, its args and perhaps its kwargs."""
-    path, _, name = given.model.rpartition(":")
+    path, _, name = flags.model.rpartition(":")
     if path.endswith(".py"):
         if not callable(function := runpy.run_path(path).get(name)):
             raise UsageError(f"{path} has no function {name!r}. Name one that returns a module and its args.")
@@ -95,44 +95,44 @@ def _job(given: argparse.Namespace) -> Sequence[Any]:
             job = function()
         if not isinstance(job, tuple) or len(job) not in (2, 3):
             raise UsageError(
-                f"{given.model} returned a {type(job).__name__}. Return a module, args and perhaps kwargs."
+                f"{flags.model} returned a {type(job).__name__}. Return a module, args and perhaps kwargs."
             )
         return job
-    on_gpu = load_profile(given.hardware).device_type == "cuda"
+    on_gpu = load_profile(flags.hardware).device_type == "cuda"
     try:
-        model = model_from_config(read_config(given.model), _DTYPES[given.dtype or ("bf16" if on_gpu else "fp32")])
+        model = model_from_config(read_config(flags.model), _DTYPES[flags.dtype or ("bf16" if on_gpu else "fp32")])
     except (ImportError, OSError, ValueError) as error:
         remedy = "Name a model that the installed transformers knows, or FILE.py:FUNCTION."
-        raise UsageError(f"cannot build {given.model!r}: {str(error).splitlines()[0]} {remedy}") from error
+        raise UsageError(f"cannot build {flags.model!r}: {str(error).splitlines()[0]} {remedy}") from error
     if model.main_input_name != "input_ids":
-        raise UsageError(f"{given.model!r} does not take tokens. Give its arguments through FILE.py:FUNCTION.")
-    tokens = torch.empty(given.batch, given.sequence, dtype=torch.int64, device="meta")
-    labels = {} if given.inference else {"labels": tokens.clone()}
+        raise UsageError(f"{flags.model!r} does not take tokens. Give its arguments through FILE.py:FUNCTION.")
+    tokens = torch.empty(flags.batch, flags.sequence, dtype=torch.int64, device="meta")
+    labels = {} if flags.inference else {"labels": tokens.clone()}
     return model, (), {"input_ids": tokens, "use_cache": False, **labels}
 
 
-def _plan(given: argparse.Namespace) -> None:
+def _plan(flags: argparse.Namespace) -> None:
     names = ("hardware", "memory_limit", "optimizer_state_bytes", "time_limit")
-    options = {name: getattr(given, name) for name in names if getattr(given, name) is not None}
-    with torch.set_grad_enabled(not given.inference):
-        plan = make_plan(*_job(given), mesh=given.mesh, **options)
+    options = {name: getattr(flags, name) for name in names if getattr(flags, name) is not None}
+    with torch.set_grad_enabled(not flags.inference):
+        plan = make_plan(*_job(flags), mesh=flags.mesh, **options)
     with contextlib.suppress(BrokenPipeError):  # A reader such as `head` must not cost the files.
         print(plan, flush=True)
-    if given.save:
-        plan.save(given.save)
-    for path, render in ((given.html, plan.to_html), (given.code, plan.code)):
+    if flags.save:
+        plan.save(flags.save)
+    for path, render in ((flags.html, plan.to_html), (flags.code, plan.code)):
         if path:
             write_whole(path, render().encode())
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    given, log, handler = _parser().parse_args(arguments), logging.getLogger("fxshard"), logging.StreamHandler()
+    flags, log, handler = _parser().parse_args(arguments), logging.getLogger("fxshard"), logging.StreamHandler()
     level, progress = log.level, logging.getLogger("fxshard.progress")
     log.addHandler(handler)
     log.setLevel(logging.INFO)
-    progress.disabled = given.quiet
+    progress.disabled = flags.quiet
     try:
-        given.run(given)
+        flags.run(flags)
     except (ShardingError, OSError) as error:
         sys.exit(f"fxshard: {error}")
     except KeyboardInterrupt:

@@ -25,10 +25,12 @@ def _copy(
     block = tl.program_id(0).to(tl.int64)
     for i in tl.static_range(PIECES):
         if (block >= first_blocks[i]) & (block < first_blocks[i + 1]):
-            at = (block - first_blocks[i]) * BLOCK + tl.arange(0, BLOCK)
-            offsets = at if widths[i] == sizes[i] else at // widths[i] * row_strides[i] + at % widths[i]
-            values = tl.load(sources[i] + offsets, at < sizes[i])
-            tl.store(targets[i] + at, values.to(targets[i].dtype.element_ty), at < sizes[i])
+            elements = (block - first_blocks[i]) * BLOCK + tl.arange(0, BLOCK)
+            offsets = (
+                elements if widths[i] == sizes[i] else elements // widths[i] * row_strides[i] + elements % widths[i]
+            )
+            values = tl.load(sources[i] + offsets, elements < sizes[i])
+            tl.store(targets[i] + elements, values.to(targets[i].dtype.element_ty), elements < sizes[i])
 
 
 def _as_rows(piece: torch.Tensor) -> torch.Tensor:

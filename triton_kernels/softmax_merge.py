@@ -19,8 +19,8 @@ def finite_peak(peak: torch.Tensor) -> torch.Tensor:
 
 def softmax_merge(terms: Sequence[torch.Tensor]) -> torch.Tensor:
     """The terms of all ranks' scores together."""
-    peaks = [own[..., :1].expand_as(own) for own in terms]  # With one shape throughout, it is one kernel.
+    peaks = [term[..., :1].expand_as(term) for term in terms]  # With one shape throughout, it is one kernel.
     peak = functools.reduce(torch.maximum, peaks)
-    scaled = (own * (at - finite_peak(peak)).exp() for own, at in zip(terms, peaks, strict=True))
+    scaled = (term * (term_peak - finite_peak(peak)).exp() for term, term_peak in zip(terms, peaks, strict=True))
     sums = functools.reduce(torch.add, scaled)
     return torch.where(torch.arange(sums.shape[-1], device=sums.device) == 0, peak, sums)

@@ -110,6 +110,8 @@ def changed_objects() -> list[str]:
     base = torch._dynamo.variables.base
     older = (base.AttributeMutationExisting, base.ValueMutationExisting)
     names = (
-        _expression(own.source, "") for own in effects._get_modified_vars() if isinstance(own.mutation_type, older)
+        _expression(variable.source, "")
+        for variable in effects._get_modified_vars()
+        if isinstance(variable.mutation_type, older)
     )
     return [name for name in names if name != keywords and not name.startswith("G['__import_")]

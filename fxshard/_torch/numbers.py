@@ -31,7 +31,7 @@ def gcd(first: Any, second: Any) -> Any:
     sizes = (first, second)
     common = sympy.gcd(*(size if isinstance(size, int) else expression_of(size) for size in sizes))
     like = next(size for size in sizes if not isinstance(size, int))
-    return evaluate_formula({own: size_named(like, own) for own in common.free_symbols}, common)
+    return evaluate_formula({symbol: size_named(like, symbol) for symbol in common.free_symbols}, common)
 
 
 def lcm(first: Any, second: Any) -> Any:
@@ -40,8 +40,8 @@ def lcm(first: Any, second: Any) -> Any:
 
 def quotient(multiple: Any, divisor: Any) -> Any:
     """A plain int wherever it does not depend on any symbol."""
-    found = multiple // divisor
-    return found if isinstance(found, int) or expression_of(found).free_symbols else hint(found)
+    quotient = multiple // divisor
+    return quotient if isinstance(quotient, int) or expression_of(quotient).free_symbols else hint(quotient)
 
 
 def window_of(size: Any, start: Any, stop: Any, step: Any) -> tuple[int, int]:

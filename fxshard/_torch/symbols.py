@@ -50,7 +50,7 @@ def evaluate_formula(numbers: dict[Any, Any], formula: Any) -> Any:
 def guards_of(mode: FakeTensorMode, sizes: Sequence[Any]) -> list[str]:
     """Python for all that has been assumed of them, in which they are `L['t0']` and so on."""
     assert mode.shape_env is not None
-    sources = [torch._dynamo.source.LocalSource(f"t{at}") for at in range(len(sizes))]
+    sources = [torch._dynamo.source.LocalSource(f"t{index}") for index in range(len(sizes))]
     return mode.shape_env.produce_guards(list(sizes), sources, ignore_static=False)
 
 
@@ -60,7 +60,7 @@ def _compiled_guard(guard: str) -> types.CodeType:
 
 
 def guards_hold(guards: Sequence[str], sizes: Sequence[int]) -> bool:
-    names = {**symbolic_shapes.SYMPY_INTERP, "L": {f"t{at}": size for at, size in enumerate(sizes)}}
+    names = {**symbolic_shapes.SYMPY_INTERP, "L": {f"t{index}": size for index, size in enumerate(sizes)}}
     try:
         return all(eval(_compiled_guard(guard), names) for guard in guards)
     except ZeroDivisionError:

@@ -32,7 +32,7 @@ def edit_next_step(optimizer: Any, edit: Callable[[dict[str, Any], list[list[Any
             del optimizer._init_group
         result = type(optimizer)._init_group(optimizer, group, *lists)
         if TracingContext.try_get() is None:  # A step that failed leaves this in place, and Dynamo calls it too.
-            edit(group, [own for own in lists if own])
+            edit(group, [tensors for tensors in lists if tensors])
         return result
 
     optimizer._init_group = fill

@@ -64,18 +64,22 @@ def to_graph(
     graph = converter.build.graph
     for root in signature.roots:
         graph.inputs.append(Input(Value(root.geometry.shape, root.geometry.dtype, root.device), root.geometry.strides))
-    returned = converter.convert(halves.forward, [*(given.value for given in graph.inputs), *symbols.numbers])
+    returned = converter.convert(
+        halves.forward, [*(graph_input.value for graph_input in graph.inputs), *symbols.numbers]
+    )
     outputs: dict[Any, Output] = {}
     for (desc, node), value in zip(results.items(), returned, strict=False):
         if not isinstance(desc, descriptors.InputMutationAOTOutput):
             strides = dense_strides(value.shape, node.meta["val"].stride())
             outputs[desc] = Output(value, strides, visible_bytes[desc.idx])
             continue
-        root = signature.roots[at := desc.mutated_input.idx]  # type: ignore[attr-defined]
-        if at in unrecorded or (root.is_leaf and root.requires_grad):
-            graph.inputs[at].written = value  # Through `.data`, `detach` or another dtype.
+        root = signature.roots[index := desc.mutated_input.idx]  # type: ignore[attr-defined]
+        if index in unrecorded or (root.is_leaf and root.requires_grad):
+            graph.inputs[index].written = value  # Through `.data`, `detach` or another dtype.
         else:
-            outputs[desc] = Output(value, dense_strides(value.shape, root.geometry.strides), value.nbytes, replaces=at)
+            outputs[desc] = Output(
+                value, dense_strides(value.shape, root.geometry.strides), value.nbytes, replaces=index
+            )
     graph.outputs = list(outputs.values())
 
     if halves.backward is not None and any(node.meta["desc"].output in outputs for node in tangents.values()):
@@ -89,18 +93,20 @@ def to_graph(
             else:
                 by_name[name] = converter.build.full(by_name[name], 0)
         wanted = [by_name[node.name] for node in halves.backward.graph.find_nodes(op="placeholder")]
-        for given, gradient in zip(graph.inputs, converter.convert(halves.backward, wanted), strict=False):
-            given.gradient = gradient
+        for graph_input, gradient in zip(graph.inputs, converter.convert(halves.backward, wanted), strict=False):
+            graph_input.gradient = gradient
 
         read, saved_names = _read_by_backward(halves.joint, list(results.values())), {_base(n).name for n in saved}
         replaced = {output.replaces for output in graph.outputs}
-        for at, (given, root, node) in enumerate(zip(graph.inputs, signature.roots, placeholders, strict=False)):
+        for index, (graph_input, root, node) in enumerate(
+            zip(graph.inputs, signature.roots, placeholders, strict=False)
+        ):
             # Copying a weight just in case it is written to between the passes would cost too much.
             is_read = node in read or (root.is_parameter and node.name in saved_names)
-            is_kept = given.written is None and at not in replaced
-            given.is_watched = is_read and is_kept
+            is_kept = graph_input.written is None and index not in replaced
+            graph_input.is_watched = is_read and is_kept
             # A leaf may be known by its address, to NumPy or to a CUDA graph, and a copy on write would move it.
-            given.is_shared = is_kept and not is_read and not root.is_leaf and _is_large(given.value)
+            graph_input.is_shared = is_kept and not is_read and not root.is_leaf and _is_large(graph_input.value)
         for desc, output in outputs.items():
             output.is_watched = _base(results[desc]) in read
             output.is_shared = not output.is_watched and output.replaces is None and _is_large(output.value)
@@ -138,12 +144,12 @@ def _base(node: Node) -> Node:
 
 
 def _ancestors(nodes: Iterable[Any]) -> set[Node]:
-    found, pending = set(), [node for node in nodes if isinstance(node, Node)]
+    reached, pending = set(), [node for node in nodes if isinstance(node, Node)]
     while pending:
-        if (node := pending.pop()) not in found:
-            found.add(node)
+        if (node := pending.pop()) not in reached:
+            reached.add(node)
             pending += node.all_input_nodes
-    return found
+    return reached
 
 
 def _read_by_backward(joint: GraphModule, forward_results: list[Node]) -> set[Node]:
@@ -236,14 +242,16 @@ class _Converter:
         return outputs
 
     def _write(self, target: Value, source: Value) -> Value:
-        given = next((given for given in self.build.graph.inputs if given.value is target), None)
-        if given is None:
+        graph_input = next(
+            (graph_input for graph_input in self.build.graph.inputs if graph_input.value is target), None
+        )
+        if graph_input is None:
             raise Uncapturable("its backward writes to a tensor that its forward computed")
         source = self.build.expand(self.build.convert(source, target), target.shape)
         if self.build.is_backward:
-            given.written_in_backward = source
+            graph_input.written_in_backward = source
         else:
-            given.written = source
+            graph_input.written = source
         return source
 
     def _strided(self, node: Node) -> Value:
@@ -252,11 +260,12 @@ class _Converter:
         is_read = node.target == aten.as_strided.default
         base = _base(tensor) if is_read else tensor
         shape, strides, *rest = node.args[1 if is_read else 2 :]
-        stored_as, own = Geometry.of(base.meta["val"]), Geometry.of(tensor.meta["val"])
+        stored_as, geometry = Geometry.of(base.meta["val"]), Geometry.of(tensor.meta["val"])
         offset: Any = next(
-            (given for given in (*rest, node.kwargs.get("storage_offset")) if given is not None), own.offset
+            (candidate for candidate in (*rest, node.kwargs.get("storage_offset")) if candidate is not None),
+            geometry.offset,
         )
-        view = Geometry(tuple(shape), tuple(strides), offset, own.dtype)  # type: ignore[arg-type]
+        view = Geometry(tuple(shape), tuple(strides), offset, geometry.dtype)  # type: ignore[arg-type]
         if not stored_as.covers(view):
             raise Uncapturable("as_strided reaches memory outside the elements of its argument")
         if is_read:

@@ -122,5 +122,9 @@ class _ProjectedStatistics(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *gradients: torch.Tensor) -> Any:
-        found = linear_gradients_op(*ctx.saved_tensors, *gradients[1:], ctx.needs_input_grad[1])
-        return *(own if needed else None for own, needed in zip(found, ctx.needs_input_grad, strict=False)), None, None
+        computed = linear_gradients_op(*ctx.saved_tensors, *gradients[1:], ctx.needs_input_grad[1])
+        return (
+            *(gradient if needed else None for gradient, needed in zip(computed, ctx.needs_input_grad, strict=False)),
+            None,
+            None,
+        )

@@ -37,9 +37,9 @@ def without_data(model: Any, arguments: Any) -> tuple[Any, Any]:
     if not callable(model):
         raise UsageError(f"make_plan: got {type(model).__name__}. Pass a module, a function or a Hugging Face config.")
     modules = list(model.modules()) if isinstance(model, torch.nn.Module) else []
-    found = tree_leaves([arguments, *(list(vars(module).values()) for module in modules)])
-    found += tree_leaves([_attributes(item) for item in tree_leaves(arguments)])
-    tensors = {id(item): item for item in found if isinstance(item, torch.Tensor)}
+    held = tree_leaves([arguments, *(list(vars(module).values()) for module in modules)])
+    held += tree_leaves([_attributes(item) for item in tree_leaves(arguments)])
+    tensors = {id(item): item for item in held if isinstance(item, torch.Tensor)}
     holders, memo, storages = collections.Counter(map(storage_id, tensors.values())), {}, dict[int, torch.Tensor]()
     for tensor in tensors.values():
         empty = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="cpu")

@@ -29,12 +29,12 @@ class Binding:
 
     def root_names(self, names: Sequence[str]) -> list[str]:
         """From those of the arguments."""
-        return [names[at] for at in (*self.alone, *(members[0][0] for _, members in self.pattern))]
+        return [names[position] for position in (*self.alone, *(members[0][0] for _, members in self.pattern))]
 
     def signature(self, args: Sequence[Any], numbers: Collection[int]) -> Signature:
         """`numbers` are the positions of Python floats that Dynamo passes as tensors."""
         arguments: list[View | Constant] = [
-            Constant(arg.item(), True) if at in numbers else Constant(arg) for at, arg in enumerate(args)
+            Constant(arg.item(), True) if position in numbers else Constant(arg) for position, arg in enumerate(args)
         ]
         for root, position in enumerate(self.alone):
             arguments[position] = View(root)
@@ -57,7 +57,9 @@ def _describe(root: torch.Tensor) -> Root:
 
 def bind(args: Sequence[Any], tensors: Sequence[int], written: Collection[int], whole_storage: bool = False) -> Binding:
     """`tensors` and `written` are positions in `args`. With `whole_storage`, roots span all of their storage."""
-    has_gradients = bool(written) and torch.is_grad_enabled() and any(args[at].requires_grad for at in tensors)
+    has_gradients = (
+        bool(written) and torch.is_grad_enabled() and any(args[position].requires_grad for position in tensors)
+    )
     merged = list(_groups_to_merge(args, tensors, written, whole_storage, has_gradients)) if written else []
     if not merged:
         return Binding([args[position] for position in tensors], tensors, ())
@@ -67,7 +69,10 @@ def bind(args: Sequence[Any], tensors: Sequence[int], written: Collection[int], 
     for group in merged:
         root = _root_of([args[position] for position in group], whole_storage, has_gradients)
         start = Geometry.of(root).byte_range[0]
-        members = tuple((at, Geometry.of(args[at]).shifted(start), _tracking(args[at], root)) for at in group)
+        members = tuple(
+            (position, Geometry.of(args[position]).shifted(start), _tracking(args[position], root))
+            for position in group
+        )
         roots.append(root)
         pattern.append((_describe(root), members))
     return Binding(roots, alone, tuple(pattern))
@@ -93,11 +98,13 @@ def _groups_to_merge(
             continue
         if not any(position in written for position in group):
             continue
-        stores = {store_of(args[at]) if isinstance(args[at], Wrapper) else None for at in group}
+        stores = {store_of(args[position]) if isinstance(args[position], Wrapper) else None for position in group}
         if len(stores) > 1:
             raise Uncapturable("it writes to memory that from_local or to_local shares between two of its arguments")
         for cluster in [group] if stores != {None} or whole_storage else _overlapping(args, group):
-            if any(at in written for at in cluster) and (len(cluster) > 1 or not can_stand_alone(args[cluster[0]])):
+            if any(position in written for position in cluster) and (
+                len(cluster) > 1 or not can_stand_alone(args[cluster[0]])
+            ):
                 yield cluster
 
 

@@ -111,11 +111,11 @@ class _Probe:
         seconds = self._typical(device + timers)
 
         def link(axis: int) -> Link:
-            found = {
+            timings = {
                 name: Timing(seconds[empty], nbytes / max(seconds[full] - seconds[empty], seconds[full] / 2))
                 for name, (empty, full, nbytes) in links[axis].items()
             }
-            return Link(**{"all_gather": found["all_to_all"]} | found)
+            return Link(**{"all_gather": timings["all_to_all"]} | timings)
 
         flops, half_flops, memory_speed, optimizer_speed, fresh_speed = (1 / seconds[timer] for timer in device)
         return Hardware(
@@ -181,13 +181,13 @@ class _Probe:
         """On CPUs it is timed between products, since cold caches and sleeping threads can double it."""
 
         def sample() -> float:
-            found = []
+            samples = []
             for block in self.matrix.chunk(16):
                 self.row @ block.t()
                 started = time.perf_counter()
                 collective()
-                found.append(time.perf_counter() - started)
-            return statistics.mean(sorted(found)[:-3])  # A few wait for a late rank, or for a core.
+                samples.append(time.perf_counter() - started)
+            return statistics.mean(sorted(samples)[:-3])  # A few wait for a late rank, or for a core.
 
         return sample if self.is_cpu else self._timer(collective, repeats=16)
 
@@ -201,13 +201,13 @@ class _Probe:
             sizes = [0 if peer == me else len(tensor) // (ranks - 1) for peer in range(ranks)]
             return collectives.all_to_all_single(tensor, sizes, sizes, group)
 
-        def probe(start: Callable[[torch.Tensor], Any], given: int, sent: int) -> tuple[_Sampler, _Sampler, int]:
+        def probe(start: Callable[[torch.Tensor], Any], taken: int, sent: int) -> tuple[_Sampler, _Sampler, int]:
             """For a collective that takes `given` blocks and sends `sent` of them."""
-            few, many = (self.matrix.view(-1)[: given * block] for block in (small, large))
+            few, many = (self.matrix.view(-1)[: taken * block] for block in (small, large))
             empty = self._latency(lambda: collectives.wait_tensor(start(few)))
             return empty, self._timer(lambda: collectives.wait_tensor(start(many))), sent * large * many.itemsize
 
-        found = {
+        probes = {
             "all_to_all": probe(exchange, ranks - 1, ranks - 1),
             "all_reduce": probe(lambda t: collectives.all_reduce(t, "sum", group), ranks, 2 * (ranks - 1)),
             "reduce_scatter": probe(
@@ -215,5 +215,5 @@ class _Probe:
             ),
         }
         if has_all_gather(self.world.device_type):
-            found["all_gather"] = probe(lambda t: collectives.all_gather_into_tensor(t, ranks, group), 1, ranks - 1)
-        return found
+            probes["all_gather"] = probe(lambda t: collectives.all_gather_into_tensor(t, ranks, group), 1, ranks - 1)
+        return probes

@@ -40,8 +40,8 @@ def key_of(*parts: Any) -> str:
 
 
 def remembered(key: str | None, work: Callable[[], _Result]) -> _Result:
-    if key is not None and (found := recall(key)) is not None:
-        return found
+    if key is not None and (recalled := recall(key)) is not None:
+        return recalled
     result = work()
     if key is not None:
         remember(key, result)

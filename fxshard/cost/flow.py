@@ -50,9 +50,11 @@ class Flow:
         self._users: dict[Value, list[Call]] = collections.defaultdict(list)  # Of a value or any view of it.
         self._bases: dict[Value, Value] = {}
         # At hand, or as good as, from the start. Weights are, so they can be gathered ahead of their use.
-        self.early = {given.value for given in graph.inputs if given.written is None}
+        self.early = {graph_input.value for graph_input in graph.inputs if graph_input.written is None}
         # Versions of inputs that are written to. Their readers keep their order, so that writes can stay in place.
-        self.written = {given.value for given in graph.inputs if given.written or given.written_in_backward}
+        self.written = {
+            graph_input.value for graph_input in graph.inputs if graph_input.written or graph_input.written_in_backward
+        }
         # The copy of a repeated block that a call is in. A block of light calls alone had better fuse with the next.
         heavy = {call.block for call in graph.calls if is_heavy(call)}
         self.blocks = {call: call.block for call in graph.calls if call.block is not None and call.block in heavy}

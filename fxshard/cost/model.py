@@ -162,16 +162,16 @@ class CostModel:
         return min(ways, key=ways.__getitem__)
 
     def _ways(self, step: Step, cargo: Cargo) -> dict[Collective, float]:
-        found, dtype = {}, self.wire_dtype(step, cargo)
+        estimates, dtype = {}, self.wire_dtype(step, cargo)
         for collective, elements in step.ways(dtype).items():
             if collective == "all_gather" and not self._has_all_gather:
                 continue
             timing = self.timing(collective, step.axis)
             sending = elements * dtype.itemsize / timing.bytes_per_second
-            found[collective] = sending + min(
+            estimates[collective] = sending + min(
                 timing.seconds, timing.seconds / cargo.company + sending / _BUCKET_LATENCIES
             )
-        return found
+        return estimates
 
     def timing(self, collective: Collective, axis: int) -> Timing:
         is_replaced = collective == "all_gather" and not self._has_all_gather

@@ -56,8 +56,8 @@ def start(collective: Collective, bucket: Sequence[Pieces], rank: Rank) -> Await
 
 def _all_reduce(bucket: Sequence[Pieces], group: str) -> Await:
     shapes = [pieces.local.shape for pieces in bucket]
-    own = bucket[0].local.contiguous() if len(bucket) == 1 else _pack([pieces.local for pieces in bucket])
-    total = collectives.all_reduce(own, "sum", group)
+    outgoing = bucket[0].local.contiguous() if len(bucket) == 1 else _pack([pieces.local for pieces in bucket])
+    total = collectives.all_reduce(outgoing, "sum", group)
     return lambda: _unpack(_wait(total), shapes)
 
 
@@ -65,10 +65,13 @@ def _reduce_scatter(bucket: Sequence[Pieces], group: str) -> Await:
     first, ranks = bucket[0], bucket[0].step.ranks
     if len(bucket) == 1 and (dim := first.chunked_dim()) is not None:
         # The form that needs no copy on dim 0, and that Inductor can pipeline with a product.
-        own = torch.cat(first.local.chunk(ranks, dim)) if dim else first.local.contiguous()
+        outgoing = torch.cat(first.local.chunk(ranks, dim)) if dim else first.local.contiguous()
     else:
-        own = _pack([pieces.to(peer) for peer in first.peers for pieces in bucket])
-    total, shapes = collectives.reduce_scatter_tensor(own, "sum", ranks, group), [p.shape_from(p.me) for p in bucket]
+        outgoing = _pack([pieces.to(peer) for peer in first.peers for pieces in bucket])
+    total, shapes = (
+        collectives.reduce_scatter_tensor(outgoing, "sum", ranks, group),
+        [p.shape_from(p.me) for p in bucket],
+    )
     return lambda: _unpack(_wait(total), shapes)
 
 
@@ -81,7 +84,7 @@ def _all_gather(bucket: Sequence[Pieces], group: str) -> Await:
 
     def finish() -> list[torch.Tensor]:
         parts = _views(_from_wire(_wait(gathered), first.local.dtype), [p.local.shape for p in bucket] * ranks)
-        return [pieces.combine(parts[at :: len(bucket)]) for at, pieces in enumerate(bucket)]
+        return [pieces.combine(parts[index :: len(bucket)]) for index, pieces in enumerate(bucket)]
 
     return finish
 
@@ -108,9 +111,9 @@ def _all_to_all(bucket: Sequence[Pieces], group: str) -> Await:
             other = int(me == 0)
             as_sent = _views(_from_wire(packed, model.dtype).split(sent)[other], [t.shape for t in outgoing[other]])
             incoming[me] = [
-                as_sent[at] if p.step.kind == "all_reduce" else incoming[me][at] for at, p in enumerate(bucket)
+                as_sent[index] if p.step.kind == "all_reduce" else incoming[me][index] for index, p in enumerate(bucket)
             ]
-        return [pieces.combine([row[at] for row in incoming]) for at, pieces in enumerate(bucket)]
+        return [pieces.combine([row[index] for row in incoming]) for index, pieces in enumerate(bucket)]
 
     return finish
 

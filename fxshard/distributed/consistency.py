@@ -38,11 +38,11 @@ def _differing(values: Named, world: World, remedy: str) -> Iterator[tuple[str, 
     for rank, theirs in reports.items():
         if len(theirs) != len(reports[first]):
             raise ShardingError(f"ranks {first} and {rank} are not running the same graph. {remedy}")
-    for at, (name, value) in enumerate(values):
-        expected = reports[first][at]
-        ranks = [rank for rank, theirs in reports.items() if theirs[at] != expected]
+    for index, (name, value) in enumerate(values):
+        expected = reports[first][index]
+        ranks = [rank for rank, theirs in reports.items() if theirs[index] != expected]
         for rank in ranks:
-            if (kind := reports[rank][at][0]) != expected[0]:
+            if (kind := reports[rank][index][0]) != expected[0]:
                 raise ShardingError(
                     f"{name} differs between ranks: {expected[0]} on rank {first}, {kind} on rank {rank}. {remedy}"
                 )

@@ -82,7 +82,7 @@ class Lockstep:
             raise UsageError(f"FXSHARD_TIMEOUT {fault}") from None
         self._ranks, self._store, self._me = ranks, store, dist.get_rank()
         self._steps: collections.deque[Step] = collections.deque([(0, 0, "starts")], _KEPT_STEPS)
-        self._own, self._known, self._last = _Status(), set[tuple[str, str, str]](), ""
+        self._status, self._known, self._last = _Status(), set[tuple[str, str, str]](), ""
         self._inside_since: float | None = None
         self._queued = 0  # The last step whose communication has started.
         # NCCL only queues a collective. The rank then blocks anywhere later, when it needs a result from the GPU.
@@ -95,8 +95,8 @@ class Lockstep:
     @contextlib.contextmanager
     def step(self, what: str, line: str = "", detail: Callable[[], str] = str) -> Iterator[None]:
         """Around communication. `what` must be the same on all ranks, and the rest is for messages."""
-        if self._own.fault:
-            raise ShardingError(self._own.fault)
+        if self._status.fault:
+            raise ShardingError(self._status.fault)
         count, checksum, _ = self._steps[-1]
         is_new = (key := (self._last, what, line)) not in self._known
         text = f"{what}{detail()} at {line or user_line()}" if is_new or line else what
@@ -123,11 +123,11 @@ class Lockstep:
     @contextlib.contextmanager
     def working(self) -> Iterator[None]:
         """The others wait for as long as this takes."""
-        before, self._own.is_working = self._own.is_working, True
+        before, self._status.is_working = self._status.is_working, True
         try:
             yield
         finally:
-            self._own.is_working = before
+            self._status.is_working = before
 
     @functools.cached_property
     def _mailbox(self) -> Any:
@@ -146,16 +146,16 @@ class Lockstep:
 
     def _post(self) -> None:
         with self._lock:
-            self._own.beat += 1
-            self._own.steps = [self._steps[-back] for back in range(min(_POSTED_STEPS, len(self._steps)), 0, -1)]
-            self._store.set(str(self._me), json.dumps(vars(self._own)))
+            self._status.beat += 1
+            self._status.steps = [self._steps[-back] for back in range(min(_POSTED_STEPS, len(self._steps)), 0, -1)]
+            self._store.set(str(self._me), json.dumps(vars(self._status)))
 
     def _read(self, ranks: Iterable[int]) -> dict[int, _Status]:
         """Asking for a key that is not there would block."""
         keys = list(map(str, ranks))
         posted = keys if self._store.check(keys) else [key for key in keys if self._store.check([key])]
-        found = dict(zip(posted, self._store.multi_get(posted) if posted else (), strict=True))
-        return {int(key): _Status(**json.loads(found[key])) if key in found else _Status() for key in keys}
+        posts = dict(zip(posted, self._store.multi_get(posted) if posted else (), strict=True))
+        return {int(key): _Status(**json.loads(posts[key])) if key in posts else _Status() for key in keys}
 
     def _await_others(self) -> None:
         self._post()
@@ -175,8 +175,8 @@ class Lockstep:
                 time.sleep(pause := min(1.3 * pause, 0.05))
 
     def _is_anyone_working(self, statuses: dict[int, _Status], beats: dict[int, int]) -> bool:
-        is_working = any(own.is_working and own.beat != beats.get(rank) for rank, own in statuses.items())
-        beats.update({rank: own.beat for rank, own in statuses.items()})
+        is_working = any(status.is_working and status.beat != beats.get(rank) for rank, status in statuses.items())
+        beats.update({rank: status.beat for rank, status in statuses.items()})
         return is_working
 
     def _first_difference(self, status: _Status) -> tuple[Step, Step] | None:
@@ -229,23 +229,23 @@ class Lockstep:
 
     def _fail(self, message: str) -> str:
         """From here on the ranks are out of step, so every step raises."""
-        self._own.fault = self._own.fault or message or "ranks are out of step."
+        self._status.fault = self._status.fault or message or "ranks are out of step."
         with contextlib.suppress(dist.DistError):
             self._post()
-        return self._own.fault
+        return self._status.fault
 
     def _watch(self) -> None:
-        at, posted, waited_from, beats = self._ranks.index(self._me), 0, 0.0, dict[int, int]()
-        neighbours = {self._ranks[at - 1], self._ranks[(at + 1) % len(self._ranks)]}
+        me, posted, waited_from, beats = self._ranks.index(self._me), 0, 0.0, dict[int, int]()
+        neighbours = {self._ranks[me - 1], self._ranks[(me + 1) % len(self._ranks)]}
         slowest, queued_since = 0, None  # A neighbour's count, and since when a queued step has waited for it.
         with contextlib.suppress(dist.DistError):
             while not self._stopped.wait(_TICK_SECONDS) and self._group() is dist.group.WORLD is not None:
                 count, since = self._steps[-1][0], self._inside_since or queued_since
-                if count == posted and since is None and not self._own.is_working:
+                if count == posted and since is None and not self._status.is_working:
                     continue
-                if self._own.fault and since is not None:
+                if self._status.fault and since is not None:
                     # Nothing can interrupt a collective, so the process has to end, as it does under NCCL's watchdog.
-                    _log.critical("fxshard: %s", self._own.fault)
+                    _log.critical("fxshard: %s", self._status.fault)
                     os._exit(1)
                 self._post()
                 posted = count
@@ -264,7 +264,7 @@ class Lockstep:
         self._stopped.set()
         self._thread.join(4 * _TICK_SECONDS)
         error = getattr(sys, "last_value", None)
-        self._own.ending = f"ended with {type(error).__name__}: {str(error).strip()[:300]}" if error else "has ended"
+        self._status.ending = f"ended with {type(error).__name__}: {str(error).strip()[:300]}" if error else "has ended"
         # Where a rank hosts the store, that may be gone by now, and torch would complain aloud.
         if error or os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True" or self._me == 0:
             with contextlib.suppress(dist.DistError):

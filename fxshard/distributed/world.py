@@ -42,7 +42,7 @@ class World:
     @property
     def number(self) -> int:
         """This rank's place in the mesh's row-major order."""
-        return sum(at * math.prod(self.mesh.shape[axis + 1 :]) for axis, at in enumerate(self.rank.coordinate))
+        return sum(offset * math.prod(self.mesh.shape[axis + 1 :]) for axis, offset in enumerate(self.rank.coordinate))
 
     @functools.cached_property
     def lockstep(self) -> Lockstep | Alone:
@@ -64,14 +64,14 @@ class World:
 
     def gather(self, mine: Any, what: str, detail: Callable[[], str] = str) -> list[Any]:
         """Every rank's object, in the order of `ranks`. `what` and `detail` complete "rank 0 ..." in errors."""
-        found = [mine]
+        gathered = [mine]
         # The backend's own threads write to the buffers.
         with self.lockstep.step(what, user_line(), detail), torch.inference_mode(False):
             for group in self._groups():
                 parts: list[Any] = [None] * group.size()
-                dist.all_gather_object(parts, found, group=group)
-                found = [item for part in parts for item in part]
-        return found
+                dist.all_gather_object(parts, gathered, group=group)
+                gathered = [item for part in parts for item in part]
+        return gathered
 
     def require_alike(self, mine: Any, what: str, remedy: str) -> None:
         reports = self.gather(mine, f"compares {what}")

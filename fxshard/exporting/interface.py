@@ -30,9 +30,9 @@ def geometry_in(row: GeometryRow) -> Geometry:
 
 def named_arguments(positional: Sequence[str], args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
     """Each argument and all that it holds, under names such as `cache.layers[0].keys`."""
-    names = (positional[at] if at < len(positional) else f"args[{at}]" for at in range(len(args)))
-    given = [*zip(names, args, strict=True), *kwargs.items()]
-    return {path: item for name, value in given for path, item in _walk(name, value, _DEEPEST)}
+    names = (positional[index] if index < len(positional) else f"args[{index}]" for index in range(len(args)))
+    named = [*zip(names, args, strict=True), *kwargs.items()]
+    return {path: item for name, value in named for path, item in _walk(name, value, _DEEPEST)}
 
 
 def _walk(name: str, value: Any, depth: int) -> Iterator[tuple[str, Any]]:
@@ -55,8 +55,8 @@ def describe_result(value: Any, known: Callable[[Any], ResultRow | None]) -> Res
     """`known` describes arguments and tensors."""
     if isinstance(value, _PLAIN):
         return ResultRow(kind="value", text=json.dumps(value))
-    if (found := known(value)) is not None:
-        return found
+    if (described := known(value)) is not None:
+        return described
     if isinstance(value, list | tuple):
         kind = "list" if isinstance(value, list) else "tuple"
         return ResultRow(kind=kind, items=tuple(describe_result(item, known) for item in value))

@@ -55,14 +55,14 @@ def load_exported(
     path: str | os.PathLike[str], *, mesh: Any = None, device: torch.device | str | None = None
 ) -> Exported:
     """This rank's program and weights. Every rank must call it. An export is code, so load only one that you trust."""
-    folder, own = Path(path).expanduser(), own_device(device)
-    world = world_for(None if mesh is None else parse_mesh(mesh), own)
+    folder, target = Path(path).expanduser(), own_device(device)
+    world = world_for(None if mesh is None else parse_mesh(mesh), target)
     manifest, _ = world.together("load_exported", lambda: Manifest.read(folder))
     world.require_alike(manifest.id, "load_exported: the export", "Give every rank a copy of the same one.")
     if mesh is None and manifest.mesh.size == world.mesh.size:
-        world = world_for(manifest.mesh, own)
+        world = world_for(manifest.mesh, target)
     with torch.inference_mode(False), torch.no_grad():
-        return world.together("load_exported", lambda: Exported(folder, manifest, world, own))[0]
+        return world.together("load_exported", lambda: Exported(folder, manifest, world, target))[0]
 
 
 class Exported:
@@ -74,24 +74,29 @@ class Exported:
         program, text = _read(path)
         stored = parse_json(text, str(path), VERSION, _REMEDY)
         with validating(str(path), "export", _REMEDY):
-            self._own = own = Interface.decode(stored)
-            if own.stamp != manifest.stamp(rank):
+            self._interface = described = Interface.decode(stored)
+            if described.stamp != manifest.stamp(rank):
                 raise ValueError("it was written for another rank or plan than the weights beside it")
-            layouts = layouts_in(own.layouts, own.placements, world.mesh)
-            self._inputs = [(geometry_in(given.place), pick(layouts, given.layout, "layout")) for given in own.inputs]
-            self._outputs = [(geometry_in(place), pick(layouts, number, "layout")) for place, number in own.outputs]
-        self._state, self._viewed = {}, set(interface.viewed_roots(own.result))
-        for given, (geometry, layout) in zip(own.inputs, self._inputs, strict=True):
-            if given.is_stored:
-                local = weights[given.name].read(layout.region(world.rank.coordinate)).to(device)
-                self._state[given.name] = wrapped(Shard(local, layout), geometry.strides, world)
-        rename_groups(program.graph_module, dict(zip(own.groups, world.rank.group_names, strict=False)))
+            layouts = layouts_in(described.layouts, described.placements, world.mesh)
+            self._inputs = [(geometry_in(row.place), pick(layouts, row.layout, "layout")) for row in described.inputs]
+            self._outputs = [
+                (geometry_in(place), pick(layouts, number, "layout")) for place, number in described.outputs
+            ]
+        self._state, self._viewed = {}, set(interface.viewed_roots(described.result))
+        for row, (geometry, layout) in zip(described.inputs, self._inputs, strict=True):
+            if row.is_stored:
+                local = weights[row.name].read(layout.region(world.rank.coordinate)).to(device)
+                self._state[row.name] = wrapped(Shard(local, layout), geometry.strides, world)
+        rename_groups(program.graph_module, dict(zip(described.groups, world.rank.group_names, strict=False)))
         # What is on the CPU in a program for GPUs, such as a scalar, stays there.
         devices = {str(node.meta["val"].device) for node in program.graph.find_nodes(op="placeholder")}
         moves = {name: str(device) for name in (devices - {"cpu"} or devices) if name != str(device)}
         self.program: torch.export.ExportedProgram = move_to_device_pass(program, moves) if moves else program
         module = self.program.module()
-        draws_on, what = frozenset(("cpu", world.device_type) * own.is_random), f"runs the export {manifest.id[:8]}"
+        draws_on, what = (
+            frozenset(("cpu", world.device_type) * described.is_random),
+            f"runs the export {manifest.id[:8]}",
+        )
         by_shard = bool(module.graph.find_nodes(op="call_function", target=attention_of_shard))
         self._run = Half(lambda inputs: module(*inputs), draws_on, world, what, draws_by_shard=by_shard)
 
@@ -101,25 +106,27 @@ class Exported:
         rank = self._world.rank
         return [
             Argument(
-                given.name,
-                self._own.rank,
+                row.name,
+                self._interface.rank,
                 layout.describe(rank.mesh, geometry.dtype),
                 layout.local_shape(rank.coordinate),
-                given.is_written,
-                given.is_stored,
+                row.is_written,
+                row.is_stored,
             )
-            for given, (geometry, layout) in zip(self._own.inputs, self._inputs, strict=True)
+            for row, (geometry, layout) in zip(self._interface.inputs, self._inputs, strict=True)
         ]
 
     def state_dict(self) -> dict[str, torch.Tensor]:
         """The parameters, buffers and other tensors that came with the export, as its calls have left them."""
         return {
-            given.name: self._state[given.name] for given in self._own.inputs[self._own.constants :] if given.is_stored
+            row.name: self._state[row.name]
+            for row in self._interface.inputs[self._interface.constants :]
+            if row.is_stored
         }
 
     @without_dynamo
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        named, world = interface.named_arguments(self._own.positional, args, kwargs), self._world
+        named, world = interface.named_arguments(self._interface.positional, args, kwargs), self._world
         if self._calls < _CHECKED_CALLS:
             roots, _ = world.together("calling the export", lambda: self._roots(named))
             self._prepare(roots)
@@ -128,44 +135,50 @@ class Exported:
         self._calls += 1
         with torch.no_grad():
             local = [
-                self._local(root, *planned, given.is_written)
-                for given, root, planned in zip(self._own.inputs, roots, self._inputs, strict=True)
+                self._local(root, *planned, row.is_written)
+                for row, root, planned in zip(self._interface.inputs, roots, self._inputs, strict=True)
             ]
             results = self._run(list(local))
-            for given, root, own, (geometry, layout) in zip(self._own.inputs, roots, local, self._inputs, strict=True):
-                if given.is_written and own is not (store_of(root).local if isinstance(root, Wrapper) else root):
-                    root.copy_(wrapped(Shard(own, layout), geometry.strides, world))
-                elif given.is_written and not root.is_inference():
+            for row, root, local_tensor, (geometry, layout) in zip(
+                self._interface.inputs, roots, local, self._inputs, strict=True
+            ):
+                if row.is_written and local_tensor is not (store_of(root).local if isinstance(root, Wrapper) else root):
+                    root.copy_(wrapped(Shard(local_tensor, layout), geometry.strides, world))
+                elif row.is_written and not root.is_inference():
                     torch.autograd.graph.increment_version(root)
             outputs = [
                 wrapped(Shard(result, layout), geometry.strides, world)
                 for result, (geometry, layout) in zip(results, self._outputs, strict=False)
             ]
-            return interface.build_result(self._own.result, [*roots[self._own.constants :], *outputs], named)
+            return interface.build_result(
+                self._interface.result, [*roots[self._interface.constants :], *outputs], named
+            )
 
     def _roots(self, named: Mapping[str, Any]) -> list[torch.Tensor]:
-        values, inputs = interface.plain_values(named), self._own.inputs
-        for name in sorted({*values, *self._own.values}):
-            if (now := values.get(name, "not such a value")) != (then := self._own.values.get(name, "not given")):
+        values, inputs = interface.plain_values(named), self._interface.inputs
+        for name in sorted({*values, *self._interface.values}):
+            if (now := values.get(name, "not such a value")) != (then := self._interface.values.get(name, "not given")):
                 raise UsageError(f"{name} is {now}, but was {then} at the export. Pass the same, or export again.")
-        if extra := {name for name, value in named.items() if isinstance(value, torch.Tensor)} - {*self._own.tensors}:
+        if extra := {name for name, value in named.items() if isinstance(value, torch.Tensor)} - {
+            *self._interface.tensors
+        }:
             raise UsageError(f"{min(extra)} was not given at the export. Leave it out, or export again.")
-        roots = [self._state[given.name] if given.is_stored else named.get(given.name) for given in inputs]
-        for at, (given, root, (geometry, _)) in enumerate(zip(inputs, roots, self._inputs, strict=True)):
+        roots = [self._state[row.name] if row.is_stored else named.get(row.name) for row in inputs]
+        for index, (row, root, (geometry, _)) in enumerate(zip(inputs, roots, self._inputs, strict=True)):
             if not isinstance(root, torch.Tensor) or (root.shape, root.dtype) != (geometry.shape, geometry.dtype):
-                found = f"{root.dtype}{list(root.shape)}" if isinstance(root, torch.Tensor) else "not given"
+                described = f"{root.dtype}{list(root.shape)}" if isinstance(root, torch.Tensor) else "not given"
                 raise UsageError(
-                    f"{given.name} is {found}, but was {geometry.dtype}{list(geometry.shape)} at the export. Pass the "
-                    "same, or export again."
+                    f"{row.name} is {described}, but was {geometry.dtype}{list(geometry.shape)} at the export. "
+                    "Pass the same, or export again."
                 )
-            if at - self._own.constants in self._viewed and not same_strides(
+            if index - self._interface.constants in self._viewed and not same_strides(
                 root.shape, root.stride(), geometry.strides
             ):
                 raise UsageError(
-                    f"{given.name} has the strides {root.stride()}, but had {geometry.strides} at the export, and a "
+                    f"{row.name} has the strides {root.stride()}, but had {geometry.strides} at the export, and a "
                     "view of it is returned. Pass the same, or export again."
                 )
-        written = [at for at, given in enumerate(inputs) if given.is_written]
+        written = [index for index, row in enumerate(inputs) if row.is_written]
         with torch.no_grad():
             shared = [members for _, members in bind(roots, range(len(roots)), written).pattern if len(members) > 1]
         if shared:
@@ -178,21 +191,21 @@ class Exported:
     def _prepare(self, roots: Sequence[torch.Tensor]) -> None:
         """As compiled code does, it compares plain arguments, and shards large ones that it updates."""
         plain = [
-            (given, root, layout)
-            for given, root, (_, layout) in zip(self._own.inputs, roots, self._inputs, strict=True)
-            if not given.is_stored and not isinstance(root, Wrapper)
+            (row, root, layout)
+            for row, root, (_, layout) in zip(self._interface.inputs, roots, self._inputs, strict=True)
+            if not row.is_stored and not isinstance(root, Wrapper)
         ]
-        require_same([(f"input {given.name}", root) for given, root, _ in plain], self._world)
-        for given, root, layout in plain:
-            is_due = given.is_written and root.nbytes > PLAIN_BYTES and not layout.is_replicated
+        require_same([(f"input {row.name}", root) for row, root, _ in plain], self._world)
+        for row, root, layout in plain:
+            is_due = row.is_written and root.nbytes > PLAIN_BYTES and not layout.is_replicated
             if is_due and not any(self._world.gather(obstacle(root), "shards an argument of an export")):
                 shard_in_place(root, layout, self._world)
 
     def _local(self, root: torch.Tensor, geometry: Geometry, layout: Layout, is_written: bool) -> torch.Tensor:
         shard = shard_of(root, self._world)
         local = (with_strides if layout.is_replicated else in_order)(shard.to(layout, self._world), geometry.strides)
-        is_own = local is (store_of(root).local if isinstance(root, Wrapper) else root)
-        return copy_in_order(local, geometry.strides) if is_written and not is_own else local
+        is_callers = local is (store_of(root).local if isinstance(root, Wrapper) else root)
+        return copy_in_order(local, geometry.strides) if is_written and not is_callers else local
 
 
 def _read(path: Path) -> tuple[torch.export.ExportedProgram, str]:

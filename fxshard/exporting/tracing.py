@@ -80,7 +80,7 @@ class Trace:
                 )
             results = tree_leaves(graph.module.graph.output_node().args)
             placeholders = [torch.empty(0) for _ in results]
-            own = binding.root_names(names)
+            root_names = binding.root_names(names)
             self._calls.append(
                 Call(
                     graph.module,
@@ -88,7 +88,7 @@ class Trace:
                     rehearsal,
                     binding.alone,
                     binding.roots,
-                    own,
+                    root_names,
                     graph.updated(args, rehearsal),
                     graph.device(args),
                     placeholders,
@@ -113,15 +113,15 @@ class Trace:
         roots = {id(root): number for number, root in enumerate(self.call.roots)}
 
         def known(value: Any) -> ResultRow | None:
-            own = made.get(id(value))
-            if isinstance(own, View):
+            result = made.get(id(value))
+            if isinstance(result, View):
                 return ResultRow(
-                    kind="tensor", root=own.root, view=geometry_row(own.geometry) if own.geometry else None
+                    kind="tensor", root=result.root, view=geometry_row(result.geometry) if result.geometry else None
                 )
-            if isinstance(own, Argument):
-                return ResultRow(kind="tensor", root=self.call.positions.index(own.position))
-            if own is not None:
-                return describe_result(own.value, known)
+            if isinstance(result, Argument):
+                return ResultRow(kind="tensor", root=self.call.positions.index(result.position))
+            if result is not None:
+                return describe_result(result.value, known)
             if id(value) in self.passed:
                 return ResultRow(kind="argument", text=self.passed[id(value)])
             return ResultRow(kind="tensor", root=roots[id(value)]) if id(value) in roots else None
@@ -136,4 +136,8 @@ def _positional_names(model: Any) -> tuple[str, ...]:
         parameters = inspect.signature(getattr(model, "forward", model)).parameters.values()
     except ValueError:  # One of torch's own functions.
         return ()
-    return tuple(own.name for own in parameters if own.kind in (own.POSITIONAL_ONLY, own.POSITIONAL_OR_KEYWORD))
+    return tuple(
+        parameter.name
+        for parameter in parameters
+        if parameter.kind in (parameter.POSITIONAL_ONLY, parameter.POSITIONAL_OR_KEYWORD)
+    )

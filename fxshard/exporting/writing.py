@@ -88,7 +88,7 @@ class _Export:
         if site.saved is not None:
             refuse_if_for_another(site.saved, world.mesh, contents.parameters, is_whole_model=bool(contents.parameters))
 
-        self.kept = [at for at, root in enumerate(call.roots) if id(root) not in trace.passed]
+        self.kept = [index for index, root in enumerate(call.roots) if id(root) not in trace.passed]
         stored = list(map(self._stored, range(len(call.roots))))
         roots = Roots(call.signature, call.names, stored, self.kept, provisional_among(call.roots))
         meshes = {mark: shape_of(mesh) for mark, mesh in marks.items()}
@@ -102,13 +102,13 @@ class _Export:
             seconds,
         )
         self.layouts = self.plan.assignment.inputs
-        contents.record(0, entry, {call.names[at]: self.planned.stored(at) for at in self.kept})
+        contents.record(0, entry, {call.names[index]: self.planned.stored(index) for index in self.kept})
 
     def _world(self, marked: Sequence[Any]) -> World:
         roots, options, device = self.call.roots, self.site.options, self.call.device
         stores = sorted((store_of(r) for r in roots if isinstance(r, Wrapper)), key=lambda store: store.is_provisional)
-        mesh = next((own for own in (options.mesh, *marked) if own is not None), None)
-        if any(shape_of(own).shape != shape_of(mesh or own).shape for own in marked):
+        mesh = next((candidate for candidate in (options.mesh, *marked) if candidate is not None), None)
+        if any(shape_of(candidate).shape != shape_of(mesh or candidate).shape for candidate in marked):
             raise UsageError("export: mark_sharding uses another mesh than the graph. Use one mesh for both.")
         if isinstance(mesh, Mesh) and is_alone():  # There are no links to measure.
             hardware = options.hardware or ("cpu" if device.type == "cpu" else "h100")
@@ -116,15 +116,15 @@ class _Export:
             return World.described(mesh, device.type)
         return stores[0].world if stores and mesh is None else world_for(mesh, device)
 
-    def _stored(self, at: int) -> Layout | None:
-        root, name, world = self.call.roots[at], self.call.names[at], self.world
+    def _stored(self, index: int) -> Layout | None:
+        root, name, world = self.call.roots[index], self.call.names[index], self.world
         if (spec := spec_for(name, self.site.options.shardings)) is not None:
             return marked_layout(spec, tuple(root.shape), world.mesh, name)
         if isinstance(root, Wrapper):
-            is_given = store_of(root).world.matches(world) and not store_of(root).is_provisional
-            return layout_of(root).reduced() if is_given else None
-        is_updated = self.call.positions[at] in self.call.updated
-        return None if at in self.kept or is_updated else world.replicated(tuple(root.shape))
+            is_fixed = store_of(root).world.matches(world) and not store_of(root).is_provisional
+            return layout_of(root).reduced() if is_fixed else None
+        is_updated = self.call.positions[index] in self.call.updated
+        return None if index in self.kept or is_updated else world.replicated(tuple(root.shape))
 
     def write(self, out: str | os.PathLike[str]) -> None:
         world, call = self.world, self.call
@@ -133,17 +133,22 @@ class _Export:
             return world.together("export", writing(out)(work), share)
 
         constants = self.captured.graph.constants.values()
-        tensors = {f"constant#{at}": (own, world.replicated(tuple(own.shape))) for at, own in enumerate(constants)}
-        tensors |= {call.names[at]: (call.roots[at], self.layouts[at]) for at in self.kept}
+        tensors = {
+            f"constant#{index}": (constant, world.replicated(tuple(constant.shape)))
+            for index, constant in enumerate(constants)
+        }
+        tensors |= {call.names[index]: (call.roots[index], self.layouts[index]) for index in self.kept}
         if world.device_mesh is not None:
-            plain = [at for at in self.kept if not isinstance(call.roots[at], Wrapper)]
-            take_first_ranks([(call.names[at], call.roots[at]) for at in plain], world)
+            plain = [index for index in self.kept if not isinstance(call.roots[index], Wrapper)]
+            take_first_ranks([(call.names[index], call.roots[index]) for index in plain], world)
         draft, shared = together(
             lambda: None if world.number else Draft(out, frozenset([MANIFEST])),
-            share=lambda own: own and (own.path, uuid.uuid4().hex),
+            share=lambda started: started and (started.path, uuid.uuid4().hex),
         )
         folder, name = shared[0]
-        manifest = Manifest(name, world.mesh, {key: (own.dtype, layout) for key, (own, layout) in tensors.items()})
+        manifest = Manifest(
+            name, world.mesh, {key: (tensor.dtype, layout) for key, (tensor, layout) in tensors.items()}
+        )
         ranks = range(world.mesh.size) if world.device_mesh is None else [world.number]
         with contextlib.ExitStack() as stack:
             if draft:
@@ -169,7 +174,9 @@ class _Export:
         module = runnable(local)
         # It also returns the inputs that it writes to, since torch cannot save a program with no result.
         inputs, output = module.graph.find_nodes(op="placeholder")[len(graph.constants) :], module.graph.output_node()
-        written = [node for node, given in zip(inputs, graph.inputs, strict=True) if given.written is not None]
+        written = [
+            node for node, graph_input in zip(inputs, graph.inputs, strict=True) if graph_input.written is not None
+        ]
         output.args = ([*tree_leaves(output.args), *written],)
         module.recompile()
         program = torch.export.export(module, tuple(local.inputs), strict=False)

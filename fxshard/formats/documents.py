@@ -28,9 +28,11 @@ def read_json(
 
 def parse_json(data: bytes | str, where: str, version: int | None, remedy: str) -> dict[str, Any]:
     def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        if len(found := dict(pairs)) < len(pairs):
-            raise ValueError(f"the key {next(k for k, _ in pairs if found.pop(k, found) is found)!r} appears twice")
-        return found
+        if len(members := dict(pairs)) < len(pairs):
+            raise ValueError(
+                f"the key {next(k for k, _ in pairs if members.pop(k, members) is members)!r} appears twice"
+            )
+        return members
 
     try:
         stored = json.loads(data, object_pairs_hook=without_repeats)

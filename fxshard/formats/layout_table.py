@@ -44,7 +44,7 @@ def rows_of(layouts: Numbering) -> dict[str, Any]:
 def layouts_in(rows: LayoutRows, placement_rows: PlacementRows, mesh: Mesh) -> list[Layout]:
     """Raises ValueError for any that is not valid."""
     placements = list(map(_read, placement_rows))
-    layouts = [Layout(shape, tuple(pick(placements, n, "placement") for n in own)) for shape, own in rows]
+    layouts = [Layout(shape, tuple(pick(placements, n, "placement") for n in numbers)) for shape, numbers in rows]
     for number, layout in enumerate(layouts):
         if not _is_valid(layout, mesh):
             raise ValueError(f"layouts[{number}] does not fit its shape or the mesh {mesh}")

@@ -54,9 +54,9 @@ def map_leaves(kind: type, function: Callable[[Any], Any], tree: Any) -> Any:
 
 
 def leaves(kind: type, tree: Any) -> list[Any]:
-    found: list[Any] = []
-    map_leaves(kind, found.append, tree)
-    return found
+    matches: list[Any] = []
+    map_leaves(kind, matches.append, tree)
+    return matches
 
 
 def freeze(tree: Any, describe: Callable[[Value], Hashable]) -> Hashable:
@@ -204,11 +204,11 @@ class Graph:
         """What one pass hands back, each with the input or output that decides its layout."""
         if not backward:
             yield from (("output", output.value, output) for output in self.outputs)
-        for given in self.inputs:
-            if backward and given.gradient is not None:
-                yield "gradient", given.gradient, given
-            if (written := given.written_in_backward if backward else given.written) is not None:
-                yield "write", written, given
+        for graph_input in self.inputs:
+            if backward and graph_input.gradient is not None:
+                yield "gradient", graph_input.gradient, graph_input
+            if (written := graph_input.written_in_backward if backward else graph_input.written) is not None:
+                yield "write", written, graph_input
 
     def numbering(self) -> dict[Value, int]:
         """A number for each value that is the same on every rank."""

@@ -44,7 +44,7 @@ def mapped(kind: Any, function: Callable[[Any], Any], tree: _Tree) -> _Tree:
             return {key: visit(value) for key, value in item.items()}
         if dataclasses.is_dataclass(item) and not isinstance(item, type) and type(item).__eq__ is not object.__eq__:
             return dataclasses.replace(
-                item, **{own.name: visit(getattr(item, own.name)) for own in dataclasses.fields(item)}
+                item, **{member.name: visit(getattr(item, member.name)) for member in dataclasses.fields(item)}
             )
         return item
 
@@ -52,9 +52,9 @@ def mapped(kind: Any, function: Callable[[Any], Any], tree: _Tree) -> _Tree:
 
 
 def has_formulas(tree: Any) -> bool:
-    found: list[Any] = []
-    mapped(sympy.Basic, found.append, tree)
-    return bool(found)
+    matches: list[Any] = []
+    mapped(sympy.Basic, matches.append, tree)
+    return bool(matches)
 
 
 def hinted(tree: _Tree) -> _Tree:
@@ -70,8 +70,8 @@ def formulas(tree: _Tree, symbols: dict[sympy.Basic, sympy.Basic]) -> _Tree:
     """With each symbolic number as a formula, in which `symbols` are replaced."""
 
     def formula(number: Any) -> Any:
-        found = expression_of(number).xreplace(symbols)
-        return found if found.free_symbols else hint_of(number)
+        expression = expression_of(number).xreplace(symbols)
+        return expression if expression.free_symbols else hint_of(number)
 
     return mapped(SYMBOLIC, formula, tree)
 
@@ -82,7 +82,7 @@ class Sizes:
     def __init__(self, numbers: Sequence[Any] = ()) -> None:
         self.numbers = tuple(numbers)
         self._evaluate = functools.cache(
-            functools.partial(evaluate_formula, {symbol(at): number for at, number in enumerate(numbers)})
+            functools.partial(evaluate_formula, {symbol(index): number for index, number in enumerate(numbers)})
         )
 
     def of(self, tree: _Tree) -> _Tree:
@@ -94,8 +94,8 @@ class Symbols(Sizes):
 
     def __init__(self, hints: Sequence[int]) -> None:
         self.mode = new_fake_mode()
-        super().__init__([new_size(self.mode, f"n{at}", hint) for at, hint in enumerate(hints)])
-        self._names = {expression_of(number): symbol(at) for at, number in enumerate(self.numbers)}
+        super().__init__([new_size(self.mode, f"n{index}", hint) for index, hint in enumerate(hints)])
+        self._names = {expression_of(number): symbol(index) for index, number in enumerate(self.numbers)}
 
     def formulas(self, tree: _Tree) -> _Tree:
         return formulas(tree, self._names) if self.numbers else tree

@@ -130,11 +130,11 @@ class Layout:
     def disjoint(self) -> Layout:
         """With each index that several coordinates of a splitting axis hold left to the first of them."""
 
-        def own(split: Split) -> Split:
+        def disjoint(split: Split) -> Split:
             earlier = itertools.accumulate(split.parts, lambda a, b: ranges.normalize(a + b), initial=ranges.span(0, 0))
             return Split(split.dim, tuple(map(ranges.subtract, split.parts, earlier)))
 
-        return Layout(self.shape, tuple(own(p) if isinstance(p, Split) else p for p in self.placements))
+        return Layout(self.shape, tuple(disjoint(p) if isinstance(p, Split) else p for p in self.placements))
 
     @functools.cached_property
     def largest_shape(self) -> tuple[int, ...]:

@@ -63,11 +63,11 @@ def positions(subset: Runs, held: Runs) -> Runs:
     """Where the indices of `subset` lie in a tensor that stores just `held`, in order."""
     starts = [start for start, _ in held]
     before = [0, *itertools.accumulate(stop - start for start, stop in held)]
-    found = []
+    runs = []
     for start, stop in subset:
         run = bisect.bisect_right(starts, start) - 1
-        found.append((before[run] + start - starts[run], before[run] + stop - starts[run]))
-    return normalize(found)
+        runs.append((before[run] + start - starts[run], before[run] + stop - starts[run]))
+    return normalize(runs)
 
 
 def chunk(size: int, pieces: int) -> Parts:

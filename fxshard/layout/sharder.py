@@ -118,6 +118,6 @@ def _parts(lengths: Sequence[int], unit: int, ranks: int, repeats: bool) -> Part
     for start, length in zip(itertools.accumulate(lengths, initial=0), lengths, strict=False):
         units = length // unit
         for rank, chunk in enumerate(ranges.chunk(units, ranks)):
-            own = ranges.span(first := rank * units // ranks, first + 1) if repeats and 0 < units < ranks else chunk
-            runs[rank] += [(start + low * unit, start + high * unit) for low, high in own]
+            held = ranges.span(first := rank * units // ranks, first + 1) if repeats and 0 < units < ranks else chunk
+            runs[rank] += [(start + low * unit, start + high * unit) for low, high in held]
     return tuple(map(ranges.normalize, runs))

@@ -78,7 +78,7 @@ def spread(shape: Sequence[int], mesh: Mesh) -> Layout:
     waste = [-size % mesh.size / max(size, 1) for size in shape]
     dim = next((dim for dim, share in enumerate(waste) if share <= 0.05), waste.index(min(waste)))
     return layout_from_spec(
-        [tuple(range(mesh.ndim)) if at == dim else None for at in range(len(shape))], shape, mesh, ""
+        [tuple(range(mesh.ndim)) if other_dim == dim else None for other_dim in range(len(shape))], shape, mesh, ""
     )
 
 

@@ -117,8 +117,8 @@ def compile_halves(
         return _with_donation(list(itertools.starmap(chained, both)), donated)._replace(recipe=recipe)
 
     shared = {**cuda_graph_settings(), "is_inference": backward is None}
-    fixed = {node for at, node in enumerate(graph.find_nodes(op="placeholder")) if at in static}
-    saved = [at for at, node in enumerate(returned[forward.results :]) if node in fixed]
+    fixed = {node for position, node in enumerate(graph.find_nodes(op="placeholder")) if position in static}
+    saved = [position for position, node in enumerate(returned[forward.results :]) if node in fixed]
     return Halves(
         fused(forward, mode, static_input_idxs=sorted(static), **shared),
         fused(backward, mode, static_input_idxs=saved, is_backward=True, **shared) if backward else None,
@@ -150,22 +150,22 @@ def _with_donation(both: Sequence[Compiled], donated: Sequence[int]) -> Halves:
 def _donated(returned: Sequence[torch.fx.Node], results: int) -> list[int]:
     """Large saved products that nothing else can reach, whose memory backward may reuse for their gradients."""
     holders = collections.Counter(storage_id(node.meta["val"]) for node in returned)
-    found = []
-    for at, node in enumerate(returned[results:]):
+    reusable = []
+    for position, node in enumerate(returned[results:]):
         tensor = node.meta["val"]
         while node.op == "call_function" and overlap.is_view(node):
             node = node.args[0]  # type: ignore[assignment]
         nbytes = hint(tensor.numel()) * tensor.element_size()
         is_alone = holders[storage_id(tensor)] == 1 and nbytes == hint(tensor.untyped_storage().nbytes())
         if node.target in _PRODUCTS and is_alone and nbytes > SMALL_BYTES:
-            found.append(at)
-    return found
+            reusable.append(position)
+    return reusable
 
 
 def _donating(backward: Compiled, donated: Sequence[int]) -> Compiled:
     def run(inputs: list[torch.Tensor]) -> Sequence[torch.Tensor]:
-        for at in donated if is_graph_retained() else ():
-            inputs[at] = inputs[at].clone()
+        for position in donated if is_graph_retained() else ():
+            inputs[position] = inputs[position].clone()
         return backward(inputs)
 
     return run if donated else backward

@@ -146,8 +146,8 @@ class _Cutter:
         handed_on = collections.defaultdict[Hashable, set[int]](set)
         for segment in segments:
             segment.donated = tuple(position for position, node in enumerate(segment.inputs) if node in donors)
-            segment.key, own = self._key(segment), needed.intersection(members[segment.number])
-            handed_on[segment.key].update(position for position, node in enumerate(segment.nodes) if node in own)
+            segment.key, exported = self._key(segment), needed.intersection(members[segment.number])
+            handed_on[segment.key].update(position for position, node in enumerate(segment.nodes) if node in exported)
         for segment in segments:
             segment.outputs = [segment.nodes[position] for position in sorted(handed_on[segment.key])]
         return segments

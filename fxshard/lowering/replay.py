@@ -83,7 +83,7 @@ def _record(recording: _Recording, inputs: Tensors, work: Callable[[], Callable[
 
     def finish() -> Tensors:
         results: Tensors = watch(second)
-        tensors, found = [*inputs, *results], []
+        tensors, recorded = [*inputs, *results], []
         storages = list(map(storage_id, tensors))
         for tensor in results:
             first, node = storages.index(storage_id(tensor)), node_of(tensor)
@@ -91,11 +91,11 @@ def _record(recording: _Recording, inputs: Tensors, work: Callable[[], Callable[
                 return results
             if first < len(inputs) and storages[: len(inputs)].count(storages[first]) > 1:
                 return results  # It is not clear which of them it is a view of.
-            found.append(_Result(node, Geometry.of(tensor), tensor.device, first, tensor.untyped_storage().nbytes()))
+            recorded.append(_Result(node, Geometry.of(tensor), tensor.device, first, tensor.untyped_storage().nbytes()))
         added = set(itertools.chain(*recording.stages))
         outside = {source for node in added for source in node.all_input_nodes} - added - set(recording.inputs)
         if all(isinstance(source.meta.get("val"), SYMBOLIC) for source in outside):
-            recording.results = found
+            recording.results = recorded
         return results
 
     return finish

@@ -40,7 +40,7 @@ def lift_splits(graph: Graph, plan: GraphPlan, template: Template, device_type: 
         rest = [choice for choice in pending if not lifter.follow(choice)]
         if len(rest) == len(pending):
             # A product of sizes is split as one of them is.
-            simplest = min(rest, key=lambda own: sympy.count_ops(lifter.symbols.formulas(own.factor.size)))
+            simplest = min(rest, key=lambda choice: sympy.count_ops(lifter.symbols.formulas(choice.factor.size)))
             lifter.guess(simplest.factor.size, simplest.parts)
         pending = rest
     values = list(graph.numbering())
@@ -125,7 +125,7 @@ class _Lifter:
         if content > 1 and not any(border % hinted(unit) for border in borders):
             lifted = {border: border // hinted(unit) * unit for border in borders}
         else:
-            marks = [0, size, *(at * ((size + ranks - 1) // ranks) for at in range(1, ranks))]
+            marks = [0, size, *(index * ((size + ranks - 1) // ranks) for index in range(1, ranks))]
             nearest = {border: min(marks, key=lambda mark: abs(hinted(mark) - border)) for border in borders}
             lifted = {border: mark + (border - hinted(mark)) for border, mark in nearest.items()}
         parts = tuple(tuple((lifted[start], lifted[stop]) for start, stop in part) for part in planned)

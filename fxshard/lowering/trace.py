@@ -80,9 +80,14 @@ def lower(
             with torch_functions_skipped():  # Tracing would note each call of a method, even of `stride`.
                 return half.run(written, tensors, [] if is_backward else saved, shares, segments)
 
-        devices = [value.device for value, _ in held] + [given.value.device for given in targets if is_backward]
+        devices = [value.device for value, _ in held] + [
+            graph_input.value.device for graph_input in targets if is_backward
+        ]
         with mode:
-            inputs = [*(own.empty(device) for own, device in zip(geometries, devices, strict=True)), *symbols.numbers]
+            inputs = [
+                *(geometry.empty(device) for geometry, device in zip(geometries, devices, strict=True)),
+                *symbols.numbers,
+            ]
         with torch.no_grad(), enable_python_dispatcher(), source_deferred(True), mode:
             module = make_fx(run, decomposition_table=decompositions, _allow_non_fake_inputs=True)(*inputs)
         module.graph.eliminate_dead_code()
@@ -95,8 +100,8 @@ def lower(
         return local_geometry(edge, Instance(template, symbols).layout(edge.value, layouts[edge]), rank)
 
     roots = {
-        given: symbols.of(geometry) if layouts[given].is_replicated else stored_as(given)
-        for given, geometry in zip(graph.inputs, root_geometries, strict=True)
+        graph_input: symbols.of(geometry) if layouts[graph_input].is_replicated else stored_as(graph_input)
+        for graph_input, geometry in zip(graph.inputs, root_geometries, strict=True)
     }
     # Tracing would compute with a constant that it can see, and so run real collectives on some ranks.
     held = starting_layouts(graph, plan, rank.mesh.ndim, is_backward=False)
@@ -106,7 +111,7 @@ def lower(
     returned = forward.module.graph.output_node().args[0][len(graph.outputs) :]  # type: ignore[index]
     geometries = [Geometry.of(node.meta["val"])._replace(offset=0) for node in returned]  # type: ignore[union-attr]
     geometries += [stored_as(output) for output in graph.outputs if output.tangent is not None]
-    written = {given: geometry for given, geometry in roots.items() if given.written_in_backward}
+    written = {graph_input: geometry for graph_input, geometry in roots.items() if graph_input.written_in_backward}
     held = starting_layouts(graph, plan, rank.mesh.ndim, is_backward=True)
     return forward, trace(True, held, geometries + list(written.values()), list(written))
 
@@ -199,7 +204,10 @@ class _Half:
     def _is_resized(self, transfer: Transfer) -> bool:
         step, value = transfer.step, self.values[transfer.value]
         placements = (step.source.placements[step.axis], step.target.placements[step.axis])
-        return any(isinstance(own, Split) and self.instance.template.is_dynamic(value, own) for own in placements)
+        return any(
+            isinstance(placement, Split) and self.instance.template.is_dynamic(value, placement)
+            for placement in placements
+        )
 
     def _pieces(self, transfer: Transfer) -> Pieces:
         value, step = self.values[transfer.value], transfer.step
@@ -233,7 +241,7 @@ class _Half:
         # The new values count as well, since a later pass may compute them in place.
         taken = {storage_id(tensor) for tensor in (*arguments, *(source for _, source in writes))}
         unwatched = overwritten | {storage_id(source) for _, source in writes}
-        unwatched |= {storage_id(tensor) for given, tensor in targets.items() if needs_copy(given)}
+        unwatched |= {storage_id(tensor) for graph_input, tensor in targets.items() if needs_copy(graph_input)}
 
         returned = []
         for (kind, _, edge), tensor in described:

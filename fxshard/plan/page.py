@@ -48,8 +48,8 @@ def _picture(layout: Layout, mesh: Mesh) -> dict[str, Any]:
     axes = [axis for axis, placement in enumerate(layout.placements) if isinstance(placement, Split)]
     columns = mesh.shape[-1] * (mesh.shape[0] if mesh.ndim > 2 else 1)
     rows, parts, cells = mesh.size // columns, dict[tuple[int, ...], int](), []
-    for rank, at in enumerate(itertools.islice(mesh.coordinates(), _MOST_CELLS)):
-        part = parts.setdefault(tuple(at[axis] for axis in axes), len(parts))
+    for rank, coordinate in enumerate(itertools.islice(mesh.coordinates(), _MOST_CELLS)):
+        part = parts.setdefault(tuple(coordinate[axis] for axis in axes), len(parts))
         block, within = divmod(rank, rows * mesh.shape[-1])
         row, column = divmod(within, mesh.shape[-1])
         cells.append((block * (mesh.shape[-1] + 0.5) + column, row, round(210 + part * 137.5) % 360))
@@ -58,7 +58,7 @@ def _picture(layout: Layout, mesh: Mesh) -> dict[str, Any]:
         [(a / layout.shape[dim], (b - a) / layout.shape[dim]) for a, b in layout.held(dim, (0,) * mesh.ndim)]
         for dim in sorted(split_first[:2])
     ]
-    down, across, *_ = (own[:_MOST_STRIPES] for own in [*stripes, [(0.0, 1.0)], [(0.0, 1.0)]])
+    down, across, *_ = (spans[:_MOST_STRIPES] for spans in [*stripes, [(0.0, 1.0)], [(0.0, 1.0)]])
     width = max(x for x, _, _ in cells) + 1
     return {"cells": cells, "width": width, "height": rows, "blocks": list(itertools.product(down, across))[:256]}
 
@@ -69,7 +69,7 @@ def _chart(memory: Memory) -> list[tuple[str, str, str]]:
     for kind, row in memory.timeline.items():
         upper = [low + 100 * nbytes / max(1, memory.peak_bytes) for low, nbytes in zip(lower, row, strict=False)]
         edges = [
-            [f"{1000 * (at + end) / len(row):.1f},{100 - y:.1f}" for at, y in enumerate(side) for end in (0, 1)]
+            [f"{1000 * (index + end) / len(row):.1f},{100 - y:.1f}" for index, y in enumerate(side) for end in (0, 1)]
             for side in (upper, lower)
         ]
         bands.append((kind, _KIND_COLOURS.get(kind, "#777777"), " ".join(edges[0] + edges[1][::-1])))

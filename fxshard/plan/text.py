@@ -76,7 +76,10 @@ def merged(stored: Mapping[str, Stored]) -> list[tuple[str, int, Stored]]:
         )
         numbers, _ = groups.setdefault((match[1], match[3], kind) if match else (name, "", kind), ([], entry))
         numbers += [int(match[2])] if match else []
-    return [(head + _number_set(own) + tail, len(own) or 1, entry) for (head, tail, _), (own, entry) in groups.items()]
+    return [
+        (head + _number_set(numbers) + tail, len(numbers) or 1, entry)
+        for (head, tail, _), (numbers, entry) in groups.items()
+    ]
 
 
 def _number_set(numbers: list[int]) -> str:

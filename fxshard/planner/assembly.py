@@ -38,9 +38,9 @@ def assemble(
     assignment = halos.assignment
     assembly = _Assembly(graph, GraphPlan(assignment), costs, flow or Flow(graph), halos.widened)
     plan, layouts, blocks = assembly.plan, assignment.result_layouts(graph), assembly.flow.blocks
-    for at, given in enumerate(graph.inputs):
-        assembly.make(given.value, layouts[given])
-        plan.step_seconds += costs.state_seconds(given.value, layouts[given], at in trained)
+    for index, graph_input in enumerate(graph.inputs):
+        assembly.make(graph_input.value, layouts[graph_input])
+        plan.step_seconds += costs.state_seconds(graph_input.value, layouts[graph_input], index in trained)
     for value in graph.constants:
         assembly.make(value, Layout.replicated(value.shape, costs.mesh.ndim))
     for is_backward in (False, True):
@@ -80,10 +80,10 @@ class _Assembly:
         self.halos = halos
         self.plan, self.costs, self.numbers, self.flow = plan, costs, graph.numbering(), flow
         self._calls, assignment = graph.calls, plan.assignment
-        self._to_recompute = {value: at for at in assignment.recomputed for value in graph.calls[at].outputs}
+        self._to_recompute = {value: index for index in assignment.recomputed for value in graph.calls[index].outputs}
         self._to_release = {value for value, number in self.numbers.items() if number in assignment.released}
-        self._to_release.update(value for at in assignment.recomputed for value in graph.calls[at].inputs)
-        self._inputs = {given.value for given in graph.inputs}
+        self._to_release.update(value for index in assignment.recomputed for value in graph.calls[index].inputs)
+        self._inputs = {graph_input.value for graph_input in graph.inputs}
         self.is_backward = False
         self.block: int | None = None
         self._at_hand: dict[Value, dict[Layout, bool]] = {}  # For each layout, whether backward has it.

@@ -43,11 +43,13 @@ class _Family:
 
 def find_halos(graph: Graph, assignment: Assignment, costs: CostModel) -> Halos:
     layouts = assignment.result_layouts(graph)
-    made = {given.value: layouts[given] for given in graph.inputs}
+    made = {graph_input.value: layouts[graph_input] for graph_input in graph.inputs}
     made |= {out.tangent: gradient_layout(layouts[out]) for out in graph.outputs if out.tangent is not None}
     for call, strategy in zip(graph.calls, assignment.calls, strict=True):
         made.update(zip(call.outputs, strategy.outputs, strict=True))
-    forward = {given.value for given in graph.inputs} | {v for c in graph.calls if not c.is_backward for v in c.outputs}
+    forward = {graph_input.value for graph_input in graph.inputs} | {
+        v for c in graph.calls if not c.is_backward for v in c.outputs
+    }
 
     halos, strategies = Halos(assignment), list(assignment.calls)
     for is_backward in (False, True):
@@ -120,13 +122,13 @@ def _widen(layout: Layout, reads: Sequence[tuple[Value, Layout]], calls: dict[in
             used.add(makers[value])
             path.append(sliced_window(calls[makers[value]]))
             value = calls[makers[value]].inputs[0]
-        for axis, (own, other) in enumerate(zip(layout.placements, wanted.placements, strict=True)):
-            if isinstance(own, Split) and isinstance(other, Split):
+        for axis, (placement, other) in enumerate(zip(layout.placements, wanted.placements, strict=True)):
+            if isinstance(placement, Split) and isinstance(other, Split):
                 parts: Iterable[ranges.Runs] = other.parts
                 for dim, window in path:
-                    parts = map(window.behind, parts) if dim == own.dim else parts
-                joined = tuple(ranges.normalize(a + b) for a, b in zip(own.parts, parts, strict=True))
-                layout = layout.with_placement(axis, Split(own.dim, joined))
+                    parts = map(window.behind, parts) if dim == placement.dim else parts
+                joined = tuple(ranges.normalize(a + b) for a, b in zip(placement.parts, parts, strict=True))
+                layout = layout.with_placement(axis, Split(placement.dim, joined))
     return layout, used
 
 

@@ -73,9 +73,9 @@ class Footprint:
         self.saved: list[Block] = []
 
         layouts = plan.assignment.result_layouts(graph)
-        lasting = [self._allocate((given.value, layouts[given]), _INPUT) for given in graph.inputs]
+        lasting = [self._allocate((graph_input.value, layouts[graph_input]), _INPUT) for graph_input in graph.inputs]
         lasting += [self._allocate((v, Layout.replicated(v.shape, 0)), _INPUT) for v in graph.constants]
-        elements = sum(plan.assignment.inputs[at].largest_numel for at in trained)
+        elements = sum(plan.assignment.inputs[index].largest_numel for index in trained)
         lasting += [self._add(round(elements * budget.optimizer_state_bytes), _OPTIMIZER)]
         lasting += [self._add(budget.other_bytes, _OTHER)]
         pending = self._add(budget.pending_bytes, _PENDING)
@@ -112,7 +112,7 @@ class Footprint:
 
     def _updating_bytes(self, trained: Collection[int]) -> int:
         """Optimizers take all tensors at once on CUDA. On the CPU they take one, or a block of it if any is split."""
-        stored = [(self._graph.inputs[at].value, self._plan.assignment.inputs[at]) for at in trained]
+        stored = [(self._graph.inputs[index].value, self._plan.assignment.inputs[index]) for index in trained]
         sizes = [held_bytes(*held) for held in stored]
         if self._budget.device_type != "cpu":
             return sum(sizes)
@@ -185,16 +185,16 @@ class Footprint:
 
     def _in_memory(self, steps: list, kept: list[Held]) -> set[Held]:
         """What has to exist as a whole, because something that does not fuse reads it or a view of it."""
-        found = set(kept)
+        reached = set(kept)
         for step in reversed(steps):
             if isinstance(step, Transfer):
-                found.update([self._source(step)] if self._target(step) in found else ())
+                reached.update([self._source(step)] if self._target(step) in reached else ())
             elif isinstance(step, Start):
-                found.update(map(self._source, step.bucket.transfers))
+                reached.update(map(self._source, step.bucket.transfers))
             elif not isinstance(step, Finish):
                 call, reads, makes = step
-                found.update(reads if is_heavy(call) or (is_view(call) and not found.isdisjoint(makes)) else ())
-        return found
+                reached.update(reads if is_heavy(call) or (is_view(call) and not reached.isdisjoint(makes)) else ())
+        return reached
 
     def _call(self, call: Call, reads: list[Held], makes: list[Held], in_memory: set[Held]) -> None:
         blocks = self._read(reads)

@@ -68,8 +68,10 @@ def boundary_of(
             return (stored[output.replaces] or whole).reduced()
         return whole if options.outputs == "plain" or output.visible_bytes <= PLAIN_BYTES else None
 
-    trained = (at for at, root in enumerate(signature.roots) if root.is_parameter and graph.inputs[at].gradient)
-    large = (at for at in spread if stored[at] is None and graph.inputs[at].value.nbytes > PLAIN_BYTES)
+    trained = (
+        index for index, root in enumerate(signature.roots) if root.is_parameter and graph.inputs[index].gradient
+    )
+    large = (index for index in spread if stored[index] is None and graph.inputs[index].value.nbytes > PLAIN_BYTES)
     split = frozenset(large if options.memory_limit is None else ())
     return Boundary(tuple(stored), tuple(map(of_output, graph.outputs)), frozenset(trained), split)
 
@@ -84,10 +86,10 @@ def budget_of(
     pending_bytes: int,
 ) -> Budget:
     """For a graph whose inputs have `names`, after the graphs that `earlier` has planned."""
-    own, other_bytes = set(names), 0.0
+    read_names, other_bytes = set(names), 0.0
     for name, entry in earlier.stored.items():
-        other_bytes += entry.shard_bytes * (name not in own) * (1 + (entry.is_trained and trains))
-        if entry.is_trained and not (trains and name in own):
+        other_bytes += entry.shard_bytes * (name not in read_names) * (1 + (entry.is_trained and trains))
+        if entry.is_trained and not (trains and name in read_names):
             other_bytes += entry.layout.largest_numel * options.optimizer_state_bytes
     limit = options.memory_limit or device_bytes
     settings = (options.optimizer_state_bytes, round(other_bytes), options.fuse, device_type, pending_bytes)
@@ -108,10 +110,10 @@ def plan_graph(problem: Problem, options: Options, saved: Contents | None) -> En
     if entry is None:
         began = time.perf_counter()
         fitting = Fitting(problem.graph, problem.boundary, problem.costs, problem.budget, Progress(options.time_limit))
-        found = fitting.find(options.solver, options.seed)
+        result = fitting.find(options.solver, options.seed)
         searching = time.perf_counter() - began - fitting.assembly_seconds
-        report = report_on(problem.graph, found.plan, found.footprint, problem.costs.mesh, problem.names)
-        entry = Entry(report, fingerprint, found.assignment, found.plan.alternatives, found.plan)
+        report = report_on(problem.graph, result.plan, result.footprint, problem.costs.mesh, problem.names)
+        entry = Entry(report, fingerprint, result.assignment, result.plan.alternatives, result.plan)
         if path is not None and fitting.progress.seconds_left and not fitting.progress.is_cut_short:
             _store(Contents(problem.costs.mesh, entries={0: entry}), path)
     _check_memory(entry.report.memory, problem.budget)
@@ -148,12 +150,15 @@ def _suits(assignment: Assignment, problem: Problem) -> bool:
         if not (is_storable if fixed is None else layout == fixed):
             return False
     if not all(
-        0 <= at < len(calls) and not (calls[at].is_backward or calls[at].is_random) for at in assignment.recomputed
+        0 <= index < len(calls) and not (calls[index].is_backward or calls[index].is_random)
+        for index in assignment.recomputed
     ):
         return False
     distinct = {(call.signature, strategy): call for call, strategy in zip(calls, assignment.calls, strict=True)}
     device_type = problem.costs.device_type
-    return all(is_offered(call, analyse(call).factors, own, device_type) for (_, own), call in distinct.items())
+    return all(
+        is_offered(call, analyse(call).factors, strategy, device_type) for (_, strategy), call in distinct.items()
+    )
 
 
 def _cache_path(problem: Problem, fingerprint: str) -> Path:
@@ -242,10 +247,10 @@ def warn_of_eager(entry: Entry, mesh: Mesh) -> None:
 def warn_of_costly(plan: GraphPlan, costs: CostModel) -> None:
     """Once for each op and source line, of fallbacks that take a noticeable share of a step."""
     seconds, axis = collections.defaultdict[tuple[str, str, str], float](float), costs.mesh.ndim - 1
-    for own, arithmetic in zip(plan.fallbacks, plan.fallback_arithmetic_seconds, strict=True):
-        sending = own.comm_bytes / costs.timing("all_gather", axis).bytes_per_second
-        reading = own.tensor_bytes / costs.hardware.memory_bytes_per_second
-        seconds[own.op, own.reason, own.source] += sending + reading + arithmetic
+    for fallback, arithmetic in zip(plan.fallbacks, plan.fallback_arithmetic_seconds, strict=True):
+        sending = fallback.comm_bytes / costs.timing("all_gather", axis).bytes_per_second
+        reading = fallback.tensor_bytes / costs.hardware.memory_bytes_per_second
+        seconds[fallback.op, fallback.reason, fallback.source] += sending + reading + arithmetic
     for (op, reason, source), spent in seconds.items():
         if costs.mesh.size > 1 and spent > max(_NOTICEABLE_SECONDS, _NOTICEABLE_SHARE * plan.step_seconds):
             _warn_once(f"{source or 'fxshard'}: {op} runs whole on every rank, because {reason}. That is slow here.")

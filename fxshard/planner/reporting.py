@@ -21,7 +21,9 @@ _PHASES = ("forward", "backward")
 
 def report_on(graph: Graph, plan: GraphPlan, footprint: Footprint, mesh: Mesh, names: Sequence[str]) -> Report:
     """`names` are those of the graph's inputs."""
-    buckets = [(phase, bucket) for at, phase in enumerate(_PHASES) for bucket in plan.buckets(bool(at))]
+    buckets = [
+        (phase, bucket) for is_backward, phase in enumerate(_PHASES) for bucket in plan.buckets(bool(is_backward))
+    ]
     steps = collections.Counter((phase, t.step, t.dtype, b.collective) for phase, b in buckets for t in b.transfers)
     exchanges = [
         Exchange(
@@ -56,9 +58,9 @@ def report_on(graph: Graph, plan: GraphPlan, footprint: Footprint, mesh: Mesh, n
 
 def _memory(graph: Graph, footprint: Footprint, mesh: Mesh, names: Sequence[str]) -> Memory:
     labels: dict[Value | None, str] = {v: call.source or str(call.op) for call in graph.calls for v in call.outputs}
-    for given, name in zip(graph.inputs, names, strict=True):
-        labels[given.value] = re.sub(r"(?<![^.])\d+(?=\.)", "*", name)
-        labels[given.gradient] = f"the gradient of {labels[given.value]}"
+    for graph_input, name in zip(graph.inputs, names, strict=True):
+        labels[graph_input.value] = re.sub(r"(?<![^.])\d+(?=\.)", "*", name)
+        labels[graph_input.gradient] = f"the gradient of {labels[graph_input.value]}"
     sizes, counts = collections.Counter[tuple](), collections.Counter[tuple]()
     for block in footprint.blocks:
         if block.held is not None and block.first <= footprint.peak_tick <= block.last:

@@ -62,7 +62,7 @@ def _in_block(block: int | None, tasks: Iterable[Task]) -> list[Task]:
 
 class _Scheduler:
     def __init__(self, tasks: Sequence[Task]) -> None:
-        self.tasks, self.positions = tasks, {task: at for at, task in enumerate(tasks)}
+        self.tasks, self.positions = tasks, {task: position for position, task in enumerate(tasks)}
         self.makers: dict[Hashable, Task] = {}
         self.needs: dict[Task, list[Task]] = {}
         self.followers: dict[Task, list[Task]] = collections.defaultdict(list)
@@ -130,23 +130,23 @@ class _Scheduler:
         return group
 
     def run(self) -> list[Action]:
-        self.woken = [at for at, task in enumerate(self.tasks) if not self.needs[task]]
+        self.woken = [position for position, task in enumerate(self.tasks) if not self.needs[task]]
         self._settle()
         block, last = None, max((self.positions[task] for task in self.tasks if task.block is not None), default=0)
         first = 0
-        for at, task in enumerate(self.tasks):
+        for position, task in enumerate(self.tasks):
             if task.block != block:
                 if block is None:  # The first copy should not have to wait where the others do not.
-                    self._complete(filter(self._feeds_a_block, self.tasks[first:at]))
-                block, first = task.block, at
-                self._cross_border(block, is_last=at > last)
+                    self._complete(filter(self._feeds_a_block, self.tasks[first:position]))
+                block, first = task.block, position
+                self._cross_border(block, is_last=position > last)
             if task in self.done or task.collective:
                 continue
             if not self._is_ready(task) and self._may_wait(task):
                 self.waiting.add(task)
                 continue
             if missing := self._missing([task])[:-1]:
-                ahead = self.tasks[at + 1 : at + 1 + _LOOKAHEAD]
+                ahead = self.tasks[position + 1 : position + 1 + _LOOKAHEAD]
                 self._overlap(missing, _in_block(block, ahead))
             self._complete([task])
         if block is not None:
@@ -192,12 +192,12 @@ class _Scheduler:
 
     def _missing(self, wanted: Iterable[Task]) -> list[Task]:
         """What has yet to be done of `wanted` and all that they need, in order."""
-        found, pending = set(), list(wanted)
+        missing, pending = set(), list(wanted)
         while pending:
-            if (task := pending.pop()) not in found and task not in self.done:
-                found.add(task)
+            if (task := pending.pop()) not in missing and task not in self.done:
+                missing.add(task)
                 pending += self.needs[task]
-        return sorted(found, key=self.positions.__getitem__)
+        return sorted(missing, key=self.positions.__getitem__)
 
     def _overlap(self, missing: list[Task], ahead: Sequence[Task]) -> None:
         """Light tasks run before the collectives start, as they may add to the buckets. Heavy ones run meanwhile."""

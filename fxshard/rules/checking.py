@@ -51,7 +51,7 @@ def _splits(size: int, mesh: Mesh, axis: int) -> list[Parts]:
         ranges.chunk(size, ranks),
         (ranges.span(0, min(1, size)), *[()] * (ranks - 2), ranges.span(1, size)),
         ((), *ranges.chunk(size, ranks - 1)[::-1]),
-        tuple(ranges.normalize(dealt[at] + dealt[at + ranks]) for at in range(ranks)),
+        tuple(ranges.normalize(dealt[index] + dealt[index + ranks]) for index in range(ranks)),
     ]
 
 
@@ -60,12 +60,12 @@ def strategies_of(call: Call, mesh: Mesh) -> Iterator[Strategy]:
     factors, device_type = analyse(call).factors, (call.inputs + call.outputs)[0].device.type
 
     def choices(axis: int) -> list[AxisChoice]:
-        found = (
+        splits = (
             choose(call, factor, parts, device_type)
             for factor in factors
             for parts in ([()] if factor.passes_partial else _splits(factor.size, mesh, axis) if factor.size else [])
         )
-        return list(dict.fromkeys(filter(None, found)))
+        return list(dict.fromkeys(filter(None, splits)))
 
     return filter(None, (combine(call, picked) for picked in itertools.product(*map(choices, range(mesh.ndim)))))
 
@@ -76,9 +76,9 @@ def check_strategy(
     try:
         results = _run_everywhere(call, strategy, mesh, inputs)
         for position, (whole, layout) in enumerate(zip(expected, strategy.outputs, strict=True)):
-            for at in mesh.coordinates():
-                part = completed({peer: made[position] for peer, made in results.items()}, layout, at)
-                wanted = part_of(whole, layout.reduced(), at, mesh)
+            for coordinate in mesh.coordinates():
+                part = completed({peer: made[position] for peer, made in results.items()}, layout, coordinate)
+                wanted = part_of(whole, layout.reduced(), coordinate, mesh)
                 torch.testing.assert_close(_comparable(part, layout), _comparable(wanted, layout), equal_nan=True)
     except Exception as error:
         sides = (zip(call.inputs, strategy.inputs, strict=True), zip(call.outputs, strategy.outputs, strict=True))
@@ -95,18 +95,20 @@ def _run_everywhere(
     """Where ranks gather summaries, all run again once for each such step, with what the others offered last time."""
     offered: dict[tuple[Coordinate, int], torch.Tensor] = {}
 
-    def run(at: Coordinate) -> list[torch.Tensor]:
+    def run(coordinate: Coordinate) -> list[torch.Tensor]:
         def gather(summary: torch.Tensor, axis: int) -> torch.Tensor:
-            offered[at, axis] = summary
-            peers = ((*at[:axis], peer, *at[axis + 1 :]) for peer in range(mesh.shape[axis]))
+            offered[coordinate, axis] = summary
+            peers = ((*coordinate[:axis], peer, *coordinate[axis + 1 :]) for peer in range(mesh.shape[axis]))
             return torch.stack([offered.get((peer, axis), summary) for peer in peers])
 
-        parts = [part_of(tensor, layout, at, mesh) for tensor, layout in zip(inputs, strategy.inputs, strict=True)]
-        return execute(call, analyse(call), strategy, parts, at, gather)
+        parts = [
+            part_of(tensor, layout, coordinate, mesh) for tensor, layout in zip(inputs, strategy.inputs, strict=True)
+        ]
+        return execute(call, analyse(call), strategy, parts, coordinate, gather)
 
-    results = {at: run(at) for at in mesh.coordinates()}
+    results = {coordinate: run(coordinate) for coordinate in mesh.coordinates()}
     for _ in {axis for _, axis in offered}:
-        results = {at: run(at) for at in mesh.coordinates()}
+        results = {coordinate: run(coordinate) for coordinate in mesh.coordinates()}
     return results
 
 
@@ -119,10 +121,10 @@ def _index(layout: Layout, coordinate: Coordinate) -> tuple[torch.Tensor, ...]:
 def part_of(tensor: torch.Tensor, layout: Layout, coordinate: Coordinate, mesh: Mesh) -> torch.Tensor:
     """What one rank holds, worked out element by element. Each term of a partial value differs from the whole."""
     part = tensor[_index(layout, coordinate)].clone()
-    for placement, at, size in zip(layout.placements, coordinate, mesh.shape, strict=True):
+    for placement, along_axis, size in zip(layout.placements, coordinate, mesh.shape, strict=True):
         if placement == SUM:
-            part = part * 2 if at else part * (3 - 2 * size)
-        elif isinstance(placement, Partial) and at:
+            part = part * 2 if along_axis else part * (3 - 2 * size)
+        elif isinstance(placement, Partial) and along_axis:
             part = part - 1 if placement.op == "max" else part + 1
     return part
 
@@ -130,7 +132,11 @@ def part_of(tensor: torch.Tensor, layout: Layout, coordinate: Coordinate, mesh: 
 def completed(parts: Mapping[Coordinate, torch.Tensor], layout: Layout, coordinate: Coordinate) -> torch.Tensor:
     """One rank's part, once the terms of a partial value are combined."""
     kinds = {axis: placement.op for axis, placement in enumerate(layout.placements) if isinstance(placement, Partial)}
-    terms = [p for at, p in parts.items() if all(i in kinds or at[i] == own for i, own in enumerate(coordinate))]
+    terms = [
+        p
+        for peer, p in parts.items()
+        if all(i in kinds or peer[i] == own_index for i, own_index in enumerate(coordinate))
+    ]
     if SOFTMAX in layout.placements:
         return softmax_merge(terms)
     kind = next(iter(kinds.values()), "sum")

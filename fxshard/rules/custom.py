@@ -47,9 +47,9 @@ def register_rule(op: Any, rule: str | Callable[..., str | None]) -> None:
 
 
 def as_overload(op: Any, where: str) -> OpOverload:
-    if (found := sole_overload(op)) is None:
+    if (known := sole_overload(op)) is None:
         raise UsageError(f"{where}: {op!r} is not one operator. Pass a custom_op, or torch.ops.library.name.default.")
-    return found
+    return known
 
 
 def _parse(equation: Any, where: str) -> tuple[list[list[str]], list[list[str]], list[int]]:
@@ -61,10 +61,10 @@ def _parse(equation: Any, where: str) -> tuple[list[list[str]], list[list[str]],
     inputs, outputs = ([match[2].split() for match in side] for side in terms)
     for labels in inputs + outputs:
         for label in (label for label in labels if label != "_"):
-            if labels.count(label) > 1 or not any(label in given for given in inputs):
+            if labels.count(label) > 1 or not any(label in input_labels for input_labels in inputs):
                 problem = "twice in one tensor" if labels.count(label) > 1 else "in no input"
                 raise UsageError(f"{where}: {equation!r} has {label!r} {problem}. Write _ for a dim that stays whole.")
-    return inputs, outputs, [at for at, match in enumerate(terms[0]) if match[1]]
+    return inputs, outputs, [index for index, match in enumerate(terms[0]) if match[1]]
 
 
 def _factors(rule: str | Callable[..., str | None], call: Call) -> list[Factor]:
@@ -85,8 +85,8 @@ def _factors(rule: str | Callable[..., str | None], call: Call) -> list[Factor]:
     values = call.inputs + call.outputs
     labels = [_labels(term, value, misfit) for term, value in zip(inputs + outputs, values, strict=True)]
     sizes: dict[Hashable, int] = {}
-    for own, value in zip(labels, values, strict=True):
-        for label, size in zip(own, value.shape, strict=True):
+    for term_labels, value in zip(labels, values, strict=True):
+        for label, size in zip(term_labels, value.shape, strict=True):
             if label is not None and size != 1 and sizes.setdefault(label, size) != size:
                 raise UsageError(f"{misfit}. Dims of the sizes {sizes[label]} and {size} need different names.")
     return labelled(call, labels[: len(inputs)], labels[len(inputs) :], added=added)

@@ -119,9 +119,9 @@ def unsafe_index(*args: Any) -> torch.Tensor:
 @_decomposes(aten.index_put.default)
 def masked_put(tensor: torch.Tensor, indices: list[Any], values: torch.Tensor, accumulate: bool = False) -> Any:
     """`tensor[mask] = number` has a fixed shape, unlike other writes through a mask."""
-    given = [(dim, index) for dim, index in enumerate(indices) if index is not None]
-    dim, mask = given[0]
-    if len(given) > 1 or mask.dtype != torch.bool or values.numel() != 1:
+    indexed = [(dim, index) for dim, index in enumerate(indices) if index is not None]
+    dim, mask = indexed[0]
+    if len(indexed) > 1 or mask.dtype != torch.bool or values.numel() != 1:
         return NotImplemented
     mask = mask.to(tensor.device).reshape([*mask.shape, *[1] * (tensor.ndim - dim - mask.ndim)])
     value = values.reshape(()).to(tensor.device)
@@ -244,9 +244,9 @@ def for_each(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
         return NotImplemented
     results = []
     for i in range(max(len(arg) for arg in args if isinstance(arg, list | tuple))):
-        own = {key: arg[i] if isinstance(arg, list | tuple) else arg for key, arg in named.items()}
-        keywords = {key: own.pop(key) for key in ("alpha", "value", "dtype") if key in own}
-        if stem in ("addcmul", "addcdiv") and "scalars" in own:
-            keywords["value"] = own.pop("scalars")
-        results.append(single(*own.values(), **keywords))
+        row_arguments = {key: arg[i] if isinstance(arg, list | tuple) else arg for key, arg in named.items()}
+        keywords = {key: row_arguments.pop(key) for key in ("alpha", "value", "dtype") if key in row_arguments}
+        if stem in ("addcmul", "addcdiv") and "scalars" in row_arguments:
+            keywords["value"] = row_arguments.pop("scalars")
+        results.append(single(*row_arguments.values(), **keywords))
     return results if schema(op).returns else None

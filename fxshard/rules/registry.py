@@ -151,10 +151,10 @@ class Analysis:
 
 
 def analyse(call: Call) -> Analysis:
-    found = rule_for(call.op)
-    if found is None:
+    known = rule_for(call.op)
+    if known is None:
         return Analysis(reason="its random numbers are drawn whole" if call.is_random else "it has no sharding rule")
     try:
-        return Analysis(tuple(found.factors(call)) if call.factors is None else call.factors, found)
+        return Analysis(tuple(known.factors(call)) if call.factors is None else call.factors, known)
     except NoRule as reason:
         return Analysis(reason=str(reason))

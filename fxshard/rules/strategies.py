@@ -49,8 +49,8 @@ def pull(through: Through | None, parts: Parts, roughly: bool = False) -> Parts 
 
 
 def _all_or_none(parts: Sequence[ranges.Runs | None]) -> Parts | None:
-    found = tuple(part for part in parts if part is not None)
-    return found if len(found) == len(parts) else None
+    present = tuple(part for part in parts if part is not None)
+    return present if len(present) == len(parts) else None
 
 
 def choose(call: Call, factor: Factor, parts: Parts, device_type: str) -> AxisChoice | None:
@@ -95,7 +95,9 @@ def combine(call: Call, choices: Sequence[AxisChoice]) -> Strategy | None:
 def is_offered(call: Call, factors: Sequence[Factor], strategy: Strategy, device_type: str) -> bool:
     """Whether `choose` and `combine` can arrive at a strategy that came from elsewhere."""
     layouts, values = strategy.inputs + strategy.outputs, call.inputs + call.outputs
-    if len(strategy.inputs) != len(call.inputs) or [own.shape for own in layouts] != [value.shape for value in values]:
+    if len(strategy.inputs) != len(call.inputs) or [layout.shape for layout in layouts] != [
+        value.shape for value in values
+    ]:
         return False
     if call.pinned is not None:
         return set(layouts) == {call.pinned}
@@ -111,8 +113,15 @@ def is_offered(call: Call, factors: Sequence[Factor], strategy: Strategy, device
                     yield choose(call, factor, parts, device_type) if parts and covers else None
 
     picked = [
-        next((choice for choice in choices(own) if choice and choice.inputs + choice.outputs == own), None)
-        for own in zip(*(layout.placements for layout in layouts), strict=True)
+        next(
+            (
+                choice
+                for choice in choices(axis_placements)
+                if choice and choice.inputs + choice.outputs == axis_placements
+            ),
+            None,
+        )
+        for axis_placements in zip(*(layout.placements for layout in layouts), strict=True)
     ]
     return None not in picked and combine(call, list(filter(None, picked))) is not None
 

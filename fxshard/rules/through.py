@@ -30,7 +30,9 @@ class Digit:
         if self.outer * len(runs) > MOST_RUNS:
             return None
         blocks = [block * self.size for block in range(self.outer)]
-        return ranges.normalize(((at + a) * self.inner, (at + b) * self.inner) for at in blocks for a, b in runs)
+        return ranges.normalize(
+            ((index + a) * self.inner, (index + b) * self.inner) for index in blocks for a, b in runs
+        )
 
     def pull(self, runs: Runs) -> Runs | None:
         first = ranges.intersect(runs, ranges.span(0, self.size * self.inner))
@@ -68,10 +70,10 @@ class Window:
         """Where the window's elements lie in a tensor that stores the indices `held` of the factor."""
         if self.step == 1:
             return ranges.positions(ranges.intersect(held, ranges.span(self.start, self.start + self.length)), held)
-        own = self.push(held)
-        if len(held) == 1 and own:
-            return range(*ranges.positions(self.behind(own), held)[0], self.step)
-        chosen = (self.start + self.step * i for i in ranges.indices(own))
+        pushed = self.push(held)
+        if len(held) == 1 and pushed:
+            return range(*ranges.positions(self.behind(pushed), held)[0], self.step)
+        chosen = (self.start + self.step * i for i in ranges.indices(pushed))
         return ranges.positions(tuple((index, index + 1) for index in chosen), held)
 
 
@@ -148,8 +150,8 @@ class Lookup(_Table):
 
     def pull(self, runs: Runs) -> Runs | None:
         within = self._rows_within(runs)
-        own = np.flatnonzero(within[:, within.shape[1] // 2])
-        return found if ranges.count(found := _few_runs(own)) == len(own) else None
+        centres = np.flatnonzero(within[:, within.shape[1] // 2])
+        return few if ranges.count(few := _few_runs(centres)) == len(centres) else None
 
 
 @dataclass(frozen=True)

@@ -96,7 +96,7 @@ def join_tiles(
     results = [compute(tile) for tile in tiles(call, layout, dims)]
     for dim in reversed(dims):
         if (count := len(layout.held(dim, call.coordinate))) > 1:
-            rows = (results[at : at + count] for at in range(0, len(results), count))
+            rows = (results[start : start + count] for start in range(0, len(results), count))
             results = [[torch.cat(parts, dim) for parts in zip(*row, strict=True)] for row in rows]
     return list(results[0])
 

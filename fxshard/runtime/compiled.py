@@ -53,7 +53,9 @@ class CompiledGraph(DynamoGraph):
         self.site, examples = site, self.examples
         # Dynamo's guards vouch for the sizes of the other tensors.
         self.dynamic = [
-            at for at in self.tensors if not all(type(n) is int for n in (*examples[at].shape, *examples[at].stride()))
+            position
+            for position in self.tensors
+            if not all(type(n) is int for n in (*examples[position].shape, *examples[position].stride()))
         ]
         self.others = sorted(set(range(len(examples))) - set(self.tensors))
         self.dimensions = Dimensions(examples)
@@ -65,8 +67,10 @@ class CompiledGraph(DynamoGraph):
     def __call__(self, *args: Any) -> Any:
         args = (*args, *self.held)
         key = (
-            tuple((args[at].shape, args[at].stride()) for at in self.dynamic),
-            tuple(repr(args[at].item() if at in self.numbers else args[at]) for at in self.others),
+            tuple((args[position].shape, args[position].stride()) for position in self.dynamic),
+            tuple(
+                repr(args[position].item() if position in self.numbers else args[position]) for position in self.others
+            ),
             inductor_config.fallback_random,
         )
         if key not in self.sizings:
@@ -76,7 +80,10 @@ class CompiledGraph(DynamoGraph):
     def _add_sizing(self, key: tuple[Any, tuple[str, ...], bool], args: Sequence[Any]) -> None:
         live = self.dimensions.live(args)
         varying = {*live, *self.dimensions.derived}
-        family = tuple(None if at in varying else text for at, text in zip(self.others, key[1], strict=True)), key[2]
+        family = (
+            tuple(None if position in varying else text for position, text in zip(self.others, key[1], strict=True)),
+            key[2],
+        )
         if not live or family not in self._families:
             self._warn_of_changing_floats(args)
             self.sizings[key] = self._families[family] = _Sizing(self, args, live)
@@ -109,7 +116,7 @@ class _Sizing:
         for arg, name in zip(args, argument_names(graph.sources, args), strict=True):
             refuse_dtensor(arg, name)
         self.state, self.device = graph.state(args), graph.device(args)
-        self.static = {at for at in graph.tensors if has_static_address(args[at])}
+        self.static = {position for position in graph.tensors if has_static_address(args[position])}
         self.variants: dict[Hashable, Variant] = {}
         self.eager_calls: dict[str, int] = {}
         self.refusals: dict[Hashable, str] = {}
@@ -121,7 +128,7 @@ class _Sizing:
         written = self.rehearsal.written
         self.storable = self.state | graph.updated(args, self.rehearsal)
         # An optimizer's graph sees neither the model nor the gradient's origin, so it has no say on a weight's layout.
-        self.optimized = frozenset(at for at in written & self.state if args[at].requires_grad)
+        self.optimized = frozenset(position for position in written & self.state if args[position].requires_grad)
         self.mark_worlds = {mark: world_for(parse_mesh(MARKS[mark][0]), self.device) for mark in self.rehearsal.marks}
 
     def resized(self) -> _Sizing:
@@ -135,13 +142,19 @@ class _Sizing:
         names = functools.cache(lambda: argument_names(graph.sources, args))
         world = self._world(args, names)
         if self.options.shardings:
-            graph.site.shardings.apply({at: args[at] for at in self.state}, names, world)
-        plain = (at for at in self.storable if world.mesh.size > 1 and not isinstance(args[at], Wrapper))
-        candidates = {at: args[at] for at in plain if at in self.state or args[at].nbytes > PLAIN_BYTES}
-        free = free_tensors(candidates, self.state.__contains__, lambda at: names()[at], world)
-        for at in free & self.optimized:
-            settle(args[at], is_trained=True)
-        free = (free | {at for at in self.state if is_open(args[at])}) - self.optimized
+            graph.site.shardings.apply({position: args[position] for position in self.state}, names, world)
+        plain = (
+            position for position in self.storable if world.mesh.size > 1 and not isinstance(args[position], Wrapper)
+        )
+        candidates = {
+            position: args[position]
+            for position in plain
+            if position in self.state or args[position].nbytes > PLAIN_BYTES
+        }
+        free = free_tensors(candidates, self.state.__contains__, lambda position: names()[position], world)
+        for position in free & self.optimized:
+            settle(args[position], is_trained=True)
+        free = (free | {position for position in self.state if is_open(args[position])}) - self.optimized
         try:
             if self.refusal:
                 raise Uncapturable(self.refusal)
@@ -160,27 +173,29 @@ class _Sizing:
             self._adopt(args, binding, free, variant, names, world)
         results = variant(args, binding.roots)
         if self.rehearsal.versioned:
-            torch.autograd.graph.increment_version([args[at] for at in self.rehearsal.versioned])
+            torch.autograd.graph.increment_version([args[position] for position in self.rehearsal.versioned])
         return results
 
     def _world(self, args: Sequence[Any], names: Names) -> World:
         """The `mesh` option, or else the mesh of the marks and the sharded arguments, or else all ranks."""
-        found = dict.fromkeys(self.mark_worlds.values(), "mark_sharding")
-        stores = {store_of(args[at]): at for at in self.graph.tensors if isinstance(args[at], Wrapper)}
-        owners = {store.world: at for store, at in stores.items() if not store.is_provisional}
-        world = next(iter(found | owners), None) or next((store.world for store in stores), None)
+        marked = dict.fromkeys(self.mark_worlds.values(), "mark_sharding")
+        stores = {
+            store_of(args[position]): position for position in self.graph.tensors if isinstance(args[position], Wrapper)
+        }
+        owners = {store.world: position for store, position in stores.items() if not store.is_provisional}
+        world = next(iter(marked | owners), None) or next((store.world for store in stores), None)
         if world is None or self.options.mesh is not None:
             world = world_for(self.options.mesh, self.device)
-        for other in found | owners:
+        for other in marked | owners:
             if not other.matches(world):
                 raise UsageError(
-                    f"{found.get(other) or names()[owners[other]]} uses the mesh {other.mesh} of ranks "
+                    f"{marked.get(other) or names()[owners[other]]} uses the mesh {other.mesh} of ranks "
                     f"{list(other.ranks)}, but "
                     f"the graph runs on {world.mesh} of ranks {list(world.ranks)}. Use one mesh for both."
                 )
-        for store, at in stores.items():
+        for store, position in stores.items():
             if store.is_provisional and not store.world.matches(world):
-                root = args[at] if is_root(args[at]) else args[at]._over(store)
+                root = args[position] if is_root(args[position]) else args[position]._over(store)
                 reshard_in_place(root, spread(store.layout.shape, world.mesh), world, is_provisional=True)
         return world
 
@@ -195,15 +210,17 @@ class _Sizing:
         if variant is None:
             stored = [
                 None
-                if at < len(binding.alone) and binding.alone[at] in free
+                if root_number < len(binding.alone) and binding.alone[root_number] in free
                 else layout or world.replicated(tuple(root.shape))
-                for at, (root, layout) in enumerate(zip(binding.roots, layouts, strict=True))
+                for root_number, (root, layout) in enumerate(zip(binding.roots, layouts, strict=True))
             ]
             variant = next((v for k, v in self.variants.items() if k[:2] == key[:2] and _fits(v, stored)), None)  # type: ignore[index]
         if variant is None and self.generics and not binding.pattern:
-            signature, sizes = binding.signature(args, self.graph.numbers), [args[at] for at in self.live]
-            found = (generic.at(sizes, signature, stored) for own, generic in self.generics if own is world)
-            variant = next(filter(None, found), None)
+            signature, sizes = binding.signature(args, self.graph.numbers), [args[position] for position in self.live]
+            fitting = (
+                generic.at_sizes(sizes, signature, stored) for its_world, generic in self.generics if its_world is world
+            )
+            variant = next(filter(None, fitting), None)
         if variant is None or variant.calls[0] < _CHECKED_CALLS or self.options.check_inputs == "always":
             self._check_inputs(args, names, world)
         if variant is None:
@@ -222,19 +239,21 @@ class _Sizing:
         graph, signature = self.graph, binding.signature(args, self.graph.numbers)
         graph.rehearse(signature)
         meshes = {mark: other.mesh for mark, other in self.mark_worlds.items()}
-        kept = [root for root, at in enumerate(binding.alone) if at in self.storable]
-        static = [root for root, at in enumerate(binding.alone) if at in self.storable or at in self.static]
+        kept = [root for root, position in enumerate(binding.alone) if position in self.storable]
+        static = [
+            root for root, position in enumerate(binding.alone) if position in self.storable or position in self.static
+        ]
         roots = Roots(
             signature, binding.root_names(names()), stored, kept, provisional_among(binding.roots), static=static
         )
         self._identify_model(args, names, world)
         may_generalise = self.live and not binding.pattern and len(self.setbacks) < _MOST_SETBACKS
         if may_generalise and (general := graph.dimensions.generalised(signature, args)):
-            sizes = tuple(args[at] for at in self.live)
+            sizes = tuple(args[position] for position in self.live)
             try:
                 symbolic = dataclasses.replace(roots, signature=general, hints=sizes)
                 generic = Generic(build_variant(graph.module, None, symbolic, meshes, graph.site, world), general)
-                if variant := generic.at(sizes, signature, stored):
+                if variant := generic.at_sizes(sizes, signature, stored):
                     self.generics.append((world, generic))
                     return variant
                 self.setbacks.append("its sizes are not those that Dynamo has found")
@@ -250,33 +269,42 @@ class _Sizing:
 
     def _identify_model(self, args: Sequence[Any], names: Names, world: World) -> None:
         site, model = self.graph.site, outermost_module()
-        own = ((names()[at], args[at]) for at in sorted(self.state) if isinstance(args[at], torch.nn.Parameter))
-        parameters = describe_parameters([*(() if model is None else model.named_parameters()), *own])
+        read = (
+            (names()[position], args[position])
+            for position in sorted(self.state)
+            if isinstance(args[position], torch.nn.Parameter)
+        )
+        parameters = describe_parameters([*(() if model is None else model.named_parameters()), *read])
         if site.saved is not None:
             refuse_if_for_another(site.saved, world.mesh, parameters, is_whole_model=model is not None)
         site.use_plan(world.mesh).parameters |= parameters
 
     def _check_inputs(self, args: Sequence[Any], names: Names, world: World) -> None:
-        plain = [at for at, arg in enumerate(args) if at not in self.state and not isinstance(arg, Wrapper)]
-        require_same([(f"input {names()[at]}", args[at]) for at in plain], world)
+        plain = [
+            position for position, arg in enumerate(args) if position not in self.state and not isinstance(arg, Wrapper)
+        ]
+        require_same([(f"input {names()[position]}", args[position]) for position in plain], world)
 
     def _adopt(
         self, args: Sequence[Any], binding: Binding, free: frozenset[int], variant: Variant, names: Names, world: World
     ) -> None:
-        for root, at in enumerate(binding.alone):
-            if at in free:
-                adopt(args[at], variant.layouts[root], world)
-        if world.device_type == "cuda" and any(isinstance(args[at], Wrapper) for at in free & self.state):
+        for root, position in enumerate(binding.alone):
+            if position in free:
+                adopt(args[position], variant.layouts[root], world)
+        if world.device_type == "cuda" and any(isinstance(args[position], Wrapper) for position in free & self.state):
             torch.cuda.empty_cache()  # It would keep the whole tensors' memory, in blocks that suit no shard.
         self._record(args, binding, variant, names, world)
 
     def _record(self, args: Sequence[Any], binding: Binding, variant: Variant, names: Names, world: World) -> None:
         stored = {
-            names()[at]: Stored(
-                args[at].dtype, variant.layouts[root], root in variant.trained, variant.entry.alternatives.get(root)
+            names()[position]: Stored(
+                args[position].dtype,
+                variant.layouts[root],
+                root in variant.trained,
+                variant.entry.alternatives.get(root),
             )
-            for root, at in enumerate(binding.alone)
-            if at in self.state or (at in self.storable and not variant.layouts[root].is_replicated)
+            for root, position in enumerate(binding.alone)
+            if position in self.state or (position in self.storable and not variant.layouts[root].is_replicated)
         }
         self.graph.site.use_plan(world.mesh).record((self, binding.pattern), variant.entry, stored)
 
@@ -284,7 +312,9 @@ class _Sizing:
         """Eager ops on sharded tensors keep every promise too, only without a plan or fusion."""
         plan, calls = self.graph.site.use_plan(world.mesh), self.eager_calls.get(reason, 0)
         if not calls:
-            largest = max((args[at].numel() * args[at].element_size() for at in self.graph.tensors), default=0)
+            largest = max(
+                (args[position].numel() * args[position].element_size() for position in self.graph.tensors), default=0
+            )
             entry = eager_entry(reason, largest)
             refuse_if_strict(entry.report.fallbacks, self.options, world.mesh)
             if not world.number:
@@ -300,6 +330,6 @@ class _Sizing:
 def _fits(variant: Variant, stored: Sequence[Layout | None]) -> bool:
     """Whether a variant was compiled for these layouts, or chose its own for those that are open."""
     return all(
-        at in variant.free if layout is None else layout == planned
-        for at, (layout, planned) in enumerate(zip(stored, variant.layouts, strict=True))
+        root_number in variant.free if layout is None else layout == planned
+        for root_number, (layout, planned) in enumerate(zip(stored, variant.layouts, strict=True))
     )

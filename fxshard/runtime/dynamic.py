@@ -24,26 +24,32 @@ class Dimensions:
     """The symbols of a Dynamo graph. Each is one of its arguments."""
 
     def __init__(self, examples: Sequence[Any]) -> None:
-        ints = {at: expression_of(own) for at, own in enumerate(examples) if isinstance(own, torch.SymInt)}
-        self._positions = {expression: at for at, expression in reversed(ints.items()) if expression.is_Symbol}
+        ints = {
+            index: expression_of(example) for index, example in enumerate(examples) if isinstance(example, torch.SymInt)
+        }
+        self._positions = {expression: index for index, expression in reversed(ints.items()) if expression.is_Symbol}
         # Further arguments repeat a symbol, or are worked out from some.
-        self.derived = {at for at, own in ints.items() if own.free_symbols} - set(self._positions.values())
-        described = [(own.shape, own.stride()) if isinstance(own, torch.Tensor) else own for own in examples]
+        self.derived = {index for index, expression in ints.items() if expression.free_symbols} - set(
+            self._positions.values()
+        )
+        described = [
+            (example.shape, example.stride()) if isinstance(example, torch.Tensor) else example for example in examples
+        ]
         self._examples: list[Any] = [
-            formulas(own, {}) if isinstance(example, torch.Tensor | torch.SymInt) else None
-            for own, example in zip(described, examples, strict=True)
+            formulas(form, {}) if isinstance(example, torch.Tensor | torch.SymInt) else None
+            for form, example in zip(described, examples, strict=True)
         ]
 
     def live(self, args: Sequence[Any]) -> list[int]:
         """The positions of those that can stay symbols in this call."""
-        return sorted(at for at in self._positions.values() if args[at] >= _LEAST_SIZE)
+        return sorted(index for index in self._positions.values() if args[index] >= _LEAST_SIZE)
 
     def generalised(self, signature: Signature, args: Sequence[Any]) -> Signature | None:
         """With formulas in the live symbols. `signature` must have one root for each tensor."""
         live = self.live(args)
         names = {
-            own: symbol(live.index(at)) if at in live else sympy.Integer(args[at])
-            for own, at in self._positions.items()
+            expression: symbol(live.index(index)) if index in live else sympy.Integer(args[index])
+            for expression, index in self._positions.items()
         }
 
         def renamed(formula: Any) -> Any:
@@ -51,17 +57,17 @@ class Dimensions:
                 return formula
             if not formula.free_symbols <= names.keys():
                 raise LookupError(formula)
-            return found if (found := formula.xreplace(names)).free_symbols else int(found)
+            return replaced if (replaced := formula.xreplace(names)).free_symbols else int(replaced)
 
         roots, arguments = list(signature.roots), list(signature.arguments)
         try:
-            for at, (argument, example) in enumerate(zip(arguments, self._examples, strict=False)):
+            for index, (argument, example) in enumerate(zip(arguments, self._examples, strict=False)):
                 if isinstance(argument, View) and has_formulas(example):
                     shape, strides = (tuple(map(renamed, numbers)) for numbers in example)
                     geometry = roots[argument.root].geometry._replace(shape=shape, strides=strides)
                     roots[argument.root] = dataclasses.replace(roots[argument.root], geometry=geometry)
                 elif isinstance(example, sympy.Basic):
-                    arguments[at] = Constant(renamed(example))
+                    arguments[index] = Constant(renamed(example))
         except LookupError:
             return None
         return Signature(tuple(roots), tuple(arguments))
@@ -74,7 +80,7 @@ class Generic:
     variant: Variant
     signature: Signature
 
-    def at(self, numbers: Sequence[int], signature: Signature, stored: Sequence[Layout | None]) -> Variant | None:
+    def at_sizes(self, numbers: Sequence[int], signature: Signature, stored: Sequence[Layout | None]) -> Variant | None:
         """For a call with `signature`, unless the variant has assumed something that is not so there."""
         variant, sizes = self.variant, Sizes(numbers)
         graph, template = variant.captured.graph, variant.captured.template
@@ -88,18 +94,24 @@ class Generic:
             return None
         instance = Instance(template, sizes)
         layouts = {edge: instance.layout(edge.value, layout) for edge, layout in variant.program.layouts.items()}
-        for at, (given, layout) in enumerate(zip(graph.inputs, stored, strict=True)):
+        for index, (graph_input, layout) in enumerate(zip(graph.inputs, stored, strict=True)):
             # The borders of a tensor that is only read can be moved on the way in.
-            may_move = given.value in template.shapes and not (given.written or given.written_in_backward)
-            if layout is None and at not in variant.free:
+            may_move = graph_input.value in template.shapes and not (
+                graph_input.written or graph_input.written_in_backward
+            )
+            if layout is None and index not in variant.free:
                 return None
-            if layout and layout != layouts[given] and not (may_move and layout.splits_like(layouts[given])):
+            if (
+                layout
+                and layout != layouts[graph_input]
+                and not (may_move and layout.splits_like(layouts[graph_input]))
+            ):
                 return None
         visible = sizes.of(variant.captured.visible_bytes)
         return dataclasses.replace(
             variant,
             results=sizes.of(variant.captured.results),
             program=variant.program.resized(layouts, [root.geometry.strides for root in roots], tuple(numbers)),
-            layouts=tuple(layouts[given] for given in graph.inputs),
-            small=[at for at, nbytes in enumerate(visible) if nbytes <= PLAIN_BYTES],
+            layouts=tuple(layouts[graph_input] for graph_input in graph.inputs),
+            small=[index for index, nbytes in enumerate(visible) if nbytes <= PLAIN_BYTES],
         )

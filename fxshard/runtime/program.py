@@ -68,14 +68,14 @@ class Program:
     def __init__(self, graph: Graph, plan: GraphPlan, halves: Halves, world: World, name: str) -> None:
         self.graph, self.inputs, self.outputs, self.world = graph, graph.inputs, graph.outputs, world
         self.constants = list(graph.constants.values())
-        self._set_layouts(plan.assignment.result_layouts(graph), [given.strides for given in graph.inputs])
+        self._set_layouts(plan.assignment.result_layouts(graph), [graph_input.strides for graph_input in graph.inputs])
         self.donated, self.is_new = halves.donated, True
         edges: list[Input | Output] = [*graph.inputs, *graph.outputs]
-        self.shared = [at for at, edge in enumerate(edges) if edge.is_shared]
+        self.shared = [index for index, edge in enumerate(edges) if edge.is_shared]
         self.saved_bytes = plan.saved_bytes
 
         def half(compiled: Compiled, is_backward: bool) -> Half:
-            sends = plan.buckets(is_backward) or any(own.is_backward == is_backward for own in plan.summaries)
+            sends = plan.buckets(is_backward) or any(summary.is_backward == is_backward for summary in plan.summaries)
             what = f"runs {'the backward of ' * is_backward}{name}"
             draws = [call for call in graph.calls if call.is_random and call.is_backward == is_backward]
             devices = frozenset(value.device.type for call in draws for value in call.outputs[:1])
@@ -84,17 +84,19 @@ class Program:
 
         self.forward = half(halves.forward, False)
         self.backward = None if halves.backward is None else half(halves.backward, True)
-        self.written = [at for at, given in enumerate(graph.inputs) if given.written is not None]
+        self.written = [index for index, graph_input in enumerate(graph.inputs) if graph_input.written is not None]
         self.written_in_backward = [
-            at for at, given in enumerate(graph.inputs) if given.written_in_backward is not None
+            index for index, graph_input in enumerate(graph.inputs) if graph_input.written_in_backward is not None
         ]
         self.reaches = tangents_reaching_gradients(graph)
 
     def _set_layouts(self, layouts: dict[Input | Output, Layout], strides: Sequence[tuple[int, ...]]) -> None:
         self.layouts = layouts
         self.strides = [  # Of the local tensors that the halves are compiled for.
-            own if layouts[given].is_replicated else _local_strides(given, layouts[given], self.world.rank)
-            for given, own in zip(self.inputs, strides, strict=True)
+            whole_strides
+            if layouts[graph_input].is_replicated
+            else _local_strides(graph_input, layouts[graph_input], self.world.rank)
+            for graph_input, whole_strides in zip(self.inputs, strides, strict=True)
         ]
 
     def resized(
@@ -102,8 +104,10 @@ class Program:
     ) -> Program:
         """For halves that take `sizes`. `strides` are those of the whole inputs."""
 
-        def half(own: Half) -> Half:
-            return dataclasses.replace(own, what=own.what and f"{own.what} at the sizes {list(sizes)}", sizes=sizes)
+        def half(planned: Half) -> Half:
+            return dataclasses.replace(
+                planned, what=planned.what and f"{planned.what} at the sizes {list(sizes)}", sizes=sizes
+            )
 
         program = copy.copy(self)
         program.is_new = False
@@ -149,12 +153,12 @@ class Program:
         torch.autograd.graph.increment_version(targets)
         arrived = _bits(tangents)
         gradients: list[torch.Tensor | None] = []
-        for given, reach in zip(self.inputs, self.reaches, strict=True):
-            local = None if given.gradient is None else next(results)
+        for graph_input, reach in zip(self.inputs, self.reaches, strict=True):
+            local = None if graph_input.gradient is None else next(results)
             # As in eager, what only unused outputs depend on gets no gradient, so that an optimizer skips it.
             is_wanted = local is not None and (reach & arrived or not reach)
             gradients.append(
-                self._wrap(local, given, gradient_layout(self.layouts[given]))
+                self._wrap(local, graph_input, gradient_layout(self.layouts[graph_input]))
                 if local is not None and is_wanted
                 else None
             )
@@ -169,27 +173,29 @@ class Program:
         written: Sequence[int],
     ) -> Sequence[torch.Tensor]:
         """Calls a half on `leading` and the local tensors of `roots`, which are the graph's inputs `numbers`."""
-        own = list(roots)
-        for at in written:
-            if not isinstance(own[at], Wrapper):
-                own[at] = own[at].data  # The caller raises versions where eager would.
-        passed = list(own)
-        for at, (root, number) in enumerate(zip(roots, numbers, strict=True)):
+        laid_out = list(roots)
+        for index in written:
+            if not isinstance(laid_out[index], Wrapper):
+                laid_out[index] = laid_out[index].data  # The caller raises versions where eager would.
+        passed = list(laid_out)
+        for index, (root, number) in enumerate(zip(roots, numbers, strict=True)):
             if not isinstance(root, Wrapper):
                 continue
             layout, store = self.layouts[self.inputs[number]], store_of(root)
             is_planned = is_root(root) and (not self.forward.sizes or store.layout == layout)
             if is_planned and store.local.stride() == self.strides[number]:
-                passed[at] = own[at] = store.local
+                passed[index] = laid_out[index] = store.local
             else:
-                own[at] = shard_of(root, self.world).to(layout, self.world)
+                laid_out[index] = shard_of(root, self.world).to(layout, self.world)
                 # A replicated input is compiled for its eager strides, whether it comes wrapped or plain.
-                passed[at] = (with_strides if layout.is_replicated else in_order)(own[at], self.strides[number])
+                passed[index] = (with_strides if layout.is_replicated else in_order)(
+                    laid_out[index], self.strides[number]
+                )
         leading += passed
         results = half(leading)
-        for at in written:
-            if passed[at] is not own[at]:
-                own[at].copy_(passed[at])
+        for index in written:
+            if passed[index] is not laid_out[index]:
+                laid_out[index].copy_(passed[index])
         return results
 
     def _tangent(self, output: Output, tangent: torch.Tensor | None, is_overwritten: bool) -> torch.Tensor:
@@ -205,12 +211,12 @@ class Program:
 
 
 @functools.lru_cache(maxsize=1 << 12)
-def _local_strides(given: Input, layout: Layout, rank: Rank) -> tuple[int, ...]:
-    return local_geometry(given, layout, rank).strides
+def _local_strides(graph_input: Input, layout: Layout, rank: Rank) -> tuple[int, ...]:
+    return local_geometry(graph_input, layout, rank).strides
 
 
 def _bits(tangents: Sequence[torch.Tensor | None]) -> int:
-    return sum(1 << at for at, tangent in enumerate(tangents) if tangent is not None)
+    return sum(1 << index for index, tangent in enumerate(tangents) if tangent is not None)
 
 
 class _Node(torch.autograd.Function):
@@ -226,7 +232,7 @@ class _Node(torch.autograd.Function):
         ctx.program, ctx.saved_count, ctx.targets = (
             program,
             len(saved),
-            [roots[at] for at in program.written_in_backward],
+            [roots[index] for index in program.written_in_backward],
         )
         ctx.set_materialize_grads(False)
         _AWAITING_BACKWARD.add(ctx)
@@ -248,10 +254,10 @@ class _Node(torch.autograd.Function):
         except RuntimeError as error:
             if (
                 "modified by an inplace operation" not in str(error)
-                or (found := _despite_writes(ctx, tangents)) is None
+                or (recovered := _despite_writes(ctx, tangents)) is None
             ):
                 raise
-            return None, *found
+            return None, *recovered
         release_saved_tensors(ctx)
         return None, *ctx.program.run_backward(saved, ctx.shared, tangents, ctx.targets)
 
@@ -260,11 +266,11 @@ def _despite_writes(ctx: Any, tangents: Sequence[torch.Tensor | None]) -> list[t
     """The gradients, if only unused outputs needed the tensors that were written to. Eager would not look at those."""
     program, tensors = ctx.program, saved_unchecked(ctx)
     watched = [edge for edge in (*program.inputs, *program.outputs) if edge.is_watched]
-    found = zip(watched, tensors[ctx.saved_count :], ctx.versions, strict=True)
-    written = [edge for edge, tensor, before in found if version(tensor) != before]
+    watched_now = zip(watched, tensors[ctx.saved_count :], ctx.versions, strict=True)
+    written = [edge for edge, tensor, before in watched_now if version(tensor) != before]
     if not written or any(is_needed(program.graph, edge.value, _bits(tangents)) for edge in written):
         return None
     release_saved_tensors(ctx)
     gradients = program.run_backward(tensors[: ctx.saved_count], ctx.shared, tangents, ctx.targets)
     # The new values were multiplied by zero, which does not remove an infinity.
-    return gradients if all(own is None or own.isfinite().all() for own in gradients) else None
+    return gradients if all(gradient is None or gradient.isfinite().all() for gradient in gradients) else None

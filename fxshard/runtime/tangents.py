@@ -11,7 +11,7 @@ from fxshard.ir.graph import Graph, Value
 
 
 def _reach(graph: Graph) -> dict[Value, int]:
-    reach = {output.tangent: 1 << at for at, output in enumerate(graph.outputs) if output.tangent is not None}
+    reach = {output.tangent: 1 << index for index, output in enumerate(graph.outputs) if output.tangent is not None}
     for call in graph.calls:
         bits = 0
         for value in call.inputs:
@@ -23,7 +23,7 @@ def _reach(graph: Graph) -> dict[Value, int]:
 def tangents_reaching_gradients(graph: Graph) -> list[int]:
     """For each input, those that its gradient depends on."""
     reach = _reach(graph)
-    return [0 if given.gradient is None else reach.get(given.gradient, 0) for given in graph.inputs]
+    return [0 if graph_input.gradient is None else reach.get(graph_input.gradient, 0) for graph_input in graph.inputs]
 
 
 def is_needed(graph: Graph, value: Value, arrived: int) -> bool:
@@ -36,8 +36,12 @@ def is_needed(graph: Graph, value: Value, arrived: int) -> bool:
     reach, derived, met = _reach(graph), {value}, 0
     for call in graph.calls:
         if derived.intersection(call.inputs):
-            bits = functools.reduce(operator.or_, (reach.get(own, 0) for own in call.inputs))
+            bits = functools.reduce(operator.or_, (reach.get(tensor, 0) for tensor in call.inputs))
             met |= bits
             derived.update(() if bits else call.outputs)
-    is_read_alone = any(own in derived for given in graph.inputs for own in (given.gradient, given.written_in_backward))
+    is_read_alone = any(
+        tensor in derived
+        for graph_input in graph.inputs
+        for tensor in (graph_input.gradient, graph_input.written_in_backward)
+    )
     return is_read_alone or not met or bool(met & arrived)

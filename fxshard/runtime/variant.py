@@ -37,9 +37,11 @@ class Variant:
         self.calls[0] += 1
         outputs = self.program(roots)
         if self.small:
-            outputs, fresh = list(outputs), [at for at, own in enumerate(self.program.outputs) if own.replaces is None]
-            for at in map(fresh.__getitem__, self.small):
-                outputs[at] = outputs[at].full_tensor() if isinstance(outputs[at], ShardedTensor) else outputs[at]  # type: ignore[attr-defined]
+            outputs = list(outputs)
+            fresh = [index for index, output in enumerate(self.program.outputs) if output.replaces is None]
+            for index in map(fresh.__getitem__, self.small):
+                if isinstance(output := outputs[index], ShardedTensor):
+                    outputs[index] = output.full_tensor()
         return self.captured.results_of(self.results, args, roots, outputs)
 
 

@@ -44,7 +44,7 @@ def _boxes(tensor: Wrapper, region: Region) -> list[Region]:
 def write_items(tensor: Wrapper, name: str, _: Any) -> list[Any]:
     """Torch drops a box that several ranks have, but refuses boxes that merely overlap."""
     planner, metadata = _types("planner"), _types("metadata")
-    own = _shard(tensor).layout.disjoint.region(store_of(tensor).world.rank.coordinate)
+    written_region = _shard(tensor).layout.disjoint.region(store_of(tensor).world.rank.coordinate)
     properties = metadata.TensorProperties(tensor.dtype, requires_grad=tensor.requires_grad)
     return [
         planner.WriteItem(
@@ -52,7 +52,7 @@ def write_items(tensor: Wrapper, name: str, _: Any) -> list[Any]:
             planner.WriteItemType.SHARD,
             tensor_data=planner.TensorWriteData(chunk, properties, tensor.shape),
         )
-        for chunk in map(_chunk, _boxes(tensor, own))
+        for chunk in map(_chunk, _boxes(tensor, written_region))
     ]
 
 
@@ -62,9 +62,11 @@ def chunks(tensor: Wrapper) -> list[Any]:
     return list(map(_chunk, _boxes(tensor, _runs(layout.region(coordinate), layout.disjoint.region(coordinate)))))
 
 
-def _runs(held: Region, own: Region) -> Region:
+def _runs(held: Region, written_region: Region) -> Region:
     """`held`, with its runs cut where `own` begins and ends."""
-    return tuple(tuple(sorted(mine + ranges.subtract(runs, mine))) for runs, mine in zip(held, own, strict=True))
+    return tuple(
+        tuple(sorted(mine + ranges.subtract(runs, mine))) for runs, mine in zip(held, written_region, strict=True)
+    )
 
 
 def chunk_at(tensor: Wrapper, index: Any) -> torch.Tensor:

@@ -38,15 +38,15 @@ def cheapest_strategy(
 def _choices(
     call: Call, analysis: Analysis, layouts: Sequence[Layout], axis: int, device_type: str
 ) -> list[AxisChoice]:
-    found = []
+    strategies = []
     for factor in analysis.factors:
         for layout, use in zip(layouts, factor.inputs, strict=True):
             placement = layout.placements[axis]
             if factor.passes_partial and placement == SUM:
-                found.append(choose(call, factor, (), device_type))
+                strategies.append(choose(call, factor, (), device_type))
             elif isinstance(use, Along) and isinstance(placement, Split) and placement.dim == use.dim:
                 parts = pull(use.through, placement.parts, roughly=True)
-                found.append(
+                strategies.append(
                     choose(call, factor, parts or ranges.chunk(factor.size, len(placement.parts)), device_type)
                 )
-    return list(dict.fromkeys([*filter(None, found), AxisChoice.replicated(call)]))
+    return list(dict.fromkeys([*filter(None, strategies), AxisChoice.replicated(call)]))

@@ -109,7 +109,7 @@ def _fresh(cls: type[Wrapper], op: OpOverload, args: tuple[Any, ...], kwargs: di
 
 def _lists(cls: type[Wrapper], op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Rows that are alike share a local call. Any other goes by itself, so that at most one is ever gathered."""
-    lists = {at: arg for at, arg in enumerate(args) if _has_rows(op, at, arg)}
+    lists = {position: arg for position, arg in enumerate(args) if _has_rows(op, position, arg)}
     if len(set(map(len, lists.values()))) != 1:
         return NotImplemented
     rows = list(zip(*(arg for arg in lists.values() if isinstance(arg, list | tuple)), strict=True))
@@ -123,10 +123,10 @@ def _lists(cls: type[Wrapper], op: OpOverload, args: tuple[Any, ...], kwargs: di
         return NotImplemented
 
     results: list[Any] = []
-    for (is_alike, _), run in itertools.groupby(range(len(rows)), lambda at: (is_local[at], is_local[at] or at)):
+    for (is_alike, _), run in itertools.groupby(range(len(rows)), lambda row: (is_local[row], is_local[row] or row)):
         members = list(run)
         window = slice(members[0], members[-1] + 1)
-        part = [arg[window] if at in lists else arg for at, arg in enumerate(args)]
+        part = [arg[window] if position in lists else arg for position, arg in enumerate(args)]
         if not is_alike:
             results += op(*part, **kwargs) or ()
         elif (made := op(*(_locals(arg) if isinstance(arg, list | tuple) else arg for arg in part), **kwargs)) is None:

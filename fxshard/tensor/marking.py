@@ -149,7 +149,8 @@ def _layout_of_parts(
         spans = dict(zip(blocks, itertools.pairwise(edges), strict=True))
         for level, axis in enumerate(axes):
             parts = (
-                ranges.normalize(spans[b] for b in blocks if b[level] == at) for at in range(world.mesh.shape[axis])
+                ranges.normalize(spans[b] for b in blocks if b[level] == level_index)
+                for level_index in range(world.mesh.shape[axis])
             )
             placements[axis] = Split(dim, tuple(parts))
         whole_shape.append(edges[-1])

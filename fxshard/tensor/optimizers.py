@@ -30,18 +30,18 @@ def _localise(group: dict[str, Any], lists: list[list[Any]]) -> None:
     if torch.is_grad_enabled() or len(set(map(len, lists))) != 1:  # The former is `differentiable=True`.
         return
     rows, written = list(zip(*lists, strict=True)), []
-    for at, row in enumerate(rows):
+    for index, row in enumerate(rows):
         if isinstance(row[0], Wrapper) and common_store(row) is not None:
             written.append(row[0])
-            rows[at] = tuple([tensor._store.local if isinstance(tensor, Wrapper) else tensor for tensor in row])
+            rows[index] = tuple([tensor._store.local if isinstance(tensor, Wrapper) else tensor for tensor in row])
     if not written:
         return
     torch.autograd.graph.increment_version(written)
     # A parameter that is listed twice counts its steps twice, which copies of the count would miss.
     if not (group.get("foreach") or group.get("fused")) and len(set(map(id, lists[-1]))) == len(rows):
         rows = [block for row in rows for block in _blocks(row)]
-    for own, tensors in zip(lists, zip(*rows, strict=True), strict=True):
-        own[:] = tensors
+    for column, tensors in zip(lists, zip(*rows, strict=True), strict=True):
+        column[:] = tensors
 
 
 def _blocks(row: tuple[torch.Tensor, ...]) -> list[tuple[torch.Tensor, ...]]:

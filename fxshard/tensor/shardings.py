@@ -39,11 +39,11 @@ class Shardings:
 
     def apply(self, state: Mapping[int, torch.Tensor], names: Names, world: World) -> None:
         """Lays out each parameter or buffer, when it is first seen, as the first pattern that matches says."""
-        new = sorted(at for at, tensor in state.items() if id(tensor) not in self._seen)
+        new = sorted(position for position, tensor in state.items() if id(tensor) not in self._seen)
         if new and not self._seen and not any(world.rank.coordinate):
-            warn_of_unmatched(self._specs, [*(names()[at] for at in new), *module_paths().values()])
-        for at in new:
-            name = names()[at]
+            warn_of_unmatched(self._specs, [*(names()[position] for position in new), *module_paths().values()])
+        for position in new:
+            name = names()[position]
             if (spec := spec_for(name, self._specs)) is not None:
-                store_as(state[at], world, spec, name, is_state=True)
-            self._seen[id(state[at])] = state[at]
+                store_as(state[position], world, spec, name, is_state=True)
+            self._seen[id(state[position])] = state[position]

@@ -95,8 +95,8 @@ def is_open(tensor: torch.Tensor) -> bool:
 
 def provisional_among(tensors: Sequence[torch.Tensor]) -> list[int]:
     """The positions of those that are split in a layout that nobody chose."""
-    stores = {at: tensor._store for at, tensor in enumerate(tensors) if isinstance(tensor, Wrapper)}
-    return [at for at, store in stores.items() if store.is_provisional and not store.layout.is_replicated]
+    stores = {index: tensor._store for index, tensor in enumerate(tensors) if isinstance(tensor, Wrapper)}
+    return [index for index, store in stores.items() if store.is_provisional and not store.layout.is_replicated]
 
 
 def adopt(tensor: torch.Tensor, layout: Layout, world: World) -> None:

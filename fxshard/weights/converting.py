@@ -29,16 +29,16 @@ _MERGED = "model.safetensors"
 def shard_checkpoint(name: str, plan: Contents, out: Path, shows_progress: bool = True) -> None:
     checkpoint, mesh = open_checkpoint(locate(name)), plan.mesh
     laid_out = _layouts(checkpoint, plan)
-    manifest = Manifest(uuid.uuid4().hex, mesh, {own.name: (own.dtype, layout) for own, layout in laid_out})
-    layouts, companions = {own.name: layout for own, layout in laid_out}, _companions(checkpoint)
+    manifest = Manifest(uuid.uuid4().hex, mesh, {source.name: (source.dtype, layout) for source, layout in laid_out})
+    layouts, companions = {source.name: layout for source, layout in laid_out}, _companions(checkpoint)
     with new_folder(out, frozenset([MANIFEST, *(file.name for file in companions)])) as folder:
         writers = [manifest.writer(folder, rank) for rank in range(mesh.size)]
-        for source in _with_progress([own for own, _ in laid_out], "sharding", shows_progress):
+        for source in _with_progress([source for source, _ in laid_out], "sharding", shows_progress):
             holders = collections.defaultdict(list)
             for writer, coordinate in zip(writers, mesh.coordinates(), strict=True):
                 holders[layouts[source.name].region(coordinate)].append(writer)
-            for region, own in holders.items():
-                _write(own, source.name, source.read(region))
+            for region, holder_ranks in holders.items():
+                _write(holder_ranks, source.name, source.read(region))
         _copy(companions, folder)
         manifest.write(folder)
 
@@ -47,7 +47,7 @@ def merge_checkpoint(name: str, out: Path, shows_progress: bool = True) -> None:
     checkpoint = open_checkpoint(locate(name))
     with new_folder(out, frozenset()) as folder:
         # Until it is complete, the file has a name that no loader looks for.
-        described = {name: (own.shape, own.dtype) for name, own in checkpoint.tensors.items()}
+        described = {name: (source.shape, source.dtype) for name, source in checkpoint.tensors.items()}
         writer = TensorWriter(folder / "partial", described, {})
         for source in _with_progress(list(checkpoint.tensors.values()), "merging", shows_progress):
             writer.write(source.name, source.read())
@@ -69,8 +69,8 @@ def _with_progress(sources: Sequence[Source], what: str, is_shown: bool) -> Iter
 
 
 def _companions(checkpoint: Checkpoint) -> list[Path]:
-    found = [file for pattern in COMPANIONS for file in checkpoint.path.glob(pattern) if file.is_file()]
-    return [file for file in found if file.name != MANIFEST and not file.name.endswith(".index.json")]
+    files = [file for pattern in COMPANIONS for file in checkpoint.path.glob(pattern) if file.is_file()]
+    return [file for file in files if file.name != MANIFEST and not file.name.endswith(".index.json")]
 
 
 def _copy(files: Sequence[Path], folder: Path) -> None:
@@ -92,7 +92,10 @@ def _layouts(checkpoint: Checkpoint, plan: Contents) -> list[tuple[Source, Layou
     }
     if not planned:
         raise UsageError(f"the plan stores no tensor of {checkpoint.path}. Use a plan for this model.")
-    return [(own, planned.get(own.name) or Layout.replicated(own.shape, plan.mesh.ndim)) for own in tensors.values()]
+    return [
+        (source, planned.get(source.name) or Layout.replicated(source.shape, plan.mesh.ndim))
+        for source in tensors.values()
+    ]
 
 
 def _model_beside(checkpoint: Checkpoint) -> torch.nn.Module | None:

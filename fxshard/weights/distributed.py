@@ -55,8 +55,8 @@ def read_distributed(folder: Path) -> dict[str, Source]:
             (key.state["fqn"], tuple(key.state.get("offset") or ())): place.state
             for key, place in metadata["storage_data"].items()
         }
-        tensors = {name: own.state for name, own in metadata["state_dict_metadata"].items()}
-        return {name: _source(index, name, own, places) for name, own in tensors.items() if "chunks" in own}
+        tensors = {name: entry.state for name, entry in metadata["state_dict_metadata"].items()}
+        return {name: _source(index, name, entry, places) for name, entry in tensors.items() if "chunks" in entry}
     except UsageError:
         raise
     except Exception as error:  # A damaged pickle can raise anything.

@@ -56,10 +56,10 @@ def _in_folder(folder: Path) -> dict[str, Source]:
     if (folder / INDEX).is_file():
         return read_distributed(folder)
     for pattern in ("model.safetensors", "model.safetensors.index.json", "*.safetensors.index.json", "*.safetensors"):
-        if found := sorted(folder.glob(pattern)):
-            if any(re.fullmatch(r"rank-\d+", file.stem) for file in found):
+        if matches := sorted(folder.glob(pattern)):
+            if any(re.fullmatch(r"rank-\d+", file.stem) for file in matches):
                 raise UsageError(f"{folder} has ranks' files but no {MANIFEST}, so it is not complete. Write it again.")
-            return _joined(found)
+            return _joined(matches)
     raise UsageError(f"{folder} has no safetensors file and no {INDEX}. {_KINDS}")
 
 

@@ -31,11 +31,13 @@ class Draft:
         return self.out.with_name(f".{self.out.name}.{uuid.uuid4().hex}.{suffix}")
 
     def _check(self) -> None:
-        found = {entry.name for entry in self.out.iterdir()} if self.out.is_dir() else set()
-        if MANIFEST in found & self._names:
-            found = {name for name in found - self._names if not re.fullmatch(r"rank-\d+\.(safetensors|pt2)", name)}
-        if found or self.out.is_file():
-            what = f"already holds {min(found)}" if found else "is a file"
+        present_names = {entry.name for entry in self.out.iterdir()} if self.out.is_dir() else set()
+        if MANIFEST in present_names & self._names:
+            present_names = {
+                name for name in present_names - self._names if not re.fullmatch(r"rank-\d+\.(safetensors|pt2)", name)
+            }
+        if present_names or self.out.is_file():
+            what = f"already holds {min(present_names)}" if present_names else "is a file"
             raise UsageError(f"{self.out} {what}, which would be lost. Name a new folder, or an empty one.")
 
     def finish(self) -> None:

@@ -54,10 +54,10 @@ def materialize(
     """
     if not isinstance(model, torch.nn.Module):
         raise UsageError(f"materialize: expected a module, but got {type(model).__name__}.")
-    given = None if mesh is None else parse_mesh(mesh)
-    own = own_device(device or (given.device_type if isinstance(given, DeviceMesh) else None))
+    wanted = None if mesh is None else parse_mesh(mesh)
+    rank_device = own_device(device or (wanted.device_type if isinstance(wanted, DeviceMesh) else None))
     with torch.device("cpu"), torch.inference_mode(False), torch.no_grad():
-        _Loading(getattr(model, "_orig_mod", model), own).run(checkpoint, given, plan)
+        _Loading(getattr(model, "_orig_mod", model), rank_device).run(checkpoint, wanted, plan)
     return model
 
 

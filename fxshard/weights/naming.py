@@ -31,11 +31,13 @@ def renamed(checkpoint: Checkpoint, wanted: Collection[str], model: Any = None) 
         tensors = _as_transformers_loads(tensors, model, converts=checkpoint.mesh is None)
     theirs, ours = _prefixes(tensors, wanted, checkpoint)
     moved = {name: new for name in tensors if name.startswith(theirs) and (new := ours + name[len(theirs) :]) in wanted}
-    return {name: own for name, own in tensors.items() if name not in moved} | {moved[n]: tensors[n] for n in moved}
+    return {name: tensor for name, tensor in tensors.items() if name not in moved} | {
+        moved[n]: tensors[n] for n in moved
+    }
 
 
 def _splits(name: str) -> Iterator[tuple[str, str]]:
-    return ((name[: at + 1], name[at + 1 :]) for at, letter in enumerate(name) if letter == ".")
+    return ((name[: index + 1], name[index + 1 :]) for index, letter in enumerate(name) if letter == ".")
 
 
 def _prefixes(names: Collection[str], wanted: Collection[str], checkpoint: Checkpoint) -> tuple[str, str]:
@@ -77,17 +79,17 @@ def _as_transformers_loads(tensors: dict[str, Source], model: Any, converts: boo
         return tensors
     renames = [step for step in steps if isinstance(step, loading.WeightRenaming)]
     converters = [step for step in steps if converts and isinstance(step, loading.WeightConverter)]
-    state, found, groups = model.state_dict(), {}, collections.defaultdict(list)
+    state, converted, groups = model.state_dict(), {}, collections.defaultdict(list)
     for name in sorted(tensors, key=loading.dot_natural_key):
         new, pattern = loading.rename_source_key(name, renames, converters, model.base_model_prefix, state)
         if new in state and pattern is not None:
             groups[new].append((pattern, tensors[name]))
         else:
-            found[new if new in state else name] = tensors[name]
+            converted[new if new in state else name] = tensors[name]
     for name, members in groups.items():
         converter = next(step for step in converters if members[0][0] in step.source_patterns)
-        found |= _Conversion(converter, name, members, model).results()
-    return found
+        converted |= _Conversion(converter, name, members, model).results()
+    return converted
 
 
 class _Conversion:
@@ -98,9 +100,13 @@ class _Conversion:
 
     def _run(self, with_data: bool) -> dict[str, torch.Tensor]:
         converter = copy.deepcopy(self.converter)
-        for pattern, own in self.members:
-            tensor = own.read() if with_data else torch.empty(own.shape, dtype=own.dtype, device="meta")
-            converter.add_tensor(self.name, own.name, pattern, tensor)
+        for pattern, member_source in self.members:
+            tensor = (
+                member_source.read()
+                if with_data
+                else torch.empty(member_source.shape, dtype=member_source.dtype, device="meta")
+            )
+            converter.add_tensor(self.name, member_source.name, pattern, tensor)
         made = converter.convert(self.name, model=self.model, config=self.model.config)
         return {name: tensor[0] if isinstance(tensor, list) else tensor for name, tensor in made.items()}
 

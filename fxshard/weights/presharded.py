@@ -61,7 +61,7 @@ class Manifest:
     def rank_in(self, world: World, folder: Path) -> int:
         """Which of the files is this process's."""
         if world.mesh.shape != self.mesh.shape:
-            name = next((name for name, (_, own) in self.tensors.items() if not own.is_replicated), "everything")
+            name = next((name for name, (_, layout) in self.tensors.items() if not layout.is_replicated), "everything")
             raise UsageError(
                 f"{folder / MANIFEST}: {name} was sharded for another plan, on the mesh {self.mesh} and not "
                 f"{world.mesh}. Start {self.mesh.size} ranks, or make the folder again for these."
@@ -80,16 +80,17 @@ class Manifest:
 
     def check(self, folder: Path, rank: int) -> None:
         path = rank_file(folder, rank)
-        found, metadata = read_header(path)
+        header, metadata = read_header(path)
         for name, (shape, dtype) in self._parts(rank).items():
-            if (own := found.get(name)) is None or (own.shape, own.dtype) != (shape, dtype):
+            if (stored := header.get(name)) is None or (stored.shape, stored.dtype) != (shape, dtype):
+                described = f"{stored.dtype}{list(stored.shape)}" if stored else "missing"
                 raise UsageError(
-                    f"{path}: {name} is {f'{own.dtype}{list(own.shape)}' if own else 'missing'}, but the manifest "
-                    f"needs {dtype}{list(shape)}. The file may have been made for another plan. {_REMEDY}"
+                    f"{path}: {name} is {described}, but the manifest needs {dtype}{list(shape)}. "
+                    f"The file may have been made for another plan. {_REMEDY}"
                 )
         if metadata.get("fxshard") != self.stamp(rank):
             raise UsageError(
-                f"{path}: {next(iter(found), 'nothing')} and the rest were written for another rank, plan or "
+                f"{path}: {next(iter(header), 'nothing')} and the rest were written for another rank, plan or "
                 f"checkpoint than {MANIFEST} beside it. {_REMEDY}"
             )
 
@@ -101,8 +102,10 @@ class Manifest:
 
         def pieces(name: str, layout: Layout) -> list[Piece]:
             holders = {layout.region(self.mesh.coordinate_of(each)): each for each in reversed(ranks)}
-            files = {region: rank_file(folder, at) for region, at in holders.items()}
-            return [Piece(own, functools.partial(opened, file, name), is_mapped=True) for own, file in files.items()]
+            files = {region: rank_file(folder, holder) for region, holder in holders.items()}
+            return [
+                Piece(region, functools.partial(opened, file, name), is_mapped=True) for region, file in files.items()
+            ]
 
         file = rank_file(folder, ranks[0])
         tensors = {

@@ -42,7 +42,7 @@ def read_header(path: Path) -> tuple[dict[str, Source], dict[str, str]]:
     try:
         with safe_open(path, "pt") as file:
             lazy = {name: file.get_slice(name) for name in file.offset_keys()}
-            described = {name: (tuple(own.get_shape()), own.get_dtype()) for name, own in lazy.items()}
+            described = {name: (tuple(view.get_shape()), view.get_dtype()) for name, view in lazy.items()}
             metadata = file.metadata() or {}
     except (SafetensorError, OSError) as error:
         raise UsageError(f"{path}: {_cut_short(path) or error}. {REMEDY}") from None
@@ -69,7 +69,9 @@ def _cut_short(path: Path) -> str | None:
             header = json.loads(file.read(min(length, _MOST_HEADER_BYTES)))
         header.pop("__metadata__", None)
         have = path.stat().st_size - 8 - length
-        _, name = min((own["data_offsets"], name) for name, own in header.items() if own["data_offsets"][1] > have)
+        _, name = min(
+            (entry["data_offsets"], name) for name, entry in header.items() if entry["data_offsets"][1] > have
+        )
         return f"it is cut short, in the tensor {name}"
     return None
 

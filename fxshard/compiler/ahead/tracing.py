@@ -108,7 +108,7 @@ class _Recorder:
         captured, names = known[signature], binding.root_names(argument_names(graph.sources, args))
         roots = {position: root for root, position in enumerate(binding.alone)}
         state, updated = (
-            {roots[at] for at in positions if at in roots}
+            {roots[position] for position in positions if position in roots}
             for positions in (graph.state(args), graph.updated(args, rehearsal))
         )
         alone = [(root, args[position]) for position, root in roots.items()]

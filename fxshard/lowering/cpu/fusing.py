@@ -19,15 +19,15 @@ _STRETCHES, _SMALLEST_STRETCH_BYTES = 4, 1 << 20
 def fusing_decompositions() -> dict[Any, Callable[..., Any]]:
     table = inductor_decompositions()
 
-    def ahead_of(stock: Callable[..., Any] | None, own: Callable[..., Any]) -> Callable[..., Any]:
+    def ahead_of(stock: Callable[..., Any] | None, custom: Callable[..., Any]) -> Callable[..., Any]:
         def decompose(*args: Any, **kwargs: Any) -> Any:
-            result = own(*args, **kwargs)
+            result = custom(*args, **kwargs)
             return stock(*args, **kwargs) if result is NotImplemented and stock else result
 
         return decompose
 
     ours = {aten.cat.default: join_in_place, aten.mm.default: _row_product, aten.addmm.default: _biased_row_product}
-    return {**table, **{op: ahead_of(table.get(op), own) for op, own in ours.items()}}  # type: ignore[arg-type]
+    return {**table, **{op: ahead_of(table.get(op), custom) for op, custom in ours.items()}}  # type: ignore[arg-type]
 
 
 def _row_product(row: torch.Tensor, matrix: torch.Tensor) -> Any:

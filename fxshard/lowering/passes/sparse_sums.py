@@ -27,13 +27,16 @@ def scatter_into_dense_terms(module: GraphModule) -> None:
 
 
 def _is_alike(term: Any, total: Node) -> bool:
-    if not isinstance(term, Node) or not isinstance(own := term.meta.get("val"), torch.Tensor):
+    if not isinstance(term, Node) or not isinstance(term_value := term.meta.get("val"), torch.Tensor):
         return False
     result = total.meta["val"]
     # Comparing sizes that change would add guards. In 16 bits, small rows would be lost one by one in a large term.
-    if not all(isinstance(n, int) for t in (own, result) for n in (*t.shape, *t.stride())) or own.itemsize < 4:
+    if (
+        not all(isinstance(n, int) for t in (term_value, result) for n in (*t.shape, *t.stride()))
+        or term_value.itemsize < 4
+    ):
         return False
-    return (own.shape, own.stride(), own.dtype) == (result.shape, result.stride(), result.dtype)
+    return (term_value.shape, term_value.stride(), term_value.dtype) == (result.shape, result.stride(), result.dtype)
 
 
 def _scatters_into_zeros(node: Node, dense: Node) -> bool:

@@ -22,7 +22,7 @@ from fxshard.rules.through import Need, Through
 
 _MOST_CANDIDATES = 8  # For one class and axis, of each of the two kinds: given and invented.
 _SMALLEST_ALIGNED_PART = 256  # Rounding a smaller one up would add too much to its work.
-_GIVEN, _ALIGNED = "given", "aligned"
+_FIXED, _ALIGNED = "given", "aligned"
 Variants = tuple[Parts, ...]  # One split of a dim, and its forms for when earlier axes have split that dim already.
 
 
@@ -37,8 +37,8 @@ class DimClasses:
             for dim in range(first.ndim if first is not second else 0):
                 self._parents[self.of_dim(first, dim)] = self.of_dim(second, dim)
         links = []
-        for call, own in zip(calls, factors, strict=True):
-            for position, factor in enumerate(own):
+        for call, call_factors in zip(calls, factors, strict=True):
+            for position, factor in enumerate(call_factors):
                 self.sizes[call, position] = factor.size
                 for value, use in zip(call.inputs + call.outputs, factor.inputs + factor.outputs, strict=True):
                     if isinstance(use, Along) and use.through is None:
@@ -83,12 +83,12 @@ class Candidates:
         classes: DimClasses,
         mesh: Mesh,
         axis: int,
-        given: Iterable[tuple[Value, Layout]],
+        fixed_layouts: Iterable[tuple[Value, Layout]],
         weights: Iterable[Value] = (),
     ) -> None:
         """The dims of `weights` are also split at aligned places."""
         self._classes, self._mesh, self._axis = classes, mesh, axis
-        self._found: dict[Hashable, dict[Parts, list[Hashable]]] = collections.defaultdict(dict)
+        self._origins: dict[Hashable, dict[Parts, list[Hashable]]] = collections.defaultdict(dict)
         self._pending: collections.deque[tuple[Hashable, Parts, Hashable]] = collections.deque()
         self._pushes: dict[Hashable, list[tuple[Through, Hashable]]] = collections.defaultdict(list)
         self._pulls: dict[Hashable, list[tuple[Through, Hashable]]] = collections.defaultdict(list)
@@ -97,9 +97,9 @@ class Candidates:
                 self._pushes[factor].append((through, dim))
             self._pulls[dim].append((through, factor))
 
-        for value, layout in given:
+        for value, layout in fixed_layouts:
             if isinstance(placement := layout.placements[axis], Split):
-                self._add(classes.of_dim(value, placement.dim), placement.parts, _GIVEN)
+                self._add(classes.of_dim(value, placement.dim), placement.parts, _FIXED)
         for member in classes.all():
             for outer in self._outer_sizes():
                 self._add(member, self._even(classes.sizes[member], outer), (classes.sizes[member], outer))
@@ -112,12 +112,14 @@ class Candidates:
 
     def of(self, member: Hashable) -> tuple[Variants, ...]:
         groups: dict[Hashable, list[Parts]] = {}
-        for parts, origins in self._found[member].items():
+        for parts, origins in self._origins[member].items():
             for origin in origins:
-                groups.setdefault(parts if origin == _GIVEN else origin[0], []).append(parts)  # type: ignore[index]
+                groups.setdefault(parts if origin == _FIXED else origin[0], []).append(parts)  # type: ignore[index]
         distinct = dict.fromkeys(tuple(dict.fromkeys(group)) for group in groups.values())
         return tuple(
-            own for own in distinct if not any(own != other and own == other[: len(own)] for other in distinct)
+            nesting
+            for nesting in distinct
+            if not any(nesting != other and nesting == other[: len(nesting)] for other in distinct)
         )
 
     def _outer_sizes(self) -> list[tuple[int, ...]]:
@@ -139,17 +141,17 @@ class Candidates:
                 self._add(member, tuple(parts), ((size, _ALIGNED), outer))
 
     def _add(self, member: Hashable, parts: Parts | None, origin: Hashable) -> None:
-        size, found = self._classes.sizes[member], self._found[member]
+        size, known = self._classes.sizes[member], self._origins[member]
         if parts is None or not size:
             return
-        if parts not in found:
-            is_given = origin == _GIVEN
-            if not is_given and len(parts) > 1 and max(map(ranges.count, parts)) == size:
+        if parts not in known:
+            is_fixed = origin == _FIXED
+            if not is_fixed and len(parts) > 1 and max(map(ranges.count, parts)) == size:
                 return  # It would leave all the work to one rank.
-            room = _MOST_CANDIDATES * (1 if is_given else len(self._outer_sizes()))
-            if sum((_GIVEN in origins) == is_given for origins in found.values()) >= room:
+            room = _MOST_CANDIDATES * (1 if is_fixed else len(self._outer_sizes()))
+            if sum((_FIXED in origins) == is_fixed for origins in known.values()) >= room:
                 return
-        origins = found.setdefault(parts, [])
+        origins = known.setdefault(parts, [])
         if origin not in origins:
             origins.append(origin)
             self._pending.append((member, parts, origin))
@@ -160,7 +162,7 @@ class Candidates:
             for through, dim in self._pushes[member]:
                 self._add(dim, push(through, parts), origin)
             for through, factor in self._pulls[member]:
-                self._add(factor, pull(through, parts, roughly=origin == _GIVEN), origin)
+                self._add(factor, pull(through, parts, roughly=origin == _FIXED), origin)
 
     def _add_segments(self, member: Hashable) -> None:
         """Where windows tile a dim, as query, key and value do a fused projection's, splits each window by itself."""
@@ -177,7 +179,7 @@ class Candidates:
         if start != size or len(tiles) < 2:
             return
         by_origin = [
-            {origin: parts for parts, origins in reversed(self._found[dim].items()) for origin in origins}
+            {origin: parts for parts, origins in reversed(self._origins[dim].items()) for origin in origins}
             for _, _, dim in tiles
         ]
         # Sorted, since the order of candidates decides between plans of equal cost.

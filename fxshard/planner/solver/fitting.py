@@ -96,10 +96,10 @@ class Fitting:
                 break
             self.progress.report(f"trading time for memory, with {format_bytes(best().peak_bytes)} so far")
             objective = Objective(self.space, share * fastest.cost / limit)
-            found = best_choices(objective, self.progress, start=chosen)
-            if found.cost > objective.total(chosen) * (1 - _NEGLIGIBLE):
+            solved = best_choices(objective, self.progress, start=chosen)
+            if solved.cost > objective.total(chosen) * (1 - _NEGLIGIBLE):
                 continue
-            chosen = found.chosen
+            chosen = solved.chosen
             seconds = unlimited.plan.step_seconds + free.total(chosen) - fastest.cost
             is_slower = best().peak_bytes <= limit and seconds >= best().seconds
             if is_slower and settled().footprint.peak_bytes <= limit:
@@ -109,7 +109,9 @@ class Fitting:
                 break
         result = settled()
         if result.footprint.peak_bytes > limit:
-            result = self._with_fewer(min(outlooks, key=lambda own: own.plain.footprint.peak_bytes), result, limit)
+            result = self._with_fewer(
+                min(outlooks, key=lambda outlook: outlook.plain.footprint.peak_bytes), result, limit
+            )
         cost = free.total(result.chosen) + result.saving_seconds
         # The only sure bound is the one without a limit.
         result.plan.gap, result.plan.is_joint = fastest._replace(cost=cost).gap, fastest.is_joint

@@ -148,10 +148,10 @@ def minimise(
     integers = len(program.costs)
 
     def side(port: Port, is_read: bool) -> Side:
-        found: Side = {}
+        by_layout: Side = {}
         for (_, option), variable in zip(priced[port[0]], taken[port[0]], strict=True):
-            found.setdefault((option.reads if is_read else option.makes)[port[1]], []).append(variable)
-        return found
+            by_layout.setdefault((option.reads if is_read else option.makes)[port[1]], []).append(variable)
+        return by_layout
 
     for edge, repeats in objective.space.edges.items():
         made = side(edge.maker, is_read=False)
@@ -169,5 +169,5 @@ def minimise(
     values, bound = program.solve(integers, slack, progress)
     if values is None:
         return None, floor
-    picks = (int(values[own.start : own.stop].argmax()) for own in taken)
+    picks = (int(values[variables.start : variables.stop].argmax()) for variables in taken)
     return [options[pick][1] for options, pick in zip(priced, picks, strict=True)], floor + bound

@@ -30,14 +30,16 @@ class Way(NamedTuple):
 
 def _settled(ways: Sequence[Way]) -> list[Parts]:
     """For each axis, the first variant that best divides what the earlier axes leave of its target."""
-    found: list[Parts] = []
+    chosen_parts: list[Parts] = []
     for way in ways:
-        outer = tuple(parts for parts, other in zip(found, ways, strict=False) if other.target == way.target and parts)
+        outer = tuple(
+            parts for parts, other in zip(chosen_parts, ways, strict=False) if other.target == way.target and parts
+        )
         if outer and len(way.variants) > 1:
-            found.append(min(way.variants, key=lambda parts: largest_part(way.size, (*outer, parts))))
+            chosen_parts.append(min(way.variants, key=lambda parts: largest_part(way.size, (*outer, parts))))
         else:
-            found.append(way.variants[0])
-    return found
+            chosen_parts.append(way.variants[0])
+    return chosen_parts
 
 
 @dataclass(frozen=True)
@@ -63,7 +65,7 @@ class Menu:
         return [len(ways) for ways in self.ways]
 
     def _splits(self, pick: Pick) -> list[tuple[int | None, Parts]]:
-        ways = [own[at] for own, at in zip(self.ways, pick, strict=True)]
+        ways = [axis_ways[index] for axis_ways, index in zip(self.ways, pick, strict=True)]
         return list(zip((way.target for way in ways), _settled(ways), strict=True))
 
     def _build(self, pick: Pick) -> Option | None:
@@ -73,7 +75,9 @@ class Menu:
         """The valid options that make the given choices. Axes with None are free."""
         key = tuple(fixed)
         if key not in self._lists:
-            per_axis = [range(count) if at is None else [at] for count, at in zip(self.counts, fixed, strict=True)]
+            per_axis = [
+                range(count) if index is None else [index] for count, index in zip(self.counts, fixed, strict=True)
+            ]
             picks = list(itertools.product(*per_axis))
             self._options.update({pick: self._build(pick) for pick in picks if pick not in self._options})
             self._lists[key] = tuple(option for pick in picks if (option := self._options[pick]) is not None)
@@ -95,7 +99,7 @@ class CallMenu(Menu):
     call: Call
     analysis: Analysis
     costs: CostModel
-    given: frozenset[Layout]
+    fixed_layouts: frozenset[Layout]
     passes: tuple[float, ...]
     presence: tuple[float, ...]  # For each input and output, how likely it is to be in memory at the peak.
 
@@ -111,7 +115,7 @@ class CallMenu(Menu):
         if None in choices or (strategy := combine(self.call, list(filter(None, choices)))) is None:
             return None
         layouts = strategy.inputs + strategy.outputs
-        if sum(map(bool, pick)) > 1 and self.given.isdisjoint(layouts) and any(map(_wastes_ranks, layouts)):
+        if sum(map(bool, pick)) > 1 and self.fixed_layouts.isdisjoint(layouts) and any(map(_wastes_ranks, layouts)):
             return None
         seconds = self.costs.compute_seconds(self.call, self.analysis, strategy, self.passes)
         tensors = zip(self.call.inputs + self.call.outputs, layouts, self.presence, strict=True)

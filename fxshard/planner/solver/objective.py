@@ -38,8 +38,8 @@ class Objective:
         return sum(self.of_move(edge, source, t) for t in read) + sum(self.of_keeping(edge, source, t) for t in kept)
 
     def total(self, chosen: Sequence[Option]) -> float:
-        own = sum(map(self.of_option, self.space.decisions, chosen))
-        return own + sum(repeats * self.of_edge(edge, chosen) for edge, repeats in self.space.edges.items())
+        total = sum(map(self.of_option, self.space.decisions, chosen))
+        return total + sum(repeats * self.of_edge(edge, chosen) for edge, repeats in self.space.edges.items())
 
     def alternatives(self, chosen: Sequence[Option]) -> dict[int, tuple[Layout, float]]:
         """For each input, the next-best layout on one axis, and the seconds that it adds while all else stays."""
@@ -53,11 +53,11 @@ class Objective:
             moves = sum(repeats * self.of_edge(edge, changed) for edge, repeats in touching[group])
             return (self.of_option(decision, option) + moves) / decision.repeats
 
-        found = {}
+        alternatives = {}
         for group in dict.fromkeys(groups):
             pick, menu = chosen[group].pick, self.space.decisions[group].menu
             near = (menu.options((*pick[:axis], None, *pick[axis + 1 :])) for axis in range(len(pick)))
             if others := [option for options in near for option in options if option.pick != pick]:
                 best = min(others, key=lambda option: seconds(group, option))
-                found[group] = best.makes[0], seconds(group, best) - seconds(group, chosen[group])
-        return {at: found[group] for at, group in enumerate(groups) if group in found}
+                alternatives[group] = best.makes[0], seconds(group, best) - seconds(group, chosen[group])
+        return {index: alternatives[group] for index, group in enumerate(groups) if group in alternatives}

@@ -41,7 +41,7 @@ def list_savings(graph: Graph, plan: GraphPlan, footprint: Footprint, flow: Flow
     for move in plan.moves:
         if not move.is_backward:
             moving[move.value] += costs.move_seconds(move.source, move.target, flow.cargo(footprint.values[move.value]))  # type: ignore[assignment]
-    made = dict(zip((given.value for given in graph.inputs), plan.assignment.inputs, strict=True))
+    made = dict(zip((graph_input.value for graph_input in graph.inputs), plan.assignment.inputs, strict=True))
     views = collections.defaultdict(list)
     for number, (call, strategy) in enumerate(zip(graph.calls, plan.assignment.calls, strict=True)):
         made.update(zip(call.outputs, strategy.outputs, strict=True))
@@ -54,11 +54,11 @@ def list_savings(graph: Graph, plan: GraphPlan, footprint: Footprint, flow: Flow
         saved[flow.base(block.held[0])] += block.nbytes
         moved[flow.base(block.held[0])] += block.nbytes * block.is_moved
 
-    found, inputs = [], {given.value for given in graph.inputs}
+    savings, inputs = [], {graph_input.value for graph_input in graph.inputs}
     for base in (base for base in moved if base in made):
         family = [numbers[base], *(numbers[graph.calls[number].outputs[0]] for number in views[base])]
         nbytes = moved[base] - (0 if base in inputs or saved[base] > moved[base] else held_bytes(base, made[base]))
-        found.append(Saving(nbytes, sum(moving[number] for number in family), tuple(views[base]), tuple(family)))
+        savings.append(Saving(nbytes, sum(moving[number] for number in family), tuple(views[base]), tuple(family)))
 
     def seconds_of(calls: Iterable[int]) -> float:
         return sum(
@@ -69,19 +69,21 @@ def list_savings(graph: Graph, plan: GraphPlan, footprint: Footprint, flow: Flow
 
     for value, calls in _cheap_chains(graph, flow, saved):
         calls += views[value]
-        found.append(Saving(saved[value], seconds_of(calls), tuple(calls)))
+        savings.append(Saving(saved[value], seconds_of(calls), tuple(calls)))
         saved[value] = 1  # A stretch would gain no more from it.
     for calls, crossing in _stretches(graph, flow, saved):
         values = [value for number in calls for value in graph.calls[number].outputs]
         newly_saved = sum(held_bytes(value, made[value]) for value in crossing if not saved[value])
-        found.append(Saving(sum(saved[value] for value in values) - newly_saved, seconds_of(calls), tuple(calls)))
-    return sorted((saving for saving in found if saving.nbytes > 0), key=lambda s: float(f"{s.seconds / s.nbytes:.2e}"))
+        savings.append(Saving(sum(saved[value] for value in values) - newly_saved, seconds_of(calls), tuple(calls)))
+    return sorted(
+        (saving for saving in savings if saving.nbytes > 0), key=lambda s: float(f"{s.seconds / s.nbytes:.2e}")
+    )
 
 
 def _cheap_chains(graph: Graph, flow: Flow, saved: Collection[Value]) -> Iterator[tuple[Value, list[int]]]:
     """Saved values that a few elementwise calls make of what is saved anyway, such as a gated activation."""
-    makers = {value: at for at, call in enumerate(graph.calls) if not call.is_backward for value in call.outputs}
-    watched = {given.value for given in graph.inputs if given.is_watched}
+    makers = {value: index for index, call in enumerate(graph.calls) if not call.is_backward for value in call.outputs}
+    watched = {graph_input.value for graph_input in graph.inputs if graph_input.is_watched}
     for value in [value for value in saved if value in makers and value not in flow.early]:
         calls, pending = set[int](), [value]
         while pending and len(calls) <= _LONGEST_CHAIN:
@@ -89,8 +91,8 @@ def _cheap_chains(graph: Graph, flow: Flow, saved: Collection[Value]) -> Iterato
             if call is None or call.is_random or not is_elementwise(call):
                 break
             calls.add(makers[pending.pop()])
-            large = (own for own in call.inputs if own.nbytes > _SMALL_SHARE * value.nbytes)
-            pending += [own for own in large if own not in saved and own not in watched]
+            large = (tensor for tensor in call.inputs if tensor.nbytes > _SMALL_SHARE * value.nbytes)
+            pending += [tensor for tensor in large if tensor not in saved and tensor not in watched]
         if not pending:
             yield value, sorted(calls)
 
@@ -101,26 +103,30 @@ def _stretches(graph: Graph, flow: Flow, saved: Iterable[Value]) -> Iterator[tup
     A stretch ends where little crosses, compared with what it saves. In a transformer that is between two layers.
     """
     forward, saved = [call for call in graph.calls if not call.is_backward], set(saved) - flow.early
-    last_read = {flow.base(value): at for at, call in enumerate(forward) for value in call.inputs}
+    last_read = {flow.base(value): index for index, call in enumerate(forward) for value in call.inputs}
     last_read |= {flow.base(value): len(forward) for _, value, _ in graph.results(backward=False)}
     sizes = [value.nbytes for value in saved]
     # Backward would have to copy an input that eager's never reads, in case it is written to in between.
-    costly = {given.value for given in graph.inputs if not given.is_watched and given.value.nbytes > SMALL_BYTES}
+    costly = {
+        graph_input.value
+        for graph_input in graph.inputs
+        if not graph_input.is_watched and graph_input.value.nbytes > SMALL_BYTES
+    }
     ratio = min(8.0, max(2.0, math.sqrt(sum(sizes) / max([1, *sizes]))))
 
     first, saved_bytes, live = 0, 0, set[Value]()
-    for at, call in enumerate(forward):
+    for index, call in enumerate(forward):
         fresh = [] if is_view(call) else [value for value in call.outputs if value not in flow.early]
         saved_bytes += sum(value.nbytes for value in fresh if value in saved)
-        live = {value for value in (*live, *fresh) if last_read.get(value, 0) > at}
-        if live and saved_bytes >= ratio * sum(value.nbytes for value in live) and at + 1 < len(forward):
+        live = {value for value in (*live, *fresh) if last_read.get(value, 0) > index}
+        if live and saved_bytes >= ratio * sum(value.nbytes for value in live) and index + 1 < len(forward):
             yield (
                 [
                     number
-                    for number, own in enumerate(forward[first : at + 1], start=first)
-                    if live.isdisjoint(own.outputs) and not own.is_random
-                    if is_view(own) or costly.isdisjoint(map(flow.base, own.inputs))
+                    for number, later in enumerate(forward[first : index + 1], start=first)
+                    if live.isdisjoint(later.outputs) and not later.is_random
+                    if is_view(later) or costly.isdisjoint(map(flow.base, later.inputs))
                 ],
                 live,
             )
-            first, saved_bytes, live = at + 1, 0, set()
+            first, saved_bytes, live = index + 1, 0, set()

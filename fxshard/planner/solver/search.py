@@ -48,10 +48,12 @@ def best_choices(objective: Objective, progress: Progress, start: list[Option] |
         starts[1] = _improve(objective, starts[1], [axis], progress, frozen=set(space.input_groups())).chosen
     orders = [axes, [axes[-1], *axes[:-1]], axes[::-1]]
     ends: list[Found] = []
-    for own, order in zip([*starts, chosen], orders, strict=True):
-        ends.append(_descend(objective, own, order, progress, min((found.cost for found in ends), default=math.inf)))
-    best = min(ends, key=lambda found: found.cost)
-    offered = [list(dict.fromkeys(options)) for options in zip(*(found.chosen for found in ends), strict=True)]
+    for initial, order in zip([*starts, chosen], orders, strict=True):
+        ends.append(
+            _descend(objective, initial, order, progress, min((result.cost for result in ends), default=math.inf))
+        )
+    best = min(ends, key=lambda result: result.cost)
+    offered = [list(dict.fromkeys(options)) for options in zip(*(result.chosen for result in ends), strict=True)]
     mixed = minimise(objective, offered, best.cost, progress)[0]
     is_better = mixed is not None and objective.total(mixed) < best.cost * (1 - _WORTHWHILE)
     return _descend(objective, mixed, axes, progress) if mixed and is_better else best
@@ -63,14 +65,14 @@ def _improve(
     """The best that differs from `chosen` only on `axes`, and not in the `frozen` decisions."""
     offered = [
         decision.menu.options(
-            [None if axis in axes and number not in frozen else at for axis, at in enumerate(option.pick)]
+            [None if axis in axes and number not in frozen else index for axis, index in enumerate(option.pick)]
         )
         for number, (decision, option) in enumerate(zip(objective.space.decisions, chosen, strict=True))
     ]
     before = objective.total(chosen)
-    found, bound = minimise(objective, offered, before, progress)
-    after = math.inf if found is None else objective.total(found)
-    return Found(found, after, bound) if found and after < before else Found(chosen, before, bound)
+    result, bound = minimise(objective, offered, before, progress)
+    after = math.inf if result is None else objective.total(result)
+    return Found(result, after, bound) if result and after < before else Found(chosen, before, bound)
 
 
 def _descend(
@@ -81,10 +83,10 @@ def _descend(
     for done, axis in enumerate(itertools.cycle(axes)):
         if len(bounds) == len(axes) or not progress.seconds_left or (done >= len(axes) and cost > _HOPELESS * rival):
             break
-        found = _improve(objective, chosen, [axis], progress)
-        if found.cost < cost * (1 - _WORTHWHILE):
+        result = _improve(objective, chosen, [axis], progress)
+        if result.cost < cost * (1 - _WORTHWHILE):
             bounds.clear()
-        chosen, cost, bounds[axis] = found[:3]
+        chosen, cost, bounds[axis] = result[:3]
         so_far = "" if objective.price else f", and a step would take {cost:.4g} s"
         progress.report(f"searched axis {objective.space.costs.mesh.names[axis]}{so_far}")
     if len(bounds) == len(axes):
@@ -104,7 +106,10 @@ def random_choices(space: Space, seed: int) -> list[Option]:
         following = [
             option
             for option in options
-            if any(not got.is_replicated and got == own for own, got in zip(made, option.reads, strict=True))
+            if any(
+                not got.is_replicated and got == made_layout
+                for made_layout, got in zip(made, option.reads, strict=True)
+            )
         ]
         chosen.append(generator.choice(following if following and generator.random() < 0.5 else options))
     return chosen

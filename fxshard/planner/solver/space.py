@@ -77,13 +77,17 @@ def _ends(graph: Graph, boundary: Boundary, axes: int) -> list[_End]:
     def tied(*pairs: tuple[Value | None, bool]) -> tuple[tuple[Value, bool], ...]:
         return tuple((value, is_gradient) for value, is_gradient in pairs if value is not None)
 
-    def of_input(at: int, given: Input) -> _End:
-        reads = tied((given.gradient, True), (given.written, False), (given.written_in_backward, False))
-        makes = ((given.value, False),)
-        return _End(given.value, boundary.inputs[at], reads, makes, at in boundary.trained, at in boundary.split)
+    def of_input(index: int, graph_input: Input) -> _End:
+        reads = tied(
+            (graph_input.gradient, True), (graph_input.written, False), (graph_input.written_in_backward, False)
+        )
+        makes = ((graph_input.value, False),)
+        return _End(
+            graph_input.value, boundary.inputs[index], reads, makes, index in boundary.trained, index in boundary.split
+        )
 
-    def of_output(at: int, output: Output) -> _End:
-        return _End(output.value, boundary.outputs[at], ((output.value, False),), tied((output.tangent, True)))
+    def of_output(index: int, output: Output) -> _End:
+        return _End(output.value, boundary.outputs[index], ((output.value, False),), tied((output.tangent, True)))
 
     return [
         *(of_input(*pair) for pair in enumerate(graph.inputs)),
@@ -117,8 +121,16 @@ class Space:
 
     def _connect(self, nodes: Sequence[Call | _End], may_tie: bool) -> None:
         values = list(map(_values, nodes))
-        makers = {value: (at, slot) for at, (_, made) in enumerate(values) for slot, value in enumerate(made)}
-        reads = [(*makers[v], at, position) for at, (read, _) in enumerate(values) for position, v in enumerate(read)]
+        makers = {
+            value: (node_number, slot)
+            for node_number, (_, made) in enumerate(values)
+            for slot, value in enumerate(made)
+        }
+        reads = [
+            (*makers[v], node_number, position)
+            for node_number, (read, _) in enumerate(values)
+            for position, v in enumerate(read)
+        ]
         self._groups = groups = list(range(len(nodes)))
         kinds = numbered((n.signature, n.is_backward) if isinstance(n, Call) else n.kind for n in nodes)
         if may_tie and len(nodes) > LARGEST_UNTIED_GRAPH:
@@ -135,11 +147,20 @@ class Space:
 
         self.edges: collections.Counter[Edge] = collections.Counter()
         self._saved_bytes, in_backward = 0, [isinstance(node, Call) and node.is_backward for node in nodes]
-        for (maker, slot), own in readers.items():
+        for (maker, slot), ports_read in readers.items():
             value, is_input = values[maker][1][slot], maker < len(self.graph.inputs)
             is_forward = is_input or (isinstance(nodes[maker], Call) and not in_backward[maker])
-            keepers = tuple({(groups[at], p): None for at, p in own if is_forward and in_backward[at]})
-            ports, is_early = tuple({(groups[at], p): None for at, p in own}), value in self.flow.early
+            keepers = tuple(
+                {
+                    (groups[node_number], p): None
+                    for node_number, p in ports_read
+                    if is_forward and in_backward[node_number]
+                }
+            )
+            ports, is_early = (
+                tuple({(groups[node_number], p): None for node_number, p in ports_read}),
+                value in self.flow.early,
+            )
             origin: Origin = "input" if is_input else "early" if is_early else "activation"
             cargo, must_agree = self.flow.cargo(value), value in self._drifting
             self.edges[Edge((groups[maker], slot), ports, keepers, cargo, origin, must_agree)] += 1
@@ -155,15 +176,15 @@ class Space:
             for reader, position in edge.readers
         ]
         self._classes = DimClasses(calls, [analyses[call.signature].factors for call in calls], same)
-        given = [(call.outputs[0], call.pinned) for call in calls if call.pinned is not None]
+        fixed_layouts = [(call.outputs[0], call.pinned) for call in calls if call.pinned is not None]
         for end in (node for node in models if isinstance(node, _End)):
-            given += [(value, end.fixed) for value, _ in end.makes + end.reads if end.fixed is not None]
+            fixed_layouts += [(value, end.fixed) for value, _ in end.makes + end.reads if end.fixed is not None]
             for dim in range(end.value.ndim):
                 self._classes.of_dim(end.value, dim)
-        self._given = frozenset(layout for _, layout in given)
+        self._given = frozenset(layout for _, layout in fixed_layouts)
         ends = (node for node in models if isinstance(node, _End) and node.fixed is None and not node.is_output)
         weights = [end.value for end in ends if end.value.ndim == 2 and self.costs.wants_alignment]
-        self._candidates = [Candidates(self._classes, mesh, axis, given, weights) for axis in range(mesh.ndim)]
+        self._candidates = [Candidates(self._classes, mesh, axis, fixed_layouts, weights) for axis in range(mesh.ndim)]
 
         self._menus: dict[Hashable, Menu] = {}
         self.decisions: list[Decision] = []
@@ -197,7 +218,7 @@ class Space:
         if not isinstance(menu, CallMenu):
             return False
         targets = {way.target for ways in menu.ways for way in ways}
-        return any(f.outputs[port[1]] == SUM for at, f in enumerate(menu.analysis.factors) if at in targets)
+        return any(f.outputs[port[1]] == SUM for index, f in enumerate(menu.analysis.factors) if index in targets)
 
     def _end_menu(self, end: _End) -> Menu:
         value = end.value
@@ -206,7 +227,7 @@ class Space:
 
         def ways_on(axis: int, candidates: Candidates) -> tuple[Way, ...]:
             splits = [
-                Way(d, value.shape[d], own) for d in dims for own in candidates.of(self._classes.of_dim(value, d))
+                Way(d, value.shape[d], nested) for d in dims for nested in candidates.of(self._classes.of_dim(value, d))
             ]
             return tuple(splits) if splits and end.is_split and axis == innermost else (Way(), *splits)
 
@@ -220,13 +241,19 @@ class Space:
     def _call_menu(self, call: Call, analysis: Analysis, may_get_partial: bool) -> Menu:
         def ways_on(candidates: Candidates) -> Iterator[Way]:
             yield Way()
-            for at, factor in enumerate(analysis.factors if call.pinned is None else ()):
+            for index, factor in enumerate(analysis.factors if call.pinned is None else ()):
                 if not factor.passes_partial:
-                    yield from (Way(at, factor.size, own) for own in candidates.of(self._classes.of_factor(call, at)))
+                    yield from (
+                        Way(index, factor.size, nested)
+                        for nested in candidates.of(self._classes.of_factor(call, index))
+                    )
                 elif may_get_partial:
-                    yield Way(at)
+                    yield Way(index)
 
-        ways, passes = tuple(tuple(ways_on(own)) for own in self._candidates), self.flow.passes(call)
+        ways, passes = (
+            tuple(tuple(ways_on(axis_candidates)) for axis_candidates in self._candidates),
+            self.flow.passes(call),
+        )
         if (key := (call.signature, ways, passes)) not in self._menus:
             presence = tuple(
                 min(1.0, _TEMPORARIES_AT_PEAK * value.nbytes / max(1, self._heavy_bytes)) * (count >= 1)

@@ -66,10 +66,10 @@ def matrices(call: Call) -> list[Factor]:
             raise NoRule("a shard's shape could turn its matrices into vectors")
         of_inputs, of_results = "21", "1210"
 
-    def labels(value: Value, own: str) -> list[Hashable]:
-        return [*range(int(own) - value.ndim, 0), *[None] * int(own)] if value.nbytes else []
+    def labels(value: Value, role: str) -> list[Hashable]:
+        return [*range(int(role) - value.ndim, 0), *[None] * int(role)] if value.nbytes else []
 
-    inputs = [labels(value, own) for value, own in zip(call.inputs, of_inputs, strict=False)]
+    inputs = [labels(value, role) for value, role in zip(call.inputs, of_inputs, strict=False)]
     outputs = [labels(value, of_results[slot]) for value, slot in zip(call.outputs, call.slots, strict=True)]
     return labelled(call, inputs, outputs, REPLICATE)
 

@@ -43,18 +43,18 @@ def _zero_unless(owned: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
 
 def _by_tables(call: Call, factors: Sequence[Factor], indexed: Sequence[int]) -> list[Factor]:
     """Where an index is known, a rank needs only the rows that its entries read, or the entries that write its rows."""
-    found = []
+    lookups = []
     for position, (dim, table) in enumerate(zip(indexed, call.tables, strict=False), start=1):
         for factor in factors:
             if table is None or not isinstance(entries := factor.inputs[position], Along):
                 continue
             known = (table, call.inputs[position].shape, entries.dim)
             if call.op != aten.index_put.default:
-                found.append(Factor(factor.size, (Along(dim, Lookup(*known)), *factor.inputs[1:]), factor.outputs))
+                lookups.append(Factor(factor.size, (Along(dim, Lookup(*known)), *factor.inputs[1:]), factor.outputs))
                 continue
             others = (Along(use.dim, Landing(*known)) if isinstance(use, Along) else use for use in factor.inputs[1:])
-            found.append(Factor(call.inputs[0].shape[dim], (Along(dim), *others), (Along(dim),)))
-    return found
+            lookups.append(Factor(call.inputs[0].shape[dim], (Along(dim), *others), (Along(dim),)))
+    return lookups
 
 
 def _local_embedding(call: LocalCall) -> torch.Tensor:
@@ -165,9 +165,11 @@ def _local_index_put(call: LocalCall) -> torch.Tensor:
     if call.arg("accumulate"):
         return call.run(indices=indices, values=_zero_unless(owned.reshape([*owned.shape, *indexing.trailing]), values))
 
-    at, entries = indexing.first_entry_dim, iter(entry_shape)
+    offset, entries = indexing.first_entry_dim, iter(entry_shape)
     shape = [next(entries) if isinstance(label, str) else tensor.shape[label] for label in indexing.labels]
-    values = values.expand(shape).reshape([*shape[:at], -1, *shape[at + indexing.entry_ndim :]]).movedim(at, 0)
+    values = (
+        values.expand(shape).reshape([*shape[:offset], -1, *shape[offset + indexing.entry_ndim :]]).movedim(offset, 0)
+    )
     flat = [i.to(tensor.device).expand(entry_shape).reshape(-1) for i in indices if i is not None]
     rows = (indexing.indexed, flat, owned.expand(entry_shape).reshape(-1), values)
     may_race = not torch.are_deterministic_algorithms_enabled()  # Among writes to one row, as in torch's own kernel.

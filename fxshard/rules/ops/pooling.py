@@ -30,11 +30,11 @@ def _kernels(call: Call) -> dict[int, Kernel]:
 
 
 def _coordinates(flat: torch.Tensor, shape: Sequence[int]) -> list[torch.Tensor]:
-    return [flat // math.prod(shape[at + 1 :]) % size for at, size in enumerate(shape)]
+    return [flat // math.prod(shape[dim + 1 :]) % size for dim, size in enumerate(shape)]
 
 
 def _flat(coordinates: Sequence[torch.Tensor], shape: Sequence[int]) -> Any:
-    return sum(along * math.prod(shape[at + 1 :]) for at, along in enumerate(coordinates))
+    return sum(along * math.prod(shape[dim + 1 :]) for dim, along in enumerate(coordinates))
 
 
 def _local_forward(call: LocalCall) -> Any:

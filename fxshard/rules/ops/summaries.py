@@ -68,7 +68,7 @@ def _local_scan(call: LocalCall) -> Any:
     ends = [stacked([part.narrow(dim, -1, 1) for part in scan]) for scan in scans]
     most = max(map(len, call.all_held(dim)))
     shared = call.from_peers(_padded(ends, stacked([wide.narrow(dim, 0, 0)]), dim + 1, most), dim)
-    totals = {run: part.narrow(dim + 1, at, 1) for runs, part in shared for at, run in enumerate(runs)}
+    totals = {run: part.narrow(dim + 1, index, 1) for runs, part in shared for index, run in enumerate(runs)}
     order = sorted(totals)
     joined = torch.cat([totals[run] for run in order], dim + 1)
     prefixes = op(joined[0], dim)
@@ -78,8 +78,8 @@ def _local_scan(call: LocalCall) -> Any:
         if (previous := order.index(run) - 1) < 0:
             results.append(scan)
         elif has_indices:
-            best, at = (part.narrow(dim, previous, 1) for part in prefixes)
-            best, index = best.to(wide.dtype), joined[1].gather(dim, at).long()
+            best, best_index = (part.narrow(dim, previous, 1) for part in prefixes)
+            best, index = best.to(wide.dtype), joined[1].gather(dim, best_index).long()
             is_new = (scan[0] >= best if op == aten.cummax.default else scan[0] <= best) | scan[0].isnan()
             results.append((torch.where(is_new, scan[0], best), torch.where(is_new, scan[1], index)))
         else:
@@ -108,16 +108,16 @@ def _local_best(call: LocalCall) -> Any:
         return call.all_filled()
     is_top = op == aten.topk.default
     count, is_largest = (call.arg("k"), call.arg("largest")) if is_top else (1, "max" in op.__name__)
-    own = []
+    pairs = []
     if held:
         if is_top:
             values, places = tensor.topk(min(count, tensor.shape[dim]), dim, is_largest)
         else:
             values, places = (torch.max if is_largest else torch.min)(tensor, dim, keepdim=True)
         indices = places + held[0][0] if len(held) == 1 else aten.index(index_tensor(held, tensor.device), [places])
-        own = [_pairs(values, indices)]
+        pairs = [_pairs(values, indices)]
     nothing = tensor.narrow(dim, 0, 0)
-    shared = call.from_peers(_padded(own, _pairs(nothing, nothing), dim + 1, count), dim)
+    shared = call.from_peers(_padded(pairs, _pairs(nothing, nothing), dim + 1, count), dim)
     values, indices = torch.cat([p.narrow(dim + 1, 0, min(count, ranges.count(runs))) for runs, p in shared], dim + 1)
 
     if is_top:
