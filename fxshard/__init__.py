@@ -1,7 +1,7 @@
 """A `torch.compile` backend that shards a single-device program: `torch.compile(model, backend="fxshard")`."""
 
 from fxshard.compiler.ahead import make_plan
-from fxshard.compiler.site import last_plan
+from fxshard.compiler.context import last_plan
 from fxshard.errors import ShardingError
 from fxshard.exporting import Exported, export, load_exported
 from fxshard.layout.sharder import shard_weight, unshard_weight

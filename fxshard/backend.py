@@ -11,7 +11,7 @@ from fxshard._torch.dynamo import compile_call_site, source_of
 from fxshard._torch.guards import accept_as_subclass
 from fxshard._torch.tracing import tracing_state
 from fxshard.capture.repeats import structure
-from fxshard.compiler.site import Site
+from fxshard.compiler.context import Site
 from fxshard.options import Options
 from fxshard.runtime.compiled import CompiledGraph
 from fxshard.tensor.sharded import ShardedTensor

@@ -25,7 +25,7 @@ def pytest_configure(config):
 def own_cache(tmp_path_factory, monkeypatch):
     """No test finds a plan that another has left, or leaves one in the user's cache."""
     folder = tmp_path_factory.mktemp("cache")
-    for module in ("planner.planning", "compiler.warm"):
+    for module in ("planner.planning", "compiler.cache"):
         monkeypatch.setattr(f"fxshard.{module}.cache_folder", lambda: folder)
 
 

@@ -18,7 +18,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-import fxshard.compiler.site
+import fxshard.compiler.context
 from fxshard.cost.hardware import default_hardware
 from tests.support import assuming
 
@@ -55,7 +55,7 @@ def serve(rank, size, store_path, connection, backend, device_type):
                 kwargs["mesh"] = device_mesh(kwargs["mesh"], device_type)
             torch.compiler.reset()
             torch.manual_seed(0)
-            fxshard.compiler.site._last_plan = None
+            fxshard.compiler.context._last_plan = None
             getattr(importlib.import_module(module), name)(**kwargs)
             connection.send(None)
         except (Exception, pytest.fail.Exception):

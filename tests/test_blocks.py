@@ -114,7 +114,7 @@ def watching_blocks():
         counts.append((len(bodies), len(set(map(id, bodies)))))
         return captured
 
-    with mock.patch.object(driver, "capture", capture), mock.patch("fxshard.compiler.warm.recall", return_value=None):
+    with mock.patch.object(driver, "capture", capture), mock.patch("fxshard.compiler.cache.recall", return_value=None):
         yield counts
 
 

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 
 import fxshard
 from fxshard.compiler import driver
-from fxshard.runtime import variant
+from fxshard.runtime import specialization
 from tests.models import small_gpt2, small_llama
 from tests.support import assert_same, compiled, fast_links, local, split, whole
 
@@ -26,7 +26,9 @@ def counting():
         mock.patch.object(driver, "solve", wraps=driver.solve) as plans,
         mock.patch.object(driver, "compile_halves", wraps=driver.compile_halves) as compiles,
         mock.patch.object(log, "debug", side_effect=lambda *args, **kwargs: setbacks.append(traceback.format_exc())),
-        mock.patch.object(variant.Variant, "__call__", autospec=True, side_effect=variant.Variant.__call__) as calls,
+        mock.patch.object(
+            specialization.Variant, "__call__", autospec=True, side_effect=specialization.Variant.__call__
+        ) as calls,
     ):
         setbacks = []
 

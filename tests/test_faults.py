@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 
 import fxshard
-from fxshard.distributed.lockstep import lockstep_of
+from fxshard.distributed.watchdog import lockstep_of
 from tests.support import assert_same, compiled, fast_links, on_all_ranks
 from tests.test_launch import torchrun
 

@@ -156,7 +156,7 @@ def test_any_plan_with_all_savings_equals_eager(mesh):
     eager, x, saved = Blocks(3, 6).double(), torch.randn(8, 6, dtype=torch.float64), set()
     eager(x).backward()
     every_saving = mock.patch(
-        "fxshard.planner.solver.fitting.Fitting._fitted",
+        "fxshard.planner.solver.memory_search.Fitting._fitted",
         lambda self, outlook, limit: self._taking(outlook.plain, outlook.savings),
     )
     for seed in range(2):
@@ -257,7 +257,7 @@ def test_a_second_fused_start_neither_traces_nor_lowers(mesh):
     stages = [
         mock.patch(f"fxshard.compiler.driver.{name}", side_effect=KeyError(name)) for name in ("capture", "lower")
     ]
-    with mock.patch("fxshard.compiler.warm._FEWEST_NODES", 0), fast_links():
+    with mock.patch("fxshard.compiler.cache._FEWEST_NODES", 0), fast_links():
         start()
         with stages[0], stages[1], no_search():
             start()

@@ -10,10 +10,9 @@ import pytest
 import torch
 
 import fxshard
-from fxshard.compiler import warm
-from fxshard.distributed.lockstep import lockstep_of
+from fxshard.compiler import cache
+from fxshard.distributed.watchdog import lockstep_of
 from fxshard.errors import InternalError
-from fxshard.formats import cache
 from fxshard.ir.verifying import verify_graph
 from fxshard.plan.actions import Finish, Start
 from fxshard.plan.verifying import verify_plan
@@ -161,10 +160,10 @@ def test_a_saved_plan_that_misses_says_so():
 
 
 def test_the_cache_drops_what_was_used_longest_ago(monkeypatch):
-    monkeypatch.setattr(cache, "MOST_BYTES", 3500)
+    monkeypatch.setattr("fxshard.formats.cache.MOST_BYTES", 3500)
     for age, key in enumerate("abc"):
-        warm.remember(key, bytes(1000))
-        os.utime(warm._path(key), (age, age))
-    assert warm.recall("a") == bytes(1000)
-    warm.remember("d", bytes(1000))
-    assert [key for key in "abcd" if warm.recall(key)] == ["a", "c", "d"]
+        cache.remember(key, bytes(1000))
+        os.utime(cache._path(key), (age, age))
+    assert cache.recall("a") == bytes(1000)
+    cache.remember("d", bytes(1000))
+    assert [key for key in "abcd" if cache.recall(key)] == ["a", "c", "d"]

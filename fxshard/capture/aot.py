@@ -21,7 +21,7 @@ from fxshard.capture.blocks import Blocks, Body
 from fxshard.capture.convert import Halves, ready_to_plan, to_graph
 from fxshard.capture.interpreter import TracedRun
 from fxshard.capture.marks import connect_pins
-from fxshard.capture.rehearsal import reads_storage, rehearse
+from fxshard.capture.mutations import reads_storage, rehearse
 from fxshard.capture.repeats import outline
 from fxshard.capture.results import Result, SortedResults, rebuild_results, sort_results
 from fxshard.capture.signature import Signature, View

@@ -10,7 +10,7 @@ import torch
 from fxshard.ir.graph import Call, Graph, Value, map_leaves
 from fxshard.ir.sizes import Symbols, Template, has_formulas, hinted
 from fxshard.rules import Along, Factor, analyse
-from fxshard.rules.through import Digit
+from fxshard.rules.index_maps import Digit
 
 
 def make_plain(graph: Graph, symbols: Symbols) -> Template:

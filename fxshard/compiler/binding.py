@@ -16,7 +16,7 @@ from fxshard.capture import Constant, Root, Signature, View
 from fxshard.capture.signature import Tracking
 from fxshard.errors import Uncapturable
 from fxshard.ir.geometry import Geometry
-from fxshard.tensor.store import Wrapper, is_root, store_of
+from fxshard.tensor.storage import Wrapper, is_root, store_of
 
 Pattern = tuple[tuple[Root, tuple[tuple[int, Geometry, Tracking], ...]], ...]
 

@@ -20,7 +20,7 @@ from fxshard._torch.operators import autocast_disabled, collectives
 from fxshard._torch.tracing import real_tensors
 from fxshard.cost.hardware import Hardware, Link, Timing, default_hardware, load_profile, save_profile
 from fxshard.cost.model import FRESH_BYTES, OPTIMIZER_BLOCK_BYTES, has_all_gather
-from fxshard.distributed.lockstep import backend_names
+from fxshard.distributed.watchdog import backend_names
 from fxshard.distributed.world import World
 from fxshard.errors import UsageError
 from fxshard.formats import profile

@@ -18,8 +18,8 @@ import torch
 from fxshard._torch.inductor import release_cuda_graphs_before_shutdown
 from fxshard.capture import Capture, Signature, capture
 from fxshard.capture.marks import MARKS
-from fxshard.compiler import warm
-from fxshard.compiler.site import Site
+from fxshard.compiler import cache
+from fxshard.compiler.context import Site
 from fxshard.compiler.target import Target
 from fxshard.distributed.pieces import Rank
 from fxshard.distributed.world import World
@@ -101,8 +101,8 @@ def trace(
     started = time.perf_counter()
     captured, fingerprints = world.together(
         "tracing",
-        lambda: warm.remembered(
-            key and warm.key_of(key, finds_blocks),
+        lambda: cache.remembered(
+            key and cache.key_of(key, finds_blocks),
             lambda: capture(module, roots.signature, resolve_mark, roots.hints, finds_blocks),
         ),
         share=lambda done: fingerprint(done.graph),
@@ -166,7 +166,7 @@ def generate(planned: Planned, key: str | None, options: Options, target: Target
     if world.device_type == "cuda" and world.mesh.size > 1 and uses_cuda_graphs(options):
         release_cuda_graphs_before_shutdown()
     settings = (target.hardware, world.rank, options.mode, options.reduce_dtype)
-    key = key and warm.key_of(key, planned.entry.fingerprint, _digest(planned.entry.assignment), *settings)
+    key = key and cache.key_of(key, planned.entry.fingerprint, _digest(planned.entry.assignment), *settings)
     work = functools.partial(_generate_locally, planned, key, options, world)
     halves, guards = world.together("compiling", work, share=lambda _: template.guards)
     # Ranks assume different things of their own shards, but must all choose the same variant.
@@ -180,7 +180,7 @@ def _generate_locally(planned: Planned, key: str | None, options: Options, world
     graph, template = planned.captured.graph, planned.captured.template
     if template.hints:
         lift_splits(graph, planned.plan, template, world.device_type)
-    if key and (recipe := warm.recall(key)) and (halves := load_halves(recipe)):
+    if key and (recipe := cache.recall(key)) and (halves := load_halves(recipe)):
         return halves
     forward, backward = lower_for(planned, world.rank, options)
     for name, half in (("forward", forward), ("backward", backward)):
@@ -191,7 +191,7 @@ def _generate_locally(planned: Planned, key: str | None, options: Options, world
     halves = compile_halves(forward, backward, options, static, list(map(tangents.index, graph.side_outputs)))
     template.guards += forward.symbols.guards()
     if key and halves.recipe:
-        warm.remember(key, halves.recipe)
+        cache.remember(key, halves.recipe)
     return halves
 
 

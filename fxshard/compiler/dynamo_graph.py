@@ -11,7 +11,7 @@ from fxshard._torch.dynamo import is_buffer, is_wrapped_number, source_of
 from fxshard.capture import Rehearsal, Signature, reads_storage, rehearse
 from fxshard.capture.floats import floats_as_inputs
 from fxshard.capture.lifting import inline_regions, lift_attributes
-from fxshard.compiler import warm
+from fxshard.compiler import cache
 from fxshard.compiler.binding import Binding, bind
 from fxshard.ir.graph import PLAIN_BYTES, leaves
 
@@ -31,11 +31,11 @@ class DynamoGraph:
         self.reads_storage = reads_storage(module)
         results = leaves(torch.Tensor, [node.meta.get("example_value") for node in module.graph.nodes])
         self._devices = list(dict.fromkeys(tensor.device for tensor in results if not tensor.is_meta))
-        self._key = warm.graph_key(self.module) if is_cached else None
+        self._key = cache.graph_key(self.module) if is_cached else None
         self._rehearsals: dict[Signature, Rehearsal] = {}
 
     def cache_key(self, stage: str, signature: Signature) -> str | None:
-        return self._key and warm.key_of(stage, self._key, signature)
+        return self._key and cache.key_of(stage, self._key, signature)
 
     def device(self, args: Sequence[Any]) -> torch.device:
         """A graph may compute on a GPU although all of its arguments are on the CPU."""
@@ -67,5 +67,5 @@ class DynamoGraph:
         """It raises what eager would for a write that is not allowed."""
         if signature not in self._rehearsals:
             key = self.cache_key("rehearsal", signature)
-            self._rehearsals[signature] = warm.remembered(key, lambda: rehearse(self.module, signature))
+            self._rehearsals[signature] = cache.remembered(key, lambda: rehearse(self.module, signature))
         return self._rehearsals[signature]

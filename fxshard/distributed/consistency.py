@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from fxshard.distributed.lockstep import list_ranks
+from fxshard.distributed.watchdog import list_ranks
 from fxshard.distributed.world import World
 from fxshard.errors import ShardingError
 

@@ -14,8 +14,8 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
-from fxshard.distributed.lockstep import Alone, Lockstep, backend_names, lockstep_of, user_line
 from fxshard.distributed.pieces import Rank
+from fxshard.distributed.watchdog import Alone, Lockstep, backend_names, lockstep_of, user_line
 from fxshard.errors import ShardingError, UsageError
 from fxshard.formats.layout_table import dtype_name
 from fxshard.layout import Layout, Mesh

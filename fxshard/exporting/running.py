@@ -30,7 +30,7 @@ from fxshard.options import parse_mesh
 from fxshard.rules.ops.attention_dropout import attention_of_shard
 from fxshard.runtime.program import Half
 from fxshard.tensor.sharded import wrapped
-from fxshard.tensor.store import Shard, Wrapper, shard_of, store_of
+from fxshard.tensor.storage import Shard, Wrapper, shard_of, store_of
 from fxshard.tensor.swap import obstacle, shard_in_place
 from fxshard.weights.presharded import Manifest, rank_file
 

@@ -19,8 +19,8 @@ from fxshard._torch.tensors import tree_leaves
 from fxshard.capture.marks import MARKS
 from fxshard.capture.names import describe_parameters
 from fxshard.compiler import driver
+from fxshard.compiler.context import Site
 from fxshard.compiler.driver import Roots
-from fxshard.compiler.site import Site
 from fxshard.compiler.target import Target
 from fxshard.distributed.consistency import take_first_ranks
 from fxshard.distributed.pieces import Rank
@@ -41,7 +41,7 @@ from fxshard.plan import Plan
 from fxshard.plan.contents import refuse_if_for_another
 from fxshard.tensor.shardings import spec_for
 from fxshard.tensor.state import provisional_among
-from fxshard.tensor.store import Wrapper, layout_of, shard_of, store_of
+from fxshard.tensor.storage import Wrapper, layout_of, shard_of, store_of
 from fxshard.weights.folders import Draft, writing
 from fxshard.weights.presharded import MANIFEST, Manifest, rank_file
 

@@ -2,6 +2,7 @@
 
 from fxshard.rules.decompositions import decomposition_table
 from fxshard.rules.factors import Along, Factor
+from fxshard.rules.index_maps import Window
 from fxshard.rules.ops import (
     attention,
     batched,
@@ -20,7 +21,6 @@ from fxshard.rules.ops import (
 )
 from fxshard.rules.registry import RULES, Analysis, LocalCall, analyse
 from fxshard.rules.strategies import AxisChoice, Strategy
-from fxshard.rules.through import Window
 
 # Importing these registers their rules.
 FAMILIES = (

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from fxshard._torch.numbers import same
 from fxshard.ir.graph import Call, Value
 from fxshard.layout import REPLICATE, SUM, Partial, Replicate
-from fxshard.rules.through import MOST_RUNS, Digit, Through, Window
+from fxshard.rules.index_maps import MOST_RUNS, Digit, Through, Window
 
 
 @dataclass(frozen=True)

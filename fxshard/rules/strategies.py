@@ -11,7 +11,7 @@ from fxshard.ir.graph import Call
 from fxshard.layout import REPLICATE, Layout, Partial, Placement, Split, ranges
 from fxshard.layout.ranges import Parts
 from fxshard.rules.factors import Along, Factor, Use
-from fxshard.rules.through import Digit, Through
+from fxshard.rules.index_maps import Digit, Through
 
 
 @dataclass(frozen=True)

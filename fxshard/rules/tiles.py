@@ -16,8 +16,8 @@ import torch
 from fxshard.ir.graph import Call
 from fxshard.layout import Layout, ranges
 from fxshard.layout.local import take
+from fxshard.rules.index_maps import Reach
 from fxshard.rules.registry import LocalCall
-from fxshard.rules.through import Reach
 
 Tile = dict[int, tuple[int, int]]  # For each dim of the image that is split, a start and a stop.
 

@@ -20,9 +20,9 @@ from fxshard.capture import Rehearsal
 from fxshard.capture.marks import MARKS
 from fxshard.capture.names import Names, argument_names, describe_parameters
 from fxshard.compiler.binding import Binding
+from fxshard.compiler.context import Site
 from fxshard.compiler.driver import Roots
 from fxshard.compiler.dynamo_graph import DynamoGraph
-from fxshard.compiler.site import Site
 from fxshard.distributed.consistency import require_same
 from fxshard.distributed.generators import first_ranks_generators
 from fxshard.distributed.world import World, world_for
@@ -34,10 +34,10 @@ from fxshard.options import parse_mesh
 from fxshard.plan.contents import Stored, refuse_if_for_another
 from fxshard.planner.planning import eager_entry, refuse_if_strict, warn_of_eager
 from fxshard.runtime.dynamic import Dimensions, Generic
-from fxshard.runtime.variant import Variant, build_variant
+from fxshard.runtime.specialization import Variant, build_variant
 from fxshard.tensor.marking import refuse_dtensor
 from fxshard.tensor.state import adopt, free_tensors, is_open, provisional_among, settle
-from fxshard.tensor.store import Wrapper, is_root, layout_of, store_of
+from fxshard.tensor.storage import Wrapper, is_root, layout_of, store_of
 from fxshard.tensor.swap import reshard_in_place
 
 _CHECKED_CALLS = 2  # Of each variant, with check_inputs="first".

@@ -15,7 +15,7 @@ from fxshard.capture import Constant, Signature, View
 from fxshard.ir.graph import PLAIN_BYTES
 from fxshard.ir.sizes import Instance, Sizes, formulas, has_formulas, symbol
 from fxshard.layout import Layout
-from fxshard.runtime.variant import Variant
+from fxshard.runtime.specialization import Variant
 
 _LEAST_SIZE = 2  # Torch treats 0 and 1 apart, and a symbol is never negative.
 

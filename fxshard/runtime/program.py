@@ -33,7 +33,7 @@ from fxshard.rules.ops.attention_dropout import SHARD_GENERATORS
 from fxshard.runtime.sharing import Shared, lend, protect
 from fxshard.runtime.tangents import is_needed, tangents_reaching_gradients
 from fxshard.tensor.sharded import wrapped
-from fxshard.tensor.store import Shard, Wrapper, is_root, shard_of, store_of
+from fxshard.tensor.storage import Shard, Wrapper, is_root, shard_of, store_of
 
 _NOTHING = contextlib.nullcontext()
 _AWAITING_BACKWARD: weakref.WeakSet[Any] = weakref.WeakSet()

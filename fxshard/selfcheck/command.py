@@ -15,7 +15,7 @@ from collections.abc import Iterator
 import torch
 import torch.distributed as dist
 
-from fxshard.distributed.lockstep import backend_names, list_ranks
+from fxshard.distributed.watchdog import backend_names, list_ranks
 from fxshard.distributed.world import World, own_device, world_for
 from fxshard.errors import ShardingError, UsageError
 from fxshard.formats.units import counted

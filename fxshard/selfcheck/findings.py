@@ -10,7 +10,7 @@ import torch
 
 from fxshard._torch.tensors import tree_leaves
 from fxshard.formats.units import format_bytes, format_seconds
-from fxshard.tensor.store import whole
+from fxshard.tensor.storage import whole
 
 
 class Comparison(NamedTuple):

@@ -11,13 +11,13 @@ from typing import Any, NamedTuple
 import torch
 
 from fxshard._torch.tensors import tree_leaves
-from fxshard.compiler.site import last_plan
+from fxshard.compiler.context import last_plan
 from fxshard.distributed.world import World
 from fxshard.formats.units import format_bytes
 from fxshard.selfcheck.findings import Check, Comparison, Finding, difference
 from fxshard.selfcheck.meters import peak_bytes_of, seconds_of
 from fxshard.selfcheck.models import ConvNet, Decoder, Transformer
-from fxshard.tensor.store import Wrapper, store_of
+from fxshard.tensor.storage import Wrapper, store_of
 
 _TOLERANCE = 1e-3
 _STEPS = 4  # The last of them replays a CUDA graph.

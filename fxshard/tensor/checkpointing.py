@@ -12,7 +12,7 @@ from fxshard.errors import ShardingError
 from fxshard.ir.geometry import Geometry
 from fxshard.layout import ranges, regions
 from fxshard.layout.ranges import Region
-from fxshard.tensor.store import Shard, Wrapper, store_of
+from fxshard.tensor.storage import Shard, Wrapper, store_of
 
 
 def _types(module: str) -> Any:

@@ -16,7 +16,7 @@ from fxshard._torch.tracing import quiet_fake_mode
 from fxshard.capture.writes import check_write, written_tensors
 from fxshard.distributed.collectives import gathering
 from fxshard.distributed.generators import first_ranks_generators
-from fxshard.distributed.lockstep import user_line
+from fxshard.distributed.watchdog import user_line
 from fxshard.distributed.world import World
 from fxshard.errors import ShardingError
 from fxshard.formats.units import format_bytes
@@ -29,7 +29,7 @@ from fxshard.rules.execute import execute
 from fxshard.rules.registry import rule_for
 from fxshard.tensor import like_layouts
 from fxshard.tensor.choice import cheapest_strategy
-from fxshard.tensor.store import Shard, Store, Wrapper, is_root, shard_of, store_of
+from fxshard.tensor.storage import Shard, Store, Wrapper, is_root, shard_of, store_of
 
 aten = torch.ops.aten
 _log = logging.getLogger("fxshard")

@@ -14,7 +14,7 @@ from fxshard.layout import REPLICATE, SUM, Layout
 from fxshard.rules.ops.pointwise import pointwise
 from fxshard.rules.registry import rule_for
 from fxshard.tensor.norms import foreach_max, foreach_norm
-from fxshard.tensor.store import Shard, Store, Wrapper, is_root
+from fxshard.tensor.storage import Shard, Store, Wrapper, is_root
 
 aten = torch.ops.aten
 _FUSED_OPTIMIZERS = ("_fused_adam_", "_fused_adamw_", "_fused_sgd_", "_fused_adagrad_")

@@ -20,7 +20,7 @@ from fxshard.layout.spec import AxesPerDim, Spec, marked_layout, parse_spec
 from fxshard.options import parse_mesh
 from fxshard.tensor.sharded import ShardedTensor, pin_gradient
 from fxshard.tensor.state import reopen
-from fxshard.tensor.store import Store, Wrapper, is_root, layout_of, shard_of, store_of
+from fxshard.tensor.storage import Store, Wrapper, is_root, layout_of, shard_of, store_of
 from fxshard.tensor.swap import obstacle, reshard_in_place, shard_in_place, unshard_in_place
 
 _Tensor = TypeVar("_Tensor", bound=torch.Tensor)

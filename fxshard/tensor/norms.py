@@ -11,7 +11,7 @@ import torch
 
 from fxshard.distributed.world import World
 from fxshard.layout import REPLICATE, SUM, Layout, Partial, Split, ranges
-from fxshard.tensor.store import Shard, Wrapper, layout_of, shard_of, store_of
+from fxshard.tensor.storage import Shard, Wrapper, layout_of, shard_of, store_of
 
 aten = torch.ops.aten
 Tensors = Sequence[torch.Tensor]

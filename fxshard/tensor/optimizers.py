@@ -11,7 +11,7 @@ import torch
 from fxshard._torch.training import edit_next_step
 from fxshard.cost.model import OPTIMIZER_BLOCK_BYTES
 from fxshard.tensor.like_layouts import common_store
-from fxshard.tensor.store import Wrapper, is_root, store_of
+from fxshard.tensor.storage import Wrapper, is_root, store_of
 
 # These update each element by itself, and use nothing but the lists. SGD looks its state up again, and a subclass may.
 _ELEMENTWISE = {

@@ -27,7 +27,7 @@ from fxshard.layout.regions import cut
 from fxshard.layout.spec import exact_placements, layout_from_spec, nearest_placements
 from fxshard.tensor import checkpointing, eager
 from fxshard.tensor.optimizers import StateFollower, step_on_shards
-from fxshard.tensor.store import Shard, Snapshot, Wrapper, is_root, layout_of, shard_of, store_of
+from fxshard.tensor.storage import Shard, Snapshot, Wrapper, is_root, layout_of, shard_of, store_of
 
 aten = torch.ops.aten
 _LIBRARIES: list[torch.library.Library] = []  # Kernels stay registered while these live.

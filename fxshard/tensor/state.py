@@ -14,7 +14,7 @@ import torch
 from fxshard.distributed.consistency import take_first_ranks
 from fxshard.distributed.world import World
 from fxshard.layout import Layout
-from fxshard.tensor.store import Wrapper, is_root
+from fxshard.tensor.storage import Wrapper, is_root
 from fxshard.tensor.swap import obstacle, reshard_in_place, shard_in_place
 
 _log = logging.getLogger("fxshard")

@@ -18,7 +18,7 @@ from fxshard.distributed.world import World
 from fxshard.ir.geometry import copy_in_order
 from fxshard.layout import Layout
 from fxshard.tensor.sharded import laid_out, pin_gradient
-from fxshard.tensor.store import Wrapper, is_root, store_of, whole
+from fxshard.tensor.storage import Wrapper, is_root, store_of, whole
 
 _NOT_CARRIED_OVER = ("_store", "_is_made_as_root", "_is_param")
 

@@ -12,7 +12,7 @@ from fxshard._torch.tensors import mark_as_parameter, version
 from fxshard.distributed.generators import first_ranks_generators
 from fxshard.distributed.world import World
 from fxshard.errors import UsageError
-from fxshard.tensor.store import Wrapper, store_of
+from fxshard.tensor.storage import Wrapper, store_of
 from fxshard.weights.naming import is_pretrained
 from fxshard.weights.slots import Slot, borrowed
 

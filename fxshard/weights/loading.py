@@ -26,7 +26,7 @@ from fxshard.options import parse_mesh
 from fxshard.plan.contents import Contents, refuse_if_for_another
 from fxshard.plan.plan import contents_of
 from fxshard.tensor.sharded import ShardedTensor
-from fxshard.tensor.store import Store, Wrapper, shard_of, store_of, whole
+from fxshard.tensor.storage import Store, Wrapper, shard_of, store_of, whole
 from fxshard.tensor.swap import replace_in_place
 from fxshard.weights import naming
 from fxshard.weights.finding import is_presharded, locate, open_checkpoint

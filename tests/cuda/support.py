@@ -7,7 +7,7 @@ from unittest import mock
 import torch
 import torch.distributed as dist
 
-from fxshard.distributed.lockstep import Alone
+from fxshard.distributed.watchdog import Alone
 from tests.null_gpu import nccl
 from tests.null_gpu.stubs import counted
 from tests.support import on_all_ranks

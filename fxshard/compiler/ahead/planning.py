@@ -12,7 +12,7 @@ import torch
 from fxshard.capture.stand_ins import model_from_config
 from fxshard.compiler import driver
 from fxshard.compiler.ahead.tracing import Trace, Traced, trace_model
-from fxshard.compiler.site import Site
+from fxshard.compiler.context import Site
 from fxshard.compiler.target import Target
 from fxshard.cost.hardware import Hardware, default_hardware, load_profile
 from fxshard.distributed.world import World, shape_of

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from fxshard._torch.inductor import inductor_decompositions, materialised
-from fxshard.lowering.cpu.seams import join_in_place
+from fxshard.lowering.cpu.halo_cat import join_in_place
 
 aten = torch.ops.aten
 _SMALLEST_MATRIX_BYTES = 1 << 16

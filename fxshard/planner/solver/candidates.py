@@ -17,8 +17,8 @@ from fxshard.ir.graph import Call, Value
 from fxshard.layout import Layout, Mesh, Split, ranges
 from fxshard.layout.ranges import Parts
 from fxshard.rules import Along, Factor, Window
+from fxshard.rules.index_maps import Need, Through
 from fxshard.rules.strategies import pull, push
-from fxshard.rules.through import Need, Through
 
 _MOST_CANDIDATES = 8  # For one class and axis, of each of the two kinds: given and invented.
 _SMALLEST_ALIGNED_PART = 256  # Rounding a smaller one up would add too much to its work.

@@ -18,9 +18,9 @@ import numpy as np
 
 from fxshard.layout import Layout
 from fxshard.planner.progress import Progress
-from fxshard.planner.solver.menus import Option
 from fxshard.planner.solver.objective import Objective
 from fxshard.planner.solver.space import Port
+from fxshard.planner.solver.strategy_sets import Option
 
 _log = logging.getLogger("fxshard")
 _TYPICAL_COST = 1e3  # Seconds are scaled to this, well clear of the solver's absolute tolerances.

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from fxshard.layout import Layout
-from fxshard.planner.solver.menus import Option
 from fxshard.planner.solver.space import Decision, Edge, Space
+from fxshard.planner.solver.strategy_sets import Option
 
 
 @dataclass(frozen=True)

@@ -10,9 +10,9 @@ from typing import NamedTuple
 
 from fxshard.planner.progress import Progress
 from fxshard.planner.solver.ilp import minimise
-from fxshard.planner.solver.menus import Option
 from fxshard.planner.solver.objective import Objective
 from fxshard.planner.solver.space import Space
+from fxshard.planner.solver.strategy_sets import Option
 
 _LARGEST_JOINT_PROBLEM = 40_000
 _HOPELESS = 1.08

@@ -16,8 +16,8 @@ from fxshard.layout import SUM, Layout
 from fxshard.plan import Assignment
 from fxshard.planner.drift import drifting_values
 from fxshard.planner.solver.candidates import Candidates, DimClasses
-from fxshard.planner.solver.menus import CallMenu, EdgeMenu, Menu, Option, Way
 from fxshard.planner.solver.repeats import group_copies, group_repeats, numbered
+from fxshard.planner.solver.strategy_sets import CallMenu, EdgeMenu, Menu, Option, Way
 from fxshard.rules import Analysis, Strategy, analyse
 
 LARGEST_UNTIED_GRAPH = 300

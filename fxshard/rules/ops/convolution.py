@@ -15,8 +15,8 @@ from fxshard.ir.graph import Call
 from fxshard.layout import REPLICATE, SUM
 from fxshard.rules import tiles
 from fxshard.rules.factors import Along, Factor, NoRule, Use, digit, labelled
+from fxshard.rules.index_maps import FEW_RUNS
 from fxshard.rules.registry import LocalCall, rule
-from fxshard.rules.through import FEW_RUNS
 from fxshard.rules.tiles import Kernel, Tile
 
 aten = torch.ops.aten

@@ -17,8 +17,8 @@ from fxshard.kernels import library, put_rows
 from fxshard.layout import REPLICATE, SUM, ranges
 from fxshard.layout.local import locate
 from fxshard.rules.factors import Along, Factor, NoRule, Use, all_but, labelled, window
+from fxshard.rules.index_maps import Landing, Lookup
 from fxshard.rules.registry import LocalCall, rule
-from fxshard.rules.through import Landing, Lookup
 
 aten = torch.ops.aten
 

@@ -12,8 +12,8 @@ from fxshard.ir.graph import Call
 from fxshard.layout.local import locate
 from fxshard.rules import tiles
 from fxshard.rules.factors import Along, Factor, labelled
+from fxshard.rules.index_maps import FEW_RUNS
 from fxshard.rules.registry import LocalCall, rule
-from fxshard.rules.through import FEW_RUNS
 from fxshard.rules.tiles import Kernel, Tile
 
 aten = torch.ops.aten

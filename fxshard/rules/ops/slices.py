@@ -11,8 +11,8 @@ from fxshard.ir.graph import Call
 from fxshard.layout import REPLICATE, ranges
 from fxshard.layout.local import put, take
 from fxshard.rules.factors import Along, Factor, NoRule, Use, all_but, labelled, linear, window
+from fxshard.rules.index_maps import Mirror, Reach, Window
 from fxshard.rules.registry import LocalCall, rule
-from fxshard.rules.through import Mirror, Reach, Window
 
 aten, prims = torch.ops.aten, torch.ops.prims
 

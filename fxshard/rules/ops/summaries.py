@@ -12,9 +12,9 @@ from fxshard.ir.graph import Call
 from fxshard.layout import REPLICATE, ranges
 from fxshard.layout.local import index_tensor
 from fxshard.rules.factors import Along, Factor
+from fxshard.rules.index_maps import FEW_RUNS
 from fxshard.rules.ops.reductions import along_whole_dims
 from fxshard.rules.registry import LocalCall, rule
-from fxshard.rules.through import FEW_RUNS
 
 aten = torch.ops.aten
 

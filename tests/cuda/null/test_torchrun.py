@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 import fxshard
-from fxshard.distributed.lockstep import lockstep_of
+from fxshard.distributed.watchdog import lockstep_of
 from fxshard.selfcheck.models import Transformer
 from tests.cuda.support import assert_all_ranks_match, steady
 from tests.null_gpu import nccl, stubs

@@ -10,8 +10,8 @@ import torch
 
 from fxshard.capture import Capture
 from fxshard.capture.results import Result
+from fxshard.compiler.context import Site
 from fxshard.compiler.driver import Roots, compile_graph
-from fxshard.compiler.site import Site
 from fxshard.compiler.target import Target
 from fxshard.distributed.world import World
 from fxshard.formats.layout_table import dtype_name

@@ -13,7 +13,7 @@ import torch
 
 from fxshard._torch.tensors import make_wrapper_subclass, set_geometry, storage_id
 from fxshard.distributed.collectives import redistribute
-from fxshard.distributed.lockstep import user_line
+from fxshard.distributed.watchdog import user_line
 from fxshard.distributed.world import World
 from fxshard.ir.geometry import Geometry, in_order, view_steps
 from fxshard.ir.graph import Call, Value

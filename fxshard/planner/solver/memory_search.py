@@ -17,11 +17,11 @@ from fxshard.plan import Assignment, GraphPlan
 from fxshard.planner.assembly import assemble
 from fxshard.planner.memory import Budget, Footprint
 from fxshard.planner.progress import Progress
-from fxshard.planner.solver.menus import Option
 from fxshard.planner.solver.objective import Objective
-from fxshard.planner.solver.savings import Saving, list_savings, with_savings
+from fxshard.planner.solver.rematerializing import Saving, list_savings, with_savings
 from fxshard.planner.solver.search import Found, best_choices, random_choices
 from fxshard.planner.solver.space import Boundary, Space
+from fxshard.planner.solver.strategy_sets import Option
 
 # What all of the allowed memory costs in each search, in steps of the fastest plan.
 _PRICES = (0.03, 0.15, 0.8, 4.0, 30.0, 1000.0)
