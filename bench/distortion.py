@@ -17,7 +17,7 @@ from fxshard.plan.contents import Contents, Entry
 from fxshard.plan.report import Report
 from fxshard.planner.planning import Problem, plan_graph
 from fxshard.planner.progress import Progress
-from fxshard.planner.solver import Fitting
+from fxshard.planner.solver import MemoryConstrainedSearch
 
 _TRIES = 50
 
@@ -38,8 +38,8 @@ class _Distorted(CostModel):
     def state_seconds(self, value: Any, layout: Any, is_trained: bool) -> float:
         return self._scaled(super().state_seconds(value, layout, is_trained), layout)
 
-    def move_seconds(self, source: Any, target: Any, cargo: Any) -> float:
-        return self._scaled(super().move_seconds(source, target, cargo), (source, target))
+    def move_seconds(self, source: Any, target: Any, transfer_info: Any) -> float:
+        return self._scaled(super().move_seconds(source, target, transfer_info), (source, target))
 
 
 @functools.cache
@@ -49,7 +49,11 @@ def distort_the_solver() -> None:
     seeds = itertools.count()
 
     def solved(problem: Problem, costs: CostModel) -> Assignment:
-        return Fitting(problem.graph, problem.boundary, costs, problem.budget, Progress()).find("ilp", 0).assignment
+        return (
+            MemoryConstrainedSearch(problem.graph, problem.boundary, costs, problem.budget, Progress())
+            .find("ilp", 0)
+            .assignment
+        )
 
     def distorted(problem: Problem, options: Options, saved: Any) -> Entry:
         if not seen:

@@ -11,7 +11,7 @@ from fxshard._torch.dynamo import compile_call_site, source_of
 from fxshard._torch.guards import accept_as_subclass
 from fxshard._torch.tracing import tracing_state
 from fxshard.capture.repeats import structure
-from fxshard.compiler.context import Site
+from fxshard.compiler.context import CompileContext
 from fxshard.options import Options
 from fxshard.runtime.compiled import CompiledGraph
 from fxshard.tensor.sharded import ShardedTensor
@@ -27,9 +27,9 @@ def compile_graph(
     """All work waits for the first call, when the real arguments show their layouts and their aliasing."""
     options = {**(options or {}), **({"mode": mode} if mode else {})}
     owner = compile_call_site()
-    site = getattr(owner, "fxshard_site", None) or Site(Options.parse(options))
+    context = getattr(owner, "fxshard_context", None) or CompileContext(Options.parse(options))
     if owner is not None:
-        owner.fxshard_site = site
+        owner.fxshard_context = context
 
     accept_as_subclass(module, example_inputs, ShardedTensor)
     # Dynamo traces a frame again once other inputs have become ShardedTensors, and perhaps on one rank only when a
@@ -39,10 +39,10 @@ def compile_graph(
         (isinstance(example, torch.nn.Parameter), getattr(example, "requires_grad", None)) for example in example_inputs
     ]
     key = _identity(module), tuple(kinds)
-    site.has_traced = True
-    if key not in site.graphs:
-        site.graphs[key] = CompiledGraph(module, site)
-    return site.graphs[key].__call__
+    context.has_traced = True
+    if key not in context.graphs:
+        context.graphs[key] = CompiledGraph(module, context)
+    return context.graphs[key].__call__
 
 
 def _identity(module: torch.fx.GraphModule) -> Hashable:

@@ -12,7 +12,7 @@ from fxshard.lowering import lower
 from fxshard.lowering.trace import local_geometry
 from fxshard.planner.memory import Budget
 from fxshard.planner.progress import Progress
-from fxshard.planner.solver import Boundary, Fitting
+from fxshard.planner.solver import Boundary, MemoryConstrainedSearch
 
 
 def mesh_of(*shape):
@@ -55,7 +55,11 @@ def boundary_of(graph, tensors, mesh):
 
 def plan_of(graph, tensors, mesh, hardware=None):
     costs = CostModel(mesh, hardware or default_hardware("cpu"))
-    return Fitting(graph, boundary_of(graph, tensors, mesh), costs, Budget(), Progress()).find("ilp", 0).plan
+    return (
+        MemoryConstrainedSearch(graph, boundary_of(graph, tensors, mesh), costs, Budget(), Progress())
+        .find("ilp", 0)
+        .plan
+    )
 
 
 def lower_for(graph, plan, mesh, coordinate, group_names, decompositions=None):

@@ -73,8 +73,8 @@ def last_graph_plan():
 
 
 def collectives_of(graph_plan, backward=False):
-    moves = [move for move in graph_plan.moves if move.is_backward == backward]
-    return [step.kind for move in moves for step in move.steps if step.kind != "local"]
+    reshards = [move for move in graph_plan.reshards if move.is_backward == backward]
+    return [step.kind for move in reshards for step in move.steps if step.kind != "local"]
 
 
 def with_links(seconds, bytes_per_second=1e11, device_type="cpu"):

@@ -27,7 +27,7 @@ def counting():
         mock.patch.object(driver, "compile_halves", wraps=driver.compile_halves) as compiles,
         mock.patch.object(log, "debug", side_effect=lambda *args, **kwargs: setbacks.append(traceback.format_exc())),
         mock.patch.object(
-            specialization.Variant, "__call__", autospec=True, side_effect=specialization.Variant.__call__
+            specialization.Specialization, "__call__", autospec=True, side_effect=specialization.Specialization.__call__
         ) as calls,
     ):
         setbacks = []

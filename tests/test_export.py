@@ -43,8 +43,8 @@ FRESH = """
 import sys, torch, fxshard
 from unittest import mock
 
-for name in ("fxshard.planner.planning.Fitting", "fxshard.compiler.driver.capture", "fxshard.lowering.trace.make_fx"):
-    mock.patch(name, side_effect=AssertionError).start()
+for name in ("planner.planning.MemoryConstrainedSearch", "compiler.driver.capture", "lowering.trace.make_fx"):
+    mock.patch(f"fxshard.{name}", side_effect=AssertionError).start()
 add_one, decode, expected = fxshard.load_exported("add"), fxshard.load_exported("decode"), torch.load("expected.pt")
 t = fxshard.mark_sharding(torch.arange(12.0).view(4, 3), {"x": 2}, ("x", None))
 memory = t.to_local()

@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 
 import fxshard
-from fxshard.distributed.watchdog import lockstep_of
+from fxshard.distributed.watchdog import watchdog_of
 from tests.support import assert_same, compiled, fast_links, on_all_ranks
 from tests.test_launch import torchrun
 
@@ -75,11 +75,11 @@ def one_rank_stays_away(rank):
 
 def a_queued_collective(rank):
     """As under NCCL, where a step returns at once and the rank blocks later."""
-    lockstep = lockstep_of((0, 1, 2))
-    lockstep.is_asynchronous = True
+    watchdog = watchdog_of((0, 1, 2))
+    watchdog.is_asynchronous = True
     for step in range(6):
         time.sleep(6 * ((rank, step) == (2, 5)))
-        with lockstep.step("queues a collective"):
+        with watchdog.step("queues a collective"):
             pass
     time.sleep(600)
 
@@ -129,7 +129,7 @@ def serve(job, rank, folder):
     dist.init_process_group("gloo", store=dist.FileStore(str(folder / "store"), 3), rank=rank, world_size=3)
     if job in (one_rank_alone, one_rank_stays_away, a_queued_collective):
         summing()(sharded(), torch.ones(2))  # Under the long limit, as the first compile is slow on a busy machine.
-        lockstep_of((0, 1, 2)).timeout_seconds = 2
+        watchdog_of((0, 1, 2)).timeout_seconds = 2
     try:
         job(rank)
     except Exception:

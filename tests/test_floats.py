@@ -23,7 +23,7 @@ USES = {
 
 
 def counting_compilations():
-    return mock.patch.object(runtime, "build_variant", wraps=runtime.build_variant)
+    return mock.patch.object(runtime, "specialize", wraps=runtime.specialize)
 
 
 @pytest.mark.ranks(2)

@@ -203,7 +203,11 @@ def test_shards_load_as_planned_and_merge_exactly(mesh, tmp_path):
     fxshard.materialize(model, own, device="cpu")
     assert_identical([local(p) for p in model.parameters()], [local(p) for p in planned.parameters()])
     memory = [local(p).data_ptr() for p in model.parameters()]
-    with torch.no_grad(), mock.patch("fxshard.planner.planning.Fitting", side_effect=AssertionError), fast_links():
+    with (
+        torch.no_grad(),
+        mock.patch("fxshard.planner.planning.MemoryConstrainedSearch", side_effect=AssertionError),
+        fast_links(),
+    ):
         assert_same(compiled(model, mesh, plan=tmp_path / "plan.json")(**inputs).logits, eager(**inputs).logits)
     assert memory == [local(p).data_ptr() for p in model.parameters()] and share_held(model) < 0.5
 

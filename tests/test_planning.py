@@ -156,7 +156,7 @@ def test_any_plan_with_all_savings_equals_eager(mesh):
     eager, x, saved = Blocks(3, 6).double(), torch.randn(8, 6, dtype=torch.float64), set()
     eager(x).backward()
     every_saving = mock.patch(
-        "fxshard.planner.solver.memory_search.Fitting._fitted",
+        "fxshard.planner.solver.memory_search.MemoryConstrainedSearch._fitted",
         lambda self, outlook, limit: self._taking(outlook.plain, outlook.savings),
     )
     for seed in range(2):
@@ -188,7 +188,7 @@ def shared_folder():
 
 
 def no_search():
-    return mock.patch.object(planner, "Fitting", side_effect=AssertionError("it searched"))
+    return mock.patch.object(planner, "MemoryConstrainedSearch", side_effect=AssertionError("it searched"))
 
 
 @pytest.mark.ranks(2)

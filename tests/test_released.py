@@ -30,7 +30,9 @@ def test_a_plan_with_pins_and_symbolic_sizes_is_reused_and_trains_as_eager_does(
     model, (reference, expected, _) = program.Model(), trained_eagerly()
     options = {"plan": SAMPLES / "plan.json", "hardware": SAMPLES / "measured_profile.json"}
     register_mark({"another": 2}, ("another",))  # What the process has marked before makes no difference.
-    with mock.patch("fxshard.planner.planning.Fitting", side_effect=AssertionError("it searched again")):
+    with mock.patch(
+        "fxshard.planner.planning.MemoryConstrainedSearch", side_effect=AssertionError("it searched again")
+    ):
         losses, _ = program.train(model, program.compiled(model, **options))
     assert_same((torch.tensor(losses), model.state_dict()), (torch.tensor(expected), reference.state_dict()))
     assert str(fxshard.last_plan()).count("Graph ") == 2 and local(model.down.weight).shape == (7, 6)
@@ -43,7 +45,7 @@ def test_a_plan_made_after_other_marks_is_reused(mesh):
     register_mark({"one more": 2}, ("one more",))
     torch.compiler.reset()
     with (
-        mock.patch("fxshard.planner.planning.Fitting", side_effect=AssertionError("it searched again")),
+        mock.patch("fxshard.planner.planning.MemoryConstrainedSearch", side_effect=AssertionError("it searched again")),
         mock.patch("fxshard.planner.planning._cached", return_value=None),
     ):
         loss = program.compiled(model := program.Model(), plan=fxshard.last_plan())(*program.batch(6))

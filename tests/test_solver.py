@@ -153,7 +153,7 @@ def test_the_optimum_equals_exhaustive_search(name):
             boundary_of(graph, tensors, mesh),
             CostModel(mesh, Hardware(1.0, 1.0, 4.0, 0.2, 0.0, (Link.uniform(latency, link),))),
         )
-        offered = [decision.menu.options((None,) * mesh.ndim) for decision in space.decisions]
+        offered = [decision.strategies.options((None,) * mesh.ndim) for decision in space.decisions]
         assert 20 < math.prod(map(len, offered)) < 100_000
         objective = Objective(space, price=0.5 * (latency == 5.0))
         best = min(map(objective.total, itertools.product(*offered)))

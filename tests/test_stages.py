@@ -11,7 +11,7 @@ import torch
 
 import fxshard
 from fxshard.compiler import cache
-from fxshard.distributed.watchdog import lockstep_of
+from fxshard.distributed.watchdog import watchdog_of
 from fxshard.errors import InternalError
 from fxshard.ir.verifying import verify_graph
 from fxshard.plan.actions import Finish, Start
@@ -114,7 +114,7 @@ def test_a_graph_that_runs_eagerly_warns_once_with_the_cause(mesh):
 
 @pytest.mark.ranks(2)
 def test_a_collectives_own_error_is_not_taken_for_a_lost_rank(mesh):
-    with pytest.raises(RuntimeError, match=r"^NCCL error: invalid usage$"), lockstep_of((0, 1)).step("fails"):
+    with pytest.raises(RuntimeError, match=r"^NCCL error: invalid usage$"), watchdog_of((0, 1)).step("fails"):
         raise RuntimeError("NCCL error: invalid usage")
     assert split(torch.ones(4), mesh).sum().item() == 4
 

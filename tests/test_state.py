@@ -30,7 +30,7 @@ def step(model, optimizer, x):
 
 
 def counting_builds():
-    return mock.patch.object(compiled_module, "build_variant", wraps=compiled_module.build_variant)
+    return mock.patch.object(compiled_module, "specialize", wraps=compiled_module.specialize)
 
 
 @pytest.mark.ranks(2)

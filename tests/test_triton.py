@@ -123,7 +123,7 @@ def test_cuda_attention_rules_on_fake_tensors(kind, ranks):
             space = Space(
                 graph, Boundary((None,) * len(call.inputs), ()), CostModel(mesh, default_hardware("cuda"), "cuda")
             )
-            options, split_dims = space.decisions[len(call.inputs)].menu.options((None,)), set()
+            options, split_dims = space.decisions[len(call.inputs)].strategies.options((None,)), set()
             for option in options[1:]:
                 layouts = dict(zip(call.input_names, option.reads, strict=True))
                 split_dims.add(dim := layouts["query"].placements[0].dim)

@@ -143,20 +143,20 @@ def test_small_writes_neither_send_nor_copy_the_shard(mesh, name):
 
 @pytest.mark.core
 @pytest.mark.ranks(2)
-def test_aliasing_selects_a_variant_only_if_the_graph_writes(mesh):
+def test_aliasing_selects_a_specialization_only_if_the_graph_writes(mesh):
     def update(a, b):
         return a.add_(1) * b
 
     def pairs(x, y):
         return [(x[:4], y[:4]), (x[:4], x[2:6]), (x[:4], x[3:7]), (x[:4], x[2:6]), (y[1:5], x[:4])]
 
-    for program, variants in ((update, 3), (torch.mul, 1)):
+    for program, specializations in ((update, 3), (torch.mul, 1)):
         actual, expected = ([torch.arange(24.0).view(8, 3), torch.ones(8, 3)] for _ in range(2))
         sharded = compiled(lambda a, b, program=program: program(a, b), mesh)
         with counting_builds() as builds:
             assert_same([sharded(*args) for args in pairs(*actual)], [program(*args) for args in pairs(*expected)])
         assert_same(actual, expected)
-        assert builds.call_count == variants
+        assert builds.call_count == specializations
 
 
 @pytest.mark.core

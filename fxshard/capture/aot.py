@@ -18,10 +18,10 @@ from fxshard._torch.autograd import autocast_settings, backward_autocast, saved_
 from fxshard._torch.operators import OpOverload, TorchDispatchMode, enable_python_dispatcher, schema
 from fxshard._torch.tracing import aot_function, min_cut_rematerialization_partition, source_deferred, tracing_with
 from fxshard.capture.blocks import Blocks, Body
-from fxshard.capture.convert import Halves, ready_to_plan, to_graph
+from fxshard.capture.convert import TracedHalves, ready_to_plan, to_graph
 from fxshard.capture.interpreter import TracedRun
 from fxshard.capture.marks import connect_pins
-from fxshard.capture.mutations import reads_storage, rehearse
+from fxshard.capture.mutations import find_mutations, reads_storage
 from fxshard.capture.repeats import outline
 from fxshard.capture.results import Result, SortedResults, rebuild_results, sort_results
 from fxshard.capture.signature import Signature, View
@@ -58,7 +58,7 @@ class Capture:
 
 
 class _Traced(Exception):
-    def __init__(self, halves: Halves) -> None:
+    def __init__(self, halves: TracedHalves) -> None:
         self.halves = halves
 
 
@@ -85,7 +85,7 @@ class _KeepStrides(TorchDispatchMode):
 
 def _keep_inference(gm: torch.fx.GraphModule, example_inputs: Any) -> None:
     connect_pins(gm.graph)
-    raise _Traced(Halves(gm, gm, None))
+    raise _Traced(TracedHalves(gm, gm, None))
 
 
 def _keep_training(joint: torch.fx.GraphModule, inputs: Any, **settings: Any) -> None:
@@ -96,7 +96,7 @@ def _keep_training(joint: torch.fx.GraphModule, inputs: Any, **settings: Any) ->
                 kept.meta["recompute"] = CheckpointPolicy.MUST_SAVE  # A second draw would differ.
     # What backward saves or recomputes is decided here, on whole tensors, so it is the same on every rank.
     untouched = torch.fx.GraphModule(joint, _copy(joint.graph))
-    raise _Traced(Halves(untouched, *min_cut_rematerialization_partition(joint, inputs, **settings)))
+    raise _Traced(TracedHalves(untouched, *min_cut_rematerialization_partition(joint, inputs, **settings)))
 
 
 def _copy(graph: torch.fx.Graph) -> torch.fx.Graph:
@@ -168,7 +168,7 @@ class _Tracer:
     def _body(self, module: torch.fx.GraphModule, signature: Signature) -> Body | None:
         """None if a call of the subgraph would differ from the block in its aliasing, its writes or its grad mode."""
         try:
-            rehearse(module, Sizes(self._hints).of(signature))
+            find_mutations(module, Sizes(self._hints).of(signature))
             with backward_autocast(self._autocast):  # The block may lie inside a `with autocast`.
                 graph, trace = self._trace(module, signature)
         except Uncapturable as reason:
@@ -239,7 +239,7 @@ def _torchs_limits() -> Iterator[None]:
         yield
     except ShardingError:
         raise
-    except Exception as error:  # The rehearsal has shown that the program itself is valid.
+    except Exception as error:  # The search for mutations has shown that the program itself is valid.
         if isinstance(error, Uncapturable) or _is_fxshards_fault(error):
             raise
         raise Uncapturable(f"AOTAutograd cannot trace it: {str(error).strip().splitlines()[0][:200]}") from error

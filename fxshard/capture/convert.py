@@ -34,14 +34,14 @@ _TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
 
 
 @dataclass(frozen=True)
-class Halves:
+class TracedHalves:
     joint: GraphModule  # Before any recomputation was planned, so its backward reads what eager's would.
     forward: GraphModule
     backward: GraphModule | None
 
 
 def to_graph(
-    halves: Halves,
+    halves: TracedHalves,
     signature: Signature,
     visible_bytes: Sequence[int],
     unrecorded: Collection[int],

@@ -21,7 +21,7 @@ from fxshard.ir.graph import leaves
 
 
 @dataclass(frozen=True)
-class Rehearsal:
+class Mutations:
     written: frozenset[int]  # Positions of arguments whose memory is written to.
     versioned: tuple[int, ...]  # Those whose version eager raises, which batch norm's statistics' it does not.
     marked: frozenset[int]  # Positions of arguments whose memory `mark_sharding` is applied to.
@@ -53,7 +53,7 @@ class _Watcher(TorchDispatchMode):
 
 
 @saved_hooks_paused()
-def rehearse(module: torch.fx.GraphModule, signature: Signature) -> Rehearsal:
+def find_mutations(module: torch.fx.GraphModule, signature: Signature) -> Mutations:
     pins, watcher = Pins(emits=False), _Watcher()
     with new_fake_mode(), torch.set_grad_enabled(torch.is_grad_enabled()):
         with torch.inference_mode(False):  # Inference tensors have no versions.
@@ -79,7 +79,7 @@ def rehearse(module: torch.fx.GraphModule, signature: Signature) -> Rehearsal:
 
     # Writes inside a higher-order op pass the watcher by.
     versioned = tuple(position for position, arg in tensors.items() if version(arg) != versions[position])
-    return Rehearsal(
+    return Mutations(
         written=sharing_memory(watcher.written + [tensors[position] for position in versioned]),
         versioned=versioned,
         marked=sharing_memory([pin.tensor for pin in pins.met]),

@@ -25,7 +25,7 @@ _SCALARS = (*SYMBOLIC, int, float, bool)
 _CHANGES_AUTOGRAD = ("requires_grad_", "detach_", "retain_grad", "register_hook")
 
 
-class Instance(NamedTuple):
+class Copy(NamedTuple):
     """One copy of a block."""
 
     nodes: Sequence[Node]
@@ -48,7 +48,7 @@ def outline(module: GraphModule) -> GraphModule | None:
     tokens = np.array([numbers.setdefault(key, len(numbers)) for key in keys])
     weights = np.cumsum([0, *(_weight(module, node) for node in nodes)])
 
-    copies: dict[Hashable, list[Instance]] = collections.defaultdict(list)
+    copies: dict[Hashable, list[Copy]] = collections.defaultdict(list)
     for start, stop, period in _periodic_stretches(tokens, weights, 0, len(nodes)):
         first = start + _narrowest_border(nodes[start:stop], period)
         for position in range(first, stop - period + 1, period):
@@ -132,20 +132,20 @@ def _narrowest_border(nodes: Sequence[Node], period: int) -> int:
     return min(range(period), key=lambda border: crossing[:, border].tolist())
 
 
-def _instance(nodes: Sequence[Node]) -> Instance:
+def _instance(nodes: Sequence[Node]) -> Copy:
     inside = set(nodes)
     inputs = dict.fromkeys(source for node in nodes for source in node.all_input_nodes if source not in inside)
-    return Instance(nodes, list(inputs), [node for node in nodes if not inside.issuperset(node.users)])
+    return Copy(nodes, list(inputs), [node for node in nodes if not inside.issuperset(node.users)])
 
 
-def _wiring(instance: Instance) -> Hashable:
+def _wiring(instance: Copy) -> Hashable:
     numbers = {node: number for number, node in enumerate((*instance.inputs, *instance.nodes))}
     return tuple(numbers[source] for node in instance.nodes for source in _operands(node)), *map(
         numbers.get, instance.outputs
     )
 
 
-def _can_be_block(instance: Instance) -> bool:
+def _can_be_block(instance: Copy) -> bool:
     """Whether it is a function from tensors and numbers to tensors, which leaves torch's settings as they were."""
     for node in instance.nodes:
         is_switch = node.op == "call_function" and not (node.all_input_nodes or leaves(torch.Tensor, _example(node)))
@@ -155,7 +155,7 @@ def _can_be_block(instance: Instance) -> bool:
     return takes_values and all(isinstance(_example(node), torch.Tensor) for node in instance.outputs)
 
 
-def _with_calls(module: GraphModule, blocks: Sequence[Sequence[Instance]]) -> GraphModule:
+def _with_calls(module: GraphModule, blocks: Sequence[Sequence[Copy]]) -> GraphModule:
     graph, copies = Graph(), dict[Node, Node]()
     bodies = {f"repeated_block_{number}": _body(module, instances[0]) for number, instances in enumerate(blocks)}
     calls = {each.nodes[0]: (name, each) for name, instances in zip(bodies, blocks, strict=True) for each in instances}
@@ -178,7 +178,7 @@ class Block(GraphModule):
     """The body of a repeated block."""
 
 
-def _body(module: GraphModule, instance: Instance) -> Block:
+def _body(module: GraphModule, instance: Copy) -> Block:
     graph = Graph()
     copies = {node: graph.placeholder(f"input_{number}") for number, node in enumerate(instance.inputs)}
     for node in instance.nodes:

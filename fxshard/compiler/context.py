@@ -16,7 +16,7 @@ from fxshard.tensor.shardings import Shardings
 _last_plan: Plan | None = None
 
 
-class Site:
+class CompileContext:
     def __init__(self, options: Options) -> None:
         self.options, self.shardings = options, Shardings(options.shardings)
         self.graphs: dict[Hashable, Any] = {}

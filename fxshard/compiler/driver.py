@@ -19,7 +19,7 @@ from fxshard._torch.inductor import release_cuda_graphs_before_shutdown
 from fxshard.capture import Capture, Signature, capture
 from fxshard.capture.marks import MARKS
 from fxshard.compiler import cache
-from fxshard.compiler.context import Site
+from fxshard.compiler.context import CompileContext
 from fxshard.compiler.target import Target
 from fxshard.distributed.pieces import Rank
 from fxshard.distributed.world import World
@@ -34,7 +34,7 @@ from fxshard.lowering.codegen import Halves, compile_halves, final_form, load_ha
 from fxshard.lowering.cpu.fusing import fusing_decompositions
 from fxshard.options import Options
 from fxshard.plan import Assignment, GraphPlan
-from fxshard.plan.contents import Entry, Stored
+from fxshard.plan.contents import Entry, StateSharding
 from fxshard.plan.printing import schedule_text
 from fxshard.plan.verifying import verify_plan
 from fxshard.planner.planning import Problem, boundary_of, budget_of, plan_graph, refuse_if_strict, warn_of_costly
@@ -63,9 +63,9 @@ class Planned:
     plan: GraphPlan
     trained: frozenset[int]  # Roots.
 
-    def stored(self, root: int) -> Stored:
+    def stored(self, root: int) -> StateSharding:
         dtype, layout = self.captured.graph.inputs[root].value.dtype, self.plan.assignment.inputs[root]
-        return Stored(dtype, layout, root in self.trained, self.entry.alternatives.get(root))
+        return StateSharding(dtype, layout, root in self.trained, self.entry.alternatives.get(root))
 
 
 def compile_graph(
@@ -73,16 +73,16 @@ def compile_graph(
     key: str | None,
     roots: Roots,
     meshes: Mapping[int, Mesh],
-    site: Site,
+    context: CompileContext,
     target: Target,
     pending_bytes: int,
 ) -> tuple[Planned, Halves]:
     """Every rank must call this together. `key` names the graph in the disk cache, and `meshes` are its marks'."""
-    captured, seconds = trace(module, key, roots, meshes, target.world, site.finds_blocks)
-    planned = solve(captured, roots, site, target, pending_bytes)
+    captured, seconds = trace(module, key, roots, meshes, target.world, context.finds_blocks)
+    planned = solve(captured, roots, context, target, pending_bytes)
     planned.entry.report.timings["trace"] = seconds
-    diagnose(planned, site.options, target)
-    return planned, generate(planned, key, site.options, target)
+    diagnose(planned, context.options, target)
+    return planned, generate(planned, key, context.options, target)
 
 
 def trace(
@@ -117,24 +117,24 @@ def trace(
     return captured, time.perf_counter() - started
 
 
-def solve(captured: Capture, roots: Roots, site: Site, target: Target, pending_bytes: int = 0) -> Planned:
+def solve(captured: Capture, roots: Roots, context: CompileContext, target: Target, pending_bytes: int = 0) -> Planned:
     """A layout for each tensor, and the order of the collectives. `pending_bytes` are other graphs' activations."""
-    graph, options, world = captured.graph, site.options, target.world
+    graph, options, world = captured.graph, context.options, target.world
     verify_graph(graph)
     if (nested := captured.nested) is not None:
         _dump("the global graph with its subgraphs", lambda: graph_text(nested, roots.names), world)
     _dump("the global graph", lambda: graph_text(graph, roots.names), world)
     stored = [
-        layout or (site.saved.layout_of(name, graph_input.value.shape) if site.saved else None)
+        layout or (context.saved.layout_of(name, graph_input.value.shape) if context.saved else None)
         for layout, name, graph_input in zip(roots.stored, roots.names, graph.inputs, strict=True)
     ]
     boundary = boundary_of(graph, roots.signature, stored, options, world.mesh, roots.spread)
-    earlier, trains = site.contents_on(world.mesh), graph.has_backward
+    earlier, trains = context.contents_on(world.mesh), graph.has_backward
     budget = budget_of(options, target.memory_bytes, target.device_type, earlier, roots.names, trains, pending_bytes)
     problem = Problem(graph, roots.names, boundary, target.costs(options), budget)
     # One rank plans for all, since ties may break differently.
     _, (entry, *_) = world.together(
-        "planning", lambda: None if world.number else plan_graph(problem, options, site.saved), share=lambda e: e
+        "planning", lambda: None if world.number else plan_graph(problem, options, context.saved), share=lambda e: e
     )
     verify_plan(graph, entry.plan, world.mesh)
     _dump("the plan", lambda: schedule_text(graph, entry.plan, world.mesh, roots.names), world)
@@ -169,7 +169,7 @@ def generate(planned: Planned, key: str | None, options: Options, target: Target
     key = key and cache.key_of(key, planned.entry.fingerprint, _digest(planned.entry.assignment), *settings)
     work = functools.partial(_generate_locally, planned, key, options, world)
     halves, guards = world.together("compiling", work, share=lambda _: template.guards)
-    # Ranks assume different things of their own shards, but must all choose the same variant.
+    # Ranks assume different things of their own shards, but must all choose the same specialization.
     template.guards = list(dict.fromkeys(itertools.chain(*guards)))
     planned.entry.modules = programs_of(planned, world.rank, options)
     planned.entry.report.timings["lower"] += time.perf_counter() - started
@@ -180,7 +180,7 @@ def _generate_locally(planned: Planned, key: str | None, options: Options, world
     graph, template = planned.captured.graph, planned.captured.template
     if template.hints:
         lift_splits(graph, planned.plan, template, world.device_type)
-    if key and (recipe := cache.recall(key)) and (halves := load_halves(recipe)):
+    if key and (cache_keys := cache.recall(key)) and (halves := load_halves(cache_keys)):
         return halves
     forward, backward = lower_for(planned, world.rank, options)
     for name, half in (("forward", forward), ("backward", backward)):
@@ -190,8 +190,8 @@ def _generate_locally(planned: Planned, key: str | None, options: Options, world
     static = [*range(constants), *(constants + root for root in planned.roots.static)]
     halves = compile_halves(forward, backward, options, static, list(map(tangents.index, graph.side_outputs)))
     template.guards += forward.symbols.guards()
-    if key and halves.recipe:
-        cache.remember(key, halves.recipe)
+    if key and halves.cache_keys:
+        cache.remember(key, halves.cache_keys)
     return halves
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from fxshard._torch.dynamo import is_buffer, is_wrapped_number, source_of
-from fxshard.capture import Rehearsal, Signature, reads_storage, rehearse
+from fxshard.capture import Mutations, Signature, find_mutations, reads_storage
 from fxshard.capture.floats import floats_as_inputs
 from fxshard.capture.lifting import inline_regions, lift_attributes
 from fxshard.compiler import cache
@@ -32,7 +32,7 @@ class DynamoGraph:
         results = leaves(torch.Tensor, [node.meta.get("example_value") for node in module.graph.nodes])
         self._devices = list(dict.fromkeys(tensor.device for tensor in results if not tensor.is_meta))
         self._key = cache.graph_key(self.module) if is_cached else None
-        self._rehearsals: dict[Signature, Rehearsal] = {}
+        self._mutations: dict[Signature, Mutations] = {}
 
     def cache_key(self, stage: str, signature: Signature) -> str | None:
         return self._key and cache.key_of(stage, self._key, signature)
@@ -50,9 +50,9 @@ class DynamoGraph:
             if isinstance(args[position], torch.nn.Parameter) or is_buffer(self.sources[position])
         }
 
-    def updated(self, args: Sequence[Any], rehearsal: Rehearsal) -> set[int]:
+    def updated(self, args: Sequence[Any], mutations: Mutations) -> set[int]:
         """The large tensors that it writes to, which may be sharded in place as the state is."""
-        written = rehearsal.written - rehearsal.marked
+        written = mutations.written - mutations.marked
         return {
             position for position in written if args[position].nbytes > PLAIN_BYTES and not args[position].requires_grad
         }
@@ -60,12 +60,12 @@ class DynamoGraph:
     def bind(self, args: Sequence[Any], written: Collection[int] = ()) -> Binding:
         return bind(args, self.tensors, self.tensors if self.reads_storage else written, self.reads_storage)
 
-    def find_writes(self, args: Sequence[Any]) -> Rehearsal:
-        return self.rehearse(self.bind(args).signature(args, self.numbers))
+    def find_writes(self, args: Sequence[Any]) -> Mutations:
+        return self.find_mutations(self.bind(args).signature(args, self.numbers))
 
-    def rehearse(self, signature: Signature) -> Rehearsal:
+    def find_mutations(self, signature: Signature) -> Mutations:
         """It raises what eager would for a write that is not allowed."""
-        if signature not in self._rehearsals:
-            key = self.cache_key("rehearsal", signature)
-            self._rehearsals[signature] = cache.remembered(key, lambda: rehearse(self.module, signature))
-        return self._rehearsals[signature]
+        if signature not in self._mutations:
+            key = self.cache_key("mutations", signature)
+            self._mutations[signature] = cache.remembered(key, lambda: find_mutations(self.module, signature))
+        return self._mutations[signature]

@@ -19,11 +19,11 @@ _ARITHMETIC_PASSES = 0.1  # Computing an element in a fused loop, as a share of 
 _LARGEST_BUCKET = 20  # In tensors. Even in a bucket, each has a cost of its own.
 
 
-class Cargo(NamedTuple):
+class TransferInfo(NamedTuple):
     """How a value travels."""
 
     dtype: torch.dtype
-    company: int = 1  # How many tensors may be expected to share one collective with it.
+    bucket_size: int = 1  # How many tensors may be expected to share one collective with it.
     is_transposed: bool = False
     siblings: int = 1  # Slices of the same tensor, which share one halo if they are shifted.
     is_gradient: bool = False  # Of an input, and complete but for elementwise calls.
@@ -45,7 +45,7 @@ def is_elementwise(call: Call) -> bool:
 class Flow:
     def __init__(self, graph: Graph) -> None:
         self._makers = {value: call for call in graph.calls for value in call.outputs}
-        self._company = min(_LARGEST_BUCKET, max(1, len(graph.inputs) // 2))
+        self._bucket_size = min(_LARGEST_BUCKET, max(1, len(graph.inputs) // 2))
         self._readers: dict[Value, list[Call]] = collections.defaultdict(list)
         self._users: dict[Value, list[Call]] = collections.defaultdict(list)  # Of a value or any view of it.
         self._bases: dict[Value, Value] = {}
@@ -112,12 +112,16 @@ class Flow:
     def _is_last(self, call: Call) -> bool:
         return is_elementwise(call) and self.late.issuperset(call.outputs)
 
-    def cargo(self, value: Value) -> Cargo:
+    def transfer_info(self, value: Value) -> TransferInfo:
         maker = self._makers.get(value)
-        company = self._company if value in self.early or value in self.late else 1
+        bucket_size = self._bucket_size if value in self.early or value in self.late else 1
         siblings = max(1, self._slice_counts[self._sliced[value]]) if value in self._sliced else 1
-        return Cargo(
-            value.dtype, company, maker is not None and maker.op == aten.permute.default, siblings, value in self.late
+        return TransferInfo(
+            value.dtype,
+            bucket_size,
+            maker is not None and maker.op == aten.permute.default,
+            siblings,
+            value in self.late,
         )
 
     def _is_in_memory(self, value: Value) -> bool:

@@ -9,7 +9,7 @@ from collections.abc import Collection, Sequence
 
 import torch
 
-from fxshard.cost.flow import Cargo, is_elementwise
+from fxshard.cost.flow import TransferInfo, is_elementwise
 from fxshard.cost.hardware import Hardware, Timing
 from fxshard.ir.graph import SMALL_BYTES, Call, Value
 from fxshard.layout import REPLICATE, SUM, Collective, Layout, Mesh, Split, Step, ranges, route
@@ -71,7 +71,7 @@ class CostModel:
         self.wants_alignment = self.target_type == "cuda"
         self._has_all_gather = has_all_gather(self.target_type)
         self._links = [hardware.link(axis, mesh.shape) for axis in range(mesh.ndim)]
-        self._moves: dict[tuple[Layout, Layout, Cargo], float] = {}
+        self._moves: dict[tuple[Layout, Layout, TransferInfo], float] = {}
 
     def compute_seconds(self, call: Call, analysis: Analysis, strategy: Strategy, passes: Sequence[float]) -> float:
         """`passes` is what `Flow.passes` gives."""
@@ -119,10 +119,10 @@ class CostModel:
         terms = Layout(layout.shape, tuple(placements))
         return route(layout, terms, self.mesh) + route(terms, layout, self.mesh)
 
-    def agreeing_seconds(self, source: Layout, target: Layout, cargo: Cargo) -> float:
+    def agreeing_seconds(self, source: Layout, target: Layout, transfer_info: TransferInfo) -> float:
         """For the axes along which the move between the two sends nothing."""
         axes = [axis for axis, placement in enumerate(source.placements) if placement == REPLICATE]
-        return sum(self._step_seconds(step, cargo) for step in self.agreeing_steps(target.reduced(), axes))
+        return sum(self._step_seconds(step, transfer_info) for step in self.agreeing_steps(target.reduced(), axes))
 
     def state_seconds(self, value: Value, layout: Layout, is_trained: bool) -> float:
         """What an input or an output costs outside the graph: the optimizer's step, and Python if it is split."""
@@ -135,41 +135,45 @@ class CostModel:
     def holding_seconds(self, value: Value, layout: Layout) -> float:
         return self._memory_seconds(_HOLDING_PASSES * layout.largest_numel * value.dtype.itemsize)
 
-    def move_seconds(self, source: Layout, target: Layout, cargo: Cargo) -> float:
-        if (key := (source, target, cargo)) not in self._moves:
-            self._moves[key] = sum(self._step_seconds(step, cargo) for step in route(source, target, self.mesh))
+    def move_seconds(self, source: Layout, target: Layout, transfer_info: TransferInfo) -> float:
+        if (key := (source, target, transfer_info)) not in self._moves:
+            self._moves[key] = sum(self._step_seconds(step, transfer_info) for step in route(source, target, self.mesh))
         return self._moves[key]
 
-    def _step_seconds(self, step: Step, cargo: Cargo) -> float:
+    def _step_seconds(self, step: Step, transfer_info: TransferInfo) -> float:
         if step.kind == "local":
-            return self.copying_seconds(step, cargo)
-        seconds = self.copying_seconds(step, cargo) + min(self._ways(step, cargo).values())
+            return self.copying_seconds(step, transfer_info)
+        seconds = self.copying_seconds(step, transfer_info) + min(self._ways(step, transfer_info).values())
         if not step.is_shift:
             return seconds
-        sending = step.sent_elements * cargo.dtype.itemsize / self.timing("all_to_all", step.axis).bytes_per_second
-        return sending + (seconds - sending) / cargo.siblings
+        sending = (
+            step.sent_elements * transfer_info.dtype.itemsize / self.timing("all_to_all", step.axis).bytes_per_second
+        )
+        return sending + (seconds - sending) / transfer_info.siblings
 
-    def wire_dtype(self, step: Step, cargo: Cargo) -> torch.dtype:
+    def wire_dtype(self, step: Step, transfer_info: TransferInfo) -> torch.dtype:
         """`reduce_dtype` is for sums of finished gradients, and widens any other sum of 16-bit numbers."""
-        is_sum = step.kind != "local" and step.source.placements[step.axis] == SUM and cargo.dtype.is_floating_point
+        is_sum = (
+            step.kind != "local" and step.source.placements[step.axis] == SUM and transfer_info.dtype.is_floating_point
+        )
         if self.reduce_dtype is None or not is_sum:
-            return cargo.dtype
-        is_wider = cargo.dtype.itemsize == 2 < self.reduce_dtype.itemsize
-        return self.reduce_dtype if cargo.is_gradient or is_wider else cargo.dtype
+            return transfer_info.dtype
+        is_wider = transfer_info.dtype.itemsize == 2 < self.reduce_dtype.itemsize
+        return self.reduce_dtype if transfer_info.is_gradient or is_wider else transfer_info.dtype
 
-    def cheapest_way(self, step: Step, cargo: Cargo) -> Collective:
-        ways = self._ways(step, cargo)
+    def cheapest_way(self, step: Step, transfer_info: TransferInfo) -> Collective:
+        ways = self._ways(step, transfer_info)
         return min(ways, key=ways.__getitem__)
 
-    def _ways(self, step: Step, cargo: Cargo) -> dict[Collective, float]:
-        estimates, dtype = {}, self.wire_dtype(step, cargo)
+    def _ways(self, step: Step, transfer_info: TransferInfo) -> dict[Collective, float]:
+        estimates, dtype = {}, self.wire_dtype(step, transfer_info)
         for collective, elements in step.ways(dtype).items():
             if collective == "all_gather" and not self._has_all_gather:
                 continue
             timing = self.timing(collective, step.axis)
             sending = elements * dtype.itemsize / timing.bytes_per_second
             estimates[collective] = sending + min(
-                timing.seconds, timing.seconds / cargo.company + sending / _BUCKET_LATENCIES
+                timing.seconds, timing.seconds / transfer_info.bucket_size + sending / _BUCKET_LATENCIES
             )
         return estimates
 
@@ -181,16 +185,18 @@ class CostModel:
         timing = self.timing(collective, axis)
         return _BUCKET_LATENCIES * timing.seconds * timing.bytes_per_second
 
-    def copying_seconds(self, step: Step, cargo: Cargo) -> float:
+    def copying_seconds(self, step: Step, transfer_info: TransferInfo) -> float:
         """For packing what is sent and assembling the result. Both take longer where elements lie apart."""
         if step.kind == "local":
-            return self._memory_seconds(_SLICING_PASSES * step.target.largest_numel * cargo.dtype.itemsize)
+            return self._memory_seconds(_SLICING_PASSES * step.target.largest_numel * transfer_info.dtype.itemsize)
         placements = (step.source.placements[step.axis], step.target.placements[step.axis])
         splits = [placement for placement in placements if isinstance(placement, Split)]
         scatter = any(split.dim for split in splits) + any(len(part) > 1 for split in splits for part in split.parts)
         elements = step.source.largest_numel + step.target.largest_numel
-        moving = self._memory_seconds((1 + scatter / 4 + cargo.is_transposed) * elements * cargo.dtype.itemsize)
-        return moving + self._mapping_seconds(step.target.largest_numel * cargo.dtype.itemsize)
+        moving = self._memory_seconds(
+            (1 + scatter / 4 + transfer_info.is_transposed) * elements * transfer_info.dtype.itemsize
+        )
+        return moving + self._mapping_seconds(step.target.largest_numel * transfer_info.dtype.itemsize)
 
     def _mapping_seconds(self, nbytes: int) -> float:
         """What page faults add to the writing of a result."""

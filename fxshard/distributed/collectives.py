@@ -12,7 +12,7 @@ import torch
 
 from fxshard._torch.numbers import hint, same
 from fxshard._torch.operators import collectives
-from fxshard.cost.flow import Cargo
+from fxshard.cost.flow import TransferInfo
 from fxshard.cost.hardware import default_hardware
 from fxshard.cost.model import CostModel
 from fxshard.distributed.pieces import Pieces, Rank
@@ -32,7 +32,7 @@ def redistribute(local: torch.Tensor, source: Layout, target: Layout, rank: Rank
             local = pieces.kept()
         else:
             costs = CostModel(rank.mesh, default_hardware(local.device.type), local.device.type)
-            (local,) = start(costs.cheapest_way(step, Cargo(local.dtype)), [pieces], rank)()
+            (local,) = start(costs.cheapest_way(step, TransferInfo(local.dtype)), [pieces], rank)()
     return local
 
 

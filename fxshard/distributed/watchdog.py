@@ -74,7 +74,7 @@ def backend_names() -> dict[str, str]:
     return dict(entry.split(":") for entry in dist.get_backend_config().split(","))
 
 
-class Lockstep:
+class Watchdog:
     def __init__(self, ranks: tuple[int, ...], store: dist.Store) -> None:
         try:
             self.timeout_seconds = quantity(os.environ.get("FXSHARD_TIMEOUT", DEFAULT_SECONDS), "seconds")
@@ -88,7 +88,7 @@ class Lockstep:
         # NCCL only queues a collective. The rank then blocks anywhere later, when it needs a result from the GPU.
         self.is_asynchronous = any("nccl" in name for name in backend_names().values())
         self._lock, self._stopped, self._group = threading.Lock(), threading.Event(), weakref.ref(dist.group.WORLD)
-        self._thread = threading.Thread(target=self._watch, name="fxshard-lockstep", daemon=True)
+        self._thread = threading.Thread(target=self._watch, name="fxshard-watchdog", daemon=True)
         self._thread.start()
         atexit.register(self._end)
 
@@ -286,17 +286,17 @@ class Alone:
         return data
 
 
-_LOCKSTEPS: weakref.WeakKeyDictionary[object, dict[tuple[int, ...], Lockstep]] = weakref.WeakKeyDictionary()
+_WATCHDOGS: weakref.WeakKeyDictionary[object, dict[tuple[int, ...], Watchdog]] = weakref.WeakKeyDictionary()
 _generations: collections.Counter[tuple[int, ...]] = collections.Counter()
 
 
-def lockstep_of(ranks: tuple[int, ...]) -> Lockstep | Alone:
+def watchdog_of(ranks: tuple[int, ...]) -> Watchdog | Alone:
     if len(ranks) == 1 or not dist.is_initialized() or dist.get_backend() == "fake":
         return Alone()
-    known, ranks = _LOCKSTEPS.setdefault(dist.group.WORLD, {}), tuple(sorted(ranks))
+    known, ranks = _WATCHDOGS.setdefault(dist.group.WORLD, {}), tuple(sorted(ranks))
     if ranks not in known:
         # A store may outlive a process group, and `torchrun`'s outlives a restart.
         _generations[ranks] += 1
         name = (os.environ.get("TORCHELASTIC_RESTART_COUNT"), _generations[ranks], zlib.crc32(repr(ranks).encode()))
-        known[ranks] = Lockstep(ranks, dist.PrefixStore(f"fxshard{name}", default_store()))
+        known[ranks] = Watchdog(ranks, dist.PrefixStore(f"fxshard{name}", default_store()))
     return known[ranks]

@@ -15,7 +15,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from fxshard.distributed.pieces import Rank
-from fxshard.distributed.watchdog import Alone, Lockstep, backend_names, lockstep_of, user_line
+from fxshard.distributed.watchdog import Alone, Watchdog, backend_names, user_line, watchdog_of
 from fxshard.errors import ShardingError, UsageError
 from fxshard.formats.layout_table import dtype_name
 from fxshard.layout import Layout, Mesh
@@ -45,8 +45,8 @@ class World:
         return sum(offset * math.prod(self.mesh.shape[axis + 1 :]) for axis, offset in enumerate(self.rank.coordinate))
 
     @functools.cached_property
-    def lockstep(self) -> Lockstep | Alone:
-        return Alone() if self.device_mesh is None else lockstep_of(self.ranks)
+    def watchdog(self) -> Watchdog | Alone:
+        return Alone() if self.device_mesh is None else watchdog_of(self.ranks)
 
     def replicated(self, shape: tuple[int, ...]) -> Layout:
         return Layout.replicated(shape, self.mesh.ndim)
@@ -66,7 +66,7 @@ class World:
         """Every rank's object, in the order of `ranks`. `what` and `detail` complete "rank 0 ..." in errors."""
         gathered = [mine]
         # The backend's own threads write to the buffers.
-        with self.lockstep.step(what, user_line(), detail), torch.inference_mode(False):
+        with self.watchdog.step(what, user_line(), detail), torch.inference_mode(False):
             for group in self._groups():
                 parts: list[Any] = [None] * group.size()
                 dist.all_gather_object(parts, gathered, group=group)
@@ -82,7 +82,7 @@ class World:
     def from_first(self, tensor: torch.Tensor) -> torch.Tensor:
         """The first rank's values of a tensor that has one shape on all."""
         what = f"takes the first rank's {dtype_name(tensor.dtype)}{list(tensor.shape)}"
-        with self.lockstep.step(what, user_line()), torch.inference_mode(False):
+        with self.watchdog.step(what, user_line()), torch.inference_mode(False):
             copy = tensor.detach().to(self.device_type, memory_format=torch.contiguous_format, copy=True)
             for group in self._groups():
                 dist.broadcast(copy.view(-1).view(torch.uint8), group=group, group_src=0)
@@ -92,8 +92,8 @@ class World:
         """The same for a few bytes on the CPU, without waiting for any GPU. The first rank waits for nobody."""
         if self.device_type == "cpu":
             return self.from_first(data)
-        with self.lockstep.step(f"takes the first rank's {len(data)} bytes", user_line()):
-            return torch.frombuffer(bytearray(self.lockstep.from_first(data.numpy().tobytes())), dtype=torch.uint8)
+        with self.watchdog.step(f"takes the first rank's {len(data)} bytes", user_line()):
+            return torch.frombuffer(bytearray(self.watchdog.from_first(data.numpy().tobytes())), dtype=torch.uint8)
 
     def together(
         self, what: str, work: Callable[[], _Result], share: Callable[[_Result], Any] = lambda _: None
@@ -103,7 +103,7 @@ class World:
         Returns its result, and what `share` makes of each rank's.
         """
         try:
-            with self.lockstep.working():
+            with self.watchdog.working():
                 result = work()
                 shared = share(result)
         except Exception as error:
@@ -131,7 +131,7 @@ def world_for(mesh: DeviceMesh | Mesh | None, device: torch.device) -> World:
     mesh = mesh or _default_mesh(size)
     key, group = (mesh, device.type), dist.group.WORLD
     if is_new := key not in _WORLDS or _WORLDS[key][0] is not group:
-        with lockstep_of(tuple(range(size))).step(f"makes the mesh {mesh} of {device.type} devices", user_line()):
+        with watchdog_of(tuple(range(size))).step(f"makes the mesh {mesh} of {device.type} devices", user_line()):
             pass
     if mesh.size != size:
         remedy = f"Start {mesh.size} ranks with torchrun, or give axis sizes that multiply to {size}."

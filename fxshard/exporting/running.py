@@ -30,7 +30,7 @@ from fxshard.options import parse_mesh
 from fxshard.rules.ops.attention_dropout import attention_of_shard
 from fxshard.runtime.program import Half
 from fxshard.tensor.sharded import wrapped
-from fxshard.tensor.storage import Shard, Wrapper, shard_of, store_of
+from fxshard.tensor.storage import LocalShard, Wrapper, shard_of, store_of
 from fxshard.tensor.swap import obstacle, shard_in_place
 from fxshard.weights.presharded import Manifest, rank_file
 
@@ -39,7 +39,7 @@ _REMEDY = "Export it again."
 
 
 @dataclass(frozen=True)
-class Argument:
+class ProgramInput:
     """One input of a rank's program."""
 
     name: str
@@ -86,12 +86,12 @@ class Exported:
         for row, (geometry, layout) in zip(described.inputs, self._inputs, strict=True):
             if row.is_stored:
                 local = weights[row.name].read(layout.region(world.rank.coordinate)).to(device)
-                self._state[row.name] = wrapped(Shard(local, layout), geometry.strides, world)
+                self._state[row.name] = wrapped(LocalShard(local, layout), geometry.strides, world)
         rename_groups(program.graph_module, dict(zip(described.groups, world.rank.group_names, strict=False)))
         # What is on the CPU in a program for GPUs, such as a scalar, stays there.
         devices = {str(node.meta["val"].device) for node in program.graph.find_nodes(op="placeholder")}
-        moves = {name: str(device) for name in (devices - {"cpu"} or devices) if name != str(device)}
-        self.program: torch.export.ExportedProgram = move_to_device_pass(program, moves) if moves else program
+        reshards = {name: str(device) for name in (devices - {"cpu"} or devices) if name != str(device)}
+        self.program: torch.export.ExportedProgram = move_to_device_pass(program, reshards) if reshards else program
         module = self.program.module()
         draws_on, what = (
             frozenset(("cpu", world.device_type) * described.is_random),
@@ -101,11 +101,11 @@ class Exported:
         self._run = Half(lambda inputs: module(*inputs), draws_on, world, what, draws_by_shard=by_shard)
 
     @property
-    def signature(self) -> list[Argument]:
+    def signature(self) -> list[ProgramInput]:
         """The inputs of `program`, in order."""
         rank = self._world.rank
         return [
-            Argument(
+            ProgramInput(
                 row.name,
                 self._interface.rank,
                 layout.describe(rank.mesh, geometry.dtype),
@@ -143,11 +143,11 @@ class Exported:
                 self._interface.inputs, roots, local, self._inputs, strict=True
             ):
                 if row.is_written and local_tensor is not (store_of(root).local if isinstance(root, Wrapper) else root):
-                    root.copy_(wrapped(Shard(local_tensor, layout), geometry.strides, world))
+                    root.copy_(wrapped(LocalShard(local_tensor, layout), geometry.strides, world))
                 elif row.is_written and not root.is_inference():
                     torch.autograd.graph.increment_version(root)
             outputs = [
-                wrapped(Shard(result, layout), geometry.strides, world)
+                wrapped(LocalShard(result, layout), geometry.strides, world)
                 for result, (geometry, layout) in zip(results, self._outputs, strict=False)
             ]
             return interface.build_result(

@@ -12,7 +12,7 @@ import torch
 
 from fxshard._torch.dynamo import TracingErrors, changed_objects, compiled_once
 from fxshard._torch.tensors import tree_leaves
-from fxshard.capture import Capture, Rehearsal, Signature, View
+from fxshard.capture import Capture, Mutations, Signature, View
 from fxshard.capture.names import argument_names
 from fxshard.capture.results import Argument
 from fxshard.compiler.binding import bind
@@ -24,10 +24,10 @@ from fxshard.weights.slots import slots_of
 
 
 @dataclass
-class Call:
+class ExportedCall:
     module: torch.fx.GraphModule
     signature: Signature
-    rehearsal: Rehearsal
+    mutations: Mutations
     positions: Sequence[int]  # Of each root among the graph's arguments.
     roots: list[torch.Tensor]
     names: list[str]
@@ -36,9 +36,9 @@ class Call:
     placeholders: list[torch.Tensor]  # One for each result of the graph.
 
 
-class Trace:
+class ExportTrace:
     def __init__(self, model: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
-        self.model, self._calls = getattr(model, "_orig_mod", model), list[Call]()
+        self.model, self._calls = getattr(model, "_orig_mod", model), list[ExportedCall]()
         self._changed: list[str] = []
         self.positional = _positional_names(self.model)
         self.named = named_arguments(self.positional, args, kwargs)
@@ -72,8 +72,8 @@ class Trace:
             args = (*args, *graph.held)
             binding = bind(args, graph.tensors, ())
             signature = binding.signature(args, graph.numbers)
-            rehearsal, names = graph.rehearse(signature), self._names(graph, args)
-            for _, members in graph.bind(args, rehearsal.written).pattern:
+            mutations, names = graph.find_mutations(signature), self._names(graph, args)
+            for _, members in graph.bind(args, mutations.written).pattern:
                 raise UsageError(
                     f"export: {names[members[0][0]]} shares the memory that the call uses with another tensor. Pass a "
                     "clone."
@@ -82,14 +82,14 @@ class Trace:
             placeholders = [torch.empty(0) for _ in results]
             root_names = binding.root_names(names)
             self._calls.append(
-                Call(
+                ExportedCall(
                     graph.module,
                     signature,
-                    rehearsal,
+                    mutations,
                     binding.alone,
                     binding.roots,
                     root_names,
-                    graph.updated(args, rehearsal),
+                    graph.updated(args, mutations),
                     graph.device(args),
                     placeholders,
                 )

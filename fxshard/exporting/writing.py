@@ -19,7 +19,7 @@ from fxshard._torch.tensors import tree_leaves
 from fxshard.capture.marks import MARKS
 from fxshard.capture.names import describe_parameters
 from fxshard.compiler import driver
-from fxshard.compiler.context import Site
+from fxshard.compiler.context import CompileContext
 from fxshard.compiler.driver import Roots
 from fxshard.compiler.target import Target
 from fxshard.distributed.consistency import take_first_ranks
@@ -28,7 +28,7 @@ from fxshard.distributed.world import World, is_alone, shape_of, world_for
 from fxshard.errors import Uncapturable, UsageError
 from fxshard.exporting import interface
 from fxshard.exporting.interface import geometry_row
-from fxshard.exporting.tracing import Trace
+from fxshard.exporting.tracing import ExportTrace
 from fxshard.formats.export import NAME, VERSION, InputRow, Interface
 from fxshard.formats.layout_table import Numbering, rows_of
 from fxshard.ir.geometry import Geometry
@@ -62,63 +62,67 @@ def export(
     Under `torchrun` every rank calls it and writes its own. A process on its own writes those of all ranks of the
     option `mesh`. `options` are those of the backend. Nothing is run, so the model and the arguments do not change.
     """
-    site = Site(dataclasses.replace(Options.parse(options), fuse=False))  # An exported program runs op by op.
+    context = CompileContext(
+        dataclasses.replace(Options.parse(options), fuse=False)
+    )  # An exported program runs op by op.
     if not isinstance(args, tuple | list):
         raise UsageError(f"export: args is a {type(args).__name__}. Pass a tuple of the model's arguments.")
     with torch.no_grad():
         try:
-            job = _Export(Trace(model, args, kwargs or {}), site)
+            job = _Export(ExportTrace(model, args, kwargs or {}), context)
         except Uncapturable as reason:
             raise UsageError(f"export: the call must be one graph, but {reason}. Rewrite that part.") from reason
         job.write(out)
-    return site.plans[job.world.mesh]
+    return context.plans[job.world.mesh]
 
 
 class _Export:
-    def __init__(self, trace: Trace, site: Site) -> None:
-        self.trace, self.call, self.site = trace, trace.call, site
+    def __init__(self, trace: ExportTrace, context: CompileContext) -> None:
+        self.trace, self.call, self.context = trace, trace.call, context
         call = trace.call
         if meta := [name for name, root in zip(call.names, call.roots, strict=True) if root.is_meta]:
             raise UsageError(f"export: {meta[0]} is on the meta device. Call fxshard.materialize on the model first.")
-        marks = {mark: parse_mesh(MARKS[mark][0]) for mark in call.rehearsal.marks}
+        marks = {mark: parse_mesh(MARKS[mark][0]) for mark in call.mutations.marks}
         self.world = world = self._world(list(marks.values()))
-        contents = site.use_plan(world.mesh)
+        contents = context.use_plan(world.mesh)
         if isinstance(trace.model, torch.nn.Module):
             contents.parameters = describe_parameters(trace.model.named_parameters())
-        if site.saved is not None:
-            refuse_if_for_another(site.saved, world.mesh, contents.parameters, is_whole_model=bool(contents.parameters))
+        if context.saved is not None:
+            refuse_if_for_another(
+                context.saved, world.mesh, contents.parameters, is_whole_model=bool(contents.parameters)
+            )
 
         self.kept = [index for index, root in enumerate(call.roots) if id(root) not in trace.passed]
         stored = list(map(self._stored, range(len(call.roots))))
         roots = Roots(call.signature, call.names, stored, self.kept, provisional_among(call.roots))
         meshes = {mark: shape_of(mesh) for mark, mesh in marks.items()}
-        target = Target.of_ranks(world, site.options)
-        self.captured, seconds = driver.trace(call.module, None, roots, meshes, world, site.finds_blocks)
-        self.planned = driver.solve(self.captured, roots, site, target)
-        driver.diagnose(self.planned, site.options, target)
+        target = Target.of_ranks(world, context.options)
+        self.captured, seconds = driver.trace(call.module, None, roots, meshes, world, context.finds_blocks)
+        self.planned = driver.solve(self.captured, roots, context, target)
+        driver.diagnose(self.planned, context.options, target)
         entry, self.plan, self.result = self.planned.entry, self.planned.plan, trace.result(self.captured)
         entry.modules, entry.report.timings["trace"] = (
-            driver.programs_of(self.planned, world.rank, site.options),
+            driver.programs_of(self.planned, world.rank, context.options),
             seconds,
         )
         self.layouts = self.plan.assignment.inputs
         contents.record(0, entry, {call.names[index]: self.planned.stored(index) for index in self.kept})
 
     def _world(self, marked: Sequence[Any]) -> World:
-        roots, options, device = self.call.roots, self.site.options, self.call.device
+        roots, options, device = self.call.roots, self.context.options, self.call.device
         stores = sorted((store_of(r) for r in roots if isinstance(r, Wrapper)), key=lambda store: store.is_provisional)
         mesh = next((candidate for candidate in (options.mesh, *marked) if candidate is not None), None)
         if any(shape_of(candidate).shape != shape_of(mesh or candidate).shape for candidate in marked):
             raise UsageError("export: mark_sharding uses another mesh than the graph. Use one mesh for both.")
         if isinstance(mesh, Mesh) and is_alone():  # There are no links to measure.
             hardware = options.hardware or ("cpu" if device.type == "cpu" else "h100")
-            self.site.options = dataclasses.replace(options, hardware=hardware)
+            self.context.options = dataclasses.replace(options, hardware=hardware)
             return World.described(mesh, device.type)
         return stores[0].world if stores and mesh is None else world_for(mesh, device)
 
     def _stored(self, index: int) -> Layout | None:
         root, name, world = self.call.roots[index], self.call.names[index], self.world
-        if (spec := spec_for(name, self.site.options.shardings)) is not None:
+        if (spec := spec_for(name, self.context.options.shardings)) is not None:
             return marked_layout(spec, tuple(root.shape), world.mesh, name)
         if isinstance(root, Wrapper):
             is_fixed = store_of(root).world.matches(world) and not store_of(root).is_provisional
@@ -170,7 +174,7 @@ class _Export:
     def _write_program(self, folder: Path, manifest: Manifest, number: int) -> None:
         graph, mesh = self.captured.graph, self.world.mesh
         rank = Rank(mesh, mesh.coordinate_of(number), self.world.rank.group_names)
-        local, _ = driver.lower_for(self.planned, rank, self.site.options)
+        local, _ = driver.lower_for(self.planned, rank, self.context.options)
         module = runnable(local)
         # It also returns the inputs that it writes to, since torch cannot save a program with no result.
         inputs, output = module.graph.find_nodes(op="placeholder")[len(graph.constants) :], module.graph.output_node()

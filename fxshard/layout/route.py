@@ -74,18 +74,18 @@ def route(source: Layout, target: Layout, mesh: Mesh) -> tuple[Step, ...]:
     """Steps that shrink the local tensor come first and those that grow it last, so that the least is sent."""
     if SOFTMAX in source.placements and target.splits(len(target.shape) - 1):  # Merging needs all of that dim.
         return route(source, source.reduced(), mesh) + route(source.reduced(), target, mesh)
-    moves: list[tuple[int, int, Placement]] = []
+    reshards: list[tuple[int, int, Placement]] = []
     for axis, (before, after) in enumerate(zip(source.placements, target.placements, strict=True)):
         if before == after:
             continue
         if isinstance(after, Partial):
             if not isinstance(before, Replicate):
-                moves.append((_urgency(before, REPLICATE), axis, REPLICATE))
-            moves.append((5, axis, after))
+                reshards.append((_urgency(before, REPLICATE), axis, REPLICATE))
+            reshards.append((5, axis, after))
         else:
-            moves.append((_urgency(before, after), axis, after))
+            reshards.append((_urgency(before, after), axis, after))
     steps = []
-    for _, axis, placement in sorted(moves, key=lambda move: move[:2]):
+    for _, axis, placement in sorted(reshards, key=lambda move: move[:2]):
         steps.append(_step(source, axis, placement, mesh.shape[axis]))
         source = steps[-1].target
     return tuple(steps)

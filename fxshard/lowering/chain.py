@@ -13,7 +13,7 @@ from fxshard.ir.sizes import Sizes
 Compiled = Callable[[list[Any]], Sequence[torch.Tensor]]  # It empties its list, so that inputs are freed on the way.
 
 
-class Link(NamedTuple):
+class PartCall(NamedTuple):
     """One call. Slots hold the inputs of the pass, then the sizes that follow from those, then each call's results."""
 
     part: int
@@ -22,7 +22,7 @@ class Link(NamedTuple):
 
 
 class Wiring(NamedTuple):
-    links: tuple[Link, ...]
+    links: tuple[PartCall, ...]
     results: tuple[int, ...]
     formulas: tuple[Any, ...] = ()
     symbols: int = 0  # How many of the last inputs are the sizes that the formulas take.

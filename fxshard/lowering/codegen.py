@@ -40,7 +40,7 @@ from fxshard.rules.ops.attention_dropout import attention_of_shard
 aten = torch.ops.aten
 _log = logging.getLogger("fxshard")
 # For each half, Inductor's keys for its parts and how they are wired. Then the inputs that backward may overwrite.
-Recipe = tuple[list[tuple[list[str], Wiring | None]], list[int]]
+CacheKeys = tuple[list[tuple[list[str], Wiring | None]], list[int]]
 _PRODUCTS = (aten.mm.default, aten.addmm.default, aten.bmm.default, aten.convolution.default)
 
 
@@ -84,7 +84,7 @@ def _inductor_settings(part: Part, is_random: bool, mode: str) -> dict[str, Any]
 class Halves(NamedTuple):
     forward: Compiled
     backward: Compiled | None
-    recipe: Recipe | None = None
+    cache_keys: CacheKeys | None = None
     donated: Sequence[int] = ()  # The inputs that backward may overwrite.
 
 
@@ -113,8 +113,8 @@ def compile_halves(
         donated = _donated(returned, forward.results) + [saved_count + position for position in spare_tangents]
         both = [_in_parts(forward, mode), *([_in_parts(backward, mode, donated, is_backward=True)] if backward else [])]
         keys = [(list(map(inductor_key, parts)), wiring) for parts, wiring in both]
-        recipe: Any = (keys, donated) if all(all(names) for names, _ in keys) else None
-        return _with_donation(list(itertools.starmap(chained, both)), donated)._replace(recipe=recipe)
+        cache_keys: Any = (keys, donated) if all(all(names) for names, _ in keys) else None
+        return _with_donation(list(itertools.starmap(chained, both)), donated)._replace(cache_keys=cache_keys)
 
     shared = {**cuda_graph_settings(), "is_inference": backward is None}
     fixed = {node for position, node in enumerate(graph.find_nodes(op="placeholder")) if position in static}
@@ -132,9 +132,9 @@ def _can_be_captured(graph: torch.fx.Graph) -> bool:
     return False
 
 
-def load_halves(recipe: Recipe) -> Halves | None:
+def load_halves(cache_keys: CacheKeys) -> Halves | None:
     """Straight from Inductor's cache, if they are still there."""
-    (halves, donated), both = recipe, []
+    (halves, donated), both = cache_keys, []
     for is_backward, (keys, wiring) in enumerate(halves):
         parts = [inductor_lookup(key, bool(is_backward)) for key in keys]
         if None in parts:

@@ -20,7 +20,7 @@ from fxshard._torch.tensors import tree_leaves
 from fxshard._torch.tracing import lazy_module
 from fxshard.ir.geometry import Geometry
 from fxshard.ir.graph import SMALL_BYTES
-from fxshard.lowering.chain import Link, Wiring
+from fxshard.lowering.chain import PartCall, Wiring
 from fxshard.lowering.passes.overlap import is_view
 from fxshard.lowering.trace import LocalGraph
 
@@ -191,7 +191,7 @@ class _Cutter:
         for segment, before in zip(reversed(segments), [*reversed(segments[:-1]), None], strict=True):
             reads, filled = [slots[node] for node in segment.inputs], filled - len(segment.outputs)
             fresh = range(0 if before is None else filled - len(before.outputs), filled)  # Some may never be read.
-            links.append(Link(numbers[segment.key], tuple(reads), tuple(sorted({*reads, *fresh} - kept))))
+            links.append(PartCall(numbers[segment.key], tuple(reads), tuple(sorted({*reads, *fresh} - kept))))
             kept.update(reads)
         formulas = self._local.symbols.formulas(tuple(map(_value, sizes)))
         wiring = Wiring(

@@ -44,7 +44,7 @@ def lift_splits(graph: Graph, plan: GraphPlan, template: Template, device_type: 
             lifter.guess(simplest.factor.size, simplest.parts)
         pending = rest
     values = list(graph.numbering())
-    edges += [(values[move.value], layout) for move in plan.moves for layout in (move.source, move.target)]
+    edges += [(values[move.value], layout) for move in plan.reshards for layout in (move.source, move.target)]
     for value, layout in edges:
         lifter.complete(value, layout)
     template.splits = {key: lifter.symbols.formulas(parts) for key, parts in lifter.known.items()}

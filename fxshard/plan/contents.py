@@ -16,7 +16,7 @@ Alternative = tuple[Layout, float]  # A next-best layout, and the seconds that i
 
 
 @dataclass(frozen=True)
-class Stored:
+class StateSharding:
     """A parameter or buffer, or another tensor that stays split between calls."""
 
     dtype: torch.dtype
@@ -46,7 +46,7 @@ class Entry:
 class Contents:
     mesh: Mesh
     parameters: dict[str, str] = field(default_factory=dict)  # The dtype and shape of each one that the model has.
-    stored: dict[str, Stored] = field(default_factory=dict)
+    stored: dict[str, StateSharding] = field(default_factory=dict)
     entries: dict[Hashable, Entry] = field(default_factory=dict)
     finds_blocks: bool = True  # If not, it names the calls of graphs traced without subgraphs, as version 1 did.
     is_version_1: bool = False  # It was loaded from such a file, whose fingerprints cannot be made again.
@@ -55,13 +55,13 @@ class Contents:
         entry = self.stored.get(name)
         return entry.layout if entry and entry.layout.shape == shape and not entry.layout.is_partial else None
 
-    def record(self, key: Hashable, entry: Entry, stored: dict[str, Stored]) -> None:
+    def record(self, key: Hashable, entry: Entry, stored: dict[str, StateSharding]) -> None:
         """Adds a graph, in place of an earlier plan for the same `key`."""
         self.entries[key] = entry
         for name, new in stored.items():
             old = self.stored.get(name)
             if old is not None and old.layout == new.layout:
-                new = Stored(
+                new = StateSharding(
                     new.dtype, new.layout, old.is_trained or new.is_trained, new.alternative or old.alternative
                 )
             self.stored[name] = new

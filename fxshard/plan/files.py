@@ -10,7 +10,7 @@ from fxshard.formats.documents import read_json, write_whole
 from fxshard.formats.layout_table import Numbering, dtype_name, dtype_named, layouts_in, pick, rows_of
 from fxshard.formats.schema import Numbers, validating
 from fxshard.layout import Layout, Mesh
-from fxshard.plan.contents import Contents, Entry, Stored
+from fxshard.plan.contents import Contents, Entry, StateSharding
 from fxshard.plan.graph_plan import Assignment, Fallback
 from fxshard.plan.report import Exchange, Memory, Report
 from fxshard.rules import Strategy
@@ -40,7 +40,7 @@ def save(contents: Contents, path: str | os.PathLike[str]) -> None:
             assignment=assignment_row(entry.assignment) if entry.assignment else None,
         )
 
-    def stored_row(stored: Stored) -> schema.StoredRow:
+    def stored_row(stored: StateSharding) -> schema.StoredRow:
         return schema.StoredRow(
             alternative=stored.alternative and (layouts[stored.alternative[0]], stored.alternative[1]),
             dtype=dtype_name(stored.dtype),
@@ -97,11 +97,11 @@ def _contents(file: schema.PlanFile, is_version_1: bool) -> Contents:
         chosen = assignment(row.assignment) if row.assignment else None
         return Entry(_report(row.report), row.fingerprint, chosen, alternatives)
 
-    def stored(name: str, row: schema.StoredRow) -> Stored:
+    def stored(name: str, row: schema.StoredRow) -> StateSharding:
         if not layout(row.layout).is_complete:
             raise ValueError(f"stored[{name!r}] has a layout that leaves out elements")
         alternative = row.alternative and (layout(row.alternative[0]), row.alternative[1])
-        return Stored(dtype_named(row.dtype), layout(row.layout), row.is_trained, alternative)
+        return StateSharding(dtype_named(row.dtype), layout(row.layout), row.is_trained, alternative)
 
     tensors = {name: stored(name, row) for name, row in file.stored.items()}
     entries = map(entry, file.graphs)

@@ -29,7 +29,7 @@ class Assignment:
 
 
 @dataclass(frozen=True)
-class Move:
+class Reshard:
     """One change of a value's layout, which serves all who read it in that layout."""
 
     value: int
@@ -64,7 +64,7 @@ class Fallback:
 @dataclass
 class GraphPlan:
     assignment: Assignment
-    moves: list[Move] = field(default_factory=list)
+    reshards: list[Reshard] = field(default_factory=list)
     actions: tuple[list[Action], list[Action]] = field(default_factory=lambda: ([], []))  # Forward, and backward.
     # For each pass, the positions among its actions where a repeated block starts or ends.
     borders: tuple[list[int], list[int]] = field(default_factory=lambda: ([], []))

@@ -11,7 +11,7 @@ import jinja2
 
 from fxshard.layout import Layout, Mesh, Split
 from fxshard.plan import text
-from fxshard.plan.contents import Contents, Stored
+from fxshard.plan.contents import Contents, StateSharding
 from fxshard.plan.report import KINDS, Memory
 
 _KIND_COLOURS = dict(
@@ -29,10 +29,10 @@ _MOST_STRIPES = 64
 class _Module:
     shard_bytes: int = 0
     children: dict[str, _Module] = field(default_factory=dict)
-    tensors: list[tuple[str, Stored]] = field(default_factory=list)
+    tensors: list[tuple[str, StateSharding]] = field(default_factory=list)
 
 
-def _tree(stored: dict[str, Stored]) -> _Module:
+def _tree(stored: dict[str, StateSharding]) -> _Module:
     root = _Module()
     for name, count, entry in text.merged(stored):
         *path, leaf = name.replace("..", "\N{EN DASH}").split(".")

@@ -9,7 +9,7 @@ import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from fxshard.formats.units import counted, format_bytes, format_seconds
-from fxshard.plan.contents import Contents, Stored
+from fxshard.plan.contents import Contents, StateSharding
 from fxshard.plan.report import Report
 
 _MOST_EXCHANGES = 24
@@ -66,9 +66,9 @@ def fallback_lines(report: Report) -> Iterator[str]:
         yield f"{count} x {item.op}: {item.reason} ({sizes}) {item.source}".rstrip()
 
 
-def merged(stored: Mapping[str, Stored]) -> list[tuple[str, int, Stored]]:
+def merged(stored: Mapping[str, StateSharding]) -> list[tuple[str, int, StateSharding]]:
     """Lists `layers.0.w` to `layers.29.w` as `layers.{0..29}.w`, with their count, where they are laid out alike."""
-    groups: dict[tuple[str, str, Stored], tuple[list[int], Stored]] = {}
+    groups: dict[tuple[str, str, StateSharding], tuple[list[int], StateSharding]] = {}
     for name, entry in stored.items():
         match, kind = (
             re.fullmatch(r"(|.*?\.)(0|[1-9]\d{0,8})(\..*)", name),

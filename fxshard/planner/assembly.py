@@ -16,7 +16,7 @@ from fxshard.plan.graph_plan import (
     Fallback,
     GraphPlan,
     Held,
-    Move,
+    Reshard,
     Summary,
     gradient_layout,
     result_layouts,
@@ -98,7 +98,7 @@ class _Assembly:
         """Returns the bytes that this sends."""
         if self.is_backward:
             self._restore(value)
-        at_hand, cargo = self._at_hand[value], self.flow.cargo(value)
+        at_hand, transfer_info = self._at_hand[value], self.flow.transfer_info(value)
         if at_hand.get(layout) == self.is_backward:
             return 0
         halo = self.halos.get((value, self.is_backward))
@@ -107,7 +107,7 @@ class _Assembly:
 
         def price(known: Layout) -> tuple[bool, float, bool]:
             sends = any(step.kind != "local" for step in route(known, layout, self.costs.mesh))
-            return sends, self.costs.move_seconds(known, layout, cargo), known != layout
+            return sends, self.costs.move_seconds(known, layout, transfer_info), known != layout
 
         sources = (known for known in at_hand if known.is_complete or known.contains(layout))
         return self._move(value, min(sources, key=price), layout)
@@ -127,7 +127,9 @@ class _Assembly:
 
     def _make_replicas_agree(self, value: Value, layout: Layout) -> None:
         if steps := self.costs.agreeing_steps(layout, self._drift.axes_of((value, layout))):
-            self.plan.moves.append(Move(self.numbers[value], value.dtype, layout, layout, self.is_backward, steps))
+            self.plan.reshards.append(
+                Reshard(self.numbers[value], value.dtype, layout, layout, self.is_backward, steps)
+            )
         for step in steps:
             self._transfer(value, step)
 
@@ -161,26 +163,28 @@ class _Assembly:
             at_hand[source] = True
             self.plan.saved.append((self.numbers[value], source))
         if steps:
-            self.plan.moves.append(Move(self.numbers[value], value.dtype, source, layout, self.is_backward, steps))
+            self.plan.reshards.append(
+                Reshard(self.numbers[value], value.dtype, source, layout, self.is_backward, steps)
+            )
         for step in steps:
             self._transfer(value, step)
         return round(sum(step.sent_elements for step in steps) * value.dtype.itemsize)
 
     def _transfer(self, value: Value, step: Step) -> None:
-        cargo = self.flow.cargo(value)
-        dtype = self.costs.wire_dtype(step, cargo)
+        transfer_info = self.flow.transfer_info(value)
+        dtype = self.costs.wire_dtype(step, transfer_info)
         task = Task(Transfer(self.numbers[value], dtype, step), ((value, step.source),), ((value, step.target),))
         task.is_ordered = value in self.flow.written
         task.is_early = not task.is_ordered and self._is_early(task)
         if step.kind == "local":
             task.may_wait = ()
         else:
-            task.collective = collective = self.costs.cheapest_way(step, cargo)
+            task.collective = collective = self.costs.cheapest_way(step, transfer_info)
             # Nothing urgent waits for a bucket of gradients to arrive.
             task.bucket_key = (collective, step.axis, dtype, value in self.flow.late)
             full_bytes = max(1.0, self.costs.bucket_bytes(collective, step.axis))
             task.fill = step.sent_by(collective) * dtype.itemsize / full_bytes
-        self.plan.step_seconds += self.costs.copying_seconds(step, cargo)
+        self.plan.step_seconds += self.costs.copying_seconds(step, transfer_info)
         self._drift.step(value, step)
         self._add(task)
 

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 
 import torch
 
-from fxshard.cost.flow import Cargo
+from fxshard.cost.flow import TransferInfo
 from fxshard.cost.model import CostModel
 from fxshard.ir.graph import Call, Graph, Value
 from fxshard.layout import Layout, Split, ranges, route
@@ -137,8 +137,8 @@ def _sent(source: Layout, target: Layout, costs: CostModel) -> float:
 
 
 def _is_cheaper(root: Value, halo: Layout, family: _Family, made: dict[Value, Layout], costs: CostModel) -> bool:
-    moves = [(made[value], layout) for value, layout in family.shifts if _sent(made[value], layout, costs)]
-    cargo = Cargo(root.dtype)
-    seconds = sum(sorted(costs.move_seconds(*move, cargo) for move in moves))
-    is_frugal = _sent(made[root], halo, costs) <= _MOST_WASTE * sum(sorted(_sent(*move, costs) for move in moves))
-    return is_frugal and costs.move_seconds(made[root], halo, cargo) < seconds
+    reshards = [(made[value], layout) for value, layout in family.shifts if _sent(made[value], layout, costs)]
+    transfer_info = TransferInfo(root.dtype)
+    seconds = sum(sorted(costs.move_seconds(*move, transfer_info) for move in reshards))
+    is_frugal = _sent(made[root], halo, costs) <= _MOST_WASTE * sum(sorted(_sent(*move, costs) for move in reshards))
+    return is_frugal and costs.move_seconds(made[root], halo, transfer_info) < seconds

@@ -46,7 +46,7 @@ class Budget:
 
 
 @dataclass(eq=False)
-class Block:
+class Allocation:
     """One allocation, alive from tick `first` to tick `last`."""
 
     nbytes: int
@@ -66,11 +66,11 @@ class Footprint:
     def __init__(self, graph: Graph, plan: GraphPlan, flow: Flow, trained: Collection[int], budget: Budget) -> None:
         self._graph, self._plan, self._flow, self._budget = graph, plan, flow, budget
         self.values, self._now = list(graph.numbering()), 0
-        self._needs: dict[Held, frozenset[Block]] = {}  # The memory that reading a tensor reads.
-        self._in_flight: dict[Bucket, list[Block]] = {}
-        self._reusing: list[tuple[Block, frozenset[Block]]] = []
-        self.blocks: list[Block] = []
-        self.saved: list[Block] = []
+        self._needs: dict[Held, frozenset[Allocation]] = {}  # The memory that reading a tensor reads.
+        self._in_flight: dict[Bucket, list[Allocation]] = {}
+        self._reusing: list[tuple[Allocation, frozenset[Allocation]]] = []
+        self.blocks: list[Allocation] = []
+        self.saved: list[Allocation] = []
 
         layouts = plan.assignment.result_layouts(graph)
         lasting = [self._allocate((graph_input.value, layouts[graph_input]), _INPUT) for graph_input in graph.inputs]
@@ -121,22 +121,22 @@ class Footprint:
             largest if all(layout.is_replicated for _, layout in stored) else min(largest, OPTIMIZER_BLOCK_BYTES)
         )
 
-    def _add(self, nbytes: float, kind: str, held: Held | None = None) -> Block:
-        self.blocks.append(Block(round(nbytes), kind, self._now, self._now, held))
+    def _add(self, nbytes: float, kind: str, held: Held | None = None) -> Allocation:
+        self.blocks.append(Allocation(round(nbytes), kind, self._now, self._now, held))
         return self.blocks[-1]
 
-    def _allocate(self, held: Held, kind: str) -> Block:
+    def _allocate(self, held: Held, kind: str) -> Allocation:
         block = self._add(held_bytes(*held), kind, held)
         self._needs[held] = frozenset([block])
         return block
 
-    def _read(self, tensors: Iterable[Held]) -> frozenset[Block]:
-        blocks = frozenset[Block]().union(*(self._needs.get(held, ()) for held in tensors))
+    def _read(self, tensors: Iterable[Held]) -> frozenset[Allocation]:
+        blocks = frozenset[Allocation]().union(*(self._needs.get(held, ()) for held in tensors))
         for block in blocks:
             block.last = self._now
         return blocks
 
-    def _run_pass(self, is_backward: bool) -> list[Block]:
+    def _run_pass(self, is_backward: bool) -> list[Allocation]:
         """Returns the memory of its results."""
         graph, plan = self._graph, self._plan
         kinds = zip(result_layouts(graph, plan.assignment, is_backward), graph.results(is_backward), strict=True)
@@ -164,7 +164,7 @@ class Footprint:
                     self.saved.append(block)
         return [self._result(held, _GRADIENT if is_backward else _TEMPORARY) for held in fresh]
 
-    def _result(self, held: Held, kind: str) -> Block:
+    def _result(self, held: Held, kind: str) -> Allocation:
         """A result that is only a part of some memory is copied out of it."""
         blocks, nbytes = list(self._needs.get(held, ())), held_bytes(*held)
         if len(blocks) == 1 and blocks[0].nbytes == nbytes and blocks[0].kind not in (_INPUT, _GRADIENT):

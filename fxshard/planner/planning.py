@@ -32,7 +32,7 @@ from fxshard.planner.assembly import assemble
 from fxshard.planner.memory import ALLOWANCES, Budget, Footprint
 from fxshard.planner.progress import Progress
 from fxshard.planner.reporting import report_on
-from fxshard.planner.solver import Boundary, Fitting
+from fxshard.planner.solver import Boundary, MemoryConstrainedSearch
 from fxshard.rules import analyse
 from fxshard.rules.strategies import is_offered
 
@@ -109,12 +109,14 @@ def plan_graph(problem: Problem, options: Options, saved: Contents | None) -> En
     searching = 0.0
     if entry is None:
         began = time.perf_counter()
-        fitting = Fitting(problem.graph, problem.boundary, problem.costs, problem.budget, Progress(options.time_limit))
-        result = fitting.find(options.solver, options.seed)
-        searching = time.perf_counter() - began - fitting.assembly_seconds
+        search = MemoryConstrainedSearch(
+            problem.graph, problem.boundary, problem.costs, problem.budget, Progress(options.time_limit)
+        )
+        result = search.find(options.solver, options.seed)
+        searching = time.perf_counter() - began - search.assembly_seconds
         report = report_on(problem.graph, result.plan, result.footprint, problem.costs.mesh, problem.names)
         entry = Entry(report, fingerprint, result.assignment, result.plan.alternatives, result.plan)
-        if path is not None and fitting.progress.seconds_left and not fitting.progress.is_cut_short:
+        if path is not None and search.progress.seconds_left and not search.progress.is_cut_short:
             _store(Contents(problem.costs.mesh, entries={0: entry}), path)
     _check_memory(entry.report.memory, problem.budget)
     entry.report.timings.update(solve=searching, lower=time.perf_counter() - started - searching)

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from fxshard._torch.numbers import same
 from fxshard.ir.graph import Call, Value
 from fxshard.layout import REPLICATE, SUM, Partial, Replicate
-from fxshard.rules.index_maps import MOST_RUNS, Digit, Through, Window
+from fxshard.rules.index_maps import MOST_RUNS, Digit, IndexMap, Window
 
 
 @dataclass(frozen=True)
@@ -20,7 +20,7 @@ class Along:
     """The factor runs along `dim`: as all of it, or `through` a part of it."""
 
     dim: int
-    through: Through | None = None
+    through: IndexMap | None = None
 
 
 Use = Along | Replicate | Partial

@@ -175,4 +175,4 @@ def _few_runs(indices: np.ndarray) -> Runs:
     return tuple(zip(starts.tolist(), (lasts + 1).tolist(), strict=True))
 
 
-Through = Digit | Window | Mirror | Reach | Lookup | Landing
+IndexMap = Digit | Window | Mirror | Reach | Lookup | Landing

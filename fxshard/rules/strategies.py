@@ -11,7 +11,7 @@ from fxshard.ir.graph import Call
 from fxshard.layout import REPLICATE, Layout, Partial, Placement, Split, ranges
 from fxshard.layout.ranges import Parts
 from fxshard.rules.factors import Along, Factor, Use
-from fxshard.rules.index_maps import Digit, Through
+from fxshard.rules.index_maps import Digit, IndexMap
 
 
 @dataclass(frozen=True)
@@ -35,13 +35,13 @@ class Strategy:
 
 
 @cached(1 << 14)
-def push(through: Through | None, parts: Parts) -> Parts | None:
+def push(through: IndexMap | None, parts: Parts) -> Parts | None:
     """The split of a dim that a split of the factor amounts to."""
     return parts if through is None else _all_or_none([through.push(part) for part in parts])
 
 
 @cached(1 << 14)
-def pull(through: Through | None, parts: Parts, roughly: bool = False) -> Parts | None:
+def pull(through: IndexMap | None, parts: Parts, roughly: bool = False) -> Parts | None:
     """The split of the factor that suits this split of a dim. `roughly` accepts a reshape that moves some elements."""
     if roughly and isinstance(through, Digit) and through.outer == 1:
         return tuple(map(through.rounded, parts))

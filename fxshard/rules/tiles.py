@@ -22,7 +22,7 @@ from fxshard.rules.registry import LocalCall
 Tile = dict[int, tuple[int, int]]  # For each dim of the image that is split, a start and a stop.
 
 
-class Piece(NamedTuple):
+class TilePiece(NamedTuple):
     start: int
     stop: int
     first_output: int
@@ -49,13 +49,13 @@ class Kernel:
         low = self.padding - self.extent + self.stride
         return Reach(self.inputs, self.outputs, low, self.padding, divisor=self.stride)
 
-    def piece(self, start: int, stop: int) -> Piece:
+    def piece(self, start: int, stop: int) -> TilePiece:
         """For these outputs. It is no shorter than the kernel, which some ops insist on."""
         high = self.reading.bounds(start, stop)[1]
         first = max(0, min(start * self.stride - self.padding, high - self.extent) // self.stride)
-        return Piece(first * self.stride, max(high, min(self.inputs, first * self.stride + self.extent)), first)
+        return TilePiece(first * self.stride, max(high, min(self.inputs, first * self.stride + self.extent)), first)
 
-    def outputs_of(self, piece: Piece, ceil_mode: bool = False) -> tuple[int, int]:
+    def outputs_of(self, piece: TilePiece, ceil_mode: bool = False) -> tuple[int, int]:
         length = piece.stop - piece.start
         last = (length + 2 * self.padding - self.extent + (self.stride - 1) * ceil_mode) // self.stride
         last -= ceil_mode and last * self.stride >= length + self.padding
@@ -131,12 +131,12 @@ def starts(tile: Mapping[int, Sequence[int]]) -> dict[int, int]:
 
 def input_piece(
     call: LocalCall, name: str, kernels: Mapping[int, Kernel], tile: Tile
-) -> tuple[torch.Tensor, dict[int, Piece]]:
+) -> tuple[torch.Tensor, dict[int, TilePiece]]:
     """What to run the op on, for a tile of its output."""
     read = {dim: kernels[dim].reading.bounds(*bounds) for dim, bounds in tile.items()}
     pieces = {dim: kernels[dim].piece(*bounds) for dim, bounds in tile.items()}
     return reframe(cut(call, name, read), starts(read), {dim: piece[:2] for dim, piece in pieces.items()}), pieces
 
 
-def output_tile(result: torch.Tensor, pieces: Mapping[int, Piece], tile: Tile) -> torch.Tensor:
+def output_tile(result: torch.Tensor, pieces: Mapping[int, TilePiece], tile: Tile) -> torch.Tensor:
     return reframe(result, {dim: piece.first_output for dim, piece in pieces.items()}, tile)

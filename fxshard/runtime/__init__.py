@@ -1,1 +1,1 @@
-"""For each call, picks a compiled variant and runs it."""
+"""For each call, picks a compiled specialization and runs it."""

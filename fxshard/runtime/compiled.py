@@ -1,4 +1,4 @@
-"""One Dynamo graph at run time. Each call picks the variant that fits its shapes, its aliasing and its layouts."""
+"""One Dynamo graph at run time. Each call picks the specialization for its shapes, aliasing and layouts."""
 
 from __future__ import annotations
 
@@ -16,11 +16,11 @@ import torch.distributed as dist
 
 from fxshard._torch.dynamo import has_static_address, outermost_module
 from fxshard._torch.inductor import inductor_config
-from fxshard.capture import Rehearsal
+from fxshard.capture import Mutations
 from fxshard.capture.marks import MARKS
 from fxshard.capture.names import Names, argument_names, describe_parameters
 from fxshard.compiler.binding import Binding
-from fxshard.compiler.context import Site
+from fxshard.compiler.context import CompileContext
 from fxshard.compiler.driver import Roots
 from fxshard.compiler.dynamo_graph import DynamoGraph
 from fxshard.distributed.consistency import require_same
@@ -31,26 +31,26 @@ from fxshard.ir.graph import PLAIN_BYTES
 from fxshard.layout import Layout
 from fxshard.layout.spec import spread
 from fxshard.options import parse_mesh
-from fxshard.plan.contents import Stored, refuse_if_for_another
+from fxshard.plan.contents import StateSharding, refuse_if_for_another
 from fxshard.planner.planning import eager_entry, refuse_if_strict, warn_of_eager
-from fxshard.runtime.dynamic import Dimensions, Generic
-from fxshard.runtime.specialization import Variant, build_variant
+from fxshard.runtime.dynamic import Dimensions, DynamicSpecialization
+from fxshard.runtime.specialization import Specialization, specialize
 from fxshard.tensor.marking import refuse_dtensor
 from fxshard.tensor.state import adopt, free_tensors, is_open, provisional_among, settle
 from fxshard.tensor.storage import Wrapper, is_root, layout_of, store_of
 from fxshard.tensor.swap import reshard_in_place
 
-_CHECKED_CALLS = 2  # Of each variant, with check_inputs="first".
-_KEPT_SIZINGS = 256
+_CHECKED_CALLS = 2  # Of each specialization, with check_inputs="first".
+_KEPT_SIZES = 256
 _MOST_SETBACKS = 3
 _MOST_FLOAT_VALUES = 4
 _log = logging.getLogger("fxshard")
 
 
 class CompiledGraph(DynamoGraph):
-    def __init__(self, module: torch.fx.GraphModule, site: Site) -> None:
-        super().__init__(module, is_cached=site.options.fuse)
-        self.site, examples = site, self.examples
+    def __init__(self, module: torch.fx.GraphModule, context: CompileContext) -> None:
+        super().__init__(module, is_cached=context.options.fuse)
+        self.context, examples = context, self.examples
         # Dynamo's guards vouch for the sizes of the other tensors.
         self.dynamic = [
             position
@@ -59,8 +59,8 @@ class CompiledGraph(DynamoGraph):
         ]
         self.others = sorted(set(range(len(examples))) - set(self.tensors))
         self.dimensions = Dimensions(examples)
-        self.sizings: dict[Hashable, _Sizing] = {}
-        self._families: dict[Hashable, _Sizing] = {}  # The first of the sizings that differ only in live symbols.
+        self.sized_graphs: dict[Hashable, _SizedGraph] = {}
+        self._families: dict[Hashable, _SizedGraph] = {}  # The first of those that differ only in live symbols.
         self._resized: collections.deque[Hashable] = collections.deque()
         self._floats = {position: set[float]() for position in self.numbers}  # The values that each has had.
 
@@ -73,11 +73,11 @@ class CompiledGraph(DynamoGraph):
             ),
             inductor_config.fallback_random,
         )
-        if key not in self.sizings:
-            self._add_sizing(key, args)
-        return self.sizings[key](args)
+        if key not in self.sized_graphs:
+            self._add_sizes(key, args)
+        return self.sized_graphs[key](args)
 
-    def _add_sizing(self, key: tuple[Any, tuple[str, ...], bool], args: Sequence[Any]) -> None:
+    def _add_sizes(self, key: tuple[Any, tuple[str, ...], bool], args: Sequence[Any]) -> None:
         live = self.dimensions.live(args)
         varying = {*live, *self.dimensions.derived}
         family = (
@@ -86,12 +86,12 @@ class CompiledGraph(DynamoGraph):
         )
         if not live or family not in self._families:
             self._warn_of_changing_floats(args)
-            self.sizings[key] = self._families[family] = _Sizing(self, args, live)
+            self.sized_graphs[key] = self._families[family] = _SizedGraph(self, args, live)
             return
-        self.sizings[key] = self._families[family].resized()
+        self.sized_graphs[key] = self._families[family].resized()
         self._resized.append(key)
-        if len(self._resized) > _KEPT_SIZINGS and not self.sizings[oldest := self._resized.popleft()].has_compiled:
-            del self.sizings[oldest]
+        if len(self._resized) > _KEPT_SIZES and not self.sized_graphs[oldest := self._resized.popleft()].has_compiled:
+            del self.sized_graphs[oldest]
 
     def _warn_of_changing_floats(self, args: Sequence[Any]) -> None:
         for position, values in self._floats.items():
@@ -105,36 +105,36 @@ class CompiledGraph(DynamoGraph):
                 )
 
 
-class _Sizing:
+class _SizedGraph:
     """A graph at fixed sizes."""
 
     def __init__(self, graph: CompiledGraph, args: Sequence[Any], live: Sequence[int]) -> None:
-        self.graph, self.options, self.live = graph, graph.site.options, live
-        self.generics: list[tuple[World, Generic]] = []  # These serve other sizes too.
+        self.graph, self.options, self.live = graph, graph.context.options, live
+        self.dynamic_specializations: list[tuple[World, DynamicSpecialization]] = []  # These serve other sizes too.
         self.setbacks: list[str] = []  # Why there could not be another.
         self.has_compiled = False
         for arg, name in zip(args, argument_names(graph.sources, args), strict=True):
             refuse_dtensor(arg, name)
         self.state, self.device = graph.state(args), graph.device(args)
         self.static = {position for position in graph.tensors if has_static_address(args[position])}
-        self.variants: dict[Hashable, Variant] = {}
+        self.specializations: dict[tuple[Hashable, ...], Specialization] = {}
         self.eager_calls: dict[str, int] = {}
         self.refusals: dict[Hashable, str] = {}
-        self.refusal, self.rehearsal = "", Rehearsal(frozenset(), (), frozenset(), ())
+        self.refusal, self.mutations = "", Mutations(frozenset(), (), frozenset(), ())
         try:
-            self.rehearsal = graph.find_writes(args)
+            self.mutations = graph.find_writes(args)
         except Uncapturable as reason:
             self.refusal = str(reason)
-        written = self.rehearsal.written
-        self.storable = self.state | graph.updated(args, self.rehearsal)
+        written = self.mutations.written
+        self.storable = self.state | graph.updated(args, self.mutations)
         # An optimizer's graph sees neither the model nor the gradient's origin, so it has no say on a weight's layout.
         self.optimized = frozenset(position for position in written & self.state if args[position].requires_grad)
-        self.mark_worlds = {mark: world_for(parse_mesh(MARKS[mark][0]), self.device) for mark in self.rehearsal.marks}
+        self.mark_worlds = {mark: world_for(parse_mesh(MARKS[mark][0]), self.device) for mark in self.mutations.marks}
 
-    def resized(self) -> _Sizing:
+    def resized(self) -> _SizedGraph:
         """For other sizes, at which the graph writes to the same arguments."""
         other = copy.copy(self)
-        other.variants, other.refusals, other.has_compiled = {}, {}, False
+        other.specializations, other.refusals, other.has_compiled = {}, {}, False
         return other
 
     def __call__(self, args: Sequence[Any]) -> Any:
@@ -142,7 +142,7 @@ class _Sizing:
         names = functools.cache(lambda: argument_names(graph.sources, args))
         world = self._world(args, names)
         if self.options.shardings:
-            graph.site.shardings.apply({position: args[position] for position in self.state}, names, world)
+            graph.context.shardings.apply({position: args[position] for position in self.state}, names, world)
         plain = (
             position for position in self.storable if world.mesh.size > 1 and not isinstance(args[position], Wrapper)
         )
@@ -158,22 +158,22 @@ class _Sizing:
         try:
             if self.refusal:
                 raise Uncapturable(self.refusal)
-            binding = graph.bind(args, self.rehearsal.written)
-            variant = self._variant(args, binding, free, names, world)
+            binding = graph.bind(args, self.mutations.written)
+            specialization = self._specialization(args, binding, free, names, world)
         except Uncapturable as reason:
             return self._run_eagerly(args, str(reason), names, world)
 
-        graph.site.use_plan(world.mesh)
-        if graph.site.has_traced and variant.calls[0] and world.device_type == "cuda":
+        graph.context.use_plan(world.mesh)
+        if graph.context.has_traced and specialization.calls[0] and world.device_type == "cuda":
             # Dynamo leaves a traced frame's tensors in cyclic garbage, and tuning leaves blocks of odd sizes.
-            graph.site.has_traced = False
+            graph.context.has_traced = False
             gc.collect()
             torch.cuda.empty_cache()
         if free:
-            self._adopt(args, binding, free, variant, names, world)
-        results = variant(args, binding.roots)
-        if self.rehearsal.versioned:
-            torch.autograd.graph.increment_version([args[position] for position in self.rehearsal.versioned])
+            self._adopt(args, binding, free, specialization, names, world)
+        results = specialization(args, binding.roots)
+        if self.mutations.versioned:
+            torch.autograd.graph.increment_version([args[position] for position in self.mutations.versioned])
         return results
 
     def _world(self, args: Sequence[Any], names: Names) -> World:
@@ -199,45 +199,48 @@ class _Sizing:
                 reshard_in_place(root, spread(store.layout.shape, world.mesh), world, is_provisional=True)
         return world
 
-    def _variant(
+    def _specialization(
         self, args: Sequence[Any], binding: Binding, free: frozenset[int], names: Names, world: World
-    ) -> Variant:
+    ) -> Specialization:
         layouts = tuple([layout_of(root) if isinstance(root, Wrapper) else None for root in binding.roots])
         key = (world, binding.pattern, layouts, free)
         if key in self.refusals:
             raise Uncapturable(self.refusals[key])
-        variant = self.variants.get(key)
-        if variant is None:
+        specialization = self.specializations.get(key)
+        if specialization is None:
             stored = [
                 None
                 if root_number < len(binding.alone) and binding.alone[root_number] in free
                 else layout or world.replicated(tuple(root.shape))
                 for root_number, (root, layout) in enumerate(zip(binding.roots, layouts, strict=True))
             ]
-            variant = next((v for k, v in self.variants.items() if k[:2] == key[:2] and _fits(v, stored)), None)  # type: ignore[index]
-        if variant is None and self.generics and not binding.pattern:
+            alike = (known for its_key, known in self.specializations.items() if its_key[:2] == key[:2])
+            specialization = next((known for known in alike if _fits(known, stored)), None)
+        if specialization is None and self.dynamic_specializations and not binding.pattern:
             signature, sizes = binding.signature(args, self.graph.numbers), [args[position] for position in self.live]
             fitting = (
-                generic.at_sizes(sizes, signature, stored) for its_world, generic in self.generics if its_world is world
+                dynamic.at_sizes(sizes, signature, stored)
+                for its_world, dynamic in self.dynamic_specializations
+                if its_world is world
             )
-            variant = next(filter(None, fitting), None)
-        if variant is None or variant.calls[0] < _CHECKED_CALLS or self.options.check_inputs == "always":
+            specialization = next(filter(None, fitting), None)
+        if specialization is None or specialization.calls[0] < _CHECKED_CALLS or self.options.check_inputs == "always":
             self._check_inputs(args, names, world)
-        if variant is None:
+        if specialization is None:
             try:
-                variant = self._build(args, binding, stored, names, world)
+                specialization = self._build(args, binding, stored, names, world)
             except Uncapturable as reason:
                 self.refusals[key] = str(reason)
                 raise
-            self._record(args, binding, variant, names, world)
-        self.variants[key] = variant
-        return variant
+            self._record(args, binding, specialization, names, world)
+        self.specializations[key] = specialization
+        return specialization
 
     def _build(
         self, args: Sequence[Any], binding: Binding, stored: Sequence[Layout | None], names: Names, world: World
-    ) -> Variant:
+    ) -> Specialization:
         graph, signature = self.graph, binding.signature(args, self.graph.numbers)
-        graph.rehearse(signature)
+        graph.find_mutations(signature)
         meshes = {mark: other.mesh for mark, other in self.mark_worlds.items()}
         kept = [root for root, position in enumerate(binding.alone) if position in self.storable]
         static = [
@@ -252,32 +255,33 @@ class _Sizing:
             sizes = tuple(args[position] for position in self.live)
             try:
                 symbolic = dataclasses.replace(roots, signature=general, hints=sizes)
-                generic = Generic(build_variant(graph.module, None, symbolic, meshes, graph.site, world), general)
-                if variant := generic.at_sizes(sizes, signature, stored):
-                    self.generics.append((world, generic))
-                    return variant
+                dynamic = DynamicSpecialization(
+                    specialize(graph.module, None, symbolic, meshes, graph.context, world), general
+                )
+                if specialization := dynamic.at_sizes(sizes, signature, stored):
+                    self.dynamic_specializations.append((world, dynamic))
+                    return specialization
                 self.setbacks.append("its sizes are not those that Dynamo has found")
-            except (
-                Exception
-            ) as error:  # It is raised on every rank, and again below if it has nothing to do with sizes.
+            except Exception as error:
+                # It is raised on every rank, and again below if it has nothing to do with sizes.
                 self.setbacks.append(f"{type(error).__name__}: {error}")
                 _log.debug("Tracing with symbolic sizes failed.", exc_info=True)
             if not world.number:
                 _log.info("A graph is compiled for the sizes %s alone: %s", list(sizes), self.setbacks[-1])
         self.has_compiled = True
-        return build_variant(graph.module, graph.cache_key("capture", signature), roots, meshes, graph.site, world)
+        return specialize(graph.module, graph.cache_key("capture", signature), roots, meshes, graph.context, world)
 
     def _identify_model(self, args: Sequence[Any], names: Names, world: World) -> None:
-        site, model = self.graph.site, outermost_module()
+        context, model = self.graph.context, outermost_module()
         read = (
             (names()[position], args[position])
             for position in sorted(self.state)
             if isinstance(args[position], torch.nn.Parameter)
         )
         parameters = describe_parameters([*(() if model is None else model.named_parameters()), *read])
-        if site.saved is not None:
-            refuse_if_for_another(site.saved, world.mesh, parameters, is_whole_model=model is not None)
-        site.use_plan(world.mesh).parameters |= parameters
+        if context.saved is not None:
+            refuse_if_for_another(context.saved, world.mesh, parameters, is_whole_model=model is not None)
+        context.use_plan(world.mesh).parameters |= parameters
 
     def _check_inputs(self, args: Sequence[Any], names: Names, world: World) -> None:
         plain = [
@@ -286,31 +290,39 @@ class _Sizing:
         require_same([(f"input {names()[position]}", args[position]) for position in plain], world)
 
     def _adopt(
-        self, args: Sequence[Any], binding: Binding, free: frozenset[int], variant: Variant, names: Names, world: World
+        self,
+        args: Sequence[Any],
+        binding: Binding,
+        free: frozenset[int],
+        specialization: Specialization,
+        names: Names,
+        world: World,
     ) -> None:
         for root, position in enumerate(binding.alone):
             if position in free:
-                adopt(args[position], variant.layouts[root], world)
+                adopt(args[position], specialization.layouts[root], world)
         if world.device_type == "cuda" and any(isinstance(args[position], Wrapper) for position in free & self.state):
             torch.cuda.empty_cache()  # It would keep the whole tensors' memory, in blocks that suit no shard.
-        self._record(args, binding, variant, names, world)
+        self._record(args, binding, specialization, names, world)
 
-    def _record(self, args: Sequence[Any], binding: Binding, variant: Variant, names: Names, world: World) -> None:
+    def _record(
+        self, args: Sequence[Any], binding: Binding, specialization: Specialization, names: Names, world: World
+    ) -> None:
         stored = {
-            names()[position]: Stored(
+            names()[position]: StateSharding(
                 args[position].dtype,
-                variant.layouts[root],
-                root in variant.trained,
-                variant.entry.alternatives.get(root),
+                specialization.layouts[root],
+                root in specialization.trained,
+                specialization.entry.alternatives.get(root),
             )
             for root, position in enumerate(binding.alone)
-            if position in self.state or (position in self.storable and not variant.layouts[root].is_replicated)
+            if position in self.state or (position in self.storable and not specialization.layouts[root].is_replicated)
         }
-        self.graph.site.use_plan(world.mesh).record((self, binding.pattern), variant.entry, stored)
+        self.graph.context.use_plan(world.mesh).record((self, binding.pattern), specialization.entry, stored)
 
     def _run_eagerly(self, args: Sequence[Any], reason: str, names: Names, world: World) -> Any:
         """Eager ops on sharded tensors keep every promise too, only without a plan or fusion."""
-        plan, calls = self.graph.site.use_plan(world.mesh), self.eager_calls.get(reason, 0)
+        plan, calls = self.graph.context.use_plan(world.mesh), self.eager_calls.get(reason, 0)
         if not calls:
             largest = max(
                 (args[position].numel() * args[position].element_size() for position in self.graph.tensors), default=0
@@ -327,9 +339,9 @@ class _Sizing:
             return self.graph.module(*args)
 
 
-def _fits(variant: Variant, stored: Sequence[Layout | None]) -> bool:
-    """Whether a variant was compiled for these layouts, or chose its own for those that are open."""
+def _fits(specialization: Specialization, stored: Sequence[Layout | None]) -> bool:
+    """Whether a specialization was compiled for these layouts, or chose its own for those that are open."""
     return all(
-        root_number in variant.free if layout is None else layout == planned
-        for root_number, (layout, planned) in enumerate(zip(stored, variant.layouts, strict=True))
+        root_number in specialization.free if layout is None else layout == planned
+        for root_number, (layout, planned) in enumerate(zip(stored, specialization.layouts, strict=True))
     )

@@ -15,7 +15,7 @@ from fxshard.capture import Constant, Signature, View
 from fxshard.ir.graph import PLAIN_BYTES
 from fxshard.ir.sizes import Instance, Sizes, formulas, has_formulas, symbol
 from fxshard.layout import Layout
-from fxshard.runtime.specialization import Variant
+from fxshard.runtime.specialization import Specialization
 
 _LEAST_SIZE = 2  # Torch treats 0 and 1 apart, and a symbol is never negative.
 
@@ -74,16 +74,18 @@ class Dimensions:
 
 
 @dataclass
-class Generic:
-    """A variant that was compiled with symbolic sizes."""
+class DynamicSpecialization:
+    """A specialization that was compiled with symbolic sizes."""
 
-    variant: Variant
+    specialization: Specialization
     signature: Signature
 
-    def at_sizes(self, numbers: Sequence[int], signature: Signature, stored: Sequence[Layout | None]) -> Variant | None:
-        """For a call with `signature`, unless the variant has assumed something that is not so there."""
-        variant, sizes = self.variant, Sizes(numbers)
-        graph, template = variant.captured.graph, variant.captured.template
+    def at_sizes(
+        self, numbers: Sequence[int], signature: Signature, stored: Sequence[Layout | None]
+    ) -> Specialization | None:
+        """For a call with `signature`, unless the specialization has assumed something that is not so there."""
+        specialization, sizes = self.specialization, Sizes(numbers)
+        graph, template = specialization.captured.graph, specialization.captured.template
         if not guards_hold(template.guards, numbers):
             return None
         roots = [
@@ -93,13 +95,13 @@ class Generic:
         if tuple(roots) != signature.roots or sizes.of(self.signature.arguments) != signature.arguments:
             return None
         instance = Instance(template, sizes)
-        layouts = {edge: instance.layout(edge.value, layout) for edge, layout in variant.program.layouts.items()}
+        layouts = {edge: instance.layout(edge.value, layout) for edge, layout in specialization.program.layouts.items()}
         for index, (graph_input, layout) in enumerate(zip(graph.inputs, stored, strict=True)):
             # The borders of a tensor that is only read can be moved on the way in.
             may_move = graph_input.value in template.shapes and not (
                 graph_input.written or graph_input.written_in_backward
             )
-            if layout is None and index not in variant.free:
+            if layout is None and index not in specialization.free:
                 return None
             if (
                 layout
@@ -107,11 +109,11 @@ class Generic:
                 and not (may_move and layout.splits_like(layouts[graph_input]))
             ):
                 return None
-        visible = sizes.of(variant.captured.visible_bytes)
+        visible = sizes.of(specialization.captured.visible_bytes)
         return dataclasses.replace(
-            variant,
-            results=sizes.of(variant.captured.results),
-            program=variant.program.resized(layouts, [root.geometry.strides for root in roots], tuple(numbers)),
+            specialization,
+            results=sizes.of(specialization.captured.results),
+            program=specialization.program.resized(layouts, [root.geometry.strides for root in roots], tuple(numbers)),
             layouts=tuple(layouts[graph_input] for graph_input in graph.inputs),
             small=[index for index, nbytes in enumerate(visible) if nbytes <= PLAIN_BYTES],
         )

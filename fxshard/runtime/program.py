@@ -33,7 +33,7 @@ from fxshard.rules.ops.attention_dropout import SHARD_GENERATORS
 from fxshard.runtime.sharing import Shared, lend, protect
 from fxshard.runtime.tangents import is_needed, tangents_reaching_gradients
 from fxshard.tensor.sharded import wrapped
-from fxshard.tensor.storage import Shard, Wrapper, is_root, shard_of, store_of
+from fxshard.tensor.storage import LocalShard, Wrapper, is_root, shard_of, store_of
 
 _NOTHING = contextlib.nullcontext()
 _AWAITING_BACKWARD: weakref.WeakSet[Any] = weakref.WeakSet()
@@ -58,7 +58,7 @@ class Half:
         with first_ranks_generators(self.world, self.draws_on) if self.draws_on else _NOTHING:
             if self.draws_by_shard:
                 SHARD_GENERATORS.reseed()
-            step = self.world.lockstep.step(self.what) if self.what else _NOTHING
+            step = self.world.watchdog.step(self.what) if self.what else _NOTHING
             # Autocast has already had its effect, in the trace. The collectives' autograd kernels are slow Python.
             with step, torch.no_grad(), autocast_disabled(), autograd_skipped():
                 return self.compiled(inputs)
@@ -207,7 +207,7 @@ class Program:
 
     def _wrap(self, local: torch.Tensor, edge: Input | Output, layout: Layout) -> torch.Tensor:
         local = local.detach()  # Autograd would not let the caller write to a view made in here.
-        return wrapped(Shard(local, layout), edge.strides, self.world)
+        return wrapped(LocalShard(local, layout), edge.strides, self.world)
 
 
 @functools.lru_cache(maxsize=1 << 12)

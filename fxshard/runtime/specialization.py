@@ -10,7 +10,7 @@ import torch
 
 from fxshard.capture import Capture
 from fxshard.capture.results import Result
-from fxshard.compiler.context import Site
+from fxshard.compiler.context import CompileContext
 from fxshard.compiler.driver import Roots, compile_graph
 from fxshard.compiler.target import Target
 from fxshard.distributed.world import World
@@ -22,7 +22,7 @@ from fxshard.tensor.sharded import ShardedTensor
 
 
 @dataclass
-class Variant:
+class Specialization:
     captured: Capture
     entry: Entry
     program: Program
@@ -45,12 +45,17 @@ class Variant:
         return self.captured.results_of(self.results, args, roots, outputs)
 
 
-def build_variant(
-    module: torch.fx.GraphModule, key: str | None, roots: Roots, meshes: Mapping[int, Mesh], site: Site, world: World
-) -> Variant:
+def specialize(
+    module: torch.fx.GraphModule,
+    key: str | None,
+    roots: Roots,
+    meshes: Mapping[int, Mesh],
+    context: CompileContext,
+    world: World,
+) -> Specialization:
     """Every rank must call this together."""
-    target = Target.of_ranks(world, site.options)
-    planned, halves = compile_graph(module, key, roots, meshes, site, target, pending_bytes())
+    target = Target.of_ranks(world, context.options)
+    planned, halves = compile_graph(module, key, roots, meshes, context, target, pending_bytes())
     captured, entry, graph = planned.captured, planned.entry, planned.captured.graph
     arguments = [
         f"{dtype_name(edge.value.dtype)}{list(edge.value.shape)}"
@@ -60,4 +65,6 @@ def build_variant(
     name = f"the graph {entry.fingerprint[:6]} for ({', '.join(arguments[:4])})"
     program = Program(graph, planned.plan, halves, world, name)
     free = {root for root, layout in enumerate(roots.stored) if layout is None}
-    return Variant(captured, entry, program, planned.plan.assignment.inputs, free, planned.trained, captured.results)
+    return Specialization(
+        captured, entry, program, planned.plan.assignment.inputs, free, planned.trained, captured.results
+    )

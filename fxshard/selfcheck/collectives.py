@@ -8,7 +8,7 @@ from collections.abc import Iterator
 import torch
 
 from fxshard.compiler.calibration import hardware_for
-from fxshard.cost.flow import Cargo
+from fxshard.cost.flow import TransferInfo
 from fxshard.cost.model import CostModel, has_all_gather
 from fxshard.distributed.collectives import start
 from fxshard.distributed.pieces import Pieces
@@ -45,7 +45,7 @@ def _check(collective: Collective, axis: int, world: World, device: torch.device
     timing, step = costs.timing(collective, axis), large.pieces.step
     sent_bytes = step.sent_by(collective) * torch.float32.itemsize
     predicted = (
-        timing.seconds + sent_bytes / timing.bytes_per_second + costs.copying_seconds(step, Cargo(torch.float32))
+        timing.seconds + sent_bytes / timing.bytes_per_second + costs.copying_seconds(step, TransferInfo(torch.float32))
     )
     seconds = Comparison(predicted, seconds_of(lambda: large.run(1), world))
     return Finding(max(differences), 0.0, seconds, note=f"{format_bytes(sent_bytes)} sent")
@@ -81,5 +81,5 @@ class _Exchange:
         self.pieces = Pieces(local.to(device, dtype), route(source, target, world.mesh)[0], world.rank)
 
     def run(self, copies: int) -> list[torch.Tensor]:
-        with self.world.lockstep.step(f"checks an {self.collective}"):
+        with self.world.watchdog.step(f"checks an {self.collective}"):
             return start(self.collective, [self.pieces] * copies, self.world.rank)()

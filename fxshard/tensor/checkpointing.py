@@ -12,14 +12,14 @@ from fxshard.errors import ShardingError
 from fxshard.ir.geometry import Geometry
 from fxshard.layout import ranges, regions
 from fxshard.layout.ranges import Region
-from fxshard.tensor.storage import Shard, Wrapper, store_of
+from fxshard.tensor.storage import LocalShard, Wrapper, store_of
 
 
 def _types(module: str) -> Any:
     return importlib.import_module(f"torch.distributed.checkpoint.{module}")  # Its caller has paid for the import.
 
 
-def _shard(tensor: Wrapper, is_written: bool = False) -> Shard:
+def _shard(tensor: Wrapper, is_written: bool = False) -> LocalShard:
     store, view = store_of(tensor), Geometry.of(tensor)
     shard = store.read(view) if store.is_local(view) else None
     is_copy = shard is not None and shard.local.numel() and storage_id(shard.local) != storage_id(store.local)

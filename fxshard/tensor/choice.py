@@ -26,10 +26,10 @@ def cheapest_strategy(
         strategies = filter(lambda strategy: strategy.inputs[0] == strategy.outputs[0] == layouts[0], strategies)
 
     def cost(strategy: Strategy) -> tuple[float, int]:
-        moves = list(zip(layouts, strategy.inputs, strict=True))
+        reshards = list(zip(layouts, strategy.inputs, strict=True))
         if analysis.rule is None or not analysis.rule.is_view:
-            moves += [(made, made.reduced()) for made in strategy.outputs]
-        steps = [step for source, target in moves for step in route(source, target, mesh)]
+            reshards += [(made, made.reduced()) for made in strategy.outputs]
+        steps = [step for source, target in reshards for step in route(source, target, mesh)]
         return sum(step.sent_elements for step in steps), len(steps)
 
     return min(strategies, key=cost, default=None)

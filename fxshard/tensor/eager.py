@@ -29,7 +29,7 @@ from fxshard.rules.execute import execute
 from fxshard.rules.registry import rule_for
 from fxshard.tensor import like_layouts
 from fxshard.tensor.choice import cheapest_strategy
-from fxshard.tensor.storage import Shard, Store, Wrapper, is_root, shard_of, store_of
+from fxshard.tensor.storage import LocalShard, ShardedStorage, Wrapper, is_root, shard_of, store_of
 
 aten = torch.ops.aten
 _log = logging.getLogger("fxshard")
@@ -82,7 +82,7 @@ class _Op:
         world = store_of(tensor).world
         return self._moved(shard_of(tensor, world), world.replicated(tuple(tensor.shape)), world)
 
-    def _moved(self, shard: Shard, layout: Layout, world: World) -> torch.Tensor:
+    def _moved(self, shard: LocalShard, layout: Layout, world: World) -> torch.Tensor:
         nbytes = layout.largest_numel * shard.local.dtype.itemsize
         is_gathered = layout.is_replicated and shard.layout.largest_numel < layout.largest_numel
         if is_gathered and nbytes > SMALL_BYTES and self.op not in _WARNED:
@@ -144,7 +144,9 @@ class _Op:
             if strides is None
             else aten.new_empty(model, shape, **self.kwargs)
         )
-        made = self.cls._holding(Shard(local, layout), Geometry.dense(size, local.dtype, strides).strides, self.world)
+        made = self.cls._holding(
+            LocalShard(local, layout), Geometry.dense(size, local.dtype, strides).strides, self.world
+        )
         if is_staging:  # This is how `async_save` begins to copy a tensor.
             made.__dict__["_made_like"] = Geometry.of(tensor)
         return made
@@ -192,11 +194,11 @@ class _Op:
         with self._generator():
             outputs = execute(call, analysis, strategy, inputs, world.rank.coordinate, gathering(world.rank))
         for slot, local, layout in zip(slots, outputs, strategy.outputs, strict=True):
-            local, strides = Shard(local, layout).to(layout.reduced(), world), flat[slot].strides
+            local, strides = LocalShard(local, layout).to(layout.reduced(), world), flat[slot].strides
             is_alias = any(storage_id(local) == storage_id(shard.local) for shard in shards)
             local = (copy_in_order if is_alias else in_order)(local, strides)
             is_whole = layout.reduced().is_replicated
-            flat[slot] = local if is_whole else self.cls._holding(Shard(local, layout.reduced()), strides, world)
+            flat[slot] = local if is_whole else self.cls._holding(LocalShard(local, layout.reduced()), strides, world)
         return tree_unflatten(flat, structure)
 
     def _write(self, targets: list[torch.Tensor]) -> Any:
@@ -287,12 +289,12 @@ class _Op:
         return map_leaves(torch.Tensor, lambda tensor: originals.get(id(tensor), tensor), result)
 
 
-def _apart(operand: torch.Tensor, store: Store) -> torch.Tensor:
+def _apart(operand: torch.Tensor, store: ShardedStorage) -> torch.Tensor:
     """Views that eager finds harmless together may overlap in a way that it rejects once they are local."""
     return operand.clone() if storage_id(operand) == storage_id(store.local) else operand
 
 
-def _assign(store: Store, view: Geometry, source: Shard) -> None:
+def _assign(store: ShardedStorage, view: Geometry, source: LocalShard) -> None:
     local = _apart(source.to(store.layout_of(view), store.world), store)
     store.update(view, lambda part: part.local.copy_(local))
 

@@ -14,7 +14,7 @@ from fxshard.layout import REPLICATE, SUM, Layout
 from fxshard.rules.ops.pointwise import pointwise
 from fxshard.rules.registry import rule_for
 from fxshard.tensor.norms import foreach_max, foreach_norm
-from fxshard.tensor.storage import Shard, Store, Wrapper, is_root
+from fxshard.tensor.storage import LocalShard, ShardedStorage, Wrapper, is_root
 
 aten = torch.ops.aten
 _FUSED_OPTIMIZERS = ("_fused_adam_", "_fused_adamw_", "_fused_sgd_", "_fused_adagrad_")
@@ -23,17 +23,17 @@ _REDUCTIONS: dict[str, Callable[..., Any]] = {
     "_foreach_powsum": functools.partial(foreach_norm, root=False),
     "_foreach_max": foreach_max,
 }
-Way = Callable[[type[Wrapper], OpOverload, tuple[Any, ...], dict[str, Any]], Any]
+Handler = Callable[[type[Wrapper], OpOverload, tuple[Any, ...], dict[str, Any]], Any]
 
 
 def run(cls: type[Wrapper], op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Applies `op` to the local tensors, or returns `NotImplemented`."""
-    way = _way(op)
-    return NotImplemented if way is None else way(cls, op, args, kwargs)
+    handler = _handler(op)
+    return NotImplemented if handler is None else handler(cls, op, args, kwargs)
 
 
 @functools.cache
-def _way(op: OpOverload) -> Way | None:
+def _handler(op: OpOverload) -> Handler | None:
     name = op.overloadpacket.__name__
     has_out = any(arg.is_out for arg in schema(op).arguments)
     if has_out or torch.Tag.nondeterministic_seeded in op.tags or is_composite(op):
@@ -53,7 +53,7 @@ def _way(op: OpOverload) -> Way | None:
     return _fresh if rule is not None and rule.factors is pointwise else None
 
 
-def common_store(args: Iterable[Any]) -> Store | None:
+def common_store(args: Iterable[Any]) -> ShardedStorage | None:
     """A store like that of each tensor, if they are alike. Plain scalars go with anything."""
     first = None
     for arg in args:
@@ -74,7 +74,7 @@ def _locals(args: Iterable[Any]) -> list[Any]:
     return [arg._store.local if isinstance(arg, Wrapper) else arg for arg in args]
 
 
-def _keeps_place(kwargs: dict[str, Any], store: Store) -> bool:
+def _keeps_place(kwargs: dict[str, Any], store: ShardedStorage) -> bool:
     return (
         kwargs.get("memory_format") in (None, torch.preserve_format)
         and kwargs.get("device") in (None, store.local.device)
@@ -83,10 +83,10 @@ def _keeps_place(kwargs: dict[str, Any], store: Store) -> bool:
     )
 
 
-def _wrap(cls: type[Wrapper], local: torch.Tensor, like: Store) -> Wrapper:
+def _wrap(cls: type[Wrapper], local: torch.Tensor, like: ShardedStorage) -> Wrapper:
     if local.dtype is like.geometry.dtype and local.stride() == like.local.stride():
-        return cls._over(Store(local, like.layout, like.geometry, like.world))
-    return cls._holding(Shard(local, like.layout), like.geometry.strides, like.world)
+        return cls._over(ShardedStorage(local, like.layout, like.geometry, like.world))
+    return cls._holding(LocalShard(local, like.layout), like.geometry.strides, like.world)
 
 
 def _in_place(cls: type[Wrapper], op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -153,5 +153,5 @@ def _unscale(cls: type[Wrapper], op: OpOverload, args: tuple[Any, ...], kwargs: 
         placements = zip(*(store.layout.placements for store in stores if store.world is world), strict=True)
         terms = tuple(REPLICATE if set(along) == {REPLICATE} else SUM for along in placements)
         layout = Layout(tuple(found_inf.shape), terms)
-        found_inf.copy_(Shard(found_inf, layout).to(layout.reduced(), world) > 0)
+        found_inf.copy_(LocalShard(found_inf, layout).to(layout.reduced(), world) > 0)
     return None

@@ -20,7 +20,7 @@ from fxshard.layout.spec import AxesPerDim, Spec, marked_layout, parse_spec
 from fxshard.options import parse_mesh
 from fxshard.tensor.sharded import ShardedTensor, pin_gradient
 from fxshard.tensor.state import reopen
-from fxshard.tensor.storage import Store, Wrapper, is_root, layout_of, shard_of, store_of
+from fxshard.tensor.storage import ShardedStorage, Wrapper, is_root, layout_of, shard_of, store_of
 from fxshard.tensor.swap import obstacle, reshard_in_place, shard_in_place, unshard_in_place
 
 _Tensor = TypeVar("_Tensor", bound=torch.Tensor)
@@ -123,7 +123,7 @@ def from_local(local: torch.Tensor, mesh: Any, spec: Spec) -> ShardedTensor:
     shapes = dict(zip(world.mesh.coordinates(), (shape for shape, _, _ in reports), strict=True))
     layout = _layout_of_parts(shapes, axes, dict(partial), world)
     geometry = Geometry.dense(layout.shape, local.dtype, like=reports[0][2])
-    tensor = _FromLocal.apply(local, Store(local.detach(), layout, geometry, world))
+    tensor = _FromLocal.apply(local, ShardedStorage(local.detach(), layout, geometry, world))
     pin_gradient(tensor)
     return tensor
 
@@ -159,7 +159,7 @@ def _layout_of_parts(
 
 class _FromLocal(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, local: torch.Tensor, store: Store) -> torch.Tensor:
+    def forward(ctx: Any, local: torch.Tensor, store: ShardedStorage) -> torch.Tensor:
         ctx.layout, ctx.world = store.layout.reduced(), store.world
         return ShardedTensor._over(store)
 

@@ -11,7 +11,7 @@ import torch
 
 from fxshard.distributed.world import World
 from fxshard.layout import REPLICATE, SUM, Layout, Partial, Split, ranges
-from fxshard.tensor.storage import Shard, Wrapper, layout_of, shard_of, store_of
+from fxshard.tensor.storage import LocalShard, Wrapper, layout_of, shard_of, store_of
 
 aten = torch.ops.aten
 Tensors = Sequence[torch.Tensor]
@@ -72,6 +72,6 @@ def _reduced(
     for (world, axes, dtype), members in groups.items():
         layout = Layout((len(members),), tuple(partial if is_split else REPLICATE for is_split in axes))
         local = terms([shard_of(tensors[index], world).local for index in members])
-        totals = Shard(local, layout).to(layout.reduced(), world)
+        totals = LocalShard(local, layout).to(layout.reduced(), world)
         results.update(zip(members, aten.unbind_copy(finish(totals, dtype)), strict=True))
     return [results[index] for index in range(len(tensors))]

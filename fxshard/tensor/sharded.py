@@ -27,7 +27,7 @@ from fxshard.layout.regions import cut
 from fxshard.layout.spec import exact_placements, layout_from_spec, nearest_placements
 from fxshard.tensor import checkpointing, eager
 from fxshard.tensor.optimizers import StateFollower, step_on_shards
-from fxshard.tensor.storage import Shard, Snapshot, Wrapper, is_root, layout_of, shard_of, store_of
+from fxshard.tensor.storage import LocalShard, Snapshot, Wrapper, is_root, layout_of, shard_of, store_of
 
 aten = torch.ops.aten
 _LIBRARIES: list[torch.library.Library] = []  # Kernels stay registered while these live.
@@ -219,10 +219,10 @@ def laid_out(tensor: torch.Tensor, layout: Layout, strides: tuple[int, ...], wor
         local = in_order(cut(shard.local.detach(), layout.region(world.rank.coordinate)), strides)
     else:
         local = copy_in_order(shard.to(layout, world).detach(), strides)
-    return ShardedTensor._holding(Shard(local, layout), strides, world)  # type: ignore[return-value]
+    return ShardedTensor._holding(LocalShard(local, layout), strides, world)  # type: ignore[return-value]
 
 
-def wrapped(shard: Shard, strides: tuple[int, ...], world: World) -> torch.Tensor:
+def wrapped(shard: LocalShard, strides: tuple[int, ...], world: World) -> torch.Tensor:
     """A tensor over a shard's memory, which is plain if every rank holds all of it."""
     return shard.local if shard.layout.is_replicated else ShardedTensor._holding(shard, strides, world)
 
@@ -283,5 +283,7 @@ class _ToLocal(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> Any:
         if not ctx.layout.is_replicated:
-            gradient = ShardedTensor._holding(Shard(gradient, ctx.layout), dense_strides(ctx.layout.shape), ctx.world)
+            gradient = ShardedTensor._holding(
+                LocalShard(gradient, ctx.layout), dense_strides(ctx.layout.shape), ctx.world
+            )
         return gradient, None, None

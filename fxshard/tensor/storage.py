@@ -27,7 +27,7 @@ from fxshard.tensor.choice import cheapest_strategy
 aten = torch.ops.aten
 
 
-class Shard(NamedTuple):
+class LocalShard(NamedTuple):
     local: torch.Tensor
     layout: Layout
 
@@ -35,7 +35,7 @@ class Shard(NamedTuple):
         if layout == self.layout:
             return self.local
         what = _describe_move(self.layout, layout, world.mesh, self.local.dtype)
-        with world.lockstep.step(what, user_line()) if what else contextlib.nullcontext():
+        with world.watchdog.step(what, user_line()) if what else contextlib.nullcontext():
             return redistribute(self.local, self.layout, layout, world.rank)
 
 
@@ -54,7 +54,7 @@ class _Stage(NamedTuple):
 
 
 @dataclass(eq=False)
-class Store:
+class ShardedStorage:
     local: torch.Tensor
     layout: Layout
     geometry: Geometry  # Of the whole tensor, which is dense. Views count their offsets from its start.
@@ -66,7 +66,7 @@ class Store:
         alone = dataclasses.replace(self.world, device_mesh=None)
         return Snapshot(self.local.detach().to("cpu", copy=True), self.layout, self.geometry, alone)
 
-    def is_like(self, other: Store) -> bool:
+    def is_like(self, other: ShardedStorage) -> bool:
         """Whether the same place in both local tensors stands for the same element."""
         return (
             (self.layout is other.layout or self.layout == other.layout)
@@ -85,22 +85,22 @@ class Store:
         before = (self.layout, *(stage.strategy.outputs[0] for stage in stages))
         return all(stage.strategy.inputs[0] == layout for stage, layout in zip(stages, before, strict=False))
 
-    def read(self, view: Geometry) -> Shard:
+    def read(self, view: Geometry) -> LocalShard:
         """Slices stay where they are, so this usually sends nothing, and gives a view of the local tensor."""
-        shard = Shard(self.local, self.layout)
+        shard = LocalShard(self.local, self.layout)
         for stage in self._stages(view):
             shard = self._apply(stage, shard.to(stage.strategy.inputs[0], self.world))
         return shard
 
-    def update(self, view: Geometry, change: Callable[[Shard], object]) -> None:
+    def update(self, view: Geometry, change: Callable[[LocalShard], object]) -> None:
         """Lets `change` write to this rank's part of a view, and sees that the write reaches the store."""
         stages = self._stages(view)
         local = in_order(self.local, self.geometry.strides) if stages else self.local
-        self._descend(Shard(local, self.layout), stages, change)
+        self._descend(LocalShard(local, self.layout), stages, change)
         if local is not self.local:
             self.local.copy_(local)
 
-    def _descend(self, shard: Shard, stages: tuple[_Stage, ...], change: Callable[[Shard], object]) -> None:
+    def _descend(self, shard: LocalShard, stages: tuple[_Stage, ...], change: Callable[[LocalShard], object]) -> None:
         if not stages:
             change(shard)
             return
@@ -113,12 +113,12 @@ class Store:
         if inner.local.numel() and storage_id(inner.local) != storage_id(outer):
             outer.copy_(self._undo(stage, outer, inner.local))
         if outer is not shard.local:
-            shard.local.copy_(Shard(outer, layout).to(shard.layout, self.world))
+            shard.local.copy_(LocalShard(outer, layout).to(shard.layout, self.world))
 
-    def _apply(self, stage: _Stage, local: torch.Tensor) -> Shard:
+    def _apply(self, stage: _Stage, local: torch.Tensor) -> LocalShard:
         if stage.call.op == aten.as_strided.default:
             local = local.contiguous()
-        return Shard(execute(*stage, [local], self.world.rank.coordinate)[0], stage.strategy.outputs[0])
+        return LocalShard(execute(*stage, [local], self.world.rank.coordinate)[0], stage.strategy.outputs[0])
 
     def _undo(self, stage: _Stage, outer: torch.Tensor, inner: torch.Tensor) -> torch.Tensor:
         """The new value of `outer`, where this rank could take `inner` from it only by copying."""
@@ -133,7 +133,7 @@ class Store:
         return _plan_view(self.geometry, view, self.layout, self.world.mesh, self.local.device)
 
 
-class Snapshot(Store):
+class Snapshot(ShardedStorage):
     """A copy on the CPU that `async_save` writes out later, perhaps in another process."""
 
 
@@ -155,11 +155,11 @@ def _plan_view(root: Geometry, view: Geometry, layout: Layout, mesh: Mesh, devic
 class Wrapper(torch.Tensor):
     """A tensor with no data of its own: a geometry over a store. `ShardedTensor` adds the behaviour."""
 
-    _store: Store
+    _store: ShardedStorage
     _is_made_as_root = False  # Spares `is_root` its questions. Whatever changes the store or the geometry clears it.
 
     @classmethod
-    def _over(cls, store: Store, geometry: Geometry | None = None) -> Wrapper:
+    def _over(cls, store: ShardedStorage, geometry: Geometry | None = None) -> Wrapper:
         shape, strides, offset, dtype = geometry or store.geometry
         tensor = make_wrapper_subclass(cls, shape, strides, offset, dtype=dtype, device=store.local.device)
         tensor.__dict__.update(_store=store, _is_made_as_root=geometry in (None, store.geometry))
@@ -173,13 +173,13 @@ class Wrapper(torch.Tensor):
         return alias
 
     @classmethod
-    def _holding(cls, shard: Shard, strides: tuple[int, ...], world: World) -> Wrapper:
+    def _holding(cls, shard: LocalShard, strides: tuple[int, ...], world: World) -> Wrapper:
         """A new tensor whose dims are in the order of `strides`."""
         geometry = Geometry.dense(shard.layout.shape, shard.local.dtype, like=strides)
-        return cls._over(Store(in_order(shard.local, geometry.strides), shard.layout, geometry, world))
+        return cls._over(ShardedStorage(in_order(shard.local, geometry.strides), shard.layout, geometry, world))
 
 
-def store_of(tensor: Wrapper) -> Store:
+def store_of(tensor: Wrapper) -> ShardedStorage:
     return tensor._store
 
 
@@ -197,11 +197,11 @@ def layout_of(tensor: Wrapper) -> Layout:
     return tensor._store.layout if is_root(tensor) else tensor._store.layout_of(Geometry.of(tensor))
 
 
-def shard_of(tensor: torch.Tensor, world: World) -> Shard:
+def shard_of(tensor: torch.Tensor, world: World) -> LocalShard:
     """Any tensor as a shard in `world`. One from another mesh is gathered."""
     if isinstance(tensor, Wrapper) and tensor._store.world.matches(world):
         return tensor._store.read(Geometry.of(tensor))
-    return Shard(whole(tensor), world.replicated(tuple(tensor.shape)))
+    return LocalShard(whole(tensor), world.replicated(tuple(tensor.shape)))
 
 
 def whole(tensor: torch.Tensor) -> torch.Tensor:

@@ -26,7 +26,7 @@ from fxshard.options import parse_mesh
 from fxshard.plan.contents import Contents, refuse_if_for_another
 from fxshard.plan.plan import contents_of
 from fxshard.tensor.sharded import ShardedTensor
-from fxshard.tensor.storage import Store, Wrapper, shard_of, store_of, whole
+from fxshard.tensor.storage import ShardedStorage, Wrapper, shard_of, store_of, whole
 from fxshard.tensor.swap import replace_in_place
 from fxshard.weights import naming
 from fxshard.weights.finding import is_presharded, locate, open_checkpoint
@@ -139,7 +139,9 @@ class _Loading:
         if layout.is_replicated or world.mesh.size == 1:
             return local.empty(self.device)
         geometry = Geometry.dense(shape, tensor.dtype, tensor.stride())
-        return ShardedTensor._over(Store(local.empty(self.device), layout, geometry, world, is_provisional=not fixed))
+        return ShardedTensor._over(
+            ShardedStorage(local.empty(self.device), layout, geometry, world, is_provisional=not fixed)
+        )
 
     def _read(self, slot: Slot) -> torch.Tensor:
         tensor = self._allocate(slot)

@@ -20,7 +20,7 @@ def first_rank_of(size):
     torch.cuda.empty_cache()
     with (
         mock.patch.object(nccl, "is_alone", True),
-        mock.patch("fxshard.distributed.world.lockstep_of", lambda _: Alone()),
+        mock.patch("fxshard.distributed.world.watchdog_of", lambda _: Alone()),
     ):
         dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=size)
         try:

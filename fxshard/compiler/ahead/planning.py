@@ -12,7 +12,7 @@ import torch
 from fxshard.capture.stand_ins import model_from_config
 from fxshard.compiler import driver
 from fxshard.compiler.ahead.tracing import Trace, Traced, trace_model
-from fxshard.compiler.context import Site
+from fxshard.compiler.context import CompileContext
 from fxshard.compiler.target import Target
 from fxshard.cost.hardware import Hardware, default_hardware, load_profile
 from fxshard.distributed.world import World, shape_of
@@ -100,26 +100,26 @@ def plan_trace(trace: Trace, meshes: Sequence[Mesh], hardware: Hardware, options
     return plan
 
 
-class Candidate(NamedTuple):
+class MeshCandidate(NamedTuple):
     plan: Plan
     graphs: list[driver.Planned]
     target: Target
 
 
-def plan_on(trace: Trace, mesh: Mesh, hardware: Hardware, options: Options) -> Candidate:
-    site, world = Site(options), World.described(mesh, "cpu")
+def plan_on(trace: Trace, mesh: Mesh, hardware: Hardware, options: Options) -> MeshCandidate:
+    context, world = CompileContext(options), World.described(mesh, "cpu")
     target = Target(world, hardware, hardware.memory_bytes, hardware.device_type, is_described=True)
-    contents, graphs = site.contents_on(mesh), list[driver.Planned]()
+    contents, graphs = context.contents_on(mesh), list[driver.Planned]()
     contents.parameters = trace.parameters
-    if site.saved is not None:
-        refuse_if_for_another(site.saved, mesh, trace.parameters, is_whole_model=True)
+    if context.saved is not None:
+        refuse_if_for_another(context.saved, mesh, trace.parameters, is_whole_model=True)
     for number, traced in enumerate(trace.graphs):
         stored = [_stored_layout(traced, root, contents, options) for root in range(len(traced.names))]
         roots, pending_bytes = (
             driver.Roots(traced.signature, traced.names, stored),
             sum(g.plan.saved_bytes for g in graphs),
         )
-        graphs.append(planned := driver.solve(traced.captured, roots, site, target, pending_bytes))
+        graphs.append(planned := driver.solve(traced.captured, roots, context, target, pending_bytes))
         tensors = {
             traced.names[root]: planned.stored(root)
             for root, layout in enumerate(planned.plan.assignment.inputs)
@@ -128,7 +128,7 @@ def plan_on(trace: Trace, mesh: Mesh, hardware: Hardware, options: Options) -> C
         contents.record(number, planned.entry, tensors)
     for reason in trace.refusals:
         contents.record(reason, eager_entry(reason, 0), {})
-    return Candidate(site.plans[mesh], graphs, target)
+    return MeshCandidate(context.plans[mesh], graphs, target)
 
 
 def _stored_layout(traced: Traced, root: int, earlier: Contents, options: Options) -> Layout | None:

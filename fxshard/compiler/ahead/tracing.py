@@ -98,18 +98,18 @@ class _Recorder:
     def _record(self, graph: DynamoGraph, args: Sequence[Any], known: dict[Signature, Capture]) -> list[Any]:
         with real_tensors():
             self._progress.report(f"capturing a graph of {len(graph.module.graph.nodes)} ops")
-            rehearsal = graph.find_writes(args)
-        binding = graph.bind(args, rehearsal.written)
+            mutations = graph.find_writes(args)
+        binding = graph.bind(args, mutations.written)
         signature = binding.signature(args, graph.numbers)
         with real_tensors():
             if signature not in known:
-                graph.rehearse(signature)
+                graph.find_mutations(signature)
                 known[signature] = capture(graph.module, signature, self._resolve_mark, (), self._finds_blocks)
         captured, names = known[signature], binding.root_names(argument_names(graph.sources, args))
         roots = {position: root for root, position in enumerate(binding.alone)}
         state, updated = (
             {roots[position] for position in positions if position in roots}
-            for positions in (graph.state(args), graph.updated(args, rehearsal))
+            for positions in (graph.state(args), graph.updated(args, mutations))
         )
         alone = [(root, args[position]) for position, root in roots.items()]
         sources = {root: self._returned[id(tensor)][1] for root, tensor in alone if id(tensor) in self._returned}

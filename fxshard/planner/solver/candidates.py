@@ -17,13 +17,13 @@ from fxshard.ir.graph import Call, Value
 from fxshard.layout import Layout, Mesh, Split, ranges
 from fxshard.layout.ranges import Parts
 from fxshard.rules import Along, Factor, Window
-from fxshard.rules.index_maps import Need, Through
+from fxshard.rules.index_maps import IndexMap, Need
 from fxshard.rules.strategies import pull, push
 
 _MOST_CANDIDATES = 8  # For one class and axis, of each of the two kinds: given and invented.
 _SMALLEST_ALIGNED_PART = 256  # Rounding a smaller one up would add too much to its work.
 _FIXED, _ALIGNED = "given", "aligned"
-Variants = tuple[Parts, ...]  # One split of a dim, and its forms for when earlier axes have split that dim already.
+Nestings = tuple[Parts, ...]  # One split of a dim, and its forms for when earlier axes have split that dim already.
 
 
 class DimClasses:
@@ -49,7 +49,7 @@ class DimClasses:
                         )
         # Windows that are written to come first, since their layouts matter more than those of the many that are read.
         links.sort(key=lambda link: link[0])
-        self.links: list[tuple[Hashable, Through, Hashable]] = list(
+        self.links: list[tuple[Hashable, IndexMap, Hashable]] = list(
             dict.fromkeys((self._find(factor), through, self._find(dim)) for _, factor, through, dim in links)
         )
 
@@ -90,8 +90,8 @@ class Candidates:
         self._classes, self._mesh, self._axis = classes, mesh, axis
         self._origins: dict[Hashable, dict[Parts, list[Hashable]]] = collections.defaultdict(dict)
         self._pending: collections.deque[tuple[Hashable, Parts, Hashable]] = collections.deque()
-        self._pushes: dict[Hashable, list[tuple[Through, Hashable]]] = collections.defaultdict(list)
-        self._pulls: dict[Hashable, list[tuple[Through, Hashable]]] = collections.defaultdict(list)
+        self._pushes: dict[Hashable, list[tuple[IndexMap, Hashable]]] = collections.defaultdict(list)
+        self._pulls: dict[Hashable, list[tuple[IndexMap, Hashable]]] = collections.defaultdict(list)
         for factor, through, dim in classes.links:
             if not isinstance(through, Need):
                 self._pushes[factor].append((through, dim))
@@ -110,7 +110,7 @@ class Candidates:
             self._add_aligned(member)
         self._spread()
 
-    def of(self, member: Hashable) -> tuple[Variants, ...]:
+    def of(self, member: Hashable) -> tuple[Nestings, ...]:
         groups: dict[Hashable, list[Parts]] = {}
         for parts, origins in self._origins[member].items():
             for origin in origins:

@@ -20,7 +20,7 @@ from fxshard.layout import Layout
 from fxshard.planner.progress import Progress
 from fxshard.planner.solver.objective import Objective
 from fxshard.planner.solver.space import Port
-from fxshard.planner.solver.strategy_sets import Option
+from fxshard.planner.solver.strategy_sets import PricedStrategy
 
 _log = logging.getLogger("fxshard")
 _TYPICAL_COST = 1e3  # Seconds are scaled to this, well clear of the solver's absolute tolerances.
@@ -127,8 +127,8 @@ def _share_move(program: _Program, uses: Sequence[int], seconds: float) -> None:
 
 
 def minimise(
-    objective: Objective, offered: Sequence[Sequence[Option]], known: float, progress: Progress
-) -> tuple[list[Option] | None, float]:
+    objective: Objective, offered: Sequence[Sequence[PricedStrategy]], known: float, progress: Progress
+) -> tuple[list[PricedStrategy] | None, float]:
     """One of the `offered` options for each decision, or None if none was found, and a cost that no pick beats.
 
     `known` is the cost of some pick. Whatever would exceed that even if all else were at its cheapest is left out.
@@ -158,8 +158,8 @@ def minimise(
         uses: dict[tuple[Layout, Layout], list[int]] = collections.defaultdict(list)
         for port in edge.readers:
             read = side(port, is_read=True)
-            moves = [(source, target) for source in made for target in read]
-            for move, variable in zip(moves, _match_layouts(program, made, read), strict=True):
+            reshards = [(source, target) for source in made for target in read]
+            for move, variable in zip(reshards, _match_layouts(program, made, read), strict=True):
                 uses[move].append(variable)
                 if objective.price and port in edge.keepers:
                     program.costs[variable] += repeats * objective.of_keeping(edge, *move)

@@ -18,10 +18,10 @@ from fxshard.planner.assembly import assemble
 from fxshard.planner.memory import Budget, Footprint
 from fxshard.planner.progress import Progress
 from fxshard.planner.solver.objective import Objective
-from fxshard.planner.solver.rematerializing import Saving, list_savings, with_savings
-from fxshard.planner.solver.search import Found, best_choices, random_choices
+from fxshard.planner.solver.rematerializing import Rematerialization, list_rematerializations, rematerializing
+from fxshard.planner.solver.search import Solution, best_choices, random_choices
 from fxshard.planner.solver.space import Boundary, Space
-from fxshard.planner.solver.strategy_sets import Option
+from fxshard.planner.solver.strategy_sets import PricedStrategy
 
 # What all of the allowed memory costs in each search, in steps of the fastest plan.
 _PRICES = (0.03, 0.15, 0.8, 4.0, 30.0, 1000.0)
@@ -34,7 +34,7 @@ _NEGLIGIBLE = 1e-3  # As a share of the cost.
 class Candidate:
     plan: GraphPlan
     footprint: Footprint
-    chosen: list[Option]
+    chosen: list[PricedStrategy]
     assignment: Assignment  # As decided, before halos were shared.
     saving_seconds: float = 0.0
 
@@ -44,13 +44,13 @@ class _Outlook:
     """What a candidate is expected to come to with savings. Once those are `taken`, what it does come to."""
 
     plain: Candidate
-    savings: list[Saving]
+    savings: list[Rematerialization]
     peak_bytes: int
     seconds: float
     taken: Candidate | None = None
 
 
-class Fitting:
+class MemoryConstrainedSearch:
     def __init__(self, graph: Graph, boundary: Boundary, costs: CostModel, budget: Budget, progress: Progress) -> None:
         self.graph, self.boundary, self.costs, self.budget, self.progress = graph, boundary, costs, budget, progress
         self.assembly_seconds = 0.0
@@ -61,7 +61,7 @@ class Fitting:
         self.space = Space(self.graph, self.boundary, self.costs, self.budget.optimizer_state_bytes, not is_random)
         self.progress.report(f"{len(self.graph.calls)} calls come to {len(self.space.decisions)} decisions")
         free = Objective(self.space)
-        fastest = Found(random_choices(self.space, seed), 0, 0) if is_random else best_choices(free, self.progress)
+        fastest = Solution(random_choices(self.space, seed), 0, 0) if is_random else best_choices(free, self.progress)
         best = self._evaluate(fastest.chosen)
         best.plan.gap, best.plan.is_joint = fastest.gap, fastest.is_joint
         if limit is not None and best.footprint.peak_bytes > limit:
@@ -69,7 +69,7 @@ class Fitting:
         best.plan.alternatives = free.alternatives(best.chosen)
         return best
 
-    def _evaluate(self, chosen: list[Option], assignment: Assignment | None = None) -> Candidate:
+    def _evaluate(self, chosen: list[PricedStrategy], assignment: Assignment | None = None) -> Candidate:
         started, trained, flow = time.perf_counter(), self.boundary.trained, self.space.flow
         assignment = assignment or self.space.assignment(chosen)
         plan = assemble(self.graph, assignment, self.costs, trained, flow)
@@ -77,7 +77,7 @@ class Fitting:
         self.assembly_seconds += time.perf_counter() - started
         return candidate
 
-    def _tighten(self, unlimited: Candidate, fastest: Found, limit: int) -> Candidate:
+    def _tighten(self, unlimited: Candidate, fastest: Solution, limit: int) -> Candidate:
         """Assembling a large plan is slow, so savings are only estimated until a result looks the best."""
         free, chosen = Objective(self.space), fastest.chosen
         outlooks = [self._outlook(unlimited, limit)]
@@ -120,7 +120,7 @@ class Fitting:
     def _outlook(self, plain: Candidate, limit: int) -> _Outlook:
         peak, seconds, savings = plain.footprint.peak_bytes, plain.plan.step_seconds, []
         if peak > limit and self.graph.has_backward:
-            savings = list_savings(self.graph, plain.plan, plain.footprint, self.space.flow, self.costs)
+            savings = list_rematerializations(self.graph, plain.plan, plain.footprint, self.space.flow, self.costs)
         for saving in savings:
             if peak > limit:
                 peak, seconds = peak - saving.nbytes, seconds + saving.seconds
@@ -146,7 +146,7 @@ class Fitting:
                 best = min(best, tried, key=lambda candidate: candidate.footprint.peak_bytes)
         return best
 
-    def _taking(self, plain: Candidate, savings: list[Saving]) -> Candidate:
-        candidate = self._evaluate(plain.chosen, with_savings(plain.assignment, savings))
+    def _taking(self, plain: Candidate, savings: list[Rematerialization]) -> Candidate:
+        candidate = self._evaluate(plain.chosen, rematerializing(plain.assignment, savings))
         candidate.saving_seconds = candidate.plan.step_seconds - plain.plan.step_seconds
         return candidate

@@ -19,14 +19,14 @@ _LONGEST_CHAIN = 12
 _SMALL_SHARE = 1 / 16  # What is no larger than this share of a value may be kept in its place.
 
 
-class Saving(NamedTuple):
+class Rematerialization(NamedTuple):
     nbytes: int
     seconds: float
     recomputed: tuple[int, ...]
     released: tuple[int, ...] = ()
 
 
-def with_savings(assignment: Assignment, savings: Iterable[Saving]) -> Assignment:
+def rematerializing(assignment: Assignment, savings: Iterable[Rematerialization]) -> Assignment:
     savings = list(savings)
     return dataclasses.replace(
         assignment,
@@ -35,12 +35,16 @@ def with_savings(assignment: Assignment, savings: Iterable[Saving]) -> Assignmen
     )
 
 
-def list_savings(graph: Graph, plan: GraphPlan, footprint: Footprint, flow: Flow, costs: CostModel) -> list[Saving]:
+def list_rematerializations(
+    graph: Graph, plan: GraphPlan, footprint: Footprint, flow: Flow, costs: CostModel
+) -> list[Rematerialization]:
     """For a plan that has none yet. The cheapest for each byte come first, and of equals the earliest in forward."""
     numbers, moving = graph.numbering(), collections.Counter[int]()
-    for move in plan.moves:
+    for move in plan.reshards:
         if not move.is_backward:
-            moving[move.value] += costs.move_seconds(move.source, move.target, flow.cargo(footprint.values[move.value]))  # type: ignore[assignment]
+            moving[move.value] += costs.move_seconds(
+                move.source, move.target, flow.transfer_info(footprint.values[move.value])
+            )  # type: ignore[assignment]
     made = dict(zip((graph_input.value for graph_input in graph.inputs), plan.assignment.inputs, strict=True))
     views = collections.defaultdict(list)
     for number, (call, strategy) in enumerate(zip(graph.calls, plan.assignment.calls, strict=True)):
@@ -58,7 +62,9 @@ def list_savings(graph: Graph, plan: GraphPlan, footprint: Footprint, flow: Flow
     for base in (base for base in moved if base in made):
         family = [numbers[base], *(numbers[graph.calls[number].outputs[0]] for number in views[base])]
         nbytes = moved[base] - (0 if base in inputs or saved[base] > moved[base] else held_bytes(base, made[base]))
-        savings.append(Saving(nbytes, sum(moving[number] for number in family), tuple(views[base]), tuple(family)))
+        savings.append(
+            Rematerialization(nbytes, sum(moving[number] for number in family), tuple(views[base]), tuple(family))
+        )
 
     def seconds_of(calls: Iterable[int]) -> float:
         return sum(
@@ -69,12 +75,14 @@ def list_savings(graph: Graph, plan: GraphPlan, footprint: Footprint, flow: Flow
 
     for value, calls in _cheap_chains(graph, flow, saved):
         calls += views[value]
-        savings.append(Saving(saved[value], seconds_of(calls), tuple(calls)))
+        savings.append(Rematerialization(saved[value], seconds_of(calls), tuple(calls)))
         saved[value] = 1  # A stretch would gain no more from it.
     for calls, crossing in _stretches(graph, flow, saved):
         values = [value for number in calls for value in graph.calls[number].outputs]
         newly_saved = sum(held_bytes(value, made[value]) for value in crossing if not saved[value])
-        savings.append(Saving(sum(saved[value] for value in values) - newly_saved, seconds_of(calls), tuple(calls)))
+        savings.append(
+            Rematerialization(sum(saved[value] for value in values) - newly_saved, seconds_of(calls), tuple(calls))
+        )
     return sorted(
         (saving for saving in savings if saving.nbytes > 0), key=lambda s: float(f"{s.seconds / s.nbytes:.2e}")
     )

@@ -12,15 +12,15 @@ from fxshard.planner.progress import Progress
 from fxshard.planner.solver.ilp import minimise
 from fxshard.planner.solver.objective import Objective
 from fxshard.planner.solver.space import Space
-from fxshard.planner.solver.strategy_sets import Option
+from fxshard.planner.solver.strategy_sets import PricedStrategy
 
 _LARGEST_JOINT_PROBLEM = 40_000
 _HOPELESS = 1.08
 _WORTHWHILE = 2e-3  # As a share of the total.
 
 
-class Found(NamedTuple):
-    chosen: list[Option]
+class Solution(NamedTuple):
+    chosen: list[PricedStrategy]
     cost: float
     bound: float  # No plan costs less.
     is_joint: bool = True  # If not, the bound holds only for plans that differ from this one on a single mesh axis.
@@ -30,13 +30,13 @@ class Found(NamedTuple):
         return max(0.0, 1 - self.bound / self.cost) if self.cost else 0.0
 
 
-def best_choices(objective: Objective, progress: Progress, start: list[Option] | None = None) -> Found:
+def best_choices(objective: Objective, progress: Progress, start: list[PricedStrategy] | None = None) -> Solution:
     """Optimal on one axis and for small problems. Otherwise no axis can improve while the others stay as they are."""
     space, mesh = objective.space, objective.space.costs.mesh
-    chosen = start or [decision.menu.options((0,) * mesh.ndim)[0] for decision in space.decisions]
+    chosen = start or [decision.strategies.options((0,) * mesh.ndim)[0] for decision in space.decisions]
     axes = [axis for axis, size in enumerate(mesh.shape) if size > 1]
     if not axes:
-        return Found(chosen, cost := objective.total(chosen), cost)
+        return Solution(chosen, cost := objective.total(chosen), cost)
     if len(axes) == 1 or space.joint_size() <= _LARGEST_JOINT_PROBLEM:
         return _improve(objective, chosen, axes, progress)
     if start:
@@ -47,7 +47,7 @@ def best_choices(objective: Objective, progress: Progress, start: list[Option] |
     for axis in axes[:-1]:  # As data parallelism does, these leave the stored tensors whole.
         starts[1] = _improve(objective, starts[1], [axis], progress, frozen=set(space.input_groups())).chosen
     orders = [axes, [axes[-1], *axes[:-1]], axes[::-1]]
-    ends: list[Found] = []
+    ends: list[Solution] = []
     for initial, order in zip([*starts, chosen], orders, strict=True):
         ends.append(
             _descend(objective, initial, order, progress, min((result.cost for result in ends), default=math.inf))
@@ -60,11 +60,15 @@ def best_choices(objective: Objective, progress: Progress, start: list[Option] |
 
 
 def _improve(
-    objective: Objective, chosen: list[Option], axes: Sequence[int], progress: Progress, frozen: Collection[int] = ()
-) -> Found:
+    objective: Objective,
+    chosen: list[PricedStrategy],
+    axes: Sequence[int],
+    progress: Progress,
+    frozen: Collection[int] = (),
+) -> Solution:
     """The best that differs from `chosen` only on `axes`, and not in the `frozen` decisions."""
     offered = [
-        decision.menu.options(
+        decision.strategies.options(
             [None if axis in axes and number not in frozen else index for axis, index in enumerate(option.pick)]
         )
         for number, (decision, option) in enumerate(zip(objective.space.decisions, chosen, strict=True))
@@ -72,12 +76,12 @@ def _improve(
     before = objective.total(chosen)
     result, bound = minimise(objective, offered, before, progress)
     after = math.inf if result is None else objective.total(result)
-    return Found(result, after, bound) if result and after < before else Found(chosen, before, bound)
+    return Solution(result, after, bound) if result and after < before else Solution(chosen, before, bound)
 
 
 def _descend(
-    objective: Objective, chosen: list[Option], axes: Sequence[int], progress: Progress, rival: float = math.inf
-) -> Found:
+    objective: Objective, chosen: list[PricedStrategy], axes: Sequence[int], progress: Progress, rival: float = math.inf
+) -> Solution:
     """Gives up if a round of all axes leaves it well behind the cost `rival`."""
     cost, bounds = objective.total(chosen), dict[int, float]()
     for done, axis in enumerate(itertools.cycle(axes)):
@@ -90,17 +94,17 @@ def _descend(
         so_far = "" if objective.price else f", and a step would take {cost:.4g} s"
         progress.report(f"searched axis {objective.space.costs.mesh.names[axis]}{so_far}")
     if len(bounds) == len(axes):
-        return Found(chosen, cost, min(bounds.values()), is_joint=False)
-    return Found(chosen, cost, objective.space.ideal_seconds)
+        return Solution(chosen, cost, min(bounds.values()), is_joint=False)
+    return Solution(chosen, cost, objective.space.ideal_seconds)
 
 
-def random_choices(space: Space, seed: int) -> list[Option]:
+def random_choices(space: Space, seed: int) -> list[PricedStrategy]:
     """Any valid plan. Half of the decisions follow an input's layout, so that long split stretches occur too."""
     generator, axes = random.Random(seed), space.costs.mesh.ndim
     makers = {reader: edge.maker for edge in space.edges for reader in edge.readers}
-    chosen: list[Option] = []
+    chosen: list[PricedStrategy] = []
     for number, decision in enumerate(space.decisions):
-        options = decision.menu.options((None,) * axes)
+        options = decision.strategies.options((None,) * axes)
         sources = [makers[number, position] for position in range(len(options[0].reads))]
         made = [chosen[maker].makes[slot] if maker < number else None for maker, slot in sources]
         following = [

@@ -9,7 +9,7 @@ from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from fxshard.cost.flow import Cargo, Flow, is_heavy
+from fxshard.cost.flow import Flow, TransferInfo, is_heavy
 from fxshard.cost.model import CostModel
 from fxshard.ir.graph import Call, Graph, Input, Output, Value
 from fxshard.layout import SUM, Layout
@@ -17,7 +17,13 @@ from fxshard.plan import Assignment
 from fxshard.planner.drift import drifting_values
 from fxshard.planner.solver.candidates import Candidates, DimClasses
 from fxshard.planner.solver.repeats import group_copies, group_repeats, numbered
-from fxshard.planner.solver.strategy_sets import CallMenu, EdgeMenu, Menu, Option, Way
+from fxshard.planner.solver.strategy_sets import (
+    AxisStrategy,
+    CallStrategies,
+    EdgeStrategies,
+    PricedStrategy,
+    StrategySet,
+)
 from fxshard.rules import Analysis, Strategy, analyse
 
 LARGEST_UNTIED_GRAPH = 300
@@ -38,7 +44,7 @@ class Boundary:
 
 
 class Decision(NamedTuple):
-    menu: Menu
+    strategies: StrategySet
     repeats: int
 
 
@@ -48,7 +54,7 @@ class Edge(NamedTuple):
     maker: Port
     readers: tuple[Port, ...]
     keepers: tuple[Port, ...]  # The readers in backward, if forward makes it.
-    cargo: Cargo
+    transfer_info: TransferInfo
     origin: Origin
     must_agree: bool  # It ends up in a weight's gradient, and its replicas may differ in their last bits.
 
@@ -117,7 +123,7 @@ class Space:
         heavy = filter(is_heavy, graph.calls)
         self._heavy_bytes = sum(value.nbytes for call in heavy for value in call.inputs + call.outputs)
         firsts = dict(zip(reversed(self._groups), reversed(nodes), strict=True))
-        self._build_menus([firsts[group] for group in range(len(firsts))])
+        self._build_strategy_sets([firsts[group] for group in range(len(firsts))])
 
     def _connect(self, nodes: Sequence[Call | _End], may_tie: bool) -> None:
         values = list(map(_values, nodes))
@@ -162,11 +168,11 @@ class Space:
                 value in self.flow.early,
             )
             origin: Origin = "input" if is_input else "early" if is_early else "activation"
-            cargo, must_agree = self.flow.cargo(value), value in self._drifting
-            self.edges[Edge((groups[maker], slot), ports, keepers, cargo, origin, must_agree)] += 1
+            transfer_info, must_agree = self.flow.transfer_info(value), value in self._drifting
+            self.edges[Edge((groups[maker], slot), ports, keepers, transfer_info, origin, must_agree)] += 1
             self._saved_bytes += value.nbytes if keepers and origin == "activation" else 0
 
-    def _build_menus(self, models: Sequence[Call | _End]) -> None:
+    def _build_strategy_sets(self, models: Sequence[Call | _End]) -> None:
         """`models` has one node of each group."""
         calls, mesh = [node for node in models if isinstance(node, Call)], self.costs.mesh
         analyses = {signature: analyse(call) for signature, call in {c.signature: c for c in calls}.items()}
@@ -186,7 +192,7 @@ class Space:
         weights = [end.value for end in ends if end.value.ndim == 2 and self.costs.wants_alignment]
         self._candidates = [Candidates(self._classes, mesh, axis, fixed_layouts, weights) for axis in range(mesh.ndim)]
 
-        self._menus: dict[Hashable, Menu] = {}
+        self._strategy_sets: dict[Hashable, StrategySet] = {}
         self.decisions: list[Decision] = []
         sources, repeats = collections.defaultdict(list), collections.Counter(self._groups)
         for edge in self.edges:
@@ -196,10 +202,10 @@ class Space:
             if isinstance(node, Call):
                 # Passing a partial sum on is only worth offering where one can arrive.
                 is_partial = any(self._may_be_partial(models, port) for port in sources[number])
-                menu = self._call_menu(node, analyses[node.signature], is_partial)
+                strategies = self._call_strategies(node, analyses[node.signature], is_partial)
             else:
-                menu = self._end_menu(node)
-            self.decisions.append(Decision(menu, repeats[number]))
+                strategies = self._end_strategies(node)
+            self.decisions.append(Decision(strategies, repeats[number]))
 
         work = [0.0, 0.0]  # Of forward and of backward, on one device.
         for node, decision in zip(models, self.decisions, strict=True):
@@ -214,60 +220,66 @@ class Space:
     def _may_be_partial(self, models: Sequence[Call | _End], port: Port) -> bool:
         if isinstance(node := models[port[0]], _End):
             return node.fixed is not None and node.fixed.is_partial
-        menu = self.decisions[port[0]].menu if port[0] < len(self.decisions) else None
-        if not isinstance(menu, CallMenu):
+        strategies = self.decisions[port[0]].strategies if port[0] < len(self.decisions) else None
+        if not isinstance(strategies, CallStrategies):
             return False
-        targets = {way.target for ways in menu.ways for way in ways}
-        return any(f.outputs[port[1]] == SUM for index, f in enumerate(menu.analysis.factors) if index in targets)
+        targets = {choice.target for choices in strategies.per_axis for choice in choices}
+        return any(f.outputs[port[1]] == SUM for index, f in enumerate(strategies.analysis.factors) if index in targets)
 
-    def _end_menu(self, end: _End) -> Menu:
+    def _end_strategies(self, end: _End) -> StrategySet:
         value = end.value
         dims = range(value.ndim if end.fixed is None and value.device.type == self.costs.device_type else 0)
         innermost = max((axis for axis, size in enumerate(self.costs.mesh.shape) if size > 1), default=None)
 
-        def ways_on(axis: int, candidates: Candidates) -> tuple[Way, ...]:
+        def on_axis(axis: int, candidates: Candidates) -> tuple[AxisStrategy, ...]:
             splits = [
-                Way(d, value.shape[d], nested) for d in dims for nested in candidates.of(self._classes.of_dim(value, d))
+                AxisStrategy(d, value.shape[d], nested)
+                for d in dims
+                for nested in candidates.of(self._classes.of_dim(value, d))
             ]
-            return tuple(splits) if splits and end.is_split and axis == innermost else (Way(), *splits)
+            return tuple(splits) if splits and end.is_split and axis == innermost else (AxisStrategy(), *splits)
 
-        ways = tuple(itertools.starmap(ways_on, enumerate(self._candidates)))
-        if (key := (end.kind, ways)) not in self._menus:
+        per_axis = tuple(itertools.starmap(on_axis, enumerate(self._candidates)))
+        if (key := (end.kind, per_axis)) not in self._strategy_sets:
             reads, makes = (tuple(is_gradient for _, is_gradient in tied) for tied in (end.reads, end.makes))
             nbytes = value.dtype.itemsize * (1 + any(reads + makes)) + self._optimizer_bytes * end.is_trained
-            self._menus[key] = EdgeMenu(ways, value, end.fixed, reads, makes, self.costs, end.is_trained, nbytes)
-        return self._menus[key]
+            self._strategy_sets[key] = EdgeStrategies(
+                per_axis, value, end.fixed, reads, makes, self.costs, end.is_trained, nbytes
+            )
+        return self._strategy_sets[key]
 
-    def _call_menu(self, call: Call, analysis: Analysis, may_get_partial: bool) -> Menu:
-        def ways_on(candidates: Candidates) -> Iterator[Way]:
-            yield Way()
+    def _call_strategies(self, call: Call, analysis: Analysis, may_get_partial: bool) -> StrategySet:
+        def on_axis(candidates: Candidates) -> Iterator[AxisStrategy]:
+            yield AxisStrategy()
             for index, factor in enumerate(analysis.factors if call.pinned is None else ()):
                 if not factor.passes_partial:
                     yield from (
-                        Way(index, factor.size, nested)
+                        AxisStrategy(index, factor.size, nested)
                         for nested in candidates.of(self._classes.of_factor(call, index))
                     )
                 elif may_get_partial:
-                    yield Way(index)
+                    yield AxisStrategy(index)
 
-        ways, passes = (
-            tuple(tuple(ways_on(axis_candidates)) for axis_candidates in self._candidates),
+        per_axis, passes = (
+            tuple(tuple(on_axis(axis_candidates)) for axis_candidates in self._candidates),
             self.flow.passes(call),
         )
-        if (key := (call.signature, ways, passes)) not in self._menus:
+        if (key := (call.signature, per_axis, passes)) not in self._strategy_sets:
             presence = tuple(
                 min(1.0, _TEMPORARIES_AT_PEAK * value.nbytes / max(1, self._heavy_bytes)) * (count >= 1)
                 for value, count in zip(call.inputs + call.outputs, passes, strict=True)
             )
-            self._menus[key] = CallMenu(ways, call, analysis, self.costs, self._given, passes, presence)
-        return self._menus[key]
+            self._strategy_sets[key] = CallStrategies(
+                per_axis, call, analysis, self.costs, self._given, passes, presence
+            )
+        return self._strategy_sets[key]
 
     def joint_size(self) -> int:
         """About how many variables the problem has with all axes free."""
-        sizes = [math.prod(decision.menu.counts) for decision in self.decisions]
+        sizes = [math.prod(decision.strategies.counts) for decision in self.decisions]
         return sum(sizes[edge.maker[0]] * sizes[reader] for edge in self.edges for reader, _ in edge.readers)
 
-    def assignment(self, chosen: Sequence[Option]) -> Assignment:
+    def assignment(self, chosen: Sequence[PricedStrategy]) -> Assignment:
         strategies = [Strategy(option.reads, option.makes, option.share) for option in chosen]
         nodes, first_call = [strategies[group] for group in self._groups], len(self.graph.inputs)
         first_output = first_call + len(self.graph.calls)

@@ -1,4 +1,4 @@
-"""The options of one decision, and what each costs by itself."""
+"""The strategies of one decision, and what each costs by itself."""
 
 from __future__ import annotations
 
@@ -13,37 +13,41 @@ from fxshard.layout import REPLICATE, Layout, Split, ranges
 from fxshard.layout.layout import largest_part
 from fxshard.layout.ranges import Parts
 from fxshard.plan.graph_plan import gradient_layout
-from fxshard.planner.solver.candidates import Variants
+from fxshard.planner.solver.candidates import Nestings
 from fxshard.rules import Analysis, AxisChoice
 from fxshard.rules.strategies import choose, combine
 
 Pick = tuple[int, ...]  # For each mesh axis, the number of a choice.
 
 
-class Way(NamedTuple):
+class AxisStrategy(NamedTuple):
     """One choice for an axis: to split a factor of a call or a dim of a tensor, or else nothing."""
 
     target: int | None = None
     size: int = 0
-    variants: Variants = ((),)
+    nestings: Nestings = ((),)
 
 
-def _settled(ways: Sequence[Way]) -> list[Parts]:
-    """For each axis, the first variant that best divides what the earlier axes leave of its target."""
+def _settled(per_axis: Sequence[AxisStrategy]) -> list[Parts]:
+    """For each axis, the first nesting that best divides what the earlier axes leave of its target."""
     chosen_parts: list[Parts] = []
-    for way in ways:
+    for axis_strategy in per_axis:
         outer = tuple(
-            parts for parts, other in zip(chosen_parts, ways, strict=False) if other.target == way.target and parts
+            parts
+            for parts, other in zip(chosen_parts, per_axis, strict=False)
+            if other.target == axis_strategy.target and parts
         )
-        if outer and len(way.variants) > 1:
-            chosen_parts.append(min(way.variants, key=lambda parts: largest_part(way.size, (*outer, parts))))
+        if outer and len(axis_strategy.nestings) > 1:
+            chosen_parts.append(
+                min(axis_strategy.nestings, key=lambda parts: largest_part(axis_strategy.size, (*outer, parts)))
+            )
         else:
-            chosen_parts.append(way.variants[0])
+            chosen_parts.append(axis_strategy.nestings[0])
     return chosen_parts
 
 
 @dataclass(frozen=True)
-class Option:
+class PricedStrategy:
     pick: Pick
     reads: tuple[Layout, ...]
     makes: tuple[Layout, ...]
@@ -53,25 +57,25 @@ class Option:
 
 
 @dataclass(eq=False)
-class Menu:
-    """The options of a decision, built on demand. Calls that are alike share one."""
+class StrategySet:
+    """The strategies of a decision, built on demand. Calls that are alike share one."""
 
-    ways: Sequence[Sequence[Way]]  # For each axis. The first is always valid.
-    _options: dict[Pick, Option | None] = field(default_factory=dict, init=False)
-    _lists: dict[Hashable, tuple[Option, ...]] = field(default_factory=dict, init=False)
+    per_axis: Sequence[Sequence[AxisStrategy]]  # For each axis. The first is always valid.
+    _options: dict[Pick, PricedStrategy | None] = field(default_factory=dict, init=False)
+    _lists: dict[Hashable, tuple[PricedStrategy, ...]] = field(default_factory=dict, init=False)
 
     @property
     def counts(self) -> list[int]:
-        return [len(ways) for ways in self.ways]
+        return [len(choices) for choices in self.per_axis]
 
     def _splits(self, pick: Pick) -> list[tuple[int | None, Parts]]:
-        ways = [axis_ways[index] for axis_ways, index in zip(self.ways, pick, strict=True)]
-        return list(zip((way.target for way in ways), _settled(ways), strict=True))
+        per_axis = [choices[index] for choices, index in zip(self.per_axis, pick, strict=True)]
+        return list(zip((axis_strategy.target for axis_strategy in per_axis), _settled(per_axis), strict=True))
 
-    def _build(self, pick: Pick) -> Option | None:
+    def _build(self, pick: Pick) -> PricedStrategy | None:
         raise NotImplementedError
 
-    def options(self, fixed: Sequence[int | None]) -> tuple[Option, ...]:
+    def options(self, fixed: Sequence[int | None]) -> tuple[PricedStrategy, ...]:
         """The valid options that make the given choices. Axes with None are free."""
         key = tuple(fixed)
         if key not in self._lists:
@@ -95,7 +99,7 @@ def _wastes_ranks(layout: Layout) -> bool:
 
 
 @dataclass(eq=False)
-class CallMenu(Menu):
+class CallStrategies(StrategySet):
     call: Call
     analysis: Analysis
     costs: CostModel
@@ -110,7 +114,7 @@ class CallMenu(Menu):
             return AxisChoice.replicated(self.call)
         return choose(self.call, self.analysis.factors[factor], parts, self.costs.device_type)
 
-    def _build(self, pick: Pick) -> Option | None:
+    def _build(self, pick: Pick) -> PricedStrategy | None:
         choices = [self._choice(axis, *split) for axis, split in enumerate(self._splits(pick))]
         if None in choices or (strategy := combine(self.call, list(filter(None, choices)))) is None:
             return None
@@ -120,11 +124,11 @@ class CallMenu(Menu):
         seconds = self.costs.compute_seconds(self.call, self.analysis, strategy, self.passes)
         tensors = zip(self.call.inputs + self.call.outputs, layouts, self.presence, strict=True)
         nbytes = sum(share * layout.largest_numel * value.dtype.itemsize for value, layout, share in tensors)
-        return Option(pick, strategy.inputs, strategy.outputs, seconds, nbytes, strategy.share)
+        return PricedStrategy(pick, strategy.inputs, strategy.outputs, seconds, nbytes, strategy.share)
 
 
 @dataclass(eq=False)
-class EdgeMenu(Menu):
+class EdgeStrategies(StrategySet):
     """For an input or an output. Its gradient or tangent and its new values are tied to its layout."""
 
     value: Value
@@ -135,7 +139,7 @@ class EdgeMenu(Menu):
     is_trained: bool
     element_bytes: float  # With its gradient and its optimizer state.
 
-    def _build(self, pick: Pick) -> Option | None:
+    def _build(self, pick: Pick) -> PricedStrategy | None:
         placements = (REPLICATE if dim is None else Split(dim, parts) for dim, parts in self._splits(pick))
         layout = self.fixed or Layout(self.value.shape, tuple(placements))
         if any(pick) and _wastes_ranks(layout):
@@ -145,4 +149,4 @@ class EdgeMenu(Menu):
         )
         seconds = self.costs.state_seconds(self.value, layout, self.is_trained)
         seconds += self.costs.holding_seconds(self.value, layout)
-        return Option(pick, reads, makes, seconds, layout.largest_numel * self.element_bytes)
+        return PricedStrategy(pick, reads, makes, seconds, layout.largest_numel * self.element_bytes)

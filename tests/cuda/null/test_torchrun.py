@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 import fxshard
-from fxshard.distributed.watchdog import lockstep_of
+from fxshard.distributed.watchdog import watchdog_of
 from fxshard.selfcheck.models import Transformer
 from tests.cuda.support import assert_all_ranks_match, steady
 from tests.null_gpu import nccl, stubs
@@ -80,7 +80,7 @@ def start_bare():
         expected = model(x)
         torch.testing.assert_close(torch.compile(model, backend="fxshard", options={"fuse": False})(x), expected)
     assert local(model.weight).numel() == model.weight.numel() // 2 and not nccl.calls
-    assert lockstep_of((0, 1)).is_asynchronous
+    assert watchdog_of((0, 1)).is_asynchronous
     capture_and_leave(destroys=True)
 
 
