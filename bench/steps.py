@@ -14,7 +14,7 @@ from bench.meters import build_allocator
 from bench.teams import Team, Turn, median_seconds, speedup
 from bench.workloads import WORKLOADS
 
-WARM_TURNS = 4  # Compiling, tracing again once parameters are sharded, and the checks on the first calls.
+WARM_TURNS = 4  # Compiling, making the optimizer's state, and the checks on the first calls.
 _MIB = 1 << 20
 
 
