@@ -27,6 +27,7 @@ __all__ = ["CustomGraphPass", "get_hash_for_files", "inductor_config"]
 
 SchedulerPass: Any = getattr(custom_graph_pass, "CustomSchedulerPass", CustomGraphPass)  # Older releases lack it.
 empty_strided_cpu = torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-defined]
+_EMPTY_KERNEL = '#include <torch/csrc/inductor/cpp_prefix.h>\nextern "C" void kernel(float* unused) {}'
 
 
 def materialised(tensor: torch.Tensor) -> torch.Tensor:
@@ -103,11 +104,25 @@ def _run_joint_passes(module: torch.fx.GraphModule) -> None:
 
 
 @functools.cache
+def warm_up_cpp_compiler() -> concurrent.futures.Future[None]:
+    """Starts what Inductor does before its first C++ kernel, which leaves all cores but one idle for ten seconds.
+
+    The future is done once the instruction sets are known. Any error comes again when a real kernel is compiled.
+    """
+    from torch._inductor.codecache import CppPythonBindingsCodeCache
+
+    pool = concurrent.futures.ThreadPoolExecutor(1, "fxshard-compiler")
+    probed = pool.submit(_probe_instruction_sets)
+    pool.submit(CppPythonBindingsCodeCache.load_pybinding, ["float*"], _EMPTY_KERNEL)  # It precompiles the header.
+    pool.shutdown(wait=False)
+    return probed
+
+
 def _probe_instruction_sets() -> None:
     """On a new machine Inductor tries the compiler on each of the CPU's instruction sets. This does so side by side."""
     from torch._inductor import cpu_vec_isa
 
-    flags = set(cpu_vec_isa.x86_isa_checker())
+    flags = set(cpu_vec_isa.x86_isa_checker() if inductor_config.cpp.vec_isa_ok is None else ())
     with concurrent.futures.ThreadPoolExecutor() as pool:
         list(pool.map(bool, (isa for isa in cpu_vec_isa.supported_vec_isa_list if flags.issuperset(str(isa).split()))))
 
@@ -127,8 +142,8 @@ def inductor_compile(
     with tracing_with(mode), V.set_fake_mode(mode), enable_python_dispatcher():
         if any(isinstance(tensor, torch.Tensor) and tensor.is_cuda for tensor in inputs):
             _run_joint_passes(module)
-        elif inductor_config.cpp.vec_isa_ok is None:
-            _probe_instruction_sets()
+        else:
+            concurrent.futures.wait([warm_up_cpp_compiler()])
         if donated:
             TracingContext.get().fw_metadata = types.SimpleNamespace(bw_donated_idxs=list(donated))  # type: ignore[assignment]
         return compile_fx_inner(module, inputs, layout_opt=False, **{"is_inference": True, **settings})
@@ -152,6 +167,8 @@ def inductor_lookup(key: str, is_backward: bool) -> Callable[[list[Any]], Any] |
     from torch._inductor.output_code import CompiledFxGraphConstants
     from torch._inductor.utils import BoxedBool
 
+    if warm_up_cpp_compiler.cache_info().currsize:
+        concurrent.futures.wait([warm_up_cpp_compiler()])  # Two threads must not probe one instruction set.
     constants = CompiledFxGraphConstants()
     with tracing_with(new_fake_mode()):
         compiled, _ = FxGraphCache._lookup_graph(key, [], True, None, constants)

@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 
-from fxshard._torch.inductor import release_cuda_graphs_before_shutdown
+from fxshard._torch.inductor import release_cuda_graphs_before_shutdown, warm_up_cpp_compiler
 from fxshard.capture import Capture, Signature, capture
 from fxshard.capture.marks import MARKS
 from fxshard.compiler import cache
@@ -78,6 +78,8 @@ def compile_graph(
     pending_bytes: int,
 ) -> tuple[Planned, Halves]:
     """Every rank must call this together. `key` names the graph in the disk cache, and `meshes` are its marks'."""
+    if context.options.fuse and target.device_type == "cpu":
+        warm_up_cpp_compiler()
     captured, seconds = trace(module, key, roots, meshes, target.world, context.finds_blocks)
     planned = solve(captured, roots, context, target, pending_bytes)
     planned.entry.report.timings["trace"] = seconds
