@@ -8,6 +8,7 @@ from fxshard.layout.sharder import shard_weight, unshard_weight
 from fxshard.plan import Plan
 from fxshard.rules.checking import check_rule
 from fxshard.rules.custom import register_rule
+from fxshard.tensor.local_map import local_map
 from fxshard.tensor.marking import clear_sharding, from_local, mark_sharding
 from fxshard.tensor.sharded import ShardedTensor
 from fxshard.weights import full_state_dict, materialize
@@ -24,6 +25,7 @@ __all__ = [
     "full_state_dict",
     "last_plan",
     "load_exported",
+    "local_map",
     "make_plan",
     "mark_sharding",
     "materialize",

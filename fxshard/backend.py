@@ -13,6 +13,7 @@ from fxshard._torch.tracing import tracing_state
 from fxshard.capture.repeats import structure
 from fxshard.compiler.context import CompileContext
 from fxshard.options import Options
+from fxshard.runtime.branching import BranchingGraph, has_control_flow
 from fxshard.runtime.compiled import CompiledGraph
 from fxshard.tensor.sharded import ShardedTensor
 
@@ -41,7 +42,7 @@ def compile_graph(
     key = _identity(module), tuple(kinds)
     context.has_traced = True
     if key not in context.graphs:
-        context.graphs[key] = CompiledGraph(module, context)
+        context.graphs[key] = (BranchingGraph if has_control_flow(module) else CompiledGraph)(module, context)
     return context.graphs[key].__call__
 
 

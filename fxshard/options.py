@@ -68,7 +68,7 @@ class Options:
     fuse: StrictBool = True
     strict: StrictBool = False
     outputs: Literal["auto", "plain"] = "auto"
-    check_inputs: Literal["first", "always"] = "first"
+    check_inputs: Literal["auto", "first", "always"] = "auto"
     solver: Literal["ilp", "random"] = "ilp"
     seed: StrictInt = 0
     memory_limit: Annotated[float, _quantity("bytes", may_be_zero=False)] | None = None

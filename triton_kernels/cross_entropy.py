@@ -18,9 +18,11 @@ def wide(dtype: torch.dtype) -> torch.dtype:
     return torch.promote_types(dtype, torch.float32)
 
 
-def empty_statistics(logits: torch.Tensor, *ignored: torch.Tensor | None) -> Statistics:
+def empty_statistics(logits: torch.Tensor, *others: torch.Tensor | None) -> Statistics:
+    """The last of the `others` is `smoothing`, and the smoothed sum is at least as wide as that."""
     rows, dtype = logits.shape[0], wide(logits.dtype)
-    return logits.new_empty(rows, 2, dtype=dtype), *(logits.new_empty(rows, dtype=dtype) for _ in range(2))  # type: ignore[return-value]
+    total = logits.new_empty(rows, dtype=dtype if others[-1] is None else torch.promote_types(dtype, others[-1].dtype))
+    return logits.new_empty(rows, 2, dtype=dtype), logits.new_empty(rows, dtype=dtype), total
 
 
 def statistics(logits: torch.Tensor, target: torch.Tensor, smoothing: torch.Tensor | None) -> Statistics:
@@ -47,7 +49,9 @@ def gradient(
     is_target = torch.arange(logits.shape[1], dtype=narrow, device=logits.device) == target.unsqueeze(1).to(narrow)
     result = (logits.to(peak.dtype) - peak.unsqueeze(1)).exp() * of_mass.unsqueeze(1)
     result = result + torch.where(is_target, of_picked.unsqueeze(1), 0.0)
-    return (result if smoothing is None else result + of_total.unsqueeze(1) * smoothing).to(logits.dtype)
+    if smoothing is not None:
+        result = result + of_total.to(peak.dtype).unsqueeze(1) * smoothing.to(peak.dtype)
+    return result.to(logits.dtype)
 
 
 statistics_op = define(

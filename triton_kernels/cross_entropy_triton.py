@@ -25,13 +25,14 @@ def _statistics(
     logits += row * row_stride
     wide: tl.constexpr = terms.dtype.element_ty
     # Each lane keeps its own peak, so that the loop needs no reduction.
-    peaks, masses, totals = tl.full([BLOCK], -float("inf"), wide), tl.zeros([BLOCK], wide), tl.zeros([BLOCK], wide)
+    peaks, masses = tl.full([BLOCK], -float("inf"), wide), tl.zeros([BLOCK], wide)
+    totals = tl.zeros([BLOCK], total.dtype.element_ty)
     for start in range(0, CLASSES, BLOCK):
         classes = start + tl.arange(0, BLOCK).to(tl.int64)
         inside = classes < CLASSES
         scores = tl.load(logits + classes, inside, other=0.0).to(wide)
         if smoothing is not None:
-            totals += scores * tl.load(smoothing + classes, inside, other=0.0).to(wide)
+            totals += scores.to(totals.dtype) * tl.load(smoothing + classes, inside, other=0.0).to(totals.dtype)
         scores = tl.where(inside, scores, -float("inf"))
         raised = tl.maximum(peaks, scores)
         shifts = tl.where(raised == -float("inf"), 0.0, raised)
@@ -67,7 +68,7 @@ def _gradient(
     values = tl.exp(scores - tl.load(peak + row)) * tl.load(of_mass + row)
     values += tl.where(classes == tl.load(target + row), tl.load(of_picked + row), 0.0)
     if smoothing is not None:
-        values += tl.load(of_total + row) * tl.load(smoothing + classes, inside, other=0.0).to(wide)
+        values += tl.load(of_total + row).to(wide) * tl.load(smoothing + classes, inside, other=0.0).to(wide)
     tl.store(result + row * CLASSES + classes, values.to(result.dtype.element_ty), inside)
 
 
@@ -83,7 +84,7 @@ def _block(classes: int) -> int:
 
 
 def statistics(logits: torch.Tensor, target: torch.Tensor, smoothing: torch.Tensor | None) -> Statistics:
-    (rows, classes), results = logits.shape, empty_statistics(logits)
+    (rows, classes), results = logits.shape, empty_statistics(logits, smoothing)
     logits, *vectors = _prepared(logits, target, smoothing)  # type: ignore[assignment]
     _statistics[(rows,)](logits, *vectors, *results, logits.stride(0), classes, _block(classes), num_warps=8)
     return results

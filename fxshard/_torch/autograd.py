@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -12,6 +13,13 @@ autograd_skipped = torch._C._AutoDispatchBelowAutograd
 is_graph_retained = torch._C._autograd._get_current_graph_task_keep_graph
 views_replayed_in_backward = torch.autograd._force_original_view_tracking
 CustomFunctionNode = torch.autograd.function.BackwardCFunction
+
+
+def has_tangents(values: Iterable[Any]) -> bool:
+    """Whether any is a dual tensor of forward-mode differentiation."""
+    forward_ad = torch.autograd.forward_ad
+    tensors = (value for value in values if isinstance(value, torch.Tensor))
+    return forward_ad._current_level >= 0 and any(forward_ad.unpack_dual(t).tangent is not None for t in tensors)
 
 
 def autocast_settings() -> list[dict[str, Any]]:

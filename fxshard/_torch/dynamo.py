@@ -25,7 +25,13 @@ def checkpoint_policy(body: torch.fx.GraphModule) -> Any:
 
 def source_of(placeholder: torch.fx.Node) -> str:
     """The Python expression through which Dynamo reached a graph input."""
-    return _expression(getattr(placeholder.meta.get("grapharg"), "source", None), placeholder.name)
+    source = getattr(placeholder.meta.get("grapharg"), "source", None)
+    return placeholder.meta.get("fxshard_source") or _expression(source, placeholder.name)
+
+
+def name_source(placeholder: torch.fx.Node, source: str) -> None:
+    """For an input of a part of a graph."""
+    placeholder.meta["fxshard_source"] = source
 
 
 def is_buffer(source: str) -> bool:

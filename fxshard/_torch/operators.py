@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
+import importlib
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -26,6 +30,31 @@ torch_functions_skipped = torch._C.DisableTorchFunction
 autocast_disabled = torch._C._DisableAutocast
 is_inside_functorch = torch._C._are_functorch_transforms_active
 no_torch_function: Any = torch._C._disabled_torch_function_impl
+
+
+@contextlib.contextmanager
+def unobserved() -> Iterator[None]:
+    """Ops on plain tensors that are no part of the program, so that no mode, transform or autograd sees them."""
+    with (
+        torch._C._DisableTorchDispatch(),
+        torch_functions_skipped(),
+        torch._C._DisableFuncTorch(),
+        autocast_disabled(),
+        torch._C._AutoDispatchBelowADInplaceOrView(),
+    ):
+        yield
+
+
+def higher_order(name: str) -> Any:
+    """Such an op exists once the module that defines it has been imported."""
+    importlib.import_module(f"torch._higher_order_ops.{name.removesuffix('_impl').removesuffix('_backward')}")
+    return getattr(torch.ops.higher_order, name)
+
+
+def handle_higher_order_ops(cls: type, handler: Callable[..., Any]) -> None:
+    """They refuse a tensor subclass that has not registered with each of them."""
+    for op in torch._ops._higher_order_ops.values():
+        op.python_key_table.setdefault(cls, functools.partial(handler, op))
 
 
 def is_collective(op: Any) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import sys
 from collections.abc import Sequence
 from typing import Any
@@ -18,6 +19,18 @@ make_wrapper_subclass: Any = torch.Tensor._make_wrapper_subclass
 def storage_id(tensor: torch.Tensor) -> int:
     """Equal for tensors that share memory, even empty, fake or wrapper ones."""
     return torch._C._storage_id(tensor)  # type: ignore[attr-defined]
+
+
+def is_transformed(tensor: torch.Tensor) -> bool:
+    """Whether it stands for another tensor within `vmap`, `grad` or their like, and so has no memory."""
+    functorch = torch._C._functorch
+    return functorch.is_functorch_wrapped_tensor(tensor) or functorch.is_legacy_batchedtensor(tensor)
+
+
+def untransformed(tensor: torch.Tensor) -> torch.Tensor:
+    while torch._C._functorch.is_functorch_wrapped_tensor(tensor):
+        tensor = torch._C._functorch.get_unwrapped(tensor)
+    return tensor
 
 
 def view_base(tensor: torch.Tensor) -> torch.Tensor | None:
@@ -40,6 +53,24 @@ def has_live_aliases(tensor: torch.Tensor) -> bool:
     with torch.inference_mode(False):
         alone = torch.empty(1) if tensor._base is None else torch.empty(1).view(1)
     return _references(tensor) != _references(alone)
+
+
+def is_reachable_otherwise(tensor: torch.Tensor) -> bool:
+    """Whether a write to its memory could come from anything but its Python object, such as a view or NumPy."""
+    return has_live_aliases(tensor) or not tensor.untyped_storage().resizable()
+
+
+@functools.cache
+def references_to_temporary() -> int:
+    """What `sys.getrefcount` says, in a `__setattr__`, of a value that nothing else refers to."""
+    counts = []
+
+    class Probe:
+        def __setattr__(self, name: str, value: Any) -> None:
+            counts.append(sys.getrefcount(value))
+
+    Probe().data = object()
+    return counts[0]
 
 
 def is_held_by_autograd(tensor: torch.Tensor) -> bool:

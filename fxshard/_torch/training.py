@@ -17,6 +17,15 @@ def default_store() -> Any:
     return torch.distributed.distributed_c10d._get_default_store()
 
 
+def wait_for_work(result: Any) -> None:
+    """For the result of a `c10d` op, which ends with its work, or of a functional collective."""
+    for item in result if isinstance(result, list | tuple) else [result]:
+        if isinstance(item, torch.ScriptObject) and (work := torch._C._distributed_c10d.Work.unbox(item)):
+            work.wait()
+        elif isinstance(item, torch.Tensor):
+            torch.ops._c10d_functional.wait_tensor(item)
+
+
 def allow_foreach(cls: type) -> None:
     """Lets optimizers and `clip_grad_norm_` use their `foreach` forms on a tensor subclass, as DTensor does."""
     for module in ("torch.optim.optimizer", "torch.utils._foreach_utils"):

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node
 
+from fxshard._torch.operators import is_collective
 from fxshard._torch.tensors import tree_flatten, tree_unflatten
 from fxshard._torch.tracing import descriptors
 from fxshard.capture.rewrites import REWRITES, read_view, write_view
@@ -30,6 +31,7 @@ from fxshard.layout import Layout
 from fxshard.rules.ops.attention_dropout import allow_splitting
 
 aten = torch.ops.aten
+_RESULTS_BY_RANK = ("reduce_scatter", "all_to_all", "recv")
 _TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
 
 
@@ -206,6 +208,8 @@ class _Converter:
             return args[0][args[1]]
         if node.target in (ops.block, ops.block_backward):
             return self._block(node, *args[:2])
+        if is_collective(node.target) and any(word in str(node.target) for word in _RESULTS_BY_RANK):
+            raise Uncapturable("it has a collective that gives each rank another result")
         if node.target == aten.copy_.default:
             return self._write(*args[:2])
         if node.target == aten._assert_tensor_metadata.default:

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from fxshard._torch.tensors import storage_id, view_base
-from fxshard.capture import losses
+from fxshard._torch.tensors import is_transformed, storage_id, view_base
+from fxshard.capture import bags, losses
 from fxshard.capture.blocks import Blocks
 from fxshard.capture.marks import Pins
 from fxshard.capture.repeats import Block
@@ -40,7 +40,7 @@ class Run(torch.fx.Interpreter):
     def run_node(self, n: torch.fx.Node) -> Any:
         result = super().run_node(n)
         for tensor in leaves(torch.Tensor, result):
-            if tensor.layout == torch.strided:
+            if tensor.layout == torch.strided and not is_transformed(tensor):
                 base = view_base(tensor)
                 self.owners.setdefault(storage_id(tensor), tensor if base is None else base)
         self.pins.renew()
@@ -71,6 +71,9 @@ class TracedRun(Run):
         if n.target is torch.nn.functional.cross_entropy:
             projection = self._projections.get(losses.projection_behind(n))
             result = losses.cross_entropy(result, projection, *self.fetch_args_kwargs_from_env(n))
+            self.owners.setdefault(storage_id(result), result)
+        if n.target is torch.nn.functional.embedding_bag:
+            result = bags.embedding_bag(result, *self.fetch_args_kwargs_from_env(n))
             self.owners.setdefault(storage_id(result), result)
         return result
 

@@ -69,14 +69,16 @@ def cross_entropy(
     counts = target != ignore_index
     target = torch.where(counts, target, 0)
     weight = weight if weight is None else weight.to(dtype)
-    spread = None if not smoothing else logits.new_ones(classes, dtype=dtype) if weight is None else weight
+    # The sum of large logits nearly cancels against their peak, so it is taken in float64.
+    spread = None if not smoothing else (logits.new_ones(classes) if weight is None else weight).double()
     peak, mass, picked, total = _statistics_of(logits, projection)(target, spread)
 
     # The peak is taken from the logit first, since their difference is exact where both are large.
     shares = torch.ones_like(peak) if weight is None else weight.index_select(0, target)
     losses = shares * (mass.log() + (peak - picked))
     if spread is not None:
-        losses = (1 - smoothing) * losses + smoothing / classes * (spread.sum() * (mass.log() + peak) - total)
+        smoothed = spread.sum() * mass.log() + (spread.sum() * peak - total)
+        losses = (1 - smoothing) * losses + smoothing / classes * smoothed.to(dtype)
     losses = torch.where(counts, losses, 0.0)
     if reduction != "none":
         losses = losses.sum() / torch.where(counts, shares, 0.0).sum() if reduction == "mean" else losses.sum()

@@ -1,4 +1,4 @@
-"""Makes sure that a plain tensor is the same on every rank."""
+"""Makes sure, at once and element by element, that a plain tensor is the same on every rank."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from fxshard.distributed.ledger import SAME_EVERYWHERE
 from fxshard.distributed.watchdog import list_ranks
 from fxshard.distributed.world import World
 from fxshard.errors import ShardingError
@@ -50,11 +51,7 @@ def _differing(values: Named, world: World, remedy: str) -> Iterator[tuple[str, 
             yield name, value, ranks
 
 
-def require_same(values: Named, world: World) -> None:
-    remedy = (
-        "A plain input must be the same on every rank: seed them alike, or wrap each rank's own data with "
-        "fxshard.from_local."
-    )
+def require_same(values: Named, world: World, remedy: str = SAME_EVERYWHERE) -> None:
     for name, tensor, ranks in _differing(values, world, remedy):
         if not all(world.gather(_is_close(tensor.detach(), world.from_first(tensor)), "compares plain tensors")):
             raise ShardingError(

@@ -80,7 +80,7 @@ class Watchdog:
             self.timeout_seconds = quantity(os.environ.get("FXSHARD_TIMEOUT", DEFAULT_SECONDS), "seconds")
         except ValueError as fault:
             raise UsageError(f"FXSHARD_TIMEOUT {fault}") from None
-        self._ranks, self._store, self._me = ranks, store, dist.get_rank()
+        self.ranks, self.store, self._me = ranks, store, dist.get_rank()
         self._steps: collections.deque[Step] = collections.deque([(0, 0, "starts")], _KEPT_STEPS)
         self._status, self._known, self._last = _Status(), set[tuple[str, str, str]](), ""
         self._inside_since: float | None = None
@@ -91,6 +91,15 @@ class Watchdog:
         self._thread = threading.Thread(target=self._watch, name="fxshard-watchdog", daemon=True)
         self._thread.start()
         atexit.register(self._end)
+
+    @property
+    def count(self) -> int:
+        """The steps so far."""
+        return self._steps[-1][0]
+
+    @property
+    def has_failed(self) -> bool:
+        return self._status.fault is not None
 
     @contextlib.contextmanager
     def step(self, what: str, line: str = "", detail: Callable[[], str] = str) -> Iterator[None]:
@@ -129,14 +138,31 @@ class Watchdog:
         finally:
             self._status.is_working = before
 
+    @contextlib.contextmanager
+    def using_store(self) -> Iterator[None]:
+        """The rank that hosts the store may be gone."""
+        try:
+            yield
+        except dist.DistError as error:
+            raise ShardingError(self._fail(self._explain_loss(error))) from error
+
+    def wait_until(self, is_done: Callable[[], bool]) -> None:
+        """For something that the others put in the store. It raises if they never will."""
+        started, pause = time.monotonic(), 5e-5
+        while not is_done():
+            if time.monotonic() - started > _TICK_SECONDS:
+                return self._await_others(is_done)
+            time.sleep(pause := min(1.5 * pause, 0.01))
+        return None
+
     @functools.cached_property
     def _mailbox(self) -> Any:
         """A connection of its own, since waiting on the shared one would stop the watching thread."""
-        return self._store.clone()  # type: ignore[attr-defined]
+        return self.store.clone()  # type: ignore[attr-defined]
 
     def from_first(self, data: bytes) -> bytes:
         """The lowest rank's `data`, by way of the store. For use once within a step."""
-        keys = {rank: f"step {self._steps[-1][0]} for {rank}" for rank in self._ranks[1:]}
+        keys = {rank: f"step {self._steps[-1][0]} for {rank}" for rank in self.ranks[1:]}
         if self._me not in keys:
             self._mailbox.multi_set(list(keys.values()), [data] * len(keys))
             return data
@@ -148,28 +174,29 @@ class Watchdog:
         with self._lock:
             self._status.beat += 1
             self._status.steps = [self._steps[-back] for back in range(min(_POSTED_STEPS, len(self._steps)), 0, -1)]
-            self._store.set(str(self._me), json.dumps(vars(self._status)))
+            self.store.set(str(self._me), json.dumps(vars(self._status)))
 
     def _read(self, ranks: Iterable[int]) -> dict[int, _Status]:
         """Asking for a key that is not there would block."""
         keys = list(map(str, ranks))
-        posted = keys if self._store.check(keys) else [key for key in keys if self._store.check([key])]
-        posts = dict(zip(posted, self._store.multi_get(posted) if posted else (), strict=True))
+        posted = keys if self.store.check(keys) else [key for key in keys if self.store.check([key])]
+        posts = dict(zip(posted, self.store.multi_get(posted) if posted else (), strict=True))
         return {int(key): _Status(**json.loads(posts[key])) if key in posts else _Status() for key in keys}
 
-    def _await_others(self) -> None:
+    def _await_others(self, is_done: Callable[[], bool] | None = None) -> None:
+        """Until `is_done`, or else until all have reached this rank's step."""
         self._post()
-        pending, pause = [rank for rank in self._ranks if rank != self._me], 1e-4
+        pending, pause = [rank for rank in self.ranks if rank != self._me], 1e-4
         since, beats = time.monotonic(), dict[int, int]()
         while pending:
-            try:
+            with self.using_store():
                 statuses = self._read(pending)
-            except dist.DistError as error:
-                raise ShardingError(self._fail(self._explain_loss(error))) from error
+            if is_done and is_done():
+                return
             if self._is_wrong(statuses):
                 raise ShardingError(self._fail(self._verdict()))
             since = time.monotonic() if self._is_anyone_working(statuses, beats) else since
-            if pending := [rank for rank, status in statuses.items() if status.count < self._steps[-1][0]]:
+            if pending := [rank for rank, status in statuses.items() if is_done or status.count < self.count]:
                 if time.monotonic() - since > self.timeout_seconds:
                     raise ShardingError(self._fail(self._verdict()))
                 time.sleep(pause := min(1.3 * pause, 0.05))
@@ -192,7 +219,7 @@ class Watchdog:
 
     def _verdict(self) -> str:
         """What has gone wrong, if the store shows anything."""
-        statuses, (count, _, text) = self._read(self._ranks), self._steps[-1]
+        statuses, (count, _, text) = self._read(self.ranks), self._steps[-1]
         if fault := next((status.fault for status in statuses.values() if status.fault), None):
             return fault
         doing: dict[str, list[int]] = collections.defaultdict(list)
@@ -210,14 +237,14 @@ class Watchdog:
                 doing[status.ending or f"did not follow within {self.timeout_seconds:g} s"].append(rank)
         if not doing:
             return ""
-        arrived = [rank for rank in self._ranks if not any(rank in ranks for ranks in doing.values())]
+        arrived = [rank for rank in self.ranks if not any(rank in ranks for ranks in doing.values())]
         lines = [f"{list_ranks(arrived)}: {text}", *(f"{list_ranks(ranks)}: {what}" for what, ranks in doing.items())]
         patience = "" if any(s.ending for s in statuses.values()) else " If a rank is only slow, raise FXSHARD_TIMEOUT."
         return "\n  ".join(["ranks wait in vain:", *lines]) + f"\n{_REMEDY}{patience}"
 
     def _known_fault(self) -> str:
         with contextlib.suppress(dist.DistError):
-            if self._is_wrong(self._read(self._ranks)):
+            if self._is_wrong(self._read(self.ranks)):
                 return self._verdict()
         return ""
 
@@ -235,8 +262,8 @@ class Watchdog:
         return self._status.fault
 
     def _watch(self) -> None:
-        me, posted, waited_from, beats = self._ranks.index(self._me), 0, 0.0, dict[int, int]()
-        neighbours = {self._ranks[me - 1], self._ranks[(me + 1) % len(self._ranks)]}
+        me, posted, waited_from, beats = self.ranks.index(self._me), 0, 0.0, dict[int, int]()
+        neighbours = {self.ranks[me - 1], self.ranks[(me + 1) % len(self.ranks)]}
         slowest, queued_since = 0, None  # A neighbour's count, and since when a queued step has waited for it.
         with contextlib.suppress(dist.DistError):
             while not self._stopped.wait(_TICK_SECONDS) and self._group() is dist.group.WORLD is not None:
@@ -250,7 +277,7 @@ class Watchdog:
                 self._post()
                 posted = count
                 is_late = since is not None and time.monotonic() - max(since, waited_from) > self.timeout_seconds
-                statuses = self._read(self._ranks if is_late else neighbours)
+                statuses = self._read(self.ranks if is_late else neighbours)
                 if self.is_asynchronous:
                     before, slowest = slowest, min(statuses[rank].count for rank in neighbours)
                     is_queued = self._queued > slowest or (self._queued == count and self._is_wrong(statuses))
@@ -274,7 +301,7 @@ class Watchdog:
 class Alone:
     """For a rank that has no others."""
 
-    timeout_seconds = DEFAULT_SECONDS
+    timeout_seconds, count = DEFAULT_SECONDS, 0
 
     def step(self, what: str, line: str = "", detail: Callable[[], str] = str) -> contextlib.nullcontext[None]:
         return contextlib.nullcontext()

@@ -14,6 +14,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
+from fxshard.distributed.ledger import Ledger, ledger_of
 from fxshard.distributed.pieces import Rank
 from fxshard.distributed.watchdog import Alone, Watchdog, backend_names, user_line, watchdog_of
 from fxshard.errors import ShardingError, UsageError
@@ -47,6 +48,14 @@ class World:
     @functools.cached_property
     def watchdog(self) -> Watchdog | Alone:
         return Alone() if self.device_mesh is None else watchdog_of(self.ranks)
+
+    @functools.cached_property
+    def ledger(self) -> Ledger | None:
+        return ledger_of(self.watchdog) if isinstance(self.watchdog, Watchdog) else None
+
+    def new_identity(self) -> int:
+        """The history of a sharded tensor that all ranks are making together."""
+        return 0 if self.ledger is None else self.ledger.new_identity()
 
     def replicated(self, shape: tuple[int, ...]) -> Layout:
         return Layout.replicated(shape, self.mesh.ndim)

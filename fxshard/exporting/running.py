@@ -28,6 +28,7 @@ from fxshard.ir.graph import PLAIN_BYTES
 from fxshard.layout import Layout
 from fxshard.options import parse_mesh
 from fxshard.rules.ops.attention_dropout import attention_of_shard
+from fxshard.runtime.checking import CallCheck
 from fxshard.runtime.program import Half
 from fxshard.tensor.sharded import wrapped
 from fxshard.tensor.storage import LocalShard, Wrapper, shard_of, store_of
@@ -90,15 +91,16 @@ class Exported:
         rename_groups(program.graph_module, dict(zip(described.groups, world.rank.group_names, strict=False)))
         # What is on the CPU in a program for GPUs, such as a scalar, stays there.
         devices = {str(node.meta["val"].device) for node in program.graph.find_nodes(op="placeholder")}
-        reshards = {name: str(device) for name in (devices - {"cpu"} or devices) if name != str(device)}
-        self.program: torch.export.ExportedProgram = move_to_device_pass(program, reshards) if reshards else program
+        moves = {name: str(device) for name in (devices - {"cpu"} or devices) if name != str(device)}
+        self.program: torch.export.ExportedProgram = move_to_device_pass(program, moves) if moves else program
         module = self.program.module()
-        draws_on, what = (
+        self._name, draws_on = (
+            f"the export {manifest.id[:8]}",
             frozenset(("cpu", world.device_type) * described.is_random),
-            f"runs the export {manifest.id[:8]}",
         )
+        self._check: CallCheck | None = None
         by_shard = bool(module.graph.find_nodes(op="call_function", target=attention_of_shard))
-        self._run = Half(lambda inputs: module(*inputs), draws_on, world, what, draws_by_shard=by_shard)
+        self._run = Half(lambda inputs: module(*inputs), draws_on, world, f"runs {self._name}", draws_by_shard=by_shard)
 
     @property
     def signature(self) -> list[ProgramInput]:
@@ -133,6 +135,8 @@ class Exported:
         else:
             roots = self._roots(named)
         self._calls += 1
+        check = self._check = self._check or self._call_check(roots)
+        identity = check.before(roots)
         with torch.no_grad():
             local = [
                 self._local(root, *planned, row.is_written)
@@ -147,12 +151,19 @@ class Exported:
                 elif row.is_written and not root.is_inference():
                     torch.autograd.graph.increment_version(root)
             outputs = [
-                wrapped(LocalShard(result, layout), geometry.strides, world)
-                for result, (geometry, layout) in zip(results, self._outputs, strict=False)
+                wrapped(LocalShard(result, layout), geometry.strides, world, identity + index)
+                for index, (result, (geometry, layout)) in enumerate(zip(results, self._outputs, strict=False))
             ]
+            check.after(identity, roots, outputs)
             return interface.build_result(
                 self._interface.result, [*roots[self._interface.constants :], *outputs], named
             )
+
+    def _call_check(self, roots: Sequence[torch.Tensor]) -> CallCheck:
+        rows = self._interface.inputs
+        stored = [index for index, row in enumerate(rows) if row.is_stored]
+        written = [index for index, row in enumerate(rows) if row.is_written]
+        return CallCheck(self._name, roots, [row.name for row in rows], self._world, state=stored, written=written)
 
     def _roots(self, named: Mapping[str, Any]) -> list[torch.Tensor]:
         values, inputs = interface.plain_values(named), self._interface.inputs

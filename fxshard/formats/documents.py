@@ -17,7 +17,7 @@ def read_json(
 ) -> dict[str, Any]:
     """The object in a file whose format is at most `version`. Other people's formats have no `version`."""
     try:
-        with open(path, "rb") as file:
+        with Path(path).expanduser().open("rb") as file:
             data = file.read(most_bytes + 1)
     except OSError as error:
         raise UsageError(f"{where}: {error.strerror}. {remedy}") from None
@@ -53,7 +53,7 @@ def parse_json(data: bytes | str, where: str, version: int | None, remedy: str) 
 
 def write_whole(path: str | os.PathLike[str], data: bytes) -> None:
     """Readers see the old file or the new one, even if this process dies or the disk fills up."""
-    target = Path(path)
+    target = Path(path).expanduser()
     target.parent.mkdir(parents=True, exist_ok=True)
     draft = target.with_name(f".{target.name}.{uuid.uuid4().hex}.tmp")
     try:

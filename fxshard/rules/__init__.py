@@ -8,6 +8,7 @@ from fxshard.rules.ops import (
     batched,
     convolution,
     factories,
+    flex_attention,
     grouped,
     indexing,
     losses,
@@ -24,8 +25,8 @@ from fxshard.rules.strategies import AxisChoice, Strategy
 
 # Importing these registers their rules.
 FAMILIES = (
-    attention, batched, convolution, factories, grouped, indexing, losses, matmul, pointwise, pooling, reductions,
-    slices, summaries, views,
+    attention, batched, convolution, factories, flex_attention, grouped, indexing, losses, matmul, pointwise, pooling,
+    reductions, slices, summaries, views,
 )  # fmt: skip
 
 __all__ = [

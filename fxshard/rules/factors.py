@@ -53,9 +53,14 @@ def window(dim: int, size: int, start: int, length: int, step: int = 1) -> Along
     return Along(dim, None if same([length], [size]) else Window(start, step, length))
 
 
+def is_float8(value: Value) -> bool:
+    """Torch has no arithmetic in these, so they are never a partial sum."""
+    return value.dtype.is_floating_point and value.dtype.itemsize == 1
+
+
 def linear(call: Call) -> list[Factor]:
     """The op can be applied to each term of a partial sum."""
-    if all(value.dtype.is_floating_point for value in call.inputs + call.outputs):
+    if all(value.dtype.is_floating_point and not is_float8(value) for value in call.inputs + call.outputs):
         return [Factor(0, (SUM,) * len(call.inputs), (SUM,) * len(call.outputs))]
     return []
 

@@ -10,7 +10,7 @@ from fxshard._torch.numbers import cached, hint
 from fxshard.ir.graph import Call
 from fxshard.layout import REPLICATE, Layout, Partial, Placement, Split, ranges
 from fxshard.layout.ranges import Parts
-from fxshard.rules.factors import Along, Factor, Use
+from fxshard.rules.factors import Along, Factor, Use, is_float8
 from fxshard.rules.index_maps import Digit, IndexMap
 
 
@@ -64,6 +64,8 @@ def choose(call: Call, factor: Factor, parts: Parts, device_type: str) -> AxisCh
     for value, use in zip(call.inputs + call.outputs, factor.inputs + factor.outputs, strict=True):
         placement = _placement(use, parts)
         if placement is None or (placement != REPLICATE and value.device.type != device_type):
+            return None
+        if isinstance(placement, Partial) and is_float8(value):
             return None
         placements.append(placement)
     share = max(hint(ranges.count(part)) for part in parts) / hint(factor.size) if factor.size else 1.0

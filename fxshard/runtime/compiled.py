@@ -14,8 +14,10 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from fxshard._torch.autograd import has_tangents
 from fxshard._torch.dynamo import has_static_address, outermost_module
 from fxshard._torch.inductor import inductor_config
+from fxshard._torch.operators import is_inside_functorch
 from fxshard.capture import Mutations
 from fxshard.capture.marks import MARKS
 from fxshard.capture.names import Names, argument_names, describe_parameters
@@ -33,7 +35,10 @@ from fxshard.layout.spec import spread
 from fxshard.options import parse_mesh
 from fxshard.plan.contents import StateSharding, refuse_if_for_another
 from fxshard.planner.planning import eager_entry, refuse_if_strict, warn_of_eager
+from fxshard.runtime.checking import CallCheck
 from fxshard.runtime.dynamic import Dimensions, DynamicSpecialization
+from fxshard.runtime.program import CallInfo
+from fxshard.runtime.rerun import Rerun
 from fxshard.runtime.specialization import Specialization, specialize
 from fxshard.tensor.marking import refuse_dtensor
 from fxshard.tensor.state import adopt, free_tensors, is_open, provisional_among, settle
@@ -43,6 +48,7 @@ from fxshard.tensor.swap import reshard_in_place
 _CHECKED_CALLS = 2  # Of each specialization, with check_inputs="first".
 _KEPT_SIZES = 256
 _MOST_SETBACKS = 3
+_TRANSFORMED = "it is called with dual tensors, or under a transform such as vmap"
 _MOST_FLOAT_VALUES = 4
 _log = logging.getLogger("fxshard")
 
@@ -118,10 +124,15 @@ class _SizedGraph:
         self.state, self.device = graph.state(args), graph.device(args)
         self.static = {position for position in graph.tensors if has_static_address(args[position])}
         self.specializations: dict[tuple[Hashable, ...], Specialization] = {}
+        self.is_checked = self.options.check_inputs != "first"
         self.eager_calls: dict[str, int] = {}
+        self.eager_checks: dict[World, CallCheck] = {}
         self.refusals: dict[Hashable, str] = {}
+        self.reruns: dict[Hashable, Rerun] = {}
         self.refusal, self.mutations = "", Mutations(frozenset(), (), frozenset(), ())
         try:
+            if is_inside_functorch():  # Dynamo has a graph of its own for such calls.
+                raise Uncapturable(_TRANSFORMED)
             self.mutations = graph.find_writes(args)
         except Uncapturable as reason:
             self.refusal = str(reason)
@@ -134,13 +145,15 @@ class _SizedGraph:
     def resized(self) -> _SizedGraph:
         """For other sizes, at which the graph writes to the same arguments."""
         other = copy.copy(self)
-        other.specializations, other.refusals, other.has_compiled = {}, {}, False
+        other.specializations, other.refusals, other.reruns, other.has_compiled = {}, {}, {}, False
         return other
 
     def __call__(self, args: Sequence[Any]) -> Any:
         graph = self.graph
         names = functools.cache(lambda: argument_names(graph.sources, args))
         world = self._world(args, names)
+        if is_inside_functorch() or has_tangents(args):
+            return self._run_eagerly(args, _TRANSFORMED, names, world)
         if self.options.shardings:
             graph.context.shardings.apply({position: args[position] for position in self.state}, names, world)
         plain = (
@@ -171,10 +184,44 @@ class _SizedGraph:
             torch.cuda.empty_cache()
         if free:
             self._adopt(args, binding, free, specialization, names, world)
-        results = specialization(args, binding.roots)
+        checked = (*args, *specialization.program.constants)
+        if self.is_checked and not specialization.checks:
+            specialization.checks.append(self._call_check(checked, binding, specialization, names, world))
+        call = self._enter(specialization.checks[0], checked, world) if self.is_checked else CallInfo()
+        if (program := specialization.program).backward is not None:
+            if (key := (program.graph, binding.pattern)) not in self.reruns:
+                signature = binding.signature(args, graph.numbers)
+                self.reruns[key] = Rerun(graph.module, signature, program.graph, world, program.forward.draws_on)
+            call = call._replace(kept=self.reruns[key].keep(binding.roots))
+        results = specialization(args, binding.roots, call)
         if self.mutations.versioned:
             torch.autograd.graph.increment_version([args[position] for position in self.mutations.versioned])
+        if call.identity:
+            specialization.checks[0].after(call.identity, checked, results)
         return results
+
+    def _call_check(
+        self, checked: Sequence[Any], binding: Binding, specialization: Specialization, names: Names, world: World
+    ) -> CallCheck:
+        program = specialization.program
+        read = {value for call in program.graph.calls for value in call.inputs}
+        read |= {value for is_backward in (False, True) for _, value, _ in program.graph.results(is_backward)}
+        pairs = zip(binding.alone, program.inputs, strict=False)
+        return CallCheck(
+            program.name,
+            checked,
+            [*names(), *["a constant of the graph"] * len(program.constants)],
+            world,
+            state={*self.state, *range(len(names()), len(checked))},
+            written=self.mutations.written,
+            unread={position for position, graph_input in pairs if graph_input.value not in read},
+        )
+
+    def _enter(self, check: CallCheck, args: Sequence[Any], world: World) -> CallInfo:
+        call = CallInfo(check.before(args), is_strict=self.options.check_inputs == "always")
+        if call.is_strict and world.ledger is not None:
+            world.ledger.settle()
+        return call
 
     def _world(self, args: Sequence[Any], names: Names) -> World:
         """The `mesh` option, or else the mesh of the marks and the sharded arguments, or else all ranks."""
@@ -300,7 +347,7 @@ class _SizedGraph:
     ) -> None:
         for root, position in enumerate(binding.alone):
             if position in free:
-                adopt(args[position], specialization.layouts[root], world)
+                adopt(args[position], specialization.layouts[root], world, position in self.state)
         if world.device_type == "cuda" and any(isinstance(args[position], Wrapper) for position in free & self.state):
             torch.cuda.empty_cache()  # It would keep the whole tensors' memory, in blocks that suit no shard.
         self._record(args, binding, specialization, names, world)
@@ -332,9 +379,13 @@ class _SizedGraph:
             if not world.number:
                 warn_of_eager(entry, world.mesh)
             plan.record((self, reason), entry, {})
-        if calls < _CHECKED_CALLS or self.options.check_inputs == "always":
+        if not is_inside_functorch() and (calls < _CHECKED_CALLS or self.options.check_inputs == "always"):
             self._check_inputs(args, names, world)
         self.eager_calls[reason] = calls + 1
+        if self.is_checked:
+            if world not in self.eager_checks:
+                self.eager_checks[world] = CallCheck("a graph op by op", args, names(), world, state=self.state)
+            self._enter(self.eager_checks[world], args, world)
         with first_ranks_generators(world):
             return self.graph.module(*args)
 

@@ -9,16 +9,18 @@ import functools
 import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
-from fxshard._torch.autograd import autograd_skipped, release_saved_tensors, saved_unchecked
+from fxshard._torch.autograd import autograd_skipped, is_graph_retained, release_saved_tensors, saved_unchecked
 from fxshard._torch.dynamo import without_dynamo
 from fxshard._torch.operators import autocast_disabled
 from fxshard._torch.tensors import version
+from fxshard.distributed.digests import checksum
 from fxshard.distributed.generators import first_ranks_generators
 from fxshard.distributed.pieces import Rank
+from fxshard.distributed.watchdog import user_line
 from fxshard.distributed.world import World
 from fxshard.errors import ShardingError
 from fxshard.ir.geometry import copy_in_order, in_order, with_strides
@@ -30,6 +32,8 @@ from fxshard.lowering.trace import local_geometry
 from fxshard.plan import GraphPlan
 from fxshard.plan.graph_plan import gradient_layout
 from fxshard.rules.ops.attention_dropout import SHARD_GENERATORS
+from fxshard.runtime.checking import record_backward
+from fxshard.runtime.rerun import KeptInputs, needs_rerun
 from fxshard.runtime.sharing import Shared, lend, protect
 from fxshard.runtime.tangents import is_needed, tangents_reaching_gradients
 from fxshard.tensor.sharded import wrapped
@@ -64,10 +68,16 @@ class Half:
                 return self.compiled(inputs)
 
 
+class CallInfo(NamedTuple):
+    identity: int = 0  # In the ledger, if the call is checked.
+    is_strict: bool = False  # Its backward waits until the ranks have compared their gradients.
+    kept: KeptInputs | None = None
+
+
 class Program:
     def __init__(self, graph: Graph, plan: GraphPlan, halves: Halves, world: World, name: str) -> None:
         self.graph, self.inputs, self.outputs, self.world = graph, graph.inputs, graph.outputs, world
-        self.constants = list(graph.constants.values())
+        self.constants, self.name, self.line = list(graph.constants.values()), name, user_line()
         self._set_layouts(plan.assignment.result_layouts(graph), [graph_input.strides for graph_input in graph.inputs])
         self.donated, self.is_new = halves.donated, True
         edges: list[Input | Output] = [*graph.inputs, *graph.outputs]
@@ -115,16 +125,21 @@ class Program:
         program.forward, program.backward = half(self.forward), self.backward and half(self.backward)
         return program
 
-    def __call__(self, roots: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
-        return self.run_forward(roots)[0] if self.backward is None else _Node.apply(self, *roots)
+    def __call__(self, roots: Sequence[torch.Tensor], call: CallInfo) -> Sequence[torch.Tensor]:
+        if self.backward is None:
+            return self.run_forward(roots, call.identity)[0]
+        return _Node.apply(self, call, *roots)
 
-    def run_forward(self, roots: Sequence[torch.Tensor]) -> tuple[list[torch.Tensor], list[torch.Tensor], Shared]:
+    def run_forward(
+        self, roots: Sequence[torch.Tensor], identity: int
+    ) -> tuple[list[torch.Tensor], list[torch.Tensor], Shared]:
         """The outputs, and what is saved."""
         results = self._run(self.forward, list(self.constants), roots, range(len(roots)), self.written)
         outputs = [
-            self._wrap(local, output, self.layouts[output])
-            for local, output in zip(results, self.outputs, strict=False)
+            self._wrap(local, output, self.layouts[output], identity + index)
+            for index, (local, output) in enumerate(zip(results, self.outputs, strict=False))
         ]
+        _note_writes([roots[index] for index in self.written], identity)
         saved = list(results[len(outputs) :])
         edges = [*roots, *outputs] if self.shared else []
         exposed = [
@@ -138,8 +153,12 @@ class Program:
         shared: Shared,
         tangents: Sequence[torch.Tensor | None],
         targets: Sequence[torch.Tensor],
+        call: CallInfo,
     ) -> list[torch.Tensor | None]:
         assert self.backward is not None
+        identity = call.identity and record_backward(self.name, self.line, call.identity, tangents, self.world)
+        if call.is_strict and self.world.ledger is not None:
+            self.world.ledger.settle()
         for output, tangent in zip(self.outputs, tangents, strict=True):
             if output.tangent is not None:
                 saved.append(self._tangent(output, tangent, is_overwritten=len(saved) in self.donated))
@@ -151,14 +170,15 @@ class Program:
             torch.cuda.empty_cache()
         self.is_new = False
         torch.autograd.graph.increment_version(targets)
+        _note_writes(targets, identity)
         arrived = _bits(tangents)
         gradients: list[torch.Tensor | None] = []
-        for graph_input, reach in zip(self.inputs, self.reaches, strict=True):
+        for index, (graph_input, reach) in enumerate(zip(self.inputs, self.reaches, strict=True)):
             local = None if graph_input.gradient is None else next(results)
             # As in eager, what only unused outputs depend on gets no gradient, so that an optimizer skips it.
             is_wanted = local is not None and (reach & arrived or not reach)
             gradients.append(
-                self._wrap(local, graph_input, gradient_layout(self.layouts[graph_input]))
+                self._wrap(local, graph_input, gradient_layout(self.layouts[graph_input]), identity + index)
                 if local is not None and is_wanted
                 else None
             )
@@ -205,9 +225,15 @@ class Program:
         local = shard_of(tangent.to_dense(), self.world).to(layout, self.world).resolve_conj().resolve_neg()
         return (copy_in_order if is_overwritten else in_order)(local, output.strides)
 
-    def _wrap(self, local: torch.Tensor, edge: Input | Output, layout: Layout) -> torch.Tensor:
+    def _wrap(self, local: torch.Tensor, edge: Input | Output, layout: Layout, history: int) -> torch.Tensor:
         local = local.detach()  # Autograd would not let the caller write to a view made in here.
-        return wrapped(LocalShard(local, layout), edge.strides, self.world)
+        return wrapped(LocalShard(local, layout), edge.strides, self.world, history)
+
+
+def _note_writes(tensors: Sequence[torch.Tensor], identity: int) -> None:
+    for tensor in tensors:
+        if isinstance(tensor, Wrapper):
+            tensor._store.history = checksum((tensor._store.history, identity))
 
 
 @functools.lru_cache(maxsize=1 << 12)
@@ -221,8 +247,9 @@ def _bits(tangents: Sequence[torch.Tensor | None]) -> int:
 
 class _Node(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, program: Program, *roots: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        outputs, saved, ctx.shared = program.run_forward(roots)
+    def forward(ctx: Any, program: Program, call: CallInfo, *roots: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        outputs, saved, ctx.shared = program.run_forward(roots, call.identity)
+        ctx.call, ctx.kept = call._replace(kept=None), call.kept
         edges: list[Input | Output] = [*program.inputs, *program.outputs]
         pairs = zip(edges, [*roots, *outputs], strict=True)
         # Saving these as well lets autograd notice a write to them before backward.
@@ -244,10 +271,14 @@ class _Node(torch.autograd.Function):
     @staticmethod
     @without_dynamo
     def backward(ctx: Any, *tangents: torch.Tensor | None) -> Any:
-        if torch.is_grad_enabled():
-            raise ShardingError(
-                "create_graph=True cannot differentiate through a compiled backward. Run that part eagerly."
-            )
+        if needs_rerun(tangents):
+            if ctx.kept is None:
+                _ = ctx.saved_tensors  # Autograd raises its own error if an earlier backward has freed the graph.
+                raise ShardingError(
+                    "this backward has to run the call again, which took an inference tensor. Clone it."
+                )
+            return None, None, *ctx.kept.gradients(tangents)
+        ctx.kept = ctx.kept if is_graph_retained() else None
         _AWAITING_BACKWARD.discard(ctx)
         try:
             saved = list(ctx.saved_tensors[: ctx.saved_count])
@@ -257,9 +288,9 @@ class _Node(torch.autograd.Function):
                 or (recovered := _despite_writes(ctx, tangents)) is None
             ):
                 raise
-            return None, *recovered
+            return None, None, *recovered
         release_saved_tensors(ctx)
-        return None, *ctx.program.run_backward(saved, ctx.shared, tangents, ctx.targets)
+        return None, None, *ctx.program.run_backward(saved, ctx.shared, tangents, ctx.targets, ctx.call)
 
 
 def _despite_writes(ctx: Any, tangents: Sequence[torch.Tensor | None]) -> list[torch.Tensor | None] | None:
@@ -271,6 +302,6 @@ def _despite_writes(ctx: Any, tangents: Sequence[torch.Tensor | None]) -> list[t
     if not written or any(is_needed(program.graph, edge.value, _bits(tangents)) for edge in written):
         return None
     release_saved_tensors(ctx)
-    gradients = program.run_backward(tensors[: ctx.saved_count], ctx.shared, tangents, ctx.targets)
+    gradients = program.run_backward(tensors[: ctx.saved_count], ctx.shared, tangents, ctx.targets, ctx.call)
     # The new values were multiplied by zero, which does not remove an infinity.
     return gradients if all(gradient is None or gradient.isfinite().all() for gradient in gradients) else None

@@ -17,7 +17,8 @@ from fxshard.distributed.world import World
 from fxshard.formats.layout_table import dtype_name
 from fxshard.layout import Layout, Mesh
 from fxshard.plan.contents import Entry
-from fxshard.runtime.program import Program, pending_bytes
+from fxshard.runtime.checking import CallCheck
+from fxshard.runtime.program import CallInfo, Program, pending_bytes
 from fxshard.tensor.sharded import ShardedTensor
 
 
@@ -32,10 +33,11 @@ class Specialization:
     results: Sequence[Result]
     small: Sequence[int] = ()  # Outputs that must be plain at these sizes, whatever the plan says.
     calls: list[int] = field(default_factory=lambda: [0])  # One count, for all sizes.
+    checks: list[CallCheck] = field(default_factory=list)  # One for all sizes, once there has been a call.
 
-    def __call__(self, args: Sequence[Any], roots: list[torch.Tensor]) -> list[Any]:
+    def __call__(self, args: Sequence[Any], roots: list[torch.Tensor], call: CallInfo) -> list[Any]:
         self.calls[0] += 1
-        outputs = self.program(roots)
+        outputs = self.program(roots, call)
         if self.small:
             outputs = list(outputs)
             fresh = [index for index, output in enumerate(self.program.outputs) if output.replaces is None]

@@ -1,4 +1,4 @@
-"""What `torch.distributed.checkpoint` asks of a sharded tensor: boxes, and their memory. Nothing here communicates."""
+"""What `torch.distributed.checkpoint` asks of a sharded tensor: boxes, and their memory."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ from fxshard.errors import ShardingError
 from fxshard.ir.geometry import Geometry
 from fxshard.layout import ranges, regions
 from fxshard.layout.ranges import Region
+from fxshard.tensor.history import settle_before_saving
 from fxshard.tensor.storage import LocalShard, Wrapper, store_of
 
 
@@ -43,6 +44,7 @@ def _boxes(tensor: Wrapper, region: Region) -> list[Region]:
 
 def write_items(tensor: Wrapper, name: str, _: Any) -> list[Any]:
     """Torch drops a box that several ranks have, but refuses boxes that merely overlap."""
+    settle_before_saving({name: tensor})
     planner, metadata = _types("planner"), _types("metadata")
     written_region = _shard(tensor).layout.disjoint.region(store_of(tensor).world.rank.coordinate)
     properties = metadata.TensorProperties(tensor.dtype, requires_grad=tensor.requires_grad)

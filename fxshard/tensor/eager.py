@@ -30,6 +30,7 @@ from fxshard.rules.registry import rule_for
 from fxshard.tensor import like_layouts
 from fxshard.tensor.choice import cheapest_strategy
 from fxshard.tensor.storage import LocalShard, ShardedStorage, Wrapper, is_root, shard_of, store_of
+from fxshard.tensor.user_collectives import run_collective, writes_by_collective
 
 aten = torch.ops.aten
 _log = logging.getLogger("fxshard")
@@ -46,7 +47,28 @@ def dispatch(cls: type[Wrapper], op: OpOverload, args: tuple[Any, ...], kwargs: 
         return op.decompose(*args, **kwargs)
     if op in _LAZY_VIEWS:
         return _LAZY_VIEWS[op](*args)
+    if writes_by_collective(op):
+        return run_collective(op, args, kwargs)
     return _Op(cls, op, args, kwargs).run()
+
+
+def gathered_for(op: Any, tensor: Wrapper) -> torch.Tensor:
+    world = store_of(tensor).world
+    return in_order(_moved(op, shard_of(tensor, world), world.replicated(tuple(tensor.shape)), world), tensor.stride())
+
+
+def _moved(op: Any, shard: LocalShard, layout: Layout, world: World) -> torch.Tensor:
+    nbytes = layout.largest_numel * shard.local.dtype.itemsize
+    is_gathered = layout.is_replicated and shard.layout.largest_numel < layout.largest_numel
+    if is_gathered and nbytes > SMALL_BYTES and op not in _WARNED:
+        _WARNED.add(op)
+        if not world.number:
+            _log.warning(
+                "%s: %s gathers %s whole on every rank, which takes %s that no plan counts. Compile that code, "
+                "or lay its other tensors out alike, as `clone` and `deepcopy` do.",
+                *(user_line(), op, shard.layout.describe(world.mesh, shard.local.dtype), format_bytes(nbytes)),
+            )
+    return shard.to(layout, world)
 
 
 class _Op:
@@ -65,35 +87,37 @@ class _Op:
             return self._new_tensor()
         if op == aten.is_same_size.default:
             return self.args[0].shape == self.args[1].shape
+        if any(tensor.layout != torch.strided for tensor in self.tensors):
+            return self._with_sparse()
         if targets := written_tensors(op, self.args, self.kwargs):
             return self._write(targets)
         for attempt in (self._decomposed, self._by_rule):
             if (result := attempt()) is not NotImplemented:
                 return result
         with self._generator():
-            args, kwargs = map_leaves(Wrapper, lambda t: in_order(self._whole(t), t.stride()), (self.args, self.kwargs))
+            args, kwargs = map_leaves(Wrapper, lambda t: gathered_for(self.op, t), (self.args, self.kwargs))
             return op(*args, **kwargs)
+
+    def _with_sparse(self) -> Any:
+        """A sharded result is dense, so such an op takes a sparse operand as it would a dense one."""
+        op, targets = self.op, written_tensors(self.op, self.args, self.kwargs)
+        if leaves(Wrapper, targets) or (
+            op.overloadpacket in (aten.add, aten.sub) and isinstance(self.args[0], Wrapper)
+        ):
+            args, kwargs = map_leaves(
+                torch.Tensor, lambda t: t.to_dense() if t.layout != torch.strided else t, (self.args, self.kwargs)
+            )
+        else:
+            args, kwargs = map_leaves(Wrapper, lambda tensor: gathered_for(op, tensor), (self.args, self.kwargs))
+        return op(*args, **kwargs)
 
     def _generator(self) -> contextlib.AbstractContextManager[None]:
         is_random = Call(self.op, self.args, self.kwargs, ()).is_random
         return first_ranks_generators(self.world) if is_random else contextlib.nullcontext()
 
-    def _whole(self, tensor: Wrapper) -> torch.Tensor:
-        world = store_of(tensor).world
-        return self._moved(shard_of(tensor, world), world.replicated(tuple(tensor.shape)), world)
-
-    def _moved(self, shard: LocalShard, layout: Layout, world: World) -> torch.Tensor:
-        nbytes = layout.largest_numel * shard.local.dtype.itemsize
-        is_gathered = layout.is_replicated and shard.layout.largest_numel < layout.largest_numel
-        if is_gathered and nbytes > SMALL_BYTES and self.op not in _WARNED:
-            _WARNED.add(self.op)
-            if not world.number:
-                _log.warning(
-                    "%s: %s gathers %s whole on every rank, which takes %s that no plan counts. Compile that code, "
-                    "or lay its other tensors out alike, as `clone` and `deepcopy` do.",
-                    *(user_line(), self.op, shard.layout.describe(world.mesh, shard.local.dtype), format_bytes(nbytes)),
-                )
-        return shard.to(layout, world)
+    def _gather_summary(self, summary: torch.Tensor, axis: int) -> torch.Tensor:
+        with self.world.watchdog.step(f"exchanges a summary for {self.op}", user_line()):
+            return gathering(self.world.rank)(summary, axis)
 
     def _model(self) -> torch.Tensor:
         """The first argument on the meta device, over a storage as large as its store."""
@@ -190,9 +214,9 @@ class _Op:
         shards = [shard_of(tensor, world) for tensor in self.tensors]
         strategy = cheapest_strategy(call, analysis, [shard.layout for shard in shards], world.mesh, world.device_type)
         assert strategy is not None
-        inputs = [self._moved(shard, layout, world) for shard, layout in zip(shards, strategy.inputs, strict=True)]
+        inputs = [_moved(self.op, shard, layout, world) for shard, layout in zip(shards, strategy.inputs, strict=True)]
         with self._generator():
-            outputs = execute(call, analysis, strategy, inputs, world.rank.coordinate, gathering(world.rank))
+            outputs = execute(call, analysis, strategy, inputs, world.rank.coordinate, self._gather_summary)
         for slot, local, layout in zip(slots, outputs, strategy.outputs, strict=True):
             local, strides = LocalShard(local, layout).to(layout.reduced(), world), flat[slot].strides
             is_alias = any(storage_id(local) == storage_id(shard.local) for shard in shards)
@@ -252,13 +276,13 @@ class _Op:
             _assign(store, geometry, shard_of(result, world))
             return target
         inputs = [
-            _apart(self._moved(shard, layout, world), store)
+            _apart(_moved(self.op, shard, layout, world), store)
             for shard, layout in zip(others, strategy.inputs[1:], strict=True)
         ]
         store.update(
             geometry,
             lambda part: execute(
-                call, analysis, strategy, [part.local, *inputs], world.rank.coordinate, gathering(world.rank), self.op
+                call, analysis, strategy, [part.local, *inputs], world.rank.coordinate, self._gather_summary, self.op
             ),
         )
         return target
@@ -270,13 +294,14 @@ class _Op:
             roots = {store: store.geometry.empty(store.local.device) for store in written}
         else:
             roots = {
-                store: copy_in_order(self._whole(self.cls._over(store)), store.geometry.strides) for store in written
+                store: copy_in_order(gathered_for(self.op, self.cls._over(store)), store.geometry.strides)
+                for store in written
             }
         originals = {}
 
         def plain(tensor: Wrapper) -> torch.Tensor:
             if (store := store_of(tensor)) not in roots:
-                return in_order(self._whole(tensor), tensor.stride())
+                return gathered_for(self.op, tensor)
             view = replay(roots[store], view_steps(store.geometry, Geometry.of(tensor)))
             originals[id(view)] = tensor
             return view

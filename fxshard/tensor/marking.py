@@ -18,9 +18,10 @@ from fxshard.ir.geometry import Geometry
 from fxshard.layout import REPLICATE, Layout, Placement, Split, ranges
 from fxshard.layout.spec import AxesPerDim, Spec, marked_layout, parse_spec
 from fxshard.options import parse_mesh
-from fxshard.tensor.sharded import ShardedTensor, pin_gradient
+from fxshard.tensor.history import settle_before_saving
+from fxshard.tensor.sharded import FromLocal, ShardedTensor, pin_gradient
 from fxshard.tensor.state import reopen
-from fxshard.tensor.storage import ShardedStorage, Wrapper, is_root, layout_of, shard_of, store_of
+from fxshard.tensor.storage import ShardedStorage, Wrapper, is_root, layout_of, store_of
 from fxshard.tensor.swap import obstacle, reshard_in_place, shard_in_place, unshard_in_place
 
 _Tensor = TypeVar("_Tensor", bound=torch.Tensor)
@@ -59,7 +60,7 @@ def store_as(tensor: torch.Tensor, world: World, spec: Spec, where: str, is_stat
     if not isinstance(tensor, Wrapper):
         agree = take_first_ranks if is_state else require_same
         agree([(f"{where}: the tensor", tensor)], world)
-    shard_in_place(tensor, layout, world)
+    shard_in_place(tensor, layout, world, is_state)
 
 
 @without_dynamo
@@ -67,6 +68,7 @@ def clear_sharding(t: _Tensor) -> _Tensor:
     """Makes `t` and its gradient plain tensors again, in place, and returns `t`."""
     if isinstance(t, Wrapper):
         _require_swappable(t, store_of(t).world, "clear_sharding")
+        settle_before_saving({"the tensor": t})
         unshard_in_place(t)
         reopen(t)
     return t
@@ -121,18 +123,21 @@ def from_local(local: torch.Tensor, mesh: Any, spec: Spec) -> ShardedTensor:
                 f"{reports[0][1]} and {kind}. Pass the same on every rank."
             )
     shapes = dict(zip(world.mesh.coordinates(), (shape for shape, _, _ in reports), strict=True))
-    layout = _layout_of_parts(shapes, axes, dict(partial), world)
+    layout = layout_of_parts(shapes, axes, dict(partial), world, "from_local")
     geometry = Geometry.dense(layout.shape, local.dtype, like=reports[0][2])
-    tensor = _FromLocal.apply(local, ShardedStorage(local.detach(), layout, geometry, world))
+    tensor = FromLocal.apply(
+        local, ShardedStorage(local.detach(), layout, geometry, world, history=world.new_identity())
+    )
     pin_gradient(tensor)
     return tensor
 
 
-def _layout_of_parts(
+def layout_of_parts(
     shapes: dict[tuple[int, ...], tuple[int, ...]],
     axes_per_dim: AxesPerDim,
     placements: dict[int, Placement],
     world: World,
+    where: str,
 ) -> Layout:
     whole_shape = []
     for dim, axes in enumerate(axes_per_dim):
@@ -141,7 +146,7 @@ def _layout_of_parts(
             length, first = lengths.setdefault(tuple(coordinate[axis] for axis in axes), (shape[dim], rank))
             if length != shape[dim]:
                 raise ShardingError(
-                    f"from_local: dim {dim} has size {length} on rank {first} and {shape[dim]} on rank {rank}, but the "
+                    f"{where}: dim {dim} has size {length} on rank {first} and {shape[dim]} on rank {rank}, but the "
                     "spec does not split it between them. Name that mesh axis in the spec, or pass equal sizes."
                 )
         blocks = sorted(lengths)
@@ -155,14 +160,3 @@ def _layout_of_parts(
             placements[axis] = Split(dim, tuple(parts))
         whole_shape.append(edges[-1])
     return Layout(tuple(whole_shape), tuple(placements.get(axis, REPLICATE) for axis in range(world.mesh.ndim)))
-
-
-class _FromLocal(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, local: torch.Tensor, store: ShardedStorage) -> torch.Tensor:
-        ctx.layout, ctx.world = store.layout.reduced(), store.world
-        return ShardedTensor._over(store)
-
-    @staticmethod
-    def backward(ctx: Any, gradient: torch.Tensor) -> Any:
-        return shard_of(gradient, ctx.world).to(ctx.layout, ctx.world), None

@@ -10,6 +10,8 @@ import torch
 
 from fxshard._torch.training import edit_next_step
 from fxshard.cost.model import OPTIMIZER_BLOCK_BYTES
+from fxshard.distributed.digests import checksum
+from fxshard.tensor.history import record_settings
 from fxshard.tensor.like_layouts import common_store
 from fxshard.tensor.storage import Wrapper, is_root, store_of
 
@@ -33,10 +35,13 @@ def _localise(group: dict[str, Any], lists: list[list[Any]]) -> None:
     for index, row in enumerate(rows):
         if isinstance(row[0], Wrapper) and common_store(row) is not None:
             written.append(row[0])
+            store = store_of(row[0])
+            store.history = checksum([tensor._store.history for tensor in row if isinstance(tensor, Wrapper)])
             rows[index] = tuple([tensor._store.local if isinstance(tensor, Wrapper) else tensor for tensor in row])
     if not written:
         return
     torch.autograd.graph.increment_version(written)
+    record_settings(group, written[0])
     # A parameter that is listed twice counts its steps twice, which copies of the count would miss.
     if not (group.get("foreach") or group.get("fused")) and len(set(map(id, lists[-1]))) == len(rows):
         rows = [block for row in rows for block in _blocks(row)]

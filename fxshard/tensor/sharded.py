@@ -5,6 +5,8 @@ from __future__ import annotations
 import copy
 import dataclasses
 import functools
+import logging
+import sys
 from typing import Any
 
 import torch
@@ -14,22 +16,34 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from fxshard._torch.autograd import gradient_hooks
 from fxshard._torch.dynamo import without_dynamo
-from fxshard._torch.operators import allow_split_points, no_torch_function, schema
-from fxshard._torch.tensors import make_wrapper_subclass, set_geometry, storage_id
+from fxshard._torch.operators import allow_split_points, handle_higher_order_ops, no_torch_function, schema
+from fxshard._torch.tensors import (
+    is_reachable_otherwise,
+    is_transformed,
+    make_wrapper_subclass,
+    references_to_temporary,
+    set_geometry,
+    storage_id,
+)
 from fxshard._torch.tracing import FakeTensor, real_tensors
 from fxshard._torch.training import allow_foreach, gather_in_state_dicts
+from fxshard.distributed.digests import checksum
+from fxshard.distributed.watchdog import user_line
 from fxshard.distributed.world import World
 from fxshard.errors import ShardingError
-from fxshard.ir.geometry import Geometry, copy_in_order, dense_strides, in_order
-from fxshard.ir.graph import leaves, map_leaves
+from fxshard.ir.geometry import Geometry, copy_in_order, in_order
+from fxshard.ir.graph import SMALL_BYTES, leaves, map_leaves
 from fxshard.layout import Layout
 from fxshard.layout.regions import cut
 from fxshard.layout.spec import exact_placements, layout_from_spec, nearest_placements
 from fxshard.tensor import checkpointing, eager
+from fxshard.tensor.control_flow import CONTROL_FLOW
+from fxshard.tensor.history import history_of, record_plain, recorded_if_sending, run_recorded, settle_before_saving
 from fxshard.tensor.optimizers import StateFollower, step_on_shards
-from fxshard.tensor.storage import LocalShard, Snapshot, Wrapper, is_root, layout_of, shard_of, store_of
+from fxshard.tensor.storage import LocalShard, ShardedStorage, Snapshot, Wrapper, is_root, layout_of, shard_of, store_of
 
 aten = torch.ops.aten
+_log = logging.getLogger("fxshard")
 _LIBRARIES: list[torch.library.Library] = []  # Kernels stay registered while these live.
 
 
@@ -48,7 +62,7 @@ class ShardedTensor(Wrapper):
         first = args[0] if args and isinstance(args[0], cls) else leaves(cls, (args, kwargs))[0]
         if "_store" not in first.__dict__:
             return _fake_dispatch(func, args, kwargs)
-        return eager.dispatch(cls, func, args, kwargs)
+        return run_recorded(lambda: eager.dispatch(cls, func, args, kwargs), func, args, kwargs, first._store.world)
 
     @without_dynamo
     def to_local(self) -> torch.Tensor:
@@ -58,6 +72,8 @@ class ShardedTensor(Wrapper):
     @without_dynamo
     def full_tensor(self) -> torch.Tensor:
         """A plain copy of the whole tensor, on every rank. Differentiable."""
+        if store_of(self).is_state and not layout_of(self).is_replicated:
+            settle_before_saving({"a parameter or buffer": self})
         return _ToLocal.apply(self, store_of(self).world.replicated(tuple(self.shape)), True)
 
     @without_dynamo
@@ -118,11 +134,13 @@ class ShardedTensor(Wrapper):
             return
         # Torch's own setter would exchange the metadata and leave the store behind.
         if not isinstance(value, ShardedTensor):
-            store = store_of(self)
-            layout = store.layout if value.shape == store.geometry.shape else store.world.replicated(tuple(value.shape))
-            value = laid_out(value.detach(), layout, value.stride(), store.world)
+            is_shared = sys.getrefcount(value) > references_to_temporary() or is_reachable_otherwise(value)
+            value = _borrowing(value, store_of(self).world) if is_shared else _like(store_of(self), value)
         super().__setattr__(name, value)
-        self._store = store_of(value)
+        self._store, before = store_of(value), store_of(self)
+        self._store.is_state |= before.is_state
+        if not self._store.is_like(before):
+            _introduce_to_torch().layouts_changed()
 
     @without_dynamo
     def __deepcopy__(self, memo: dict[Any, Any]) -> ShardedTensor:
@@ -132,7 +150,7 @@ class ShardedTensor(Wrapper):
             )
         store, geometry = store_of(self), Geometry.of(self)
         if id(store) not in memo:  # Views of one store stay views of one store.
-            memo[id(store)] = self._over(dataclasses.replace(store, local=store.local.clone()))
+            memo[id(store)] = self._over(dataclasses.replace(store, local=store.local.clone(), is_borrowed=False))
         twin = memo[id(self)] = memo[id(store)]._alias(geometry)
         twin.__dict__.update(copy.deepcopy({k: v for k, v in self.__dict__.items() if k != "_store"}, memo))
         twin.requires_grad_(self.requires_grad)
@@ -152,6 +170,18 @@ class ShardedTensor(Wrapper):
     def data_ptr(self) -> int:
         """It has no memory of its own, at any offset."""
         return 0
+
+    def __dlpack__(self, *args: Any, **kwargs: Any) -> Any:
+        raise ShardingError(
+            f"cannot share the memory of {self!r}, since this rank holds only a part of it. Pass its to_local(), or "
+            "its full_tensor() for a copy."
+        )
+
+    __dlpack_c_exchange_api__ = __c_dlpack_exchange_api__ = None  # With these, a consumer would not ask `__dlpack__`.
+    __cuda_array_interface__ = property(lambda self: self._refuse_array_interface())
+
+    def _refuse_array_interface(self) -> None:
+        raise AttributeError("a ShardedTensor has no memory of its own. Pass its to_local() or its full_tensor().")
 
     __create_write_items__ = checkpointing.write_items
     __create_chunk_list__ = checkpointing.chunks
@@ -197,7 +227,7 @@ def _fake_dispatch(op: Any, args: Any, kwargs: Any) -> Any:
     originals = {}
 
     def plain(tensor: ShardedTensor) -> torch.Tensor:
-        fake = tensor._token.new_empty_strided(tensor.shape, tensor.stride())
+        fake = _plain_fake(tensor)
         originals[id(fake)] = tensor, fake
         return fake
 
@@ -212,6 +242,21 @@ def _fake_dispatch(op: Any, args: Any, kwargs: Any) -> Any:
     return result
 
 
+@without_dynamo
+def _run_higher_order(op: Any, *args: Any, **kwargs: Any) -> Any:
+    if "_store" not in leaves(ShardedTensor, (args, kwargs))[0].__dict__:
+        args, kwargs = map_leaves(ShardedTensor, _plain_fake, (args, kwargs))
+    elif op in CONTROL_FLOW:
+        return CONTROL_FLOW[op](*args, **kwargs)
+    else:
+        args, kwargs = map_leaves(ShardedTensor, lambda tensor: eager.gathered_for(op, tensor), (args, kwargs))
+    return op(*args, **kwargs)
+
+
+def _plain_fake(tensor: ShardedTensor) -> torch.Tensor:
+    return tensor._token.new_empty_strided(tensor.shape, tensor.stride())
+
+
 def laid_out(tensor: torch.Tensor, layout: Layout, strides: tuple[int, ...], world: World) -> ShardedTensor:
     """A fresh sharded tensor with the values of any tensor."""
     shard = shard_of(tensor, world)
@@ -219,12 +264,44 @@ def laid_out(tensor: torch.Tensor, layout: Layout, strides: tuple[int, ...], wor
         local = in_order(cut(shard.local.detach(), layout.region(world.rank.coordinate)), strides)
     else:
         local = copy_in_order(shard.to(layout, world).detach(), strides)
-    return ShardedTensor._holding(LocalShard(local, layout), strides, world)  # type: ignore[return-value]
+    history = history_of(tensor) if isinstance(tensor, Wrapper) else 0
+    return ShardedTensor._holding(LocalShard(local, layout), strides, world, history)  # type: ignore[return-value]
 
 
-def wrapped(shard: LocalShard, strides: tuple[int, ...], world: World) -> torch.Tensor:
+def _like(store: ShardedStorage, plain: torch.Tensor) -> Wrapper:
+    """A copy in the store's layout, if it has that shape."""
+    layout = store.layout if plain.shape == store.geometry.shape else store.world.replicated(tuple(plain.shape))
+    record_plain(store.history, plain, "the new data", "sets the data of a sharded tensor", store.world)
+    copy = laid_out(plain.detach(), layout, plain.stride(), store.world)
+    store_of(copy).history = checksum((store.history, "data"))
+    return copy
+
+
+def _borrowing(plain: torch.Tensor, world: World) -> Wrapper:
+    """Over the memory of a plain tensor, so that each sees the other's writes."""
+    if not world.number and plain.nbytes > SMALL_BYTES:
+        _warn_of_borrowing(user_line())
+    local, view = plain.detach(), Geometry.of(plain)
+    if view.is_dense:
+        view = view._replace(offset=0)
+    else:
+        local = local.as_strided((local.untyped_storage().nbytes() // local.itemsize,), (1,), 0)
+    geometry, layout = Geometry.of(local)._replace(offset=0), world.replicated(tuple(local.shape))
+    return ShardedTensor._over(ShardedStorage(local, layout, geometry, world, is_borrowed=True))._alias(view)
+
+
+@functools.cache
+def _warn_of_borrowing(line: str) -> None:
+    _log.warning(
+        "%s: a sharded tensor is whole on every rank again, because its .data now shares the memory of a plain one. "
+        "To keep it split, use .data.copy_(values).",
+        line,
+    )
+
+
+def wrapped(shard: LocalShard, strides: tuple[int, ...], world: World, history: int = 0) -> torch.Tensor:
     """A tensor over a shard's memory, which is plain if every rank holds all of it."""
-    return shard.local if shard.layout.is_replicated else ShardedTensor._holding(shard, strides, world)
+    return shard.local if shard.layout.is_replicated else ShardedTensor._holding(shard, strides, world, history)
 
 
 @functools.cache
@@ -232,6 +309,7 @@ def _introduce_to_torch() -> StateFollower:
     """Once something is sharded. Not on import, which must leave torch as it is."""
     allow_foreach(ShardedTensor)
     gather_in_state_dicts(ShardedTensor, ShardedTensor.full_tensor)
+    handle_higher_order_ops(ShardedTensor, _run_higher_order)
     _LIBRARIES.append(allow_split_points())
     register_optimizer_step_pre_hook(follower := StateFollower(laid_out))
     register_optimizer_step_pre_hook(step_on_shards)
@@ -263,10 +341,18 @@ class _GradientPin:
         store = self.attributes.get("_store")
         if store is None or gradient is None or gradient.requires_grad or gradient.shape != store.geometry.shape:
             return None
-        layout = store.layout.reduced()
-        if isinstance(gradient, Wrapper) and is_root(gradient) and store_of(gradient).layout == layout:
+        if is_transformed(gradient):
             return None
-        return laid_out(gradient.to_dense(), layout, store.geometry.strides, store.world)
+        layout = store.layout.reduced()
+        if not isinstance(gradient, Wrapper):
+            what = "differentiates with respect to a sharded tensor"
+            record_plain(store.history, gradient, "a gradient", what, store.world, is_gradient=True)
+        elif is_root(gradient) and store_of(gradient).layout == layout:
+            return None
+        # A sparse gradient stays sparse and whole, since optimizers for those take no other.
+        return (
+            None if gradient.is_sparse else laid_out(gradient.to_dense(), layout, store.geometry.strides, store.world)
+        )
 
 
 class _ToLocal(torch.autograd.Function):
@@ -274,7 +360,8 @@ class _ToLocal(torch.autograd.Function):
     def forward(ctx: Any, tensor: ShardedTensor, layout: Layout, is_copy: bool = False) -> torch.Tensor:
         world = store_of(tensor).world
         ctx.layout, ctx.world = layout.reduced(), world
-        local = shard_of(tensor, world).to(layout, world)
+        with recorded_if_sending("gathers or reshards a tensor", history_of(tensor), world):
+            local = shard_of(tensor, world).to(layout, world)
         if is_copy:
             is_alias = storage_id(local) == storage_id(store_of(tensor).local)
             local = (copy_in_order if is_alias else in_order)(local, tensor.stride())
@@ -283,7 +370,21 @@ class _ToLocal(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> Any:
         if not ctx.layout.is_replicated:
-            gradient = ShardedTensor._holding(
-                LocalShard(gradient, ctx.layout), dense_strides(ctx.layout.shape), ctx.world
-            )
+            local, geometry = gradient.contiguous(), Geometry.dense(ctx.layout.shape, gradient.dtype)
+            gradient = FromLocal.apply(local, ShardedStorage(local.detach(), ctx.layout, geometry, ctx.world))
         return gradient, None, None
+
+
+class FromLocal(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, local: torch.Tensor, store: ShardedStorage) -> torch.Tensor:
+        ctx.layout, ctx.world = store.layout.reduced(), store.world
+        return ShardedTensor._over(store)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> Any:
+        if not isinstance(gradient, Wrapper):
+            record_plain(None, gradient, "a gradient", "differentiates from_local", ctx.world, is_gradient=True)
+        elif gradient.requires_grad and store_of(gradient).world.matches(ctx.world):
+            return _ToLocal.apply(gradient, ctx.layout), None
+        return shard_of(gradient, ctx.world).to(ctx.layout, ctx.world), None

@@ -99,14 +99,14 @@ def provisional_among(tensors: Sequence[torch.Tensor]) -> list[int]:
     return [index for index, store in stores.items() if store.is_provisional and not store.layout.is_replicated]
 
 
-def adopt(tensor: torch.Tensor, layout: Layout, world: World) -> None:
+def adopt(tensor: torch.Tensor, layout: Layout, world: World, is_state: bool) -> None:
     """Gives a tensor whose layout was open the one that a plan chose."""
     if isinstance(tensor, Wrapper):
         reshard_in_place(tensor, layout, world, is_provisional=layout.is_replicated and not _trains(tensor))
         return
     settle(tensor, _trains(tensor))
     if not layout.is_replicated:
-        shard_in_place(tensor, layout, world)
+        shard_in_place(tensor, layout, world, is_state)
 
 
 def reopen(tensor: torch.Tensor) -> None:

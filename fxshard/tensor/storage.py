@@ -13,6 +13,7 @@ import torch
 
 from fxshard._torch.tensors import make_wrapper_subclass, set_geometry, storage_id
 from fxshard.distributed.collectives import redistribute
+from fxshard.distributed.ledger import Entry
 from fxshard.distributed.watchdog import user_line
 from fxshard.distributed.world import World
 from fxshard.ir.geometry import Geometry, in_order, view_steps
@@ -60,9 +61,14 @@ class ShardedStorage:
     geometry: Geometry  # Of the whole tensor, which is dense. Views count their offsets from its start.
     world: World
     is_provisional: bool = False  # Nobody chose the layout, so the next plan may.
+    history: int = 0  # See `fxshard.tensor.history`.
+    is_state: bool = False  # It is a parameter's or a buffer's, so whoever gathers it may be about to save it.
+    is_borrowed: bool = False  # `local` is whole, and is the memory of a plain tensor too.
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Snapshot:
         """Only `async_save` copies a store by itself."""
+        if self.world.ledger is not None:
+            self.world.ledger.settle(Entry("gathers or saves it", user_line(), ["a tensor"], [self.history]))
         alone = dataclasses.replace(self.world, device_mesh=None)
         return Snapshot(self.local.detach().to("cpu", copy=True), self.layout, self.geometry, alone)
 
@@ -173,10 +179,11 @@ class Wrapper(torch.Tensor):
         return alias
 
     @classmethod
-    def _holding(cls, shard: LocalShard, strides: tuple[int, ...], world: World) -> Wrapper:
+    def _holding(cls, shard: LocalShard, strides: tuple[int, ...], world: World, history: int = 0) -> Wrapper:
         """A new tensor whose dims are in the order of `strides`."""
         geometry = Geometry.dense(shard.layout.shape, shard.local.dtype, like=strides)
-        return cls._over(ShardedStorage(in_order(shard.local, geometry.strides), shard.layout, geometry, world))
+        local = in_order(shard.local, geometry.strides)
+        return cls._over(ShardedStorage(local, shard.layout, geometry, world, history=history))
 
 
 def store_of(tensor: Wrapper) -> ShardedStorage:

@@ -41,12 +41,14 @@ def obstacle(tensor: torch.Tensor) -> str | None:
     return None
 
 
-def shard_in_place(tensor: torch.Tensor, layout: Layout, world: World) -> None:
+def shard_in_place(tensor: torch.Tensor, layout: Layout, world: World, is_state: bool = False) -> None:
     _replace(
         tensor,
         lambda old: laid_out(old, layout, old.stride(), world),
         lambda grad: laid_out(grad.to_dense(), layout, tensor.stride(), world),
     )
+    assert isinstance(tensor, Wrapper)
+    store_of(tensor).history, store_of(tensor).is_state = world.new_identity(), is_state
     pin_gradient(tensor)
 
 
@@ -70,6 +72,7 @@ def reshard_in_place(tensor: Wrapper, layout: Layout, world: World, is_provision
     if layout != store.layout or not store.world.matches(world):
         with torch.inference_mode(store.local.is_inference()), torch.no_grad():
             store.local = store_of(laid_out(tensor._over(store), layout, store.geometry.strides, world)).local
+        store.is_borrowed = False
     store.layout, store.world, store.is_provisional = layout, world, is_provisional
     if tensor.is_leaf and (gradient := tensor.grad) is not None:
         if isinstance(gradient, Wrapper) and is_root(gradient) and store_of(gradient).world.matches(store.world):

@@ -9,13 +9,18 @@ from pathlib import Path
 from typing import Any
 
 from fxshard.errors import UsageError
+from fxshard.weights import pickles
 from fxshard.weights.distributed import INDEX, read_distributed
 from fxshard.weights.presharded import MANIFEST, Manifest
 from fxshard.weights.source import Checkpoint, Source
 from fxshard.weights.tensor_files import read_header, read_index
 
 COMPANIONS = ("*.json", "*.txt", "*.model", "*.jinja")  # A Hugging Face folder's configuration and tokenizer.
-_KINDS = "Name a safetensors file or index, a folder of them, a distributed checkpoint, or a model on the hub."
+_IN_FOLDERS = (
+    "model.safetensors", "model.safetensors.index.json", "*.safetensors.index.json", "*.safetensors",
+    "pytorch_model.bin", "pytorch_model.bin.index.json",
+)  # fmt: skip
+_KINDS = "Name a file of weights or its index, a folder of them, a distributed checkpoint, or a model on the hub."
 
 
 def locate(name: Any) -> Path:
@@ -26,11 +31,18 @@ def locate(name: Any) -> Path:
     if path.exists():
         return path
     is_hub_name = isinstance(name, str) and re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name)
-    if not is_hub_name or path.suffix in (".safetensors", ".json") or (path.parent.name and path.parent.is_dir()):
+    if (
+        not is_hub_name
+        or path.suffix in (".safetensors", ".json", *pickles.SUFFIXES)
+        or (path.parent.name and path.parent.is_dir())
+    ):
         raise UsageError(f"{path} does not exist. {_KINDS}")
     try:
         download = importlib.import_module("huggingface_hub").snapshot_download
-        return Path(download(name, allow_patterns=["model*.safetensors", *COMPANIONS], ignore_patterns="*/*"))
+        folder = Path(download(name, allow_patterns=["model*.safetensors", *COMPANIONS], ignore_patterns="*/*"))
+        if not any(folder.glob("model*.safetensors")):
+            download(name, allow_patterns=["pytorch_model*.bin"], ignore_patterns="*/*")
+        return folder
     except Exception as error:
         reason = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
         raise UsageError(f"{name} is no path, and the hub did not supply it ({reason}). {_KINDS}") from error
@@ -47,20 +59,22 @@ def open_checkpoint(path: Path) -> Checkpoint:
 
 
 def _in_file(path: Path) -> dict[str, Source]:
-    if path.suffix in (".bin", ".pt", ".pth", ".ckpt", ".pkl"):
-        raise UsageError(f"{path} is a pickle, which cannot be read in parts and may run code. {_KINDS}")
-    return read_index(path) if path.suffix == ".json" else read_header(path)[0]
+    return read_index(path, _tensors_in) if path.suffix == ".json" else _tensors_in(path)
+
+
+def _tensors_in(path: Path) -> dict[str, Source]:
+    return pickles.read_pickle(path) if path.suffix in pickles.SUFFIXES else read_header(path)[0]
 
 
 def _in_folder(folder: Path) -> dict[str, Source]:
     if (folder / INDEX).is_file():
         return read_distributed(folder)
-    for pattern in ("model.safetensors", "model.safetensors.index.json", "*.safetensors.index.json", "*.safetensors"):
+    for pattern in _IN_FOLDERS:
         if matches := sorted(folder.glob(pattern)):
             if any(re.fullmatch(r"rank-\d+", file.stem) for file in matches):
                 raise UsageError(f"{folder} has ranks' files but no {MANIFEST}, so it is not complete. Write it again.")
             return _joined(matches)
-    raise UsageError(f"{folder} has no safetensors file and no {INDEX}. {_KINDS}")
+    raise UsageError(f"{folder} has no safetensors file, no pytorch_model.bin and no {INDEX}. {_KINDS}")
 
 
 def _joined(files: list[Path]) -> dict[str, Source]:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import inspect
+import logging
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,9 +14,13 @@ from fxshard._torch.tensors import mark_as_parameter, version
 from fxshard.distributed.generators import first_ranks_generators
 from fxshard.distributed.world import World
 from fxshard.errors import UsageError
+from fxshard.formats.units import listed
 from fxshard.tensor.storage import Wrapper, store_of
+from fxshard.weights import constructors
 from fxshard.weights.naming import is_pretrained
 from fxshard.weights.slots import Slot, borrowed
+
+_log = logging.getLogger("fxshard")
 
 
 def initial_values(
@@ -28,6 +34,7 @@ def initial_values(
     if not wanted:
         return {}
     owners, blanks = {module for slot in wanted for module, _, _ in slot.places}, {}
+    world.together("materialize", lambda: _refuse_lost_writes(model, slots, wanted, owners, not world.number))
     with borrowed(slots), torch.no_grad(), first_ranks_generators(world):
         needed = set(wanted)
         for slot in slots:
@@ -47,6 +54,35 @@ def initial_values(
             "device='cpu'."
         )
     return {slot: values[slot].detach() for slot in wanted}
+
+
+def _refuse_lost_writes(
+    model: torch.nn.Module, slots: Sequence[Slot], wanted: Sequence[Slot], owners: set[torch.nn.Module], warns: bool
+) -> None:
+    """A rehearsal on the meta device counts the writes that initialising makes. Any further ones would be lost."""
+    wanted = [slot for slot in wanted if not constructors.is_set_by_library(model, slot)]
+    if not wanted:
+        return
+    with borrowed(slots), torch.no_grad(), torch.random.fork_rng(devices=[]):
+        for slot in slots:
+            for _, table, key in slot.places:
+                table[key] = _like(_meta(slot.tensor), slot.tensor)
+        with contextlib.suppress(RuntimeError):  # Some code cannot run without values.
+            _initialise(model, owners, set())
+        extra = [slot for slot in wanted if 0 < version(slot.current()) < version(slot.tensor)]
+    lost = [slot for slot in extra if constructors.may_be_written(model, slot)]
+    lost += [slot for slot in wanted if slot not in lost and constructors.is_written_unseen(model, slot)]
+    remedy = "Move that code into a reset_parameters() or init_weights() of its module, or run it after materialize."
+    if lost:
+        raise UsageError(
+            f"materialize: {_named(lost)} got values in an __init__, which the meta device has not kept. {remedy}"
+        )
+    if extra and warns:
+        _log.warning("materialize: what was written to %s on the meta device is lost. %s", _named(extra), remedy)
+
+
+def _named(slots: Sequence[Slot]) -> str:
+    return listed([slot.names[0] for slot in slots])
 
 
 def _local(tensor: torch.Tensor) -> torch.Tensor:

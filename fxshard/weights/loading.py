@@ -6,7 +6,7 @@ import collections
 import logging
 import os
 import zlib
-from collections.abc import Sequence
+from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +18,7 @@ from fxshard._torch.tensors import storage_id
 from fxshard.capture.names import describe_parameters, plain_name
 from fxshard.distributed.world import own_device, world_for
 from fxshard.errors import UsageError
+from fxshard.formats.units import listed
 from fxshard.ir.geometry import Geometry
 from fxshard.ir.graph import PLAIN_BYTES
 from fxshard.layout import Layout, Mesh
@@ -25,6 +26,7 @@ from fxshard.layout.spec import spread
 from fxshard.options import parse_mesh
 from fxshard.plan.contents import Contents, refuse_if_for_another
 from fxshard.plan.plan import contents_of
+from fxshard.tensor.history import settle_before_saving
 from fxshard.tensor.sharded import ShardedTensor
 from fxshard.tensor.storage import ShardedStorage, Wrapper, shard_of, store_of, whole
 from fxshard.tensor.swap import replace_in_place
@@ -65,6 +67,7 @@ class _Loading:
     def __init__(self, model: torch.nn.Module, device: torch.device) -> None:
         self.model, self.device, self.slots = model, device, slots_of(model)
         self.sources: dict[Slot, Source] = {}
+        self.tied: dict[Slot, list[Source]] = {}  # What the checkpoint holds under a tensor's further names.
         self.saved: Contents | None = None
 
     def run(self, checkpoint: Any, mesh: DeviceMesh | Mesh | None, plan: Any) -> None:
@@ -103,12 +106,24 @@ class _Loading:
         tensors = naming.renamed(checkpoint, {name for slot in saved for name in slot.names}, self.model)
         # Checkpoints of `transformers` often lack a buffer, which its models can set themselves.
         sets_buffers = naming.is_pretrained(self.model)
+        new = []
         for slot in saved:
-            if not sets_buffers or isinstance(slot.tensor, torch.nn.Parameter) or tensors.keys() & slot.names:
+            is_parameter = isinstance(slot.tensor, torch.nn.Parameter)
+            if (
+                tensors.keys() & slot.names
+                or not sets_buffers
+                or (is_parameter and not naming.is_in_head(slot.names, self.model))
+            ):
                 self.sources[slot] = self._source(slot, tensors, checkpoint)
-        unused = tensors.keys() - {name for slot in saved for name in slot.names}
-        if unused and not any(self.world.rank.coordinate):
-            _log.info("%s: the model has no use for %d tensors, such as %s.", path, len(unused), min(unused))
+                self.tied[slot] = [tensors[name] for name in slot.names if name in tensors][1:]
+            elif is_parameter:
+                new.append(slot.names[0])
+        unused = {tensors[name].name for name in tensors.keys() - {name for slot in saved for name in slot.names}}
+        _refuse_unscaled(self.sources.values(), unused)
+        if new and not self.world.number:
+            _log.warning("%s lacks %s. These are newly initialised, so train them before use.", path, listed(new, 8))
+        if (mentioned := naming.worth_mentioning(unused, self.model)) and not self.world.number:
+            _log.warning("%s: the model has no use for %s.", path, listed(mentioned))
 
     def _source(self, slot: Slot, tensors: dict[str, Source], checkpoint: Checkpoint) -> Source:
         source, dtype = naming.find(slot.names, slot.tensor.shape, tensors, checkpoint), slot.tensor.dtype
@@ -139,14 +154,22 @@ class _Loading:
         if layout.is_replicated or world.mesh.size == 1:
             return local.empty(self.device)
         geometry = Geometry.dense(shape, tensor.dtype, tensor.stride())
-        return ShardedTensor._over(
-            ShardedStorage(local.empty(self.device), layout, geometry, world, is_provisional=not fixed)
-        )
+        store = ShardedStorage(local.empty(self.device), layout, geometry, world, is_provisional=not fixed)
+        store.history, store.is_state = world.new_identity(), True
+        return ShardedTensor._over(store)
 
     def _read(self, slot: Slot) -> torch.Tensor:
         tensor = self._allocate(slot)
         local, layout = shard_of(tensor, self.world)
-        self.sources[slot].read_into(local, layout.region(self.world.rank.coordinate))
+        source, region = self.sources[slot], layout.region(self.world.rank.coordinate)
+        source.read_into(local, region)
+        for other in self.tied[slot]:
+            is_readable = other.layout is None or other.layout.is_replicated or other.layout == layout
+            if other.shape != source.shape or (is_readable and not other.equals(source, region)):
+                raise UsageError(
+                    f"{other.file}: {other.name} differs from {source.name}, but the model ties the two, so one would "
+                    "be lost. Build the model untied, as with tie_word_embeddings=False."
+                )
         return tensor
 
     def _install(self, slot: Slot, value: torch.Tensor) -> None:
@@ -156,6 +179,18 @@ class _Loading:
         if not isinstance(slot.tensor, Wrapper):
             slot.tensor.data = slot.tensor.data.to(self.device)
         slot.tensor.copy_(value)
+
+
+def _refuse_unscaled(sources: Iterable[Source], unused: Collection[str]) -> None:
+    """Values in float8 mean nothing without the scales that are stored beside them."""
+    for source in (source for source in sources if source.dtype.is_floating_point and source.dtype.itemsize == 1):
+        beside = [name for name in unused if name.rpartition(".")[0] == source.name.rpartition(".")[0]]
+        if scales := sorted(beside) or sorted(name for name in unused if "scale" in name):
+            raise UsageError(
+                f"{source.file}: {source.name} is {source.dtype}, and the model has no place for {scales[0]}, which "
+                "may scale it. Build the model with the quantization that the checkpoint has, or load one that is "
+                "not quantized."
+            )
 
 
 def _refuse_unswappable(slots: Sequence[Slot]) -> None:
@@ -181,7 +216,9 @@ def full_state_dict(model: torch.nn.Module, *, only_rank: int | None = None) -> 
     is_kept = only_rank in (None, torch.distributed.get_rank() if torch.distributed.is_initialized() else 0)
     gathered: dict[Any, Any] = {}
     state = collections.OrderedDict()
-    for name, value in model.state_dict().items():
+    values = model.state_dict()
+    settle_before_saving({name: value for name, value in values.items() if isinstance(value, Wrapper)})
+    for name, value in values.items():
         if isinstance(value, torch.Tensor):
             key = (id(store_of(value)) if isinstance(value, Wrapper) else storage_id(value), Geometry.of(value))
             if key not in gathered:

@@ -8,6 +8,7 @@ import copy
 import difflib
 import functools
 import importlib
+import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -22,6 +23,20 @@ from fxshard.weights.source import Checkpoint, Piece, Source
 def is_pretrained(module: Any) -> bool:
     """Whether it is a model of `transformers`, which need not be installed."""
     return any(base.__name__ == "PreTrainedModel" for base in type(module).__mro__)
+
+
+def is_in_head(names: Sequence[str], model: Any) -> bool:
+    """Whether a tensor is outside the body of a `transformers` model, and so may be new for its task."""
+    has_head = is_pretrained(model) and model.base_model is not model
+    return has_head and not any(name.startswith(f"{model.base_model_prefix}.") for name in names)
+
+
+def worth_mentioning(unused: Collection[str], model: Any) -> list[str]:
+    """Not an optimizer's state, nor what a `transformers` model expects to find and has no use for."""
+    expected = [r"(^|\.)(state\..+\.\w+|param_groups\..+)$"]
+    if is_pretrained(model):
+        expected += [*(getattr(model, "_keys_to_ignore_on_load_unexpected", None) or ()), r"\.(inv_freq|position_ids)$"]
+    return sorted(name for name in unused if not any(re.search(pattern, name) for pattern in expected))
 
 
 def renamed(checkpoint: Checkpoint, wanted: Collection[str], model: Any = None) -> dict[str, Source]:
@@ -46,7 +61,10 @@ def _prefixes(names: Collection[str], wanted: Collection[str], checkpoint: Check
     votes.update((prefix, "") for name in names for prefix, rest in _splits(name) if rest in wanted)
     votes.update(("", prefix) for name in wanted for prefix, rest in _splits(name) if rest in names)
     best = [prefixes for prefixes, count in votes.items() if count == max(votes.values())]
-    for likely in ([("", "")], [pair for pair in best if f".{pair[0]}".endswith(".model.")], best):
+    # The key "model" decides only among its siblings. A `teacher.model` is no likelier than a `student`.
+    models = [pair for pair in best if f".{pair[0]}".endswith(".model.")]
+    models = [pair for pair in models if all(other.startswith(pair[0].removesuffix("model.")) for other, _ in best)]
+    for likely in ([("", "")], models, best):
         if len(likely) == 1 and likely[0] in best:
             return likely[0]
     raise UsageError(

@@ -46,6 +46,15 @@ class Source:
                         regions.copy_overlap(target, wanted, stored, piece.region, within=rows)
         return target
 
+    def equals(self, other: Source, region: Region) -> bool:
+        """Within a region, a slab at a time. If their dtypes differ, the narrower one counts."""
+        dtype = min(self.dtype, other.dtype, key=lambda dtype: dtype.itemsize)
+        return all(
+            torch.equal(*(source.read(rows).to(dtype).view(-1).view(torch.uint8) for source in (self, other)))
+            for rows in (self._slabs(region) if self.shape else [region])
+            if all(rows)
+        )
+
     def _slabs(self, region: Region) -> Iterator[Region]:
         step = max(1, _SLAB_BYTES * self.shape[0] // max(1, self.nbytes))
         for start in range(0, self.shape[0], step):

@@ -7,7 +7,7 @@ import functools
 import json
 import math
 import struct
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -76,17 +76,17 @@ def _cut_short(path: Path) -> str | None:
     return None
 
 
-def read_index(path: Path) -> dict[str, Source]:
+def read_index(path: Path, read_file: Callable[[Path], dict[str, Source]]) -> dict[str, Source]:
     files = read_json(path, str(path), None, _MOST_HEADER_BYTES, REMEDY).get("weight_map")
     if not isinstance(files, dict):
         raise UsageError(f"{path} has no 'weight_map'. Name a safetensors file, its index, or their folder.")
-    headers, tensors = functools.cache(read_header), {}
+    headers, tensors = functools.cache(read_file), {}
     for name, file_name in files.items():
         file = inside(path.parent, file_name, f"{path}: {name}")
-        if not file.is_file() or name not in headers(file)[0]:
+        if not file.is_file() or name not in headers(file):
             problem = "lacks it" if file.is_file() else "is missing"
             raise UsageError(f"{path} says that {name} is in {file}, which {problem}. {REMEDY}")
-        tensors[name] = headers(file)[0][name]
+        tensors[name] = headers(file)[name]
     return tensors
 
 

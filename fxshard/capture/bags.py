@@ -1,0 +1,44 @@
+"""States `embedding_bag` as a lookup and a sum, so that its table splits by rows or by columns as an embedding's does."""
+
+from __future__ import annotations
+
+import inspect
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+
+def embedding_bag(expected: torch.Tensor, args: tuple[Any, ...], kwargs: dict[str, Any]) -> torch.Tensor:
+    """`expected` is torch's own result, which has checked the arguments, and serves for the forms not covered here."""
+    bound = inspect.signature(F.embedding_bag).bind(*args, **kwargs)
+    bound.apply_defaults()
+    indices, table, offsets, max_norm, _, by_frequency, mode, is_sparse, shares, has_end, padding = bound.args
+    if max_norm is not None or by_frequency or is_sparse or not (indices.numel() and table.is_floating_point()):
+        return expected
+
+    count, places = len(expected), torch.arange(indices.numel(), device=indices.device)
+    if indices.ndim == 2:
+        bags = places // indices.shape[1]
+    else:  # Entries after the last bag's end go to one more bag, which is dropped.
+        bags = torch.searchsorted(offsets[: count + has_end].long().contiguous(), places, right=True) - 1
+    if padding is not None:
+        bags = torch.where(indices.reshape(-1) == padding % len(table), count, bags)
+    rows = F.embedding(indices.reshape(-1), table).to(torch.promote_types(table.dtype, torch.float32))
+    rows = rows if shares is None else rows * shares.reshape(-1, 1)
+    blank = rows.new_zeros(count + 1, table.shape[1])
+    if mode == "max":
+        return _first_largest(rows, bags, places, blank)[:count].to(expected.dtype)
+    sums = blank.index_add(0, bags, rows)
+    if mode == "mean":
+        sums = sums / blank.new_zeros(count + 1).index_add(0, bags, rows.new_ones(len(bags))).clamp(min=1).unsqueeze(1)
+    return sums[:count].to(expected.dtype)
+
+
+def _first_largest(rows: torch.Tensor, bags: torch.Tensor, places: torch.Tensor, blank: torch.Tensor) -> torch.Tensor:
+    """Among equal values the first one gets the whole gradient, as in torch's kernel."""
+    lanes, values, none = bags.unsqueeze(1).expand_as(rows), rows.detach(), len(places)
+    largest = blank.scatter_reduce(0, lanes, values, "amax", include_self=False)
+    candidates = torch.where(values < largest.index_select(0, bags), none, places.unsqueeze(1))
+    first = torch.full_like(blank, none, dtype=torch.int64).scatter_reduce(0, lanes, candidates, "amin")
+    return torch.where(first < none, rows.gather(0, first.clamp(max=none - 1)), 0.0)

@@ -1,0 +1,202 @@
+"""What compiled calls enter in the ledger, for `check_inputs="auto"`.
+
+A sharded tensor stands for itself by its history, and a plain one by a digest. A digest is a pass over the tensor, so
+those that are large or many get one only when they may have changed:
+
+- One that nobody has written to keeps its digest. That is made again now and then, for writes through `.data`.
+- One that only compiled code has written to follows from what has been compared already.
+- Whole weights in training change at every step, and take turns.
+"""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+
+from fxshard._torch.tensors import storage_id, untransformed, version
+from fxshard.distributed.digests import WIDTH, Digest, checksum, digests
+from fxshard.distributed.ledger import Entry, Item, Ledger
+from fxshard.distributed.watchdog import user_line
+from fxshard.distributed.world import World
+from fxshard.ir.graph import PLAIN_BYTES
+from fxshard.tensor.history import can_record, history_of
+from fxshard.tensor.storage import Wrapper
+
+_FEW = 16
+_TRAINED_PERIOD, _INPUT_PERIOD = 8, 16  # In calls.
+_REFRESHED_BYTES = {"cpu": 32 << 10, "cuda": 4 << 10}  # Of unchanged tensors, in each call on average.
+_LEAST_BYTES = 16 << 10  # A smaller tensor's digest takes as long.
+
+
+@dataclass(slots=True)
+class _Memory:
+    """What is known of one plain tensor."""
+
+    tensor: weakref.ref[torch.Tensor]
+    stamp: tuple[int, int]
+    item: Item
+    uses: int = 0
+    turn: tuple[int, str, Ledger] | None = None  # If it takes turns: an identity, a name, and where it is compared.
+
+
+_MEMORIES: dict[int, _Memory] = {}
+
+
+def _stamp(tensor: torch.Tensor) -> tuple[int, int]:
+    return version(tensor), storage_id(tensor)
+
+
+def _remember(tensor: torch.Tensor, item: Item) -> _Memory:
+    if (memory := _MEMORIES.get(key := id(tensor))) is None:
+        memory = _MEMORIES[key] = _Memory(weakref.ref(tensor, lambda _: _MEMORIES.pop(key, None)), (0, 0), None)
+    memory.stamp, memory.item = _stamp(tensor), item
+    return memory
+
+
+@functools.cache
+def _look_at_last(ledger: Ledger) -> None:
+    """Before saving and at exit, it is every weight's turn."""
+
+    def look() -> None:
+        for memory in list(_MEMORIES.values()):
+            if memory.turn and memory.turn[2] is ledger and type(tensor := memory.tensor()) in _PLAIN_TYPES:
+                assert tensor is not None
+                # A rank may do what it likes with a weight that no call uses any more. Its key then differs.
+                key = memory.turn[0], version(tensor) - memory.stamp[0], storage_id(tensor) == memory.stamp[1]
+                entry = Entry("has trained it", user_line(), [memory.turn[1]], digests([tensor]))
+                ledger.record_local(checksum(key), entry)
+
+    ledger.last_looks.append(look)
+
+
+_PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
+
+
+class _Row(NamedTuple):
+    position: int
+    period: int  # The calls from one digest to the next, unless the tensor is seen to change.
+    takes_turns: bool
+
+
+class CallCheck:
+    """For the calls of one graph. The tensors of the first call decide how often each position is looked at."""
+
+    def __init__(
+        self,
+        name: str,
+        args: Sequence[Any],
+        names: Sequence[str],
+        world: World,
+        *,
+        state: Collection[int] = (),
+        written: Collection[int] = (),
+        unread: Collection[int] = (),
+    ) -> None:
+        self._name, self._line, self._world = name, user_line(), world
+        read = [position for position in range(len(args)) if position not in unread]
+        self._names = [names[position] if position in state else f"input {names[position]}" for position in read]
+        self._first_state = min(state, default=None)
+        plain = {
+            position: tensor.numel() * tensor.element_size()
+            for position in read
+            if (tensor := _plain(args[position])) is not None and tensor.numel() > WIDTH
+        }
+        trained = {position for position in plain if position in state and args[position].requires_grad}
+        trained = trained.difference(written) if torch.is_grad_enabled() else set()
+        periods = _periods(plain, set(state), trained, set(written), world.device_type)
+        self._rows = [_Row(position, periods.get(position, 1), position in trained) for position in read]
+        self._written = [position for position in written if periods.get(position, 1) > 1]
+
+    def before(self, args: Sequence[Any]) -> int:
+        """Returns an identity for the call."""
+        if (ledger := self._world.ledger) is None or not can_record(self._world):
+            return 0
+        identity, items, due = ledger.new_identity(), list[Item](), dict[int, torch.Tensor]()
+        for index, (position, period, takes_turns) in enumerate(self._rows):
+            arg = args[position]
+            item: Item = None
+            if isinstance(arg, Wrapper) and not arg._store.is_borrowed:
+                item = history_of(arg)
+            elif (tensor := _plain(arg)) is None:
+                item = Digest.of_floats([arg]) if isinstance(arg, float) else arg if isinstance(arg, int) else None
+            elif period == 1 or (memory := _MEMORIES.get(id(tensor))) is None:
+                due[index] = tensor
+            else:
+                memory.uses += 1
+                if not (memory.uses + index) % period:
+                    due[index] = tensor
+                elif takes_turns:
+                    memory.stamp, memory.item = _stamp(tensor), None
+                    memory.turn = memory.turn or self._turn(identity, index, ledger)
+                elif memory.stamp == _stamp(tensor) and memory.item is not None:
+                    item = memory.item
+                else:
+                    due[index] = tensor
+            items.append(item)
+        for (index, tensor), digest in zip(due.items(), digests(list(due.values())), strict=True):
+            items[index] = digest
+            if self._rows[index].period > 1:
+                _remember(tensor, digest)
+        weights = None if self._first_state is None else id(args[self._first_state])
+        entry = Entry(f"runs {self._name}", self._line, self._names, items)
+        ledger.record(entry, (self._name, weights), self._world.device_type == "cuda")
+        return identity
+
+    def _turn(self, identity: int, index: int, ledger: Ledger) -> tuple[int, str, Ledger]:
+        _look_at_last(ledger)
+        return checksum((identity, index)), self._names[index], ledger
+
+    def after(self, identity: int, args: Sequence[Any], results: Sequence[Any]) -> None:
+        """Notes what the call has written, and results that are as many as a cache's, which it will get back."""
+        made = [args[position] for position in self._written]
+        if len(results) > _FEW:
+            given = set(map(id, args))
+            made += [result for result in results if id(result) not in given]
+        for index, value in enumerate(made):
+            if (tensor := _plain(value)) is not None:
+                _remember(tensor, identity + index)
+
+
+def _plain(value: Any) -> torch.Tensor | None:
+    """What every rank holds whole, and may have changed without an op on a sharded tensor."""
+    if isinstance(value, torch.Tensor):
+        value = untransformed(value)
+    if isinstance(value, Wrapper):
+        return value._store.local if value._store.is_borrowed else None
+    return value if isinstance(value, torch.Tensor) else None
+
+
+def _periods(
+    nbytes: dict[int, int], state: set[int], trained: set[int], written: set[int], device_type: str
+) -> dict[int, int]:
+    """For the positions that do not get a digest in every call."""
+
+    def are_cheap(positions: Collection[int]) -> bool:
+        return len(positions) <= _FEW and sum(map(nbytes.__getitem__, positions)) <= PLAIN_BYTES
+
+    inputs = nbytes.keys() - state - written
+    periods = dict.fromkeys(() if are_cheap(trained) else trained, _TRAINED_PERIOD)
+    periods |= {position: _INPUT_PERIOD for position in inputs if nbytes[position] > PLAIN_BYTES or len(inputs) > _FEW}
+    kept = nbytes.keys() - inputs - trained
+    if device_type != "cpu" or not are_cheap(kept):
+        budget = _REFRESHED_BYTES.get(device_type, _LEAST_BYTES)
+        periods |= {position: 2 + len(kept) * max(nbytes[position], _LEAST_BYTES) // budget for position in kept}
+    return periods
+
+
+def record_backward(name: str, line: str, call: int, tangents: Sequence[torch.Tensor | None], world: World) -> int:
+    """`call` is the identity of the forward call. Returns one for this."""
+    if (ledger := world.ledger) is None or not can_record(world):
+        return 0
+    plain = iter(digests([t for t in tangents if t is not None and not isinstance(t, Wrapper)], are_gradients=True))
+    items = [0 if t is None else history_of(t) if isinstance(t, Wrapper) else next(plain) for t in tangents]
+    names = ["the call that is differentiated", "the gradient of an output"]
+    entry = Entry(f"runs the backward of {name}", line, names, [call, *items])
+    identity = ledger.new_identity()
+    ledger.record(entry, entry.what, world.device_type == "cuda")
+    return identity

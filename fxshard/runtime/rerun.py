@@ -1,0 +1,152 @@
+"""The backward of a compiled call where the compiled one cannot serve: for `create_graph=True` or batched gradients.
+
+It runs the call's Dynamo graph again, op by op on sharded tensors, and lets autograd differentiate that.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import logging
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from fxshard._torch.autograd import autocast_settings
+from fxshard._torch.inductor import inductor_config
+from fxshard._torch.tensors import is_transformed, version
+from fxshard.capture import Signature
+from fxshard.capture.interpreter import Run
+from fxshard.capture.marks import Pins
+from fxshard.capture.results import sort_results
+from fxshard.distributed.generators import first_ranks_generators
+from fxshard.distributed.world import World
+from fxshard.errors import ShardingError
+from fxshard.ir.graph import SMALL_BYTES, Graph
+
+_log = logging.getLogger("fxshard")
+_NEEDS = "create_graph=True and batched gradients run a compiled graph again, op by op"
+
+
+def needs_rerun(tangents: Sequence[torch.Tensor | None]) -> bool:
+    return torch.is_grad_enabled() or any(tangent is not None and is_transformed(tangent) for tangent in tangents)
+
+
+class _Keep(torch.autograd.Function):
+    """Saves tensors apart from those that the compiled backward reads, so that a write to one matters only here."""
+
+    @staticmethod
+    def forward(ctx: Any, anchor: torch.Tensor, *tensors: torch.Tensor) -> torch.Tensor:
+        ctx.save_for_backward(*tensors)
+        return anchor.detach()
+
+
+@functools.cache
+def _anchor() -> torch.Tensor:
+    return torch.empty(0, device="cpu", requires_grad=True)
+
+
+@functools.lru_cache(maxsize=256)
+def _written_roots(graph: Graph) -> dict[int, bool]:
+    """For each, whether its old value reaches an output. That of batch norm's running statistics does not."""
+    needed = {output.value for output in graph.outputs}
+    for call in reversed(graph.calls):
+        needed.update(call.inputs if needed.intersection(call.outputs) else ())
+    replaced = {output.replaces for output in graph.outputs}
+    edges = enumerate(graph.inputs)
+    return {root: edge.value in needed for root, edge in edges if edge.written is not None or root in replaced}
+
+
+@dataclass
+class KeptInputs:
+    """What one call needs in order to run again."""
+
+    rerun: Rerun
+    held: list[torch.Tensor]
+    versions: list[int]
+    saved: Any  # The output of a `_Keep`.
+    generator_states: list[torch.Tensor] | None
+
+    def gradients(self, tangents: Sequence[torch.Tensor | None]) -> list[torch.Tensor | None]:
+        return self.rerun.gradients(self, tangents)
+
+
+class Rerun:
+    """For one graph with given sizes and aliasing."""
+
+    def __init__(
+        self, module: torch.fx.GraphModule, signature: Signature, graph: Graph, world: World, draws_on: frozenset[str]
+    ) -> None:
+        self._module, self._signature, self._graph, self._world = module, signature, graph, world
+        self._autocast, self._written, self._has_warned = autocast_settings(), _written_roots(graph), False
+        self._generators = [torch if kind == "cpu" else torch.get_device_module(kind) for kind in sorted(draws_on)]
+        roots = dict(enumerate(signature.roots))
+        self._held = [number for number, root in roots.items() if root.is_parameter and number not in self._written]
+        self._saved = sorted(roots.keys() - self._written.keys() - set(self._held))
+        self._copied = [
+            number
+            for number, is_read in self._written.items()
+            if is_read and roots[number].geometry.byte_range[1] <= SMALL_BYTES
+        ]
+
+    def keep(self, roots: Sequence[torch.Tensor]) -> KeptInputs | None:
+        held, others = [roots[number] for number in self._held], [roots[number] for number in self._saved]
+        if any(tensor.is_inference() for tensor in others):
+            return None
+        others += [roots[number].clone() for number in self._copied]
+        states = [module.get_rng_state() for module in self._generators] if inductor_config.fallback_random else None
+        saved = _Keep.apply(_anchor(), *others) if others else None
+        return KeptInputs(self, held, list(map(version, held)), saved, states)
+
+    def gradients(self, kept: KeptInputs, tangents: Sequence[torch.Tensor | None]) -> list[torch.Tensor | None]:
+        creates_graph = torch.is_grad_enabled()
+        with torch.enable_grad():
+            # Each input gets an alias, since one may have been computed from another, and each may have hooks.
+            inputs = [root.view_as(root) if root.requires_grad else root for root in self._roots(kept)]
+            roots = [root.clone() if number in self._written else root for number, root in enumerate(inputs)]
+            with self._as_in_forward(kept):
+                run = Run(self._module, self._signature, roots, Pins(emits=False))
+                fresh = iter(sort_results(run.results(), run.arguments, roots, run.owners).fresh)
+        outputs = [next(fresh) if output.replaces is None else roots[output.replaces] for output in self._graph.outputs]
+        pairs = [pair for pair in zip(outputs, tangents, strict=True) if pair[1] is not None and pair[0].requires_grad]
+        wanted = [tensor for tensor in inputs if tensor.requires_grad]
+        if not pairs:
+            return [None] * len(inputs)
+        ends, directions = zip(*pairs, strict=True)
+        made = iter(torch.autograd.grad(ends, wanted, directions, create_graph=creates_graph, allow_unused=True))
+        return [next(made) if tensor.requires_grad else None for tensor in inputs]
+
+    def _roots(self, kept: KeptInputs) -> list[torch.Tensor]:
+        if self._generators and kept.generator_states is None:
+            raise ShardingError(
+                f"{_NEEDS}, where this one would draw other random numbers. Set "
+                "torch._inductor.config.fallback_random = True, or run that part eagerly."
+            )
+        if sum(self._written.values()) > len(self._copied):
+            raise ShardingError(f"{_NEEDS}, but this one has overwritten a large argument. Run that part eagerly.")
+        if list(map(version, kept.held)) != kept.versions:
+            raise ShardingError(f"{_NEEDS}, but a parameter has been modified by an inplace operation since the call.")
+        if not self._has_warned and not self._world.number:
+            _log.warning("%s. Its tensors stay sharded, but there is no plan and no fusion for that.", _NEEDS)
+        self._has_warned = True
+        saved = () if kept.saved is None else kept.saved.grad_fn.saved_tensors
+        known = dict(zip([*self._held, *self._saved, *self._copied], [*kept.held, *saved], strict=True))
+        return [
+            known[number] if number in known else root.geometry.empty(root.device).zero_()
+            for number, root in enumerate(self._signature.roots)
+        ]
+
+    @contextlib.contextmanager
+    def _as_in_forward(self, kept: KeptInputs) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            for settings, present in zip(self._autocast, autocast_settings(), strict=True):
+                if settings != present:
+                    stack.enter_context(torch.autocast(**settings))
+            for module, state in zip(self._generators, kept.generator_states or (), strict=False):
+                stack.callback(module.set_rng_state, module.get_rng_state())
+                module.set_rng_state(state)
+            if self._generators:
+                stack.enter_context(first_ranks_generators(self._world))
+            yield

@@ -1,0 +1,145 @@
+"""`local_map`: a function that each rank runs on its own parts."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from fxshard._torch.dynamo import without_dynamo
+from fxshard._torch.operators import TorchDispatchMode
+from fxshard.distributed.watchdog import user_line
+from fxshard.distributed.world import World, world_for
+from fxshard.errors import UsageError
+from fxshard.ir.geometry import Geometry, dense_strides
+from fxshard.ir.graph import leaves
+from fxshard.layout import REPLICATE, SUM, Layout
+from fxshard.layout.spec import Spec, layout_from_spec, parse_spec
+from fxshard.options import parse_mesh
+from fxshard.tensor.history import record_plain
+from fxshard.tensor.marking import layout_of_parts
+from fxshard.tensor.sharded import FromLocal, wrapped
+from fxshard.tensor.storage import LocalShard, ShardedStorage, Wrapper, shard_of
+
+
+@without_dynamo
+def local_map(
+    function: Callable[..., Any], mesh: Any, in_specs: Sequence[Spec | None], out_specs: Any
+) -> Callable[..., Any]:
+    """A function of whole tensors that runs `function` on each rank's parts of them. Differentiable.
+
+    `in_specs` has a spec for each argument, or None for one that is passed as it is. `out_specs` is the spec of the
+    result, or a list of them if `function` returns several. It says how the ranks' results make up a whole tensor.
+    """
+    if not callable(function):
+        raise UsageError(f"local_map: expected a function, but got {type(function).__name__}.")
+    mesh, has_run = parse_mesh(mesh), False
+
+    @without_dynamo
+    @functools.wraps(function)
+    def mapped(*args: Any) -> Any:
+        nonlocal has_run
+        tensors = [arg for arg in args if isinstance(arg, torch.Tensor)]
+        if len(args) != len(in_specs) or not tensors:
+            raise UsageError(
+                f"local_map: in_specs has {len(in_specs)} entries, and the call has {len(args)} arguments, of which "
+                f"{len(tensors)} are tensors. Give one spec or None for each argument, and at least one tensor."
+            )
+        world = world_for(mesh, tensors[0].device)
+        parts = [_part(arg, spec, world, number) for number, (arg, spec) in enumerate(zip(args, in_specs, strict=True))]
+        is_watched = not has_run and any(isinstance(part, torch.Tensor) and part.requires_grad for part in parts)
+        with _RefusesUnseenCollectives() if is_watched else contextlib.nullcontext():
+            results = function(*parts)
+        has_run |= is_watched
+        if isinstance(results, torch.Tensor):
+            return _wholes([results], [out_specs], world)[0]
+        return tuple(_wholes(results, out_specs, world))
+
+    return mapped
+
+
+class _RefusesUnseenCollectives(TorchDispatchMode):
+    supports_higher_order_operators = True
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        is_differentiated = torch.is_grad_enabled() and any(t.requires_grad for t in leaves(torch.Tensor, args))
+        if getattr(func, "namespace", "") == "c10d" and is_differentiated:
+            raise UsageError(
+                f"local_map: {user_line()} passes a tensor that needs a gradient to a collective that autograd does "
+                "not see. Use one of torch.distributed.nn.functional, or return a Partial()."
+            )
+        return func(*args, **(kwargs or {}))
+
+
+def _part(arg: Any, spec: Spec | None, world: World, number: int) -> Any:
+    where = f"local_map: argument {number}"
+    if not isinstance(arg, torch.Tensor):
+        if spec is not None:
+            raise UsageError(f"{where} is a {type(arg).__name__}. Give it the spec None.")
+        return arg
+    layout = layout_from_spec((None,) * arg.ndim if spec is None else spec, tuple(arg.shape), world.mesh, where)
+    if not isinstance(arg, Wrapper):
+        record_plain((world.watchdog.count, number), arg, f"argument {number}", "calls a local_map", world)
+    return _Part.apply(arg, layout, world)
+
+
+class _Part(torch.autograd.Function):
+    """Where ranks each get all of a tensor, each one's gradient is a term of the whole gradient."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: torch.Tensor, layout: Layout, world: World) -> torch.Tensor:
+        ctx.layout, ctx.world = layout, world
+        local = shard_of(tensor, world).to(layout, world).detach()
+        # Whether it shared the caller's memory would depend on the layout, so a write must reach nothing.
+        return local.clone()
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, gradient: torch.Tensor) -> Any:
+        placements = (SUM if p == REPLICATE else REPLICATE if p == SUM else p for p in ctx.layout.placements)
+        terms = Layout(ctx.layout.shape, tuple(placements))
+        local = LocalShard(gradient.contiguous(), terms).to(terms.reduced(), ctx.world)
+        return wrapped(LocalShard(local, terms.reduced()), dense_strides(terms.shape), ctx.world), None, None
+
+
+class _Shared(torch.autograd.Function):
+    """Ranks that each have all of a result share its gradient between them."""
+
+    @staticmethod
+    def forward(ctx: Any, local: torch.Tensor, copies: int) -> torch.Tensor:
+        ctx.copies = copies
+        return local.detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> Any:
+        return gradient / ctx.copies, None
+
+
+def _wholes(results: Any, specs: Any, world: World) -> list[torch.Tensor]:
+    def parsed() -> list[Any]:
+        if not isinstance(results, list | tuple) or not all(isinstance(r, torch.Tensor) for r in results):
+            raise UsageError("local_map: the function must return a tensor, or a tuple of tensors.")
+        if not isinstance(specs, list | tuple) or len(specs) != len(results):
+            raise UsageError(f"local_map: the function returns {len(results)} tensors. Give a list of as many specs.")
+        return [
+            parse_spec(spec, r.ndim, world.mesh, "local_map: out_specs") for r, spec in zip(results, specs, strict=True)
+        ]
+
+    all_parsed, reports = world.together("local_map", parsed, share=lambda _: [tuple(r.shape) for r in results])
+    wholes = []
+    for number, (local, (axes, partial)) in enumerate(zip(results, all_parsed, strict=True)):
+        shapes = dict(zip(world.mesh.coordinates(), (report[number] for report in reports), strict=True))
+        layout = layout_of_parts(shapes, axes, dict(partial), world, "local_map")
+        copies = math.prod(n for n, p in zip(world.mesh.shape, layout.placements, strict=True) if p == REPLICATE)
+        local = (_Shared.apply(local, copies) if copies > 1 else local).contiguous()
+        if not layout.is_replicated:
+            geometry = Geometry.dense(layout.shape, local.dtype)
+            local = FromLocal.apply(
+                local, ShardedStorage(local.detach(), layout, geometry, world, history=world.new_identity())
+            )
+        wholes.append(local.clone() if layout.is_partial else local)
+    return wholes
