@@ -1,6 +1,7 @@
 """Checks many random programs against eager, and goes on after failures: `python -m tests.fuzz --programs 10000`."""
 
 import argparse
+import collections
 import dataclasses
 import gc
 import itertools
@@ -11,14 +12,14 @@ import time
 import pytest
 from hypothesis import HealthCheck, Phase, given, seed, settings
 
-from tests import programs
+from tests import programs, straying
 from tests.ranks import Pool
 
 MESHES = [*[(2,)] * 10, (3,), (2, 2)]  # Mostly the cheapest to run.
 PROGRAMS_PER_POOL = 500  # Ranks that have compiled thousands of programs grow large and slow.
 
 
-def draw_cases(count, number, meshes=MESHES):
+def draw_cases(count, number, meshes=MESHES, accepts=bool):
     """`count` different programs that eager accepts."""
     seen, batch = set(), []
 
@@ -29,7 +30,13 @@ def draw_cases(count, number, meshes=MESHES):
     def collect(case):
         # Hypothesis varies its examples a little at a time. Those that differ only in their numbers count as one.
         key = re.sub(r"[-\d]", "", case.source.rpartition("return")[0])
-        if len(seen) < count and key not in seen and case.source.count("\n") > 1 and programs.is_defined(case):
+        if (
+            len(seen) < count
+            and key not in seen
+            and case.source.count("\n") > 1
+            and programs.is_defined(case)
+            and accepts(case)
+        ):
             seen.add(key)
             batch.append(case)
 
@@ -47,25 +54,35 @@ def main():
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--fuse", action="store_true", help="generate fused kernels too (slow)")
     parser.add_argument("--skip", type=int, default=0, help="go on after this many programs of an earlier run")
+    parser.add_argument("--stray", action="store_true", help="let one rank stray at a random point")
     options = parser.parse_args()
     gc.set_threshold(50_000)
-    pool, failed, started = Pool(), 0, time.monotonic()
+    pool, failed, started, endings = Pool(), 0, time.monotonic(), collections.Counter()
     try:
-        for done, case in enumerate(draw_cases(options.programs, options.seed), start=1):
+        accepts = (
+            (lambda case: straying.is_defined(case, straying.draw_stray(case, options.seed))) if options.stray else bool
+        )
+        for done, case in enumerate(draw_cases(options.programs, options.seed, accepts=accepts), start=1):
             if done <= options.skip:
                 continue
+            stray = straying.draw_stray(case, options.seed) if options.stray else None
             case = dataclasses.replace(case, fuse=options.fuse)
             try:
-                pool.run(case.mesh, "tests.programs", "check", {"case": case}, seconds=300)
+                if stray:
+                    endings[stray.kind, straying.run(pool, case, stray)] += 1
+                else:
+                    pool.run(case.mesh, "tests.programs", "check", {"case": case}, seconds=300)
             except pytest.fail.Exception as failure:
                 failed += 1
-                print(f"FAIL {case!r}\n{case.source}\n{failure}\n", flush=True)
+                print(f"FAIL {case!r} {stray or ''}\n{case.source}\n{failure}\n", flush=True)
             if done % 100 == 0:
                 print(f"{done} programs, {failed} failed, {time.monotonic() - started:.0f} s", flush=True)
             if done % PROGRAMS_PER_POOL == 0:
                 pool.close()
     finally:
         pool.close()
+    for (kind, ending), count in sorted(endings.items()):
+        print(f"{kind}: {count} ended in {ending}")
     print(f"{options.programs - options.skip - failed} passed, {failed} failed")
     sys.exit(bool(failed))
 

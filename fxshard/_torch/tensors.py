@@ -105,6 +105,19 @@ def module_tables(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, An
     return module._parameters, module._buffers, module._non_persistent_buffers_set
 
 
+def forward_pre_hooks(module: torch.nn.Module) -> list[Any]:
+    return list(vars(module).get("_forward_pre_hooks", {}).values())
+
+
+def pruned_name(hook: Any) -> str:
+    return hook._tensor_name
+
+
+def refuse_data_pointer(tensor: torch.Tensor) -> None:
+    """Makes code that asks a wrapper tensor for its memory raise, where it would get a null pointer."""
+    torch._C._set_throw_on_mutable_data_ptr(tensor)
+
+
 def set_geometry(
     tensor: torch.Tensor, like: torch.Tensor, shape: Sequence[int], strides: Sequence[int], offset: int
 ) -> None:

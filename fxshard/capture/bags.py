@@ -1,4 +1,4 @@
-"""States `embedding_bag` as a lookup and a sum, so that its table splits by rows or by columns as an embedding's does."""
+"""States `embedding_bag` as a lookup and a sum, so that its table splits as an embedding's does."""
 
 from __future__ import annotations
 

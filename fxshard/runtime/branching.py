@@ -1,4 +1,4 @@
-"""A Dynamo graph with `cond`, `while_loop`, `scan` or `map`, whose bodies are planned and compiled as graphs of their own.
+"""A Dynamo graph with `cond`, `while_loop`, `scan` or `map`, whose bodies are compiled as graphs of their own.
 
 So is each stretch between them. Python decides what runs next, as the host does in Inductor's code for these ops.
 """
@@ -92,8 +92,9 @@ class BranchingGraph:
         calls = [node for node in self.graph.nodes if node.op.startswith("call_")]
         in_python = {*cuts, *filter(_is_switch, calls if cuts else ())}
         in_python |= {user for node in cuts for user in node.users if user.target is operator.getitem}
-        for is_in_python, nodes in itertools.groupby(calls, in_python.__contains__):
-            self._steps += nodes if is_in_python else [_Stretch(module, list(nodes), context)]
+        for is_in_python, run in itertools.groupby(calls, in_python.__contains__):
+            nodes = list(run)
+            self._steps += nodes if is_in_python else [_Stretch(module, nodes, context)]
         last_reads = {
             source: number
             for number, step in enumerate(self._steps)

@@ -70,6 +70,7 @@ def _look_at_last(ledger: Ledger) -> None:
                 key = memory.turn[0], version(tensor) - memory.stamp[0], storage_id(tensor) == memory.stamp[1]
                 entry = Entry("has trained it", user_line(), [memory.turn[1]], digests([tensor]))
                 ledger.record_local(checksum(key), entry)
+                memory.turn = None  # Until a call uses it again.
 
     ledger.last_looks.append(look)
 

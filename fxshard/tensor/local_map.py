@@ -12,6 +12,7 @@ import torch
 
 from fxshard._torch.dynamo import without_dynamo
 from fxshard._torch.operators import TorchDispatchMode
+from fxshard._torch.tensors import version
 from fxshard.distributed.watchdog import user_line
 from fxshard.distributed.world import World, world_for
 from fxshard.errors import UsageError
@@ -20,7 +21,7 @@ from fxshard.ir.graph import leaves
 from fxshard.layout import REPLICATE, SUM, Layout
 from fxshard.layout.spec import Spec, layout_from_spec, parse_spec
 from fxshard.options import parse_mesh
-from fxshard.tensor.history import record_plain
+from fxshard.tensor.history import history_of, record_plain, recorded_if_sending
 from fxshard.tensor.marking import layout_of_parts
 from fxshard.tensor.sharded import FromLocal, wrapped
 from fxshard.tensor.storage import LocalShard, ShardedStorage, Wrapper, shard_of
@@ -52,12 +53,15 @@ def local_map(
         world = world_for(mesh, tensors[0].device)
         parts = [_part(arg, spec, world, number) for number, (arg, spec) in enumerate(zip(args, in_specs, strict=True))]
         is_watched = not has_run and any(isinstance(part, torch.Tensor) and part.requires_grad for part in parts)
+        versions = {number: version(part) for number, part in enumerate(parts) if isinstance(part, torch.Tensor)}
         with _RefusesUnseenCollectives() if is_watched else contextlib.nullcontext():
             results = function(*parts)
         has_run |= is_watched
+        # Whether a part is the caller's own memory depends on the layout that the tensor happens to have.
+        written = [number for number, before in versions.items() if version(parts[number]) != before]
         if isinstance(results, torch.Tensor):
-            return _wholes([results], [out_specs], world)[0]
-        return tuple(_wholes(results, out_specs, world))
+            return _wholes([results], [out_specs], written, world)[0]
+        return tuple(_wholes(results, out_specs, written, world))
 
     return mapped
 
@@ -93,9 +97,8 @@ class _Part(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tensor: torch.Tensor, layout: Layout, world: World) -> torch.Tensor:
         ctx.layout, ctx.world = layout, world
-        local = shard_of(tensor, world).to(layout, world).detach()
-        # Whether it shared the caller's memory would depend on the layout, so a write must reach nothing.
-        return local.clone()
+        with recorded_if_sending("calls a local_map", history_of(tensor) if isinstance(tensor, Wrapper) else 0, world):
+            return shard_of(tensor, world).to(layout, world).detach()
 
     @staticmethod
     @torch.autograd.function.once_differentiable
@@ -119,8 +122,10 @@ class _Shared(torch.autograd.Function):
         return gradient / ctx.copies, None
 
 
-def _wholes(results: Any, specs: Any, world: World) -> list[torch.Tensor]:
+def _wholes(results: Any, specs: Any, written: Sequence[int], world: World) -> list[torch.Tensor]:
     def parsed() -> list[Any]:
+        if written:
+            raise UsageError(f"local_map: the function writes to argument {written[0]}. Return the new values instead.")
         if not isinstance(results, list | tuple) or not all(isinstance(r, torch.Tensor) for r in results):
             raise UsageError("local_map: the function must return a tensor, or a tuple of tensors.")
         if not isinstance(specs, list | tuple) or len(specs) != len(results):

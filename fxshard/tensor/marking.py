@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import gc
 import itertools
+from collections.abc import Iterator
 from typing import Any, TypeVar
 
 import torch
@@ -18,6 +20,7 @@ from fxshard.ir.geometry import Geometry
 from fxshard.layout import REPLICATE, Layout, Placement, Split, ranges
 from fxshard.layout.spec import AxesPerDim, Spec, marked_layout, parse_spec
 from fxshard.options import parse_mesh
+from fxshard.tensor.derived import release_derived_weights
 from fxshard.tensor.history import settle_before_saving
 from fxshard.tensor.sharded import FromLocal, ShardedTensor, pin_gradient
 from fxshard.tensor.state import reopen
@@ -56,30 +59,35 @@ def store_as(tensor: torch.Tensor, world: World, spec: Spec, where: str, is_stat
             return
         if is_here and layout_of(tensor) == layout:
             return
-    _require_swappable(tensor, world, where)
-    if not isinstance(tensor, Wrapper):
-        agree = take_first_ranks if is_state else require_same
-        agree([(f"{where}: the tensor", tensor)], world)
-    shard_in_place(tensor, layout, world, is_state)
+    with _swapping(tensor, world, where):
+        if not isinstance(tensor, Wrapper):
+            agree = take_first_ranks if is_state else require_same
+            agree([(f"{where}: the tensor", tensor)], world)
+        shard_in_place(tensor, layout, world, is_state)
 
 
 @without_dynamo
 def clear_sharding(t: _Tensor) -> _Tensor:
     """Makes `t` and its gradient plain tensors again, in place, and returns `t`."""
     if isinstance(t, Wrapper):
-        _require_swappable(t, store_of(t).world, "clear_sharding")
-        settle_before_saving({"the tensor": t})
-        unshard_in_place(t)
+        with _swapping(t, store_of(t).world, "clear_sharding"):
+            settle_before_saving({"the tensor": t})
+            unshard_in_place(t)
         reopen(t)
     return t
 
 
-def _require_swappable(tensor: torch.Tensor, world: World, where: str) -> None:
-    if obstacle(tensor):
-        gc.collect()
-    for rank, reason in zip(world.ranks, world.gather(obstacle(tensor), f"calls {where}"), strict=True):
-        if reason:
-            raise ShardingError(f"{where}: cannot change this tensor in place on rank {rank}: {reason}.")
+@contextlib.contextmanager
+def _swapping(tensor: torch.Tensor, world: World, where: str) -> Iterator[None]:
+    """Raises on every rank unless each can swap `tensor`."""
+    with contextlib.ExitStack() as stack:
+        if obstacle(tensor):
+            stack.callback(release_derived_weights([tensor]))
+            gc.collect()
+        for rank, reason in zip(world.ranks, world.gather(obstacle(tensor), f"calls {where}"), strict=True):
+            if reason:
+                raise ShardingError(f"{where}: cannot change this tensor in place on rank {rank}: {reason}.")
+        yield
 
 
 def _world_of(tensor: Any, mesh: Any, where: str) -> World:

@@ -16,11 +16,10 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from fxshard._torch.autograd import gradient_hooks
 from fxshard._torch.dynamo import without_dynamo
-from fxshard._torch.operators import allow_split_points, handle_higher_order_ops, no_torch_function, schema
+from fxshard._torch.operators import allow_split_points, handle_higher_order_ops, no_torch_function
 from fxshard._torch.tensors import (
     is_reachable_otherwise,
     is_transformed,
-    make_wrapper_subclass,
     references_to_temporary,
     set_geometry,
     storage_id,
@@ -60,8 +59,6 @@ class ShardedTensor(Wrapper):
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs = kwargs or {}
         first = args[0] if args and isinstance(args[0], cls) else leaves(cls, (args, kwargs))[0]
-        if "_store" not in first.__dict__:
-            return _fake_dispatch(func, args, kwargs)
         return run_recorded(lambda: eager.dispatch(cls, func, args, kwargs), func, args, kwargs, first._store.world)
 
     @without_dynamo
@@ -105,8 +102,6 @@ class ShardedTensor(Wrapper):
         return self._layout().describe(store_of(self).world.mesh, self.dtype)
 
     def __repr__(self) -> str:  # type: ignore[override]
-        if "_store" not in self.__dict__:
-            return f"ShardedTensor(fake, shape={tuple(self.shape)})"
         return f"ShardedTensor({self._describe()}, device='{self.device}'{', requires_grad=True' * self.requires_grad})"
 
     def __format__(self, format_spec: str) -> str:
@@ -190,30 +185,21 @@ class ShardedTensor(Wrapper):
     # Dynamo must see nothing that depends on the rank, so the only inner tensor that it is shown is empty.
     @property
     def _token(self) -> torch.Tensor:
-        fake = self.__dict__.get("_fake_token")
-        return _real_token(self.dtype, self.device) if fake is None else fake
+        return _real_token(self.dtype, self.device)
 
     def _is_view(self) -> bool:
         """Keeps Dynamo from rebuilding views on fake bases. fxshard finds the aliasing itself, on every call."""
         return False
 
-    @without_dynamo
-    def set_(self, *args: Any, **kwargs: Any) -> Any:
-        if "_store" in self.__dict__:
-            return super().set_(*args, **kwargs)
-        _, offset, shape, strides = args  # This is how Dynamo gives a fake its offset, with a storage it cannot hold.
-        set_geometry(self, self, shape, strides, offset)
-        return self
-
     def __tensor_flatten__(self) -> tuple[list[str], None]:
         return ["_token"], None
 
     @staticmethod
-    def __tensor_unflatten__(inner: dict[str, torch.Tensor], context: None, shape: Any, strides: Any) -> ShardedTensor:
-        token = inner["_token"]
-        tensor = make_wrapper_subclass(ShardedTensor, shape, strides, dtype=token.dtype, device=token.device)
-        tensor._fake_token = token
-        return tensor
+    def __tensor_unflatten__(inner: dict[str, torch.Tensor], context: None, shape: Any, strides: Any) -> torch.Tensor:
+        """Dynamo traces a sharded tensor as a plain one of the whole shape."""
+        if not isinstance(inner["_token"], FakeTensor) and not inner["_token"].is_meta:
+            raise ShardingError("a ShardedTensor cannot be made from its inner tensors. Pass its full_tensor().")
+        return inner["_token"].new_empty_strided(shape, strides)
 
 
 @functools.cache
@@ -222,39 +208,12 @@ def _real_token(dtype: torch.dtype, device: torch.device) -> torch.Tensor:
         return torch.empty(0, dtype=dtype, device=device)
 
 
-def _fake_dispatch(op: Any, args: Any, kwargs: Any) -> Any:
-    """While Dynamo traces, a sharded tensor is a plain one of the whole shape."""
-    originals = {}
-
-    def plain(tensor: ShardedTensor) -> torch.Tensor:
-        fake = _plain_fake(tensor)
-        originals[id(fake)] = tensor, fake
-        return fake
-
-    if op == aten.detach.default:
-        return ShardedTensor.__tensor_unflatten__({"_token": args[0]._token}, None, args[0].shape, args[0].stride())
-    plain_args, plain_kwargs = map_leaves(ShardedTensor, plain, (args, kwargs))
-    result = op(*plain_args, **plain_kwargs)
-    if torch.Tag.inplace_view in op.tags and isinstance(args[0], ShardedTensor):
-        set_geometry(args[0], args[0], result.shape, result.stride(), 0)
-    if schema(op).is_mutable:
-        return map_leaves(FakeTensor, lambda fake: originals.get(id(fake), (fake,))[0], result)
-    return result
-
-
 @without_dynamo
 def _run_higher_order(op: Any, *args: Any, **kwargs: Any) -> Any:
-    if "_store" not in leaves(ShardedTensor, (args, kwargs))[0].__dict__:
-        args, kwargs = map_leaves(ShardedTensor, _plain_fake, (args, kwargs))
-    elif op in CONTROL_FLOW:
+    if op in CONTROL_FLOW:
         return CONTROL_FLOW[op](*args, **kwargs)
-    else:
-        args, kwargs = map_leaves(ShardedTensor, lambda tensor: eager.gathered_for(op, tensor), (args, kwargs))
+    args, kwargs = map_leaves(ShardedTensor, lambda tensor: eager.gathered_for(op, tensor), (args, kwargs))
     return op(*args, **kwargs)
-
-
-def _plain_fake(tensor: ShardedTensor) -> torch.Tensor:
-    return tensor._token.new_empty_strided(tensor.shape, tensor.stride())
 
 
 def laid_out(tensor: torch.Tensor, layout: Layout, strides: tuple[int, ...], world: World) -> ShardedTensor:

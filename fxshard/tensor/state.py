@@ -14,6 +14,7 @@ import torch
 from fxshard.distributed.consistency import take_first_ranks
 from fxshard.distributed.world import World
 from fxshard.layout import Layout
+from fxshard.tensor.derived import release_derived_weights
 from fxshard.tensor.storage import Wrapper, is_root
 from fxshard.tensor.swap import obstacle, reshard_in_place, shard_in_place
 
@@ -67,6 +68,7 @@ def free_tensors(
         weakref.finalize(due[key], _HISTORIES.pop, id(due[key]), None)
 
     if any(is_state(key) and obstacle(due[key]) for key in new):
+        release_derived_weights(due.values())  # The graph that reads their parameters computes them again.
         gc.collect()
     reports = world.gather(
         {key: reason for key, tensor in due.items() if (reason := obstacle(tensor))}, "meets new parameters"

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from fxshard._torch.tensors import make_wrapper_subclass, set_geometry, storage_id
+from fxshard._torch.tensors import make_wrapper_subclass, refuse_data_pointer, set_geometry, storage_id
 from fxshard.distributed.collectives import redistribute
 from fxshard.distributed.ledger import Entry
 from fxshard.distributed.watchdog import user_line
@@ -168,6 +168,7 @@ class Wrapper(torch.Tensor):
     def _over(cls, store: ShardedStorage, geometry: Geometry | None = None) -> Wrapper:
         shape, strides, offset, dtype = geometry or store.geometry
         tensor = make_wrapper_subclass(cls, shape, strides, offset, dtype=dtype, device=store.local.device)
+        refuse_data_pointer(tensor)
         tensor.__dict__.update(_store=store, _is_made_as_root=geometry in (None, store.geometry))
         return tensor
 
