@@ -32,7 +32,11 @@ def cases(dtype, device="cpu"):
     masked, wide = f(3, 4200) * 8, torch.promote_types(dtype, torch.float32)
     masked[0, :4100], masked[1] = -torch.inf, -torch.inf
     far = [(far_apart(f(3, 37), device), i(0, -1, 36), None)] if dtype == torch.float16 else []
-    for logits, target, smoothing in [(masked, i(4199, -1, 7), None), (f(3, 50)[:, 3:40], i(-1, 36, 0), f(37)), *far]:
+    for logits, target, smoothing in [
+        (masked, i(4199, -1, 7), None),
+        (f(3, 50)[:, 3:40], i(-1, 36, 0), f(37).double()),
+        *far,
+    ]:
         yield cross_entropy.statistics_op, cross_entropy.statistics, (logits, target, smoothing)
         rest = (logits.amax(1).to(wide).clamp(min=0), *(f(3, dtype=wide) for _ in range(3)))
         yield cross_entropy.gradient_op, cross_entropy.gradient, (logits, target, smoothing, *rest)

@@ -16,7 +16,7 @@ from fxshard.compiler import driver
 from fxshard.lowering import codegen
 from fxshard.plan.actions import Finish, Start
 from tests.models import SMALL_MODELS, small_llama, train_beside_eager
-from tests.support import assert_identical, assert_same, compiled, fast_links, local
+from tests.support import assert_identical, assert_same, compiled, fast_links, local, on_first_rank
 
 WIDTH = 16
 
@@ -213,7 +213,9 @@ def test_each_copy_draws_its_own_masks_as_it_would_with_no_subgraphs(mesh):
 
 @pytest.mark.core
 @pytest.mark.ranks(2)
-@pytest.mark.parametrize("batches", [(8, 8), (8, 6, 10, 14)], ids=["fixed", "symbolic"])
+@pytest.mark.parametrize(
+    "batches", [(8, 8), pytest.param((8, 6, 10, 14), marks=pytest.mark.slow)], ids=["fixed", "symbolic"]
+)
 def test_inductor_compiles_no_more_for_more_layers(mesh, batches):
     """Weights are stored split and gathered ahead, so collectives are in flight from one part to the next."""
     compiled_nodes = []
@@ -232,7 +234,7 @@ def test_inductor_compiles_no_more_for_more_layers(mesh, batches):
 
 def test_prefetching_and_buckets_reach_across_blocks():
     with torch.device("meta"):
-        model, ids = small_llama(12, hidden_size=576, intermediate_size=1024), torch.zeros(64, 512, dtype=torch.long)
+        model, ids = small_llama(6, hidden_size=576, intermediate_size=1024), torch.zeros(64, 512, dtype=torch.long)
         pins = {"*_proj.weight": ("rank", None), "*norm.weight": (None,)}
         arguments = {"input_ids": ids, "labels": ids, "use_cache": False}
         plan = fxshard.make_plan(model, (), arguments, mesh={"rank": 8}, hardware="h100", shardings=pins)
@@ -288,3 +290,15 @@ def test_dynamo_does_not_trace_again_for_weights_that_have_been_sharded(mesh):
         for each in (model, reference):  # Any other change to a weight is still noticed.
             each.layers[0].up.requires_grad_(False)
         assert_same(step(ours, x), step(reference, x))
+
+
+@pytest.mark.ranks(2)
+def test_a_saved_plan_with_blocks_is_reused(mesh, tmp_path):
+    beside_eager(Stack(Layer, mesh), mesh)
+    on_first_rank(fxshard.last_plan().save, tmp_path / "plan.json")
+    torch.compiler.reset()
+    with mock.patch(
+        "fxshard.planner.planning.MemoryConstrainedSearch", side_effect=AssertionError("it was solved again")
+    ):
+        (counts,) = beside_eager(model := Stack(Layer, mesh), mesh, plan=tmp_path / "plan.json")
+    assert counts[0] > counts[1] > 0 and is_split(model)

@@ -239,3 +239,13 @@ def test_outside_torchrun_the_program_runs_on_one_device():
     assert not dist.is_initialized() and type(model.weight) is torch.nn.Parameter
     assert fxshard.last_plan().comm_bytes == 0
     assert_same(fxshard.mark_sharding(x.clone(), {"tp": 1}, ("tp", None)).sum(0), x.sum(0))
+
+
+@pytest.mark.core
+@pytest.mark.ranks(2)
+def test_compiled_code_can_ask_for_a_sharded_arguments_own_part(mesh):
+    def rows_here(x):
+        return len(x.to_local()) if isinstance(x, fxshard.ShardedTensor) else -1
+
+    run, x = compiled(rows_here, mesh), torch.ones(6, requires_grad=True)
+    assert [run(tensor) for tensor in (x, split(x, mesh), split(x, mesh) * 2)] == [-1, 3, 3]

@@ -1,6 +1,7 @@
 """Planning ahead, memory limits, and plans that are saved, cached and explained."""
 
 import copy
+import datetime
 import html.parser
 import json
 import os
@@ -8,6 +9,7 @@ import tempfile
 from pathlib import Path
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 import transformers
@@ -348,3 +350,15 @@ def test_the_command_plans_a_config_and_writes_its_files(tmp_path, capsys):
         cli.main(["plan", f"{tmp_path}/job.py:job", "--mesh", "2x2", "--memory-limit", "10B", "--quiet"])
     with pytest.raises(SystemExit, match="cannot build"):
         cli.main(["plan", f"{tmp_path}/absent", "--mesh", "2"])
+
+
+def test_limits_and_paths_as_people_type_them(tmp_path, monkeypatch):
+    for typed, nbytes in (("60G", 60e9), ("1.5 Gi", 1.5 * 2**30), (np.float32(4096), 4096), (np.int64(7), 7)):
+        assert Options.parse({"memory_limit": typed}).memory_limit == nbytes
+    for typed in ("5 min", "5m", "300 seconds", datetime.timedelta(minutes=5), np.int32(300)):
+        assert Options.parse({"time_limit": typed}).time_limit == 300
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.chdir(tmp_path)
+    (plan := fxshard.make_plan(torch.nn.Linear(4, 4), (torch.ones(4),), mesh={"x": 2})).save("~/p.json")
+    assert (tmp_path / "p.json").is_file() and not (tmp_path / "~").exists()
+    assert fxshard.Plan.load("~/p.json").mesh == plan.mesh

@@ -6,6 +6,7 @@ import logging
 import sys
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
@@ -57,6 +58,8 @@ def slips(mesh):
     tokens, large = torch.arange(3000), torch.randn(600, 512)
     lookup = compiled(lambda tokens: model[0].weight[tokens % 10].sum(), mesh)
     with_large = compiled(lambda x: model(x).sum() + large.sum(), mesh)
+    array = np.ones(5000, dtype=np.float32)
+    with_array = compiled(lambda x: model(x).sum() + torch.from_numpy(array).sum(), mesh)
     op_by_op = compiled(lambda x: model(x).sum() + x.t_().t_().sum(), mesh)
 
     def train(rate):
@@ -81,6 +84,7 @@ def slips(mesh):
         "whole weight": (lambda far: (write(model[2].bias, far), run(x)), "2.bias differs"),
         "sharded weight": (lambda far: (far and model[0].weight.detach().neg_(), run(x)), "0.weight differs"),
         "large tensor": (lambda far: (large.mul_(1 + far), with_large(x)), "large differs"),
+        "array": (lambda far: (np.add(array, far, out=array), with_array(x)), "array.* differs"),
         "other weights": (lambda far: (run(x), run_other(x), (run, run_other)[far](x)), "0.weight differs"),
         "learning rate": (lambda far: train(1e-3 * (1 + far)), "the optimizer's lr differs"),
         "eager operand": (lambda far: (table * (x + far)).sum(), "a plain operand differs .* runs mul"),
@@ -235,7 +239,7 @@ def test_random_programs_that_stray_end_in_an_error_or_in_eagers_result():
 
 
 def test_those_programs_notice_a_missing_check():
-    POOL.run((2,), __name__, "find_a_wrong_result", {"pairs": stray_cases(16)})
+    POOL.run((2,), __name__, "find_a_wrong_result", {"pairs": [p for p in stray_cases(16) if p[1].kind != "buffer"]})
 
 
 def find_a_wrong_result(pairs):

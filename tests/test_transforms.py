@@ -151,12 +151,12 @@ def test_sparse_embedding_gradients(mesh, optimizer):
 
 @pytest.mark.ranks(2)
 @pytest.mark.filterwarnings("ignore::FutureWarning")
-@pytest.mark.parametrize("hook", ["weight_norm", "prune"])
+@pytest.mark.parametrize("hook", ["weight_norm", "spectral_norm", "prune"])
 @pytest.mark.parametrize("is_marked", [False, True])
 def test_parameters_behind_a_hook_are_sharded(mesh, hook, is_marked):
     def build():
         layer = nn.Linear(64, 256)
-        return nn.utils.weight_norm(layer) if hook == "weight_norm" else prune.l1_unstructured(layer, "weight", 0.5)
+        return prune.l1_unstructured(layer, "weight", 0.5) if hook == "prune" else getattr(nn.utils, hook)(layer)
 
     plain, sharded = twins(build, mesh) if is_marked else ((torch.manual_seed(0), build())[1] for _ in range(2))
     x = torch.randn(2, 64)

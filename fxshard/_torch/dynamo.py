@@ -45,13 +45,25 @@ def _expression(source: Any, default: str) -> str:
 
 def is_wrapped_number(placeholder: torch.fx.Node) -> bool:
     """Whether a graph input is a Python float that Dynamo passes as a 0-d tensor."""
-    is_float = getattr(placeholder.meta.get("grapharg"), "pass_arg_as_tensor", False)
+    argument = placeholder.meta.get("grapharg")
+    is_float = argument and argument.pass_arg_as_tensor and not argument.is_tensor  # A NumPy array counts as a tensor.
     return bool(is_float) and not placeholder.meta.get("is_taken_as_tensor")
 
 
 def take_as_tensor(placeholder: torch.fx.Node) -> None:
     """From now on a wrapped number is an input like any other."""
     placeholder.meta["is_taken_as_tensor"] = True
+
+
+class KnownToDynamo(torch._C._TensorMeta):
+    """The metaclass of a tensor subclass that Dynamo traces as a plain tensor, and of which `isinstance` still knows."""
+
+    def __subclasscheck__(cls, subclass: type) -> bool:
+        caller = sys._getframe(1)
+        if caller.f_code.co_name == "check_type" and caller.f_globals["__name__"].startswith("torch._dynamo"):
+            argument = caller.f_locals["arg"].as_proxy().node.meta.get("grapharg")
+            return isinstance(getattr(argument, "example", None), cls)
+        return super().__subclasscheck__(subclass)
 
 
 def has_static_address(tensor: torch.Tensor) -> bool:

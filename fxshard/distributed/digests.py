@@ -103,7 +103,10 @@ def digests(tensors: Sequence[torch.Tensor], are_gradients: bool = False) -> lis
 
 def _real(tensor: torch.Tensor) -> torch.Tensor:
     """A strided tensor of real numbers that float64 holds exactly."""
-    if tensor.layout != torch.strided:
+    if tensor.is_sparse:  # It may stand for a table that no rank could hold.
+        tensor = tensor.coalesce()
+        tensor = torch.cat([_real(part).reshape(-1).double() for part in (tensor.indices(), tensor.values())])
+    elif tensor.layout != torch.strided:
         tensor = tensor.to_dense()
     if tensor.is_complex():
         return torch.view_as_real(tensor.resolve_conj())

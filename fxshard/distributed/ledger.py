@@ -212,18 +212,23 @@ class Ledger:
         windows = [window for window in (*self._posted, *self._closed) if window.entries or window.local]
         if not windows:
             return None
+        # The first rank may host the store, so the others read before they give it a reason to leave.
+        is_first, patience = self._me == self._ranks[0], _EXIT_SECONDS * any(window.entries for window in windows)
+        others = self._ranks[1:] if is_first else self._ranks[:1]
+        left = {} if is_first else self._left_by(others, patience)
         self._store.set(f"end {self._me}", pickle.dumps(windows))  # type: ignore[arg-type]
-        first, deadline = self._ranks[0], time.monotonic() + _EXIT_SECONDS
-        others = self._ranks[1:] if self._me == first else self._ranks[:1]
-        keys = [f"end {rank}" for rank in others]
-        while not self._store.check(keys) and time.monotonic() < deadline:
-            time.sleep(0.01)
-        for rank, key in zip(others, keys, strict=True):
-            theirs = {w.number: w for w in pickle.loads(self._store.get(key))} if self._store.check([key]) else {}
-            for window in (window for window in windows if window.number in theirs):
-                if fault := next(window.differences(theirs[window.number], (self._me, rank)), None):
+        for rank, theirs in (left or self._left_by(others, patience * is_first)).items():
+            for window, other in itertools.product(windows, theirs):
+                differences = window.differences(other, (self._me, rank)) if window.number == other.number else ()
+                for fault in differences:
                     return fault
         return None
+
+    def _left_by(self, ranks: Sequence[int], seconds: float) -> dict[int, list[_Window]]:
+        keys, deadline = {rank: f"end {rank}" for rank in ranks}, time.monotonic() + seconds
+        while keys and not self._store.check(list(keys.values())) and time.monotonic() < deadline:
+            time.sleep(0.01)
+        return {rank: pickle.loads(self._store.get(key)) for rank, key in keys.items() if self._store.check([key])}
 
 
 def _summed(local: dict[int, list[Entry]]) -> dict[int, list[Entry]]:

@@ -131,7 +131,10 @@ class Rerun:
         if not self._has_warned and not self._world.number:
             _log.warning("%s. Its tensors stay sharded, but there is no plan and no fusion for that.", _NEEDS)
         self._has_warned = True
-        saved = () if kept.saved is None else kept.saved.grad_fn.saved_tensors
+        try:
+            saved = () if kept.saved is None else kept.saved.grad_fn.saved_tensors
+        except RuntimeError as error:
+            raise ShardingError(f"{_NEEDS}, and so need its arguments as they were: {error}") from error
         known = dict(zip([*self._held, *self._saved, *self._copied], [*kept.held, *saved], strict=True))
         return [
             known[number] if number in known else root.geometry.empty(root.device).zero_()

@@ -35,9 +35,16 @@ def release_derived_weights(parameters: Iterable[torch.Tensor]) -> Callable[[], 
         for name, compute in _derived(module):
             weight = vars(module).get(name)
             is_ours = any(id(parameter) in wanted for parameter in module.parameters(recurse=False))
-            if is_ours and isinstance(weight, torch.Tensor) and weight.grad_fn is not None and view_base(weight) is None:
+            if (
+                is_ours
+                and isinstance(weight, torch.Tensor)
+                and weight.grad_fn is not None
+                and view_base(weight) is None
+            ):
                 weight.detach_()  # In place, since Dynamo holds it too.
                 released.append((module, name, compute))
+            elif is_ours and isinstance(weight, torch.Tensor) and not weight.requires_grad:
+                weight.data = weight.clone()  # Before the first forward, `spectral_norm` leaves an alias here.
 
     @torch.enable_grad()
     def restore() -> None:

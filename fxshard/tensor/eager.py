@@ -101,6 +101,9 @@ class _Op:
     def _with_sparse(self) -> Any:
         """A sharded result is dense, so such an op takes a sparse operand as it would a dense one."""
         op, targets = self.op, written_tensors(self.op, self.args, self.kwargs)
+        if op == aten.add_.Tensor and self.args[1].is_sparse and self.args[1].sparse_dim() == 1:
+            rows = self.args[1].coalesce()  # An optimizer's update of some rows of a table.
+            return self.args[0].index_add_(0, rows.indices()[0], rows.values(), **self.kwargs)
         if leaves(Wrapper, targets) or (
             op.overloadpacket in (aten.add, aten.sub) and isinstance(self.args[0], Wrapper)
         ):

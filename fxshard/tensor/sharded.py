@@ -15,7 +15,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from fxshard._torch.autograd import gradient_hooks
-from fxshard._torch.dynamo import without_dynamo
+from fxshard._torch.dynamo import KnownToDynamo, without_dynamo
 from fxshard._torch.operators import allow_split_points, handle_higher_order_ops, no_torch_function
 from fxshard._torch.tensors import (
     is_reachable_otherwise,
@@ -46,7 +46,7 @@ _log = logging.getLogger("fxshard")
 _LIBRARIES: list[torch.library.Library] = []  # Kernels stay registered while these live.
 
 
-class ShardedTensor(Wrapper):
+class ShardedTensor(Wrapper, metaclass=KnownToDynamo):
     """Acts as the whole tensor would. Any op on it may communicate, so every rank must run the same ops.
 
     Instances come from `mark_sharding`, `from_local` and compiled code.

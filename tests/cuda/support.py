@@ -7,7 +7,7 @@ from unittest import mock
 import torch
 import torch.distributed as dist
 
-from fxshard.distributed.watchdog import Alone
+from fxshard.distributed.watchdog import Watchdog
 from tests.null_gpu import nccl
 from tests.null_gpu.stubs import counted
 from tests.support import on_all_ranks
@@ -20,9 +20,10 @@ def first_rank_of(size):
     torch.cuda.empty_cache()
     with (
         mock.patch.object(nccl, "is_alone", True),
-        mock.patch("fxshard.distributed.world.watchdog_of", lambda _: Alone()),
+        mock.patch("fxshard.distributed.world.watchdog_of", lambda _: watchdog),
     ):
         dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=size)
+        watchdog = Watchdog((0,), dist.HashStore())  # It has no rank to wait for, but makes the digests.
         try:
             yield
         finally:

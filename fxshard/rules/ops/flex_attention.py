@@ -30,7 +30,7 @@ def _flops(call: Call) -> float:
     return 2.0 * math.prod(queries) * keys * (width + value_width) * (2.5 if call.op is _BACKWARD else 1.0)
 
 
-def _factors(call: Call) -> list[Factor]:
+def flex(call: Call) -> list[Factor]:
     query, key = call.args[:2]
     in_roles = [role for role, arg in zip(_INPUT_ROLES[call.op], call.args, strict=False) if isinstance(arg, Value)]
     in_roles += " " * (len(call.inputs) - len(in_roles))
@@ -121,4 +121,4 @@ def _as_lists(flags: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     return numbers.sum(-1).to(torch.int32), numbers.argsort(dim=-1, descending=True, stable=True).to(torch.int32)
 
 
-RULES.update(dict.fromkeys((_FORWARD, _BACKWARD), Rule(_factors, _local, _flops, is_view=False)))
+RULES.update(dict.fromkeys((_FORWARD, _BACKWARD), Rule(flex, _local, _flops, is_view=False)))

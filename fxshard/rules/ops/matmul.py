@@ -45,7 +45,11 @@ def _scaled_flops(call: Call) -> float:
 def _local_scaled(call: LocalCall) -> Any:
     """The kernels take the first matrix by rows, and the second by columns."""
     if not call.arg("self").numel():
-        return call.filled() if call.arg("bias") is None else call.filled().add(call.arg("bias")).to(call.whole.outputs[0].dtype)
+        return (
+            call.filled()
+            if call.arg("bias") is None
+            else call.filled().add(call.arg("bias")).to(call.whole.outputs[0].dtype)
+        )
     scales = {
         name: map_leaves(torch.Tensor, torch.Tensor.contiguous, call.arg(name)) for name in ("scale_a", "scale_b")
     }

@@ -10,6 +10,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 import transformers
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
 import fxshard
 from fxshard import cli
@@ -172,3 +173,37 @@ def test_fxshard_check_passes(mesh):
     )
     with fast_links(), hardware, mock.patch.dict(jobs.SCALES, cuda=jobs.Scale(128, 1, 4, 16, 203, 16)):
         cli.main(["check"])
+
+
+@on_gpus
+def test_digests_from_the_device_tell_rounding_from_straying(mesh):
+    weight, x, tokens = split(torch.randn(6, 50).cuda(), mesh), torch.randn(5, 50), torch.arange(3).cuda()
+    run, rank, step = compiled(lambda x, tokens: (x @ weight.t())[tokens].sum(), mesh), dist.get_rank(), 0
+    with pytest.raises(fxshard.ShardingError, match="input x differs"):
+        for step in range(40):
+            run((x * (1 + rank * (2e-7 if step < 16 else 1e-3))).cuda(), tokens)
+    assert 16 <= step < 28
+    with pytest.raises(fxshard.ShardingError, match="input tokens differs"):
+        run(x.cuda(), tokens + rank)
+        world_for(mesh, weight.device).ledger.settle()
+
+
+@on_gpus
+@pytest.mark.parametrize("dim", [1, 2])
+def test_flex_attention_trains(mesh, dim):
+    """Eager has no backward for it on CPUs, so the reference is attention with the same scores."""
+    plain = [torch.randn(shape, requires_grad=True) for shape in [(1, 2, 20, 16)] * 3 + [(2,)]]
+    distances = torch.arange(20)[:, None] - torch.arange(20)
+    bias = (-plain[3][:, None, None] * distances).masked_fill(distances < 0, -torch.inf)
+    (expected := F.scaled_dot_product_attention(*plain[:3], bias[None]).sin().sum()).backward()
+
+    def attend(query, key, value, slopes):
+        mask = create_block_mask(lambda b, h, i, j: i >= j, None, None, 20, 20, device="cuda")
+        return flex_attention(query, key, value, lambda s, b, h, i, j: s - slopes[h] * (i - j), mask).sin().sum()
+
+    ours = [tensor.detach().cuda().requires_grad_() for tensor in plain]
+    ours[0] = split(ours[0], mesh, dim)
+    with fast_links():
+        (actual := compiled(attend, mesh, strict=True)(*ours)).backward()
+    assert_same(on_cpu((actual, [t.grad for t in ours])), (expected, [t.grad for t in plain]))
+    assert flops_share() < 0.6

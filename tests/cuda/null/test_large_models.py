@@ -41,7 +41,8 @@ class Training:
         plan, graphs = fxshard.last_plan(), graph_plans(fxshard.last_plan())
         peak, reserved = torch.cuda.max_memory_allocated(), torch.cuda.max_memory_reserved()
         print(f"Planned {plan.peak_bytes / GIB:.2f} GiB, allocated {peak / GIB:.2f}, reserved {reserved / GIB:.2f}")
-        assert (counts.syncs, counts.copies_to_host, counts.mallocs) == (0, 0, 0)
+        assert (counts.syncs, counts.mallocs) == (0, 0)
+        assert 0 < counts.copies_to_host <= 6  # The digests, which go to pinned memory.
         assert counts.triton_launches and counts.products and calls
         assert not plan.fallbacks
         assert sum(graph.rank_flops for graph in graphs) <= most_flops / ranks * sum(graph.flops for graph in graphs)
