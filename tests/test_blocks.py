@@ -232,9 +232,10 @@ def test_inductor_compiles_no_more_for_more_layers(mesh, batches):
     assert compiled_nodes[1] <= compiled_nodes[0] < 12 * 6 * len(counts)
 
 
+@pytest.mark.slow
 def test_prefetching_and_buckets_reach_across_blocks():
     with torch.device("meta"):
-        model, ids = small_llama(6, hidden_size=576, intermediate_size=1024), torch.zeros(64, 512, dtype=torch.long)
+        model, ids = small_llama(12, hidden_size=576, intermediate_size=1024), torch.zeros(64, 512, dtype=torch.long)
         pins = {"*_proj.weight": ("rank", None), "*norm.weight": (None,)}
         arguments = {"input_ids": ids, "labels": ids, "use_cache": False}
         plan = fxshard.make_plan(model, (), arguments, mesh={"rank": 8}, hardware="h100", shardings=pins)

@@ -56,7 +56,7 @@ def take_as_tensor(placeholder: torch.fx.Node) -> None:
 
 
 class KnownToDynamo(torch._C._TensorMeta):
-    """The metaclass of a tensor subclass that Dynamo traces as a plain tensor, and of which `isinstance` still knows."""
+    """The metaclass of a tensor subclass that Dynamo traces as a plain tensor, except for `isinstance`."""
 
     def __subclasscheck__(cls, subclass: type) -> bool:
         caller = sys._getframe(1)

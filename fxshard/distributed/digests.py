@@ -155,8 +155,10 @@ class _Copy:
     """Numbers on their way from a GPU to the host."""
 
     def __init__(self, source: torch.Tensor) -> None:
-        self._host = torch.empty(source.shape, dtype=source.dtype, device="cpu", pin_memory=True)
-        self._host.copy_(source, non_blocking=True)
+        self._host = torch.zeros(source.shape, dtype=source.dtype, device="cpu", pin_memory=True)
+        # Where copies work and kernels compute nothing, as on the null GPU, all ranks get these zeros back.
+        staged = self._host.to(source.device, non_blocking=True)
+        self._host.copy_(torch.nan_to_num(source, *_NOT_FINITE, out=staged), non_blocking=True)
         self._done = torch.cuda.current_stream(source.device).record_event()
 
     @functools.cached_property
@@ -173,9 +175,7 @@ def _start_copy(tensors: dict[int, torch.Tensor]) -> dict[int, tuple[_Copy, slic
         part = tensor.reshape(-1) if tensor.numel() <= WIDTH else _projection(tensor)
         by_dtype[part.dtype][index] = part
     joined = torch.cat([torch.cat(list(parts.values())).double() for parts in by_dtype.values()])
-    # Where kernels compute nothing, as on the null GPU, all ranks are left with the same zeros.
-    copy = _Copy(torch.nan_to_num(joined, *_NOT_FINITE, out=torch.zeros_like(joined)))
-    places, end = {}, 0
+    copy, places, end = _Copy(joined), {}, 0
     for index, part in (item for parts in by_dtype.values() for item in parts.items()):
         places[index], end = (copy, slice(end, end + len(part))), end + len(part)
     return places
