@@ -4,10 +4,24 @@ from __future__ import annotations
 
 import ctypes
 import subprocess
+import time
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import torch
+
+from fxshard.runtime import program
+from fxshard.runtime.checking import CallCheck
+from fxshard.tensor import optimizers
+
+_CHECKS = (
+    (CallCheck, "before"),
+    (CallCheck, "after"),
+    (program, "record_backward"),
+    (optimizers, "record_settings"),
+    (optimizers, "checksum"),
+)
 
 
 def build_allocator(folder: Path) -> Path:
@@ -38,3 +52,29 @@ def bytes_written() -> int:
     """Linux counts gloo's writes to sockets here. NCCL's transfers do not show."""
     lines = Path("/proc/self/io").read_text().splitlines()
     return int(dict(line.split(": ") for line in lines)["wchar"])
+
+
+def checking_meter() -> Callable[[], float]:
+    """Gives a function for the seconds that `check_inputs` has taken since its last call.
+
+    The difference between two runs, with the check and without, would be lost in their noise.
+    """
+    seconds: list[float] = []
+
+    def timing(function: Callable[..., Any]) -> Callable[..., Any]:
+        def timed(*args: Any) -> Any:
+            started = time.perf_counter()
+            result = function(*args)
+            seconds.append(time.perf_counter() - started)
+            return result
+
+        return timed
+
+    for owner, name in _CHECKS:
+        setattr(owner, name, timing(getattr(owner, name)))
+
+    def take() -> float:
+        total, seconds[:] = sum(seconds), []
+        return total
+
+    return take

@@ -50,6 +50,9 @@ def compare(workload: str, names: list[str], flags: argparse.Namespace, allocato
     print(
         f"  predicted: {predicted / seconds['fxshard']:.2f}x the measured time" + f"\n{plan}" * flags.plan, flush=True
     )
+    timed = turns["fxshard"][WARM_TURNS:]
+    share = sum(turn.checking_seconds for turn in timed) / sum(turn.seconds for turn in timed)
+    print(f"  checking that the ranks agree: {share:.2%} of fxshard's time", flush=True)
     speeds = {name: speedup(turns["fxshard"][WARM_TURNS:], turns[name][WARM_TURNS:]) for name in names[:-1]}
     if not speeds:
         return None

@@ -27,6 +27,7 @@ class Turn(NamedTuple):
     sent_bytes: float
     peak_bytes: int
     result: Any
+    checking_seconds: float = 0.0
 
 
 class Prediction(NamedTuple):
@@ -62,6 +63,7 @@ def _serve(rank: int, ranks: int, store: str, connection: Any, allocator: Path, 
     contender, workload, options = job[0], (WORKLOADS | BY_DEPTH)[job[1]], job[2]
     with joined(rank, ranks, store) as device:
         take_peak = meters.peak_meter(device, allocator)
+        take_checking = meters.checking_meter()
         mesh = dist.init_device_mesh(device.type, (ranks,))
 
         def prepared(options: dict[str, Any]) -> contenders.Step:
@@ -90,10 +92,13 @@ def _serve(rank: int, ranks: int, store: str, connection: Any, allocator: Path, 
             gc.collect(1)
             dist.barrier()
             take_peak()
+            take_checking()
             written = meters.bytes_written()
             seconds, results = timed(lambda step=step, batches=batches: list(map(step, batches)), device)
             sent, count = meters.bytes_written() - written, len(batches)
-            connection.send(Turn(seconds / count, sent / count, take_peak(), results[-1].cpu().numpy()))
+            connection.send(
+                Turn(seconds / count, sent / count, take_peak(), results[-1].cpu().numpy(), take_checking() / count)
+            )
 
 
 class Team:
@@ -121,8 +126,8 @@ class Team:
 
     def turn(self, seed: int) -> Turn:
         """The worst rank's figures. The result is the mean, since under data parallelism each has its own loss."""
-        seconds, sent, peaks, results = zip(*self.ask(seed), strict=True)
-        return Turn(max(seconds), max(sent), max(peaks), sum(results) / len(results))
+        seconds, sent, peaks, results, checking = zip(*self.ask(seed), strict=True)
+        return Turn(max(seconds), max(sent), max(peaks), sum(results) / len(results), max(checking))
 
     def close(self) -> None:
         for connection in self._connections:

@@ -77,13 +77,13 @@ class CompiledGraph(DynamoGraph):
             tuple(
                 repr(args[position].item() if position in self.numbers else args[position]) for position in self.others
             ),
-            inductor_config.fallback_random,
+            (inductor_config.fallback_random, is_inside_functorch()),
         )
         if key not in self.sized_graphs:
             self._add_sizes(key, args)
         return self.sized_graphs[key](args)
 
-    def _add_sizes(self, key: tuple[Any, tuple[str, ...], bool], args: Sequence[Any]) -> None:
+    def _add_sizes(self, key: tuple[Any, tuple[str, ...], Hashable], args: Sequence[Any]) -> None:
         live = self.dimensions.live(args)
         varying = {*live, *self.dimensions.derived}
         family = (
@@ -131,7 +131,7 @@ class _SizedGraph:
         self.reruns: dict[Hashable, Rerun] = {}
         self.refusal, self.mutations = "", Mutations(frozenset(), (), frozenset(), ())
         try:
-            if is_inside_functorch():  # Dynamo has a graph of its own for such calls.
+            if is_inside_functorch():
                 raise Uncapturable(_TRANSFORMED)
             self.mutations = graph.find_writes(args)
         except Uncapturable as reason:
