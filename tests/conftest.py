@@ -3,6 +3,7 @@
 The meshes in its argument `slow` are left to the slow tests.
 """
 
+import collections
 import inspect
 
 import pytest
@@ -19,6 +20,18 @@ def pytest_configure(config):
     config.addinivalue_line(
         "markers", "ranks(*shapes, slow, backend, device_type): run on real ranks, once for each mesh shape"
     )
+    config.addinivalue_line("markers", "sampled(n): the quick tests run one case in n, and the slow tests the others")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    seen = collections.Counter()
+    for item in items:
+        if (marker := item.get_closest_marker("sampled")) and not item.get_closest_marker("slow"):
+            (n,), number = marker.args, seen[item.function]
+            seen[item.function] += 1
+            if (number + number // n) % n:  # The place moves on, so that it is not always one value of a parameter.
+                item.add_marker(pytest.mark.slow)
 
 
 @pytest.fixture(autouse=True)

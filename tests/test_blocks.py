@@ -142,6 +142,7 @@ def is_split(model):
 @pytest.mark.core
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize("kind", ["Layer", "Counting", "Checkpointed", "Marked", "Region", "PartlyFrozen"])
+@pytest.mark.sampled(2)
 def test_a_block_is_traced_once_and_trains_as_in_eager(mesh, kind):
     model = Stack(globals()[kind], mesh)
     ((calls, bodies),) = beside_eager(model, mesh)
@@ -176,6 +177,7 @@ def test_frozen_and_tied_copies_equal_eager(mesh):
 
 @pytest.mark.ranks(2, slow=[3, (2, 2)])
 @pytest.mark.parametrize("seed", range(3))
+@pytest.mark.sampled(3)
 def test_random_plans_equal_eager(mesh, seed):
     beside_eager(Stack(Counting, mesh), mesh, solver="random", seed=seed)
 
@@ -253,6 +255,7 @@ def test_prefetching_and_buckets_reach_across_blocks():
 
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize("name", SMALL_MODELS)
+@pytest.mark.sampled(2)
 def test_transformers_models_train_through_subgraphs(mesh, name):
     model, batches = SMALL_MODELS[name](layers=5), torch.randint(0, 200, (2, 4, 12))
     with fast_links(), watching_blocks() as counts:
@@ -262,6 +265,7 @@ def test_transformers_models_train_through_subgraphs(mesh, name):
 
 
 @pytest.mark.ranks(2)
+@pytest.mark.slow
 def test_each_block_writes_to_its_own_part_of_a_static_cache(mesh):
     model, ids = small_llama(5).eval(), torch.randint(0, 200, (2, 8))
     reference, caches = copy.deepcopy(model), [transformers.StaticCache(model.config, 16) for _ in range(2)]

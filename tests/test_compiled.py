@@ -184,6 +184,7 @@ def test_plain_inputs_that_differ_are_an_error_on_every_rank(mesh):
 
 
 @pytest.mark.ranks(2, 3, (2, 2))
+@pytest.mark.sampled(3)
 def test_random_draws_depend_on_neither_mesh_nor_plan_nor_other_ranks_seeds(mesh):
     def program(x):
         return F.dropout(x, 0.25), torch.rand_like(x), torch.rand_like(x), torch.randn_like(x)

@@ -24,6 +24,7 @@ def run(mesh, name, layout, **options):
 @pytest.mark.ranks(3)
 @pytest.mark.parametrize("layout", ["inside-0", "stored-0", pytest.param("stored-last", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.sampled(4)
 def test_case(mesh, name, layout):
     run(mesh, name, layout, fuse=False)
 
@@ -32,6 +33,7 @@ def test_case(mesh, name, layout):
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize("layout", ["plain", "stored-0"])
 @pytest.mark.parametrize("name", ["five_point_stencil", "shift_in_place", "overlapping_args", "thin_slices"])
+@pytest.mark.sampled(3)
 def test_fusion_never_reads_what_it_has_overwritten(mesh, name, layout):
     run(mesh, name, layout, fuse=True)
 

@@ -44,6 +44,7 @@ def counting():
 @pytest.mark.parametrize(
     ("build", "fuse"), [pytest.param(small_llama, True, marks=pytest.mark.slow), (small_gpt2, False)]
 )
+@pytest.mark.slow
 def test_twenty_lengths_take_two_plans(mesh, build, fuse):
     model = build(layers=1)
     model.loss_type = "ForCausalLM"  # Or else GPT-2 logs a warning, which breaks the graph in two.
@@ -125,6 +126,7 @@ def check_sizes(mesh, name, sizes, **options):
 
 @pytest.mark.ranks(3)
 @pytest.mark.parametrize("name", ["softmax", "products", "reshapes", "stencil", "positions", "loss", "attention"])
+@pytest.mark.sampled(3)
 def test_one_graph_serves_a_split_dim_of_any_size(mesh, name):
     with fast_links(), counting() as at_most:
         check_sizes(mesh, name, [23, 18, 19, 22, 64])
@@ -133,6 +135,7 @@ def test_one_graph_serves_a_split_dim_of_any_size(mesh, name):
 
 @pytest.mark.parametrize("name", PROGRAMS)
 @pytest.mark.ranks(2)
+@pytest.mark.sampled(4)
 def test_guards_keep_any_plan_right_at_any_size(mesh, name):
     check_sizes(mesh, name, [19, 20, 3, 40], solver="random", seed=len(name))
 

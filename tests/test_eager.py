@@ -96,6 +96,7 @@ WRITES = [
 
 @pytest.mark.ranks(3, (2, 2))
 @pytest.mark.parametrize("number", range(len(READS + WRITES)))
+@pytest.mark.sampled(2)
 def test_same_as_the_whole_tensor(mesh, number):
     for dim, context in ((0, torch.enable_grad), (1, torch.inference_mode)):
         with context():

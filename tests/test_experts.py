@@ -29,6 +29,7 @@ def test_every_strategy_of_torchs_grouped_product(shapes):
 
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize("fuse", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.sampled(2)
 def test_each_rank_holds_whole_experts(mesh, fuse):
     sizes = {"hidden_size": 32, "intermediate_size": 48, "num_attention_heads": 4, "num_key_value_heads": 2}
     config = transformers.MixtralConfig(num_hidden_layers=1, num_local_experts=4, vocab_size=99, **sizes)

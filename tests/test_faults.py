@@ -58,6 +58,12 @@ def control_flow(rank):
     (x.sum() if rank else x.full_tensor()).tolist()
 
 
+def known_steps_in_another_order(rank):
+    small, large = sharded(), fxshard.mark_sharding(torch.ones(60, 2), MESH, ("x", None))
+    for tensor in [small, small, large, large] * 3 + [small if rank else large]:
+        torch.median(tensor)
+
+
 def one_rank_alone(rank):
     x = sharded()
     if rank == 0:
@@ -113,6 +119,7 @@ FAULTS = {
     options: "option 'seed' is 0 on rank 0, and 1 on rank 2",
     meshes: r"ranks disagree:\n  rank 0: makes the mesh x=1 x y=3 (?s:.*)ranks? [12].*: makes the mesh x=3",
     control_flow: rf"ranks disagree:\n  rank 0: turns the sharded tensor f32\[6@x, 2\] into f32\[6, 2\] {LINE}",
+    known_steps_in_another_order: r"ranks disagree:\n  rank 0: turns the sharded tensor f32\[60@x",
     one_rank_alone: rf"rank 0: turns the sharded tensor .* {LINE}\n  ranks 1, 2: did not follow within 2 s",
     one_rank_stays_away: r"ranks 0, 1: runs the graph .*\n  rank 2: did not follow within 2 s",
     a_queued_collective: r"ranks 0, 1: queues a collective.*\n  rank 2: did not follow within 2 s",
@@ -139,6 +146,7 @@ def serve(job, rank, folder):
 
 
 @pytest.mark.parametrize("job", FAULTS, ids=lambda job: job.__name__)
+@pytest.mark.sampled(2)
 def test_every_rank_ends_with_the_cause(tmp_path, job):
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload([__name__, "fxshard.backend"])

@@ -39,6 +39,7 @@ def test_all_values_after_the_first_share_one_compilation(mesh, use):
 
 
 @pytest.mark.ranks(2)
+@pytest.mark.slow
 def test_a_fused_step_takes_a_changing_rate_and_loss_scale(mesh):
     def loss_of(weight, x, scale):
         return (x @ weight).tanh().sum() * scale

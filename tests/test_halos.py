@@ -89,6 +89,7 @@ def periodic(u):
 
 @pytest.mark.ranks(2, (2, 2))
 @pytest.mark.parametrize("name", ["five_point", "nine_point", "twice", "periodic"])
+@pytest.mark.sampled(4)
 def test_a_sweep_exchanges_its_borders_once_along_each_axis(mesh, name):
     sweep, size = globals()[name], 4096 if name == "five_point" else 512
     sweeps, borders = 1 + (name == "twice"), 1 + (name == "periodic")
@@ -137,6 +138,7 @@ SHIFTS = {
 
 @pytest.mark.ranks(3)
 @pytest.mark.parametrize("name", SHIFTS)
+@pytest.mark.sampled(3)
 def test_only_borders_travel_in_forward_and_backward(mesh, name):
     x, w = (torch.randn(shape, dtype=torch.float64, requires_grad=True) for shape in [(1, 2, 601, 256), (2, 1, 3, 3)])
     ours = split(x, mesh, 2)
@@ -151,6 +153,7 @@ def test_only_borders_travel_in_forward_and_backward(mesh, name):
 
 
 @pytest.mark.ranks(3)
+@pytest.mark.slow
 def test_fused_ranks_with_nothing_to_add_still_take_part(mesh):
     def program(x, w):
         part = x[:, :, :500]

@@ -86,6 +86,7 @@ SETTINGS = [
 @pytest.mark.ranks(3)
 @pytest.mark.parametrize("settings", SETTINGS, ids=str)
 @pytest.mark.parametrize("chunked", [False, True])
+@pytest.mark.sampled(2)
 def test_cross_entropy_never_gathers_the_logits(mesh, settings, chunked):
     def loss(hidden, weight, bias, target):
         return F.cross_entropy(F.linear(hidden, weight, bias).flatten(0, 1), target, **settings)
@@ -157,6 +158,7 @@ def test_attention_to_split_keys_sends_only_its_results(mesh):
 @pytest.mark.core
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize("fuse", [False, True])
+@pytest.mark.sampled(3)
 def test_graphs_that_call_the_operators_as_on_cuda(mesh, fuse):
     """On CPU tensors each operator runs its reference, so this checks all that lies around the Triton code."""
 

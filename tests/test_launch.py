@@ -106,6 +106,7 @@ print(settings() == before, torch.distributed.is_initialized())
     assert run(sys.executable, "-c", script, cwd=tmp_path).split() == ["True", "False"]
 
 
+@pytest.mark.slow
 def test_the_first_graph_of_a_process_can_be_a_fused_convolution_with_pooling(tmp_path):
     script = """
 import torch

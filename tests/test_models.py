@@ -47,6 +47,7 @@ def flops_share():
 
 @pytest.mark.ranks(2, slow=[3, (2, 2)])
 @pytest.mark.parametrize("name", SMALL_MODELS)
+@pytest.mark.sampled(2)
 def test_small_models_train_as_in_eager(mesh, name):
     model = SMALL_MODELS[name](layers=1)
     with fast_links():
@@ -58,6 +59,7 @@ def test_small_models_train_as_in_eager(mesh, name):
 @pytest.mark.parametrize(
     ("shape", "name"), [((2,), "gpt2"), ((3,), "llama"), pytest.param((2, 2), "gpt2", marks=pytest.mark.slow)], ids=str
 )
+@pytest.mark.sampled(2)
 def test_small_models_train_as_in_eager_under_random_plans(shape, name):
     POOL.run(shape, __name__, "train_under_a_random_plan", {"mesh": shape, "name": name})
 
@@ -74,6 +76,7 @@ def train_under_a_random_plan(mesh, name):
 
 @pytest.mark.core
 @pytest.mark.ranks(2)
+@pytest.mark.slow
 def test_a_fused_model_trains_as_in_eager(mesh):
     model = small_llama(layers=1)
     with fast_links():
@@ -98,6 +101,7 @@ def test_products_with_one_row_become_generated_kernels(mesh):
 
 
 @pytest.mark.ranks(2)
+@pytest.mark.slow
 def test_evaluation_takes_the_layouts_that_training_stored(mesh):
     model, ids = small_llama(layers=1), torch.randint(200, (2, 12))
     reference, sharded = copy.deepcopy(model), compiled(model, mesh)

@@ -13,6 +13,7 @@ from tests.support import assert_same, collectives_of, compiled, last_graph_plan
 from tests.sweep import problems, run_entry
 
 
+@pytest.mark.slow
 def test_a_sample_of_the_operator_database():
     results = [run_entry(POOL, name, samples=1, seed=0) for name in random.Random(0).sample(sorted(entries()), 12)]
     assert [line for found in results for line in problems(found)] == []

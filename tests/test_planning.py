@@ -86,6 +86,7 @@ def test_a_gpu_plan_has_the_flash_kernel_where_there_is_no_mask():
     assert "_flash_attention_backward.default" in plan.code() and plan.fallbacks == []
 
 
+@pytest.mark.slow
 def test_a_number_of_devices_gets_the_best_mesh():
     job = {"rows": 8192, "layers": 1, "width": 8192, "hardware": "h100"}
     plan = meta_plan(16, **job)
@@ -140,6 +141,7 @@ def measured_peak(model, function, x):
 
 
 @pytest.mark.ranks(2)
+@pytest.mark.sampled(2)
 def test_a_tighter_limit_lowers_the_measured_peak_and_changes_no_result(mesh):
     start, x, limit, found = Blocks(dropout=0.1), torch.randn(2048, 128), None, []
     for _ in range(2):
@@ -154,6 +156,7 @@ def test_a_tighter_limit_lowers_the_measured_peak_and_changes_no_result(mesh):
 
 
 @pytest.mark.ranks(3)
+@pytest.mark.slow
 def test_any_plan_with_all_savings_equals_eager(mesh):
     eager, x, saved = Blocks(3, 6).double(), torch.randn(8, 6, dtype=torch.float64), set()
     eager(x).backward()
@@ -245,6 +248,7 @@ def test_a_second_start_does_no_search_unless_the_cache_is_damaged(mesh):
 
 @pytest.mark.core
 @pytest.mark.ranks(2)
+@pytest.mark.slow
 def test_a_second_fused_start_neither_traces_nor_lowers(mesh):
     def start(scale=1.0):
         torch.compiler.reset()

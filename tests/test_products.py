@@ -13,6 +13,7 @@ pytestmark = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason
 
 
 @pytest.mark.ranks(2)
+@pytest.mark.slow
 def test_large_products_go_to_onednn_and_equal_eager(mesh):
     model = torch.nn.Sequential(torch.nn.Linear(256, 1030), torch.nn.Linear(1030, 250, bias=False))
     model.append(torch.nn.Linear(250, 4))

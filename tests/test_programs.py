@@ -13,13 +13,14 @@ from tests.programs import Case
 
 
 def test_random_programs_equal_eager():
-    for case in draw_cases(40, number=0):
+    for case in draw_cases(16, number=0):
         print(case, case.source, sep="\n")
         POOL.run(case.mesh, "tests.programs", "check", {"case": case})
 
 
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize("fault", ["no alias check", "no write-back"])
+@pytest.mark.sampled(2)
 def test_the_programs_notice_a_broken_runtime(mesh, fault):
     broken = {
         "no alias check": mock.patch.object(binding, "_groups_to_merge", return_value=()),

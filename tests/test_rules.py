@@ -270,6 +270,7 @@ def test_graph_equals_eager(name):
 
 
 @pytest.mark.parametrize("name", PROGRAMS)
+@pytest.mark.sampled(2)
 def test_every_strategy_equals_the_whole_op(name):
     graph, values = traced(name)[0], traced(name)[-1]
     divided = 0

@@ -151,6 +151,7 @@ class Tied(torch.nn.Embedding):
 
 
 @pytest.mark.ranks(2)
+@pytest.mark.sampled(2)
 def test_the_gradient_of_tied_embeddings_is_made_once(mesh):
     eager, ids = Tied(4001, 64, padding_idx=5), torch.tensor([3, 4000, 3, 5, 2001])
     model = copy.deepcopy(eager)

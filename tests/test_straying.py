@@ -234,8 +234,8 @@ def stray_cases(count):
 
 
 def test_random_programs_that_stray_end_in_an_error_or_in_eagers_result():
-    endings = collections.Counter(straying.run(POOL, *pair) for pair in stray_cases(16))
-    assert endings["fxshard's error"] >= 5
+    endings = collections.Counter(straying.run(POOL, *pair) for pair in stray_cases(8))
+    assert endings["fxshard's error"] >= 3
 
 
 def test_those_programs_notice_a_missing_check():

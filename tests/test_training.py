@@ -162,6 +162,7 @@ SCRIPTS = [
 
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize("name", [script.__name__ for script in SCRIPTS])
+@pytest.mark.sampled(2)
 def test_a_script_ends_as_in_eager(mesh, name):
     def outcome(compile_):
         torch.manual_seed(0)
@@ -272,6 +273,7 @@ def test_memory_stays_flat_over_2000_steps(mesh):
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize("breaks", [False, True], ids=["returned", "passed in"])
 @pytest.mark.parametrize("use", ["kept", "dropped", "overwritten", "differentiated"])
+@pytest.mark.sampled(5)
 def test_logits_beside_a_loss_are_copied_only_if_the_caller_writes_to_them(mesh, use, breaks):
     model, x, target = torch.nn.Linear(32, 4096), torch.randn(256, 32), torch.randint(4096, (256,))
     reference, tangent = copy.deepcopy(model), torch.randn(256, 4096)

@@ -196,6 +196,7 @@ BAGS = [
 
 @pytest.mark.ranks(2, slow=[3])
 @pytest.mark.parametrize("settings", BAGS, ids=lambda settings: " ".join([settings["mode"], *settings]))
+@pytest.mark.sampled(2)
 def test_an_embedding_bag_leaves_its_table_split(mesh, settings):
     settings = {"offsets": torch.tensor([0, 2, 2, 3, 7, 12]), **settings}
     indices = torch.tensor([1, 1, 3, 998, 0, 999, 500, 4, 998, 5, 6, 3])

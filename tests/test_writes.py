@@ -35,6 +35,7 @@ def test_adding_in_place_is_one_kernel_and_no_collective(mesh):
 @pytest.mark.core
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize("foreach", [False, True])
+@pytest.mark.sampled(3)
 def test_a_compiled_optimizer_step_has_no_collective(mesh, foreach):
     plain = [torch.nn.Parameter(torch.randn(shape)) for shape in ((7, 4), (4, 6), (5,))]
     sharded = copy.deepcopy(plain)
@@ -97,6 +98,7 @@ def test_a_paged_cache_through_prefill_and_decode(mesh, by):
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize("fuse", [False, True])
 @pytest.mark.parametrize("by", ["heads", "pages"])
+@pytest.mark.sampled(3)
 def test_the_cost_of_a_write_does_not_grow_with_the_cache(mesh, by, fuse):
     costs = []
     for pages in (32, 512):

@@ -146,7 +146,7 @@ class Ledger:
 
     def _exchange(self, unposted: int, unread: int) -> None:
         self._close()
-        with self._watchdog.step("compares its last steps with the others'"):
+        with self._watchdog.step("compares its last steps with the others'", sends=False):
             pass
         with self._watchdog.using_store():
             while len(self._closed) > unposted:

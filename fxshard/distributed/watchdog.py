@@ -1,7 +1,7 @@
 """Notices when ranks stop doing the same things, and says which ranks and what, where they would otherwise hang.
 
 Each rank counts the steps in which it communicates, and posts its last few in the process group's store. Before a step
-that is new to it, a rank waits until all have reached it. Other steps cost nothing, and a thread watches them.
+that is new or unusual, a rank waits until all have reached it. Other steps cost nothing, and a thread watches them.
 """
 
 from __future__ import annotations
@@ -19,7 +19,7 @@ import threading
 import time
 import weakref
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -33,7 +33,7 @@ from fxshard.formats.units import quantity
 _log = logging.getLogger("fxshard")
 DEFAULT_SECONDS = 600.0
 _TICK_SECONDS = 0.5
-_POSTED_STEPS, _KEPT_STEPS, _MOST_KNOWN = 8, 4096, 1 << 16
+_POSTED_STEPS, _KEPT_STEPS, _MOST_KNOWN, _LONG_PAST = 8, 4096, 1 << 16, 256
 _LIBRARIES = tuple(os.path.dirname(path) + os.sep for path in (torch.__file__, os.path.dirname(__file__)))
 _OF_BACKEND = re.compile("gloo|nccl|connection|timed out", re.IGNORECASE)
 _CLOSED_CONNECTION = re.compile("connection (was )?(closed|reset)|broken pipe|remote process exit", re.IGNORECASE)
@@ -74,6 +74,28 @@ def backend_names() -> dict[str, str]:
     return dict(entry.split(":") for entry in dist.get_backend_config().split(","))
 
 
+class _Habits:
+    """Which step has followed which. Ranks share their past, so at most one next step can be the usual one."""
+
+    def __init__(self) -> None:
+        self._past: collections.deque[int] = collections.deque([0], _LONG_PAST)
+        self._next: dict[Hashable, int | None] = {}  # None if there have been several.
+
+    def take(self, what: str) -> bool:
+        """Whether nothing else has ever come next: after the last step, or failing that, after all recent ones."""
+        step, is_usual = zlib.crc32(what.encode()), False
+        if len(self._next) > _MOST_KNOWN:
+            self._next.clear()
+        for is_long in (False, True):
+            context = (hash(tuple(self._past)),) if is_long else self._past[-1]
+            is_decisive, is_usual = self._next.get(context, step) is not None, self._next.get(context) == step
+            self._next[context] = step if self._next.get(context, step) == step else None
+            if is_decisive:
+                break
+        self._past.append(step)
+        return is_usual
+
+
 class Watchdog:
     def __init__(self, ranks: tuple[int, ...], store: dist.Store) -> None:
         try:
@@ -84,6 +106,7 @@ class Watchdog:
         self._steps: collections.deque[Step] = collections.deque([(0, 0, "starts")], _KEPT_STEPS)
         self._status, self._known, self._last = _Status(), set[tuple[str, str, str]](), ""
         self._inside_since: float | None = None
+        self._habits = _Habits()
         self._queued = 0  # The last step whose communication has started.
         # NCCL only queues a collective. The rank then blocks anywhere later, when it needs a result from the GPU.
         self.is_asynchronous = any("nccl" in name for name in backend_names().values())
@@ -102,7 +125,7 @@ class Watchdog:
         return self._status.fault is not None
 
     @contextlib.contextmanager
-    def step(self, what: str, line: str = "", detail: Callable[[], str] = str) -> Iterator[None]:
+    def step(self, what: str, line: str = "", detail: Callable[[], str] = str, sends: bool = True) -> Iterator[None]:
         """Around communication. `what` must be the same on all ranks, and the rest is for messages."""
         if self._status.fault:
             raise ShardingError(self._status.fault)
@@ -112,7 +135,9 @@ class Watchdog:
         with self._lock:
             self._steps.append((count + 1, zlib.crc32(what.encode(), checksum), text))
         self._last = what
-        if is_new:
+        # Gloo aborts the process if ranks send different things. NCCL's hang is left to the watching thread.
+        is_in_doubt = sends and not self.is_asynchronous and not self._habits.take(what)
+        if is_new or is_in_doubt:
             self._await_others()
             self._known = {key} if len(self._known) > _MOST_KNOWN else self._known
             self._known.add(key)
