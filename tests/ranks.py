@@ -20,7 +20,7 @@ import torch.distributed as dist
 
 import fxshard.compiler.context
 from fxshard.cost.hardware import default_hardware
-from fxshard.distributed import ledger
+from fxshard.distributed.ledger import settle_among
 from tests.support import assuming
 
 TEST_SECONDS = 900
@@ -58,8 +58,7 @@ def serve(rank, size, store_path, connection, backend, device_type):
             torch.manual_seed(0)
             fxshard.compiler.context._last_plan = None
             getattr(importlib.import_module(module), name)(**kwargs)
-            for its_ledger in ledger._LEDGERS.values():  # No test's ranks may seem to have strayed.
-                its_ledger.settle()
+            settle_among(range(size))  # No test's ranks may seem to have strayed.
             connection.send(None)
         except (Exception, pytest.fail.Exception):
             connection.send(traceback.format_exc())

@@ -19,7 +19,7 @@ from tests.ranks import Ranks, device_mesh
 from tests.support import whole
 
 KINDS = ("input", "gradient", "buffer", "control flow")
-WARM_UPS = 3
+WARM_UPS = 2
 OUT_OF_STEP = "the ranks are out of step"
 
 
@@ -42,6 +42,7 @@ class WithBuffer(torch.nn.Module):
     def __init__(self, program):
         super().__init__()
         self.program = program
+        del program.__globals__["__name__"]  # Dynamo would look for an inlined function's globals in that module.
         self.register_buffer("scale", torch.ones(40, dtype=torch.float64))
 
     def forward(self, *args):
@@ -61,7 +62,7 @@ def observe(case, model, run, stray, place=lambda number, tensor: tensor):
         if kind == "input":
             bases[stray.choice % len(bases)].detach().add_(0.5)
         if kind == "buffer":
-            (model.scale.data if stray.choice % 2 else model.scale)[stray.choice % 40] += 0.5
+            (model.scale.data if stray.choice % 2 else model.scale)[stray.choice % 40 :].add_(0.5)
         args = [
             eval(expression, {"b": twins if slip in (2, 3, 4, 5) else bases, "torch": torch}) for expression in call
         ]

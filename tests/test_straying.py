@@ -20,6 +20,7 @@ from fxshard.distributed.world import world_for
 from tests import straying
 from tests.conftest import POOL
 from tests.fuzz import draw_cases
+from tests.programs import Case
 from tests.support import assert_same, collectives_in, compiled, local, on_all_ranks, profiled, split
 from tests.test_launch import torchrun
 
@@ -161,6 +162,18 @@ def test_nothing_is_saved_after_a_stray_last_step(mesh, how, tmp_path):
 
 
 @pytest.mark.ranks(2)
+@pytest.mark.parametrize("how", ["save", "full_state_dict"])
+def test_nor_are_whole_weights(mesh, how, tmp_path):
+    model, x = nn.Linear(6, 4), split(torch.randn(8, 6), mesh)
+    run = compiled(lambda x: model(x).sum(), mesh)
+    for step in range(5):
+        (run(x) * (1 + dist.get_rank() * (step == 4))).backward()
+    assert not isinstance(model.weight, fxshard.ShardedTensor)
+    with pytest.raises(fxshard.ShardingError, match="the gradient of an output differs"):
+        dcp.save(model.state_dict(), checkpoint_id=tmp_path) if how == "save" else fxshard.full_state_dict(model)
+
+
+@pytest.mark.ranks(2)
 def test_many_whole_weights_take_turns_and_all_are_looked_at_before_saving(mesh):
     model, x = nn.Sequential(mlp(mesh), *(nn.LayerNorm(40) for _ in range(12))), torch.randn(8, 6)
     run = compiled(model, mesh)
@@ -236,6 +249,13 @@ def stray_cases(count):
 def test_random_programs_that_stray_end_in_an_error_or_in_eagers_result():
     endings = collections.Counter(straying.run(POOL, *pair) for pair in stray_cases(8))
     assert endings["fxshard's error"] >= 3
+
+
+def test_a_rank_that_makes_one_call_more_is_noticed_wherever_its_window_ends():
+    source = "def program(x):\n    x.add_(1)\n    return []"
+    for calls in (3, 4):
+        case = Case(((4,),), (((),),), (("b[0]",),) * calls, source, (False,), (2,), "ilp", 0)
+        assert straying.run(POOL, case, straying.Stray("control flow", 1, calls - 1, 1)) == "fxshard's error"
 
 
 def test_those_programs_notice_a_missing_check():

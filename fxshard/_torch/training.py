@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib
 import sys
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -24,6 +25,19 @@ def wait_for_work(result: Any) -> None:
             work.wait()
         elif isinstance(item, torch.Tensor):
             torch.ops._c10d_functional.wait_tensor(item)
+
+
+def before_distributed_checkpoints(prepare: Callable[[list[int]], None]) -> None:
+    """Calls `prepare` with the ranks that begin to save or load one together. Plain tensors have no hook for that."""
+    wrapper: Any = importlib.import_module("torch.distributed.checkpoint.utils")._DistWrapper
+    original = wrapper.__init__
+
+    def begin(self: Any, *args: Any, **kwargs: Any) -> None:
+        original(self, *args, **kwargs)
+        if self.use_dist and threading.current_thread() is threading.main_thread():
+            prepare(torch.distributed.get_process_group_ranks(self.group or torch.distributed.group.WORLD))
+
+    wrapper.__init__ = begin
 
 
 def allow_foreach(cls: type) -> None:

@@ -168,7 +168,7 @@ def generate(planned: Planned, key: str | None, options: Options, target: Target
     if world.device_type == "cuda" and world.mesh.size > 1 and uses_cuda_graphs(options):
         release_cuda_graphs_before_shutdown()
     settings = (target.hardware, world.rank, options.mode, options.reduce_dtype)
-    key = key and cache.key_of(key, planned.entry.fingerprint, _digest(planned.entry.assignment), *settings)
+    key = key and cache.key_of(key, planned.entry.fingerprint, described(planned.entry.assignment), *settings)
     work = functools.partial(_generate_locally, planned, key, options, world)
     halves, guards = world.together("compiling", work, share=lambda _: template.guards)
     # Ranks assume different things of their own shards, but must all choose the same specialization.
@@ -197,7 +197,7 @@ def _generate_locally(planned: Planned, key: str | None, options: Options, world
     return halves
 
 
-def _digest(assignment: Assignment | None) -> Any:
+def described(assignment: Assignment | None) -> Any:
     """With each strategy written out once."""
     assert assignment is not None
     numbers = {strategy: number for number, strategy in enumerate(dict.fromkeys(assignment.calls))}

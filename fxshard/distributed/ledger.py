@@ -17,12 +17,13 @@ import os
 import pickle
 import sys
 import time
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch.distributed as dist
 
+from fxshard._torch.training import before_distributed_checkpoints
 from fxshard.distributed.digests import Digest, checksum, finite
 from fxshard.distributed.watchdog import Watchdog
 from fxshard.errors import ShardingError
@@ -146,7 +147,9 @@ class Ledger:
 
     def _exchange(self, unposted: int, unread: int) -> None:
         self._close()
-        with self._watchdog.step("compares its last steps with the others'", sends=False):
+        # A rank that has made more calls may close a window where another settles. The watchdog must tell them apart.
+        what = "compares its last calls with the others'" if unread else "waits until all calls have been compared"
+        with self._watchdog.step(what, sends=False):
             pass
         with self._watchdog.using_store():
             while len(self._closed) > unposted:
@@ -246,6 +249,20 @@ _LEDGERS: dict[Watchdog, Ledger] = {}
 
 
 def ledger_of(watchdog: Watchdog) -> Ledger:
+    if not _LEDGERS:
+        before_distributed_checkpoints(settle_among)
     if watchdog not in _LEDGERS:
         _LEDGERS[watchdog] = Ledger(watchdog)
     return _LEDGERS[watchdog]
+
+
+def live_ledgers() -> dict[tuple[int, ...], Ledger]:
+    """By their ranks, in an order that all ranks share."""
+    return dict(sorted((watchdog.ranks, ledger) for watchdog, ledger in _LEDGERS.items() if watchdog.is_live))
+
+
+def settle_among(ranks: Collection[int]) -> None:
+    """All of `ranks` must call it. It serves for weights that are whole, and so do not know their mesh."""
+    for its_ranks, ledger in live_ledgers().items():
+        if set(its_ranks) <= set(ranks):
+            ledger.settle()

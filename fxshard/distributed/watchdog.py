@@ -121,6 +121,11 @@ class Watchdog:
         return self._steps[-1][0]
 
     @property
+    def is_live(self) -> bool:
+        """Whether its process group is still the default one."""
+        return self._group() is dist.group.WORLD is not None
+
+    @property
     def has_failed(self) -> bool:
         return self._status.fault is not None
 
@@ -291,7 +296,7 @@ class Watchdog:
         neighbours = {self.ranks[me - 1], self.ranks[(me + 1) % len(self.ranks)]}
         slowest, queued_since = 0, None  # A neighbour's count, and since when a queued step has waited for it.
         with contextlib.suppress(dist.DistError):
-            while not self._stopped.wait(_TICK_SECONDS) and self._group() is dist.group.WORLD is not None:
+            while not self._stopped.wait(_TICK_SECONDS) and self.is_live:
                 count, since = self._steps[-1][0], self._inside_since or queued_since
                 if count == posted and since is None and not self._status.is_working:
                     continue

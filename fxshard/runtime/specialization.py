@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import zlib
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -11,7 +12,7 @@ import torch
 from fxshard.capture import Capture
 from fxshard.capture.results import Result
 from fxshard.compiler.context import CompileContext
-from fxshard.compiler.driver import Roots, compile_graph
+from fxshard.compiler.driver import Roots, compile_graph, described
 from fxshard.compiler.target import Target
 from fxshard.distributed.world import World
 from fxshard.formats.layout_table import dtype_name
@@ -64,7 +65,9 @@ def specialize(
         for root, edge in enumerate(graph.inputs)
         if root not in roots.kept
     ]
-    name = f"the graph {entry.fingerprint[:6]} for ({', '.join(arguments[:4])})"
+    # Ranks that run one graph under two plans must not take that for the same step.
+    plan_name = f"{zlib.crc32(repr(described(planned.plan.assignment)).encode()):08x}"[:4]
+    name = f"the graph {entry.fingerprint[:6]}.{plan_name} for ({', '.join(arguments[:4])})"
     program = Program(graph, planned.plan, halves, world, name)
     free = {root for root, layout in enumerate(roots.stored) if layout is None}
     return Specialization(

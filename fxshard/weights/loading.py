@@ -16,6 +16,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from fxshard._torch.dynamo import without_dynamo
 from fxshard._torch.tensors import storage_id
 from fxshard.capture.names import describe_parameters, plain_name
+from fxshard.distributed.ledger import live_ledgers, settle_among
 from fxshard.distributed.world import own_device, world_for
 from fxshard.errors import UsageError
 from fxshard.formats.units import listed
@@ -217,7 +218,10 @@ def full_state_dict(model: torch.nn.Module, *, only_rank: int | None = None) -> 
     gathered: dict[Any, Any] = {}
     state = collections.OrderedDict()
     values = model.state_dict()
-    settle_before_saving({name: value for name, value in values.items() if isinstance(value, Wrapper)})
+    if sharded := {name: value for name, value in values.items() if isinstance(value, Wrapper)}:
+        settle_before_saving(sharded)
+    elif len(ledgers := live_ledgers()) == 1:  # Under data parallelism whole weights too hold all ranks' gradients.
+        settle_among(*ledgers)
     for name, value in values.items():
         if isinstance(value, torch.Tensor):
             key = (id(store_of(value)) if isinstance(value, Wrapper) else storage_id(value), Geometry.of(value))
