@@ -95,6 +95,16 @@ class _Window:
             if difference := ours.difference(theirs, ranks):
                 yield difference
 
+    def surplus(self, other: _Window, ranks: tuple[int, int]) -> str | None:
+        """The first entry that only one of them has."""
+        for longer, shorter, (ahead, behind) in ((self, other, ranks), (other, self, ranks[::-1])):
+            for entry in longer.entries[len(shorter.entries) :]:
+                return (
+                    f"ranks disagree:\n  rank {ahead}: {entry.what} at {entry.line}\n  rank {behind}: does not\n"
+                    "Every rank must make the same calls."
+                )
+        return None
+
 
 class Ledger:
     """All ranks must `record` the same entries in the same order. They then raise at the same one."""
@@ -193,7 +203,8 @@ class Ledger:
         else:
             self._watchdog.wait_until(lambda: self._store.check([first_key]))
             first = pickle.loads(self._store.get(first_key))
-            if fault := next(first.differences(window, (self._ranks[0], self._me)), None):
+            ranks = self._ranks[0], self._me
+            if fault := next(first.differences(window, ranks), None) or first.surplus(window, ranks):
                 self._store.compare_set(fault_key, "", fault)
         self._store.add(sum_key, (bool(fault) << _RANK_BITS) + 1)
         return self._store.get(fault_key).decode() if self._sum_of_all(sum_key) else None, first.kinds

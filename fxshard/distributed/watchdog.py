@@ -32,7 +32,8 @@ from fxshard.formats.units import quantity
 
 _log = logging.getLogger("fxshard")
 DEFAULT_SECONDS = 600.0
-_TICK_SECONDS = 0.5
+_TICK_SECONDS, _PROBE_SECONDS = 0.5, 2.0
+_UNUSED_TAG = 0x66787368
 _POSTED_STEPS, _KEPT_STEPS, _MOST_KNOWN, _LONG_PAST = 8, 4096, 1 << 16, 256
 _LIBRARIES = tuple(os.path.dirname(path) + os.sep for path in (torch.__file__, os.path.dirname(__file__)))
 _OF_BACKEND = re.compile("gloo|nccl|connection|timed out", re.IGNORECASE)
@@ -72,6 +73,17 @@ def list_ranks(ranks: Sequence[int]) -> str:
 def backend_names() -> dict[str, str]:
     """For each device type that the default group serves. `get_backend` says "undefined" unless one was named."""
     return dict(entry.split(":") for entry in dist.get_backend_config().split(","))
+
+
+def _closed_connections(ranks: Iterable[int]) -> dict[int, RuntimeError]:
+    """A killed rank posts nothing, but gloo refuses at once to receive from it."""
+    errors = {}
+    for rank in ranks if backend_names().get("cpu") == "gloo" else ():
+        try:
+            dist.irecv(torch.empty(1, device="cpu"), rank, tag=_UNUSED_TAG)
+        except RuntimeError as error:
+            errors[rank] = error
+    return errors
 
 
 class _Habits:
@@ -218,13 +230,21 @@ class Watchdog:
         self._post()
         pending, pause = [rank for rank in self.ranks if rank != self._me], 1e-4
         since, beats = time.monotonic(), dict[int, int]()
+        probed = since
         while pending:
+            lost = {}
+            if time.monotonic() - probed > _PROBE_SECONDS:
+                # Before the reading, since a rank may also arrive, finish and leave.
+                lost, probed = _closed_connections(pending), time.monotonic()
             with self.using_store():
                 statuses = self._read(pending)
             if is_done and is_done():
                 return
             if self._is_wrong(statuses):
                 raise ShardingError(self._fail(self._verdict()))
+            for rank, error in lost.items():
+                if is_done or statuses[rank].count < self.count:
+                    raise ShardingError(self._fail(self._explain_loss(error)))
             since = time.monotonic() if self._is_anyone_working(statuses, beats) else since
             if pending := [rank for rank, status in statuses.items() if is_done or status.count < self.count]:
                 if time.monotonic() - since > self.timeout_seconds:
