@@ -1,8 +1,9 @@
-"""Times AdamW on sharded parameters beside plain ones of the local size, in turns: `scripts/bench optimizer`."""
+"""Times optimizers on sharded parameters beside plain ones of the local size, in turns: `scripts/bench optimizer`."""
 
 from __future__ import annotations
 
 import argparse
+import functools
 import statistics
 import tempfile
 
@@ -13,7 +14,13 @@ from bench.steps import parse
 from bench.teams import joined, timed
 from bench.workloads import WORKLOADS
 
-FORMS = {"single": {"foreach": False}, "foreach": {"foreach": True}, "fused": {"fused": True}}
+FORMS = {
+    "single": functools.partial(torch.optim.AdamW, foreach=False),
+    "foreach": functools.partial(torch.optim.AdamW, foreach=True),
+    "fused": functools.partial(torch.optim.AdamW, fused=True),
+    "Adafactor": torch.optim.Adafactor,
+    "Muon": lambda tensors: torch.optim.Muon([tensor for tensor in tensors if tensor.ndim == 2]),
+}
 
 
 def _measure(rank: int, flags: argparse.Namespace, store: str) -> None:
@@ -27,12 +34,12 @@ def _measure(rank: int, flags: argparse.Namespace, store: str) -> None:
             plain = [(p.to_local() if p.ndim > 1 else p).detach().clone().requires_grad_() for p in sharded]  # type: ignore[attr-defined]
             for tensor in plain:
                 tensor.grad = torch.ones_like(tensor)
-            for form, settings in FORMS.items():
-                steps = [torch.optim.AdamW(tensors, **settings).step for tensors in (sharded, plain)]
+            for form, make in FORMS.items():
+                steps = [make(tensors).step for tensors in (sharded, plain)]
                 turns = [[timed(step, device)[0] for step in steps] for _ in range(flags.turns + 1)][1:]
                 ours, theirs = map(statistics.median, zip(*turns, strict=True))
                 if rank == 0:
-                    print(f"{name:12} {form:8} {ours * 1e3:7.1f} ms, {ours / theirs:.2f}x the plain step", flush=True)
+                    print(f"{name:12} {form:10} {ours * 1e3:7.1f} ms, {ours / theirs:.2f}x the plain step", flush=True)
 
 
 if __name__ == "__main__":

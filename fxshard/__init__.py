@@ -4,14 +4,19 @@ from fxshard.compiler.ahead import make_plan
 from fxshard.compiler.context import last_plan
 from fxshard.errors import ShardingError
 from fxshard.exporting import Exported, export, load_exported
+from fxshard.integrations import adapting as _adapting
 from fxshard.layout.sharder import shard_weight, unshard_weight
 from fxshard.plan import Plan
 from fxshard.rules.checking import check_rule
 from fxshard.rules.custom import register_rule
+from fxshard.tensor.accumulation import no_sync
 from fxshard.tensor.local_map import local_map
 from fxshard.tensor.marking import clear_sharding, from_local, mark_sharding
+from fxshard.tensor.sharded import ON_USE as _ON_USE
 from fxshard.tensor.sharded import ShardedTensor
 from fxshard.weights import full_state_dict, materialize
+
+_ON_USE.append(_adapting.adapt_libraries)
 
 __all__ = [
     "Exported",
@@ -29,6 +34,7 @@ __all__ = [
     "make_plan",
     "mark_sharding",
     "materialize",
+    "no_sync",
     "register_rule",
     "shard_weight",
     "unshard_weight",

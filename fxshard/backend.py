@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from fxshard._torch.compiling import around_forwarded_methods, module_of, on_torch_compile
 from fxshard._torch.dynamo import compile_call_site, source_of
 from fxshard._torch.guards import accept_as_subclass
 from fxshard._torch.tracing import tracing_state
@@ -14,8 +15,10 @@ from fxshard.capture.repeats import structure
 from fxshard.compiler.context import CompileContext
 from fxshard.options import Options
 from fxshard.runtime.branching import BranchingGraph, has_control_flow
+from fxshard.runtime.calls import Calls, around_method
 from fxshard.runtime.compiled import CompiledGraph
-from fxshard.tensor.sharded import ShardedTensor
+from fxshard.runtime.dtensors import taking_dtensors
+from fxshard.tensor.sharded import ON_USE, ShardedTensor
 
 
 def compile_graph(
@@ -43,7 +46,7 @@ def compile_graph(
     context.has_traced = True
     if key not in context.graphs:
         context.graphs[key] = (BranchingGraph if has_control_flow(module) else CompiledGraph)(module, context)
-    return context.graphs[key].__call__
+    return taking_dtensors(module, context.graphs[key].__call__)
 
 
 def _identity(module: torch.fx.GraphModule) -> Hashable:
@@ -58,3 +61,14 @@ def _describe(example: Any) -> str:
     if isinstance(example, torch.Tensor):
         return str((example.shape, example.stride(), example.dtype, example.device))
     return str(example)
+
+
+def _begin(compiled: Any, options: Mapping[str, Any]) -> Calls:
+    """When `torch.compile` is called."""
+    for notify in ON_USE:
+        notify()
+    return Calls(module_of(compiled), options)
+
+
+on_torch_compile(compile_graph, _begin)
+around_forwarded_methods(around_method)

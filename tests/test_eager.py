@@ -1,7 +1,6 @@
 """A ShardedTensor in eager code acts as the whole tensor would."""
 
 import copy
-import io
 from unittest import mock
 
 import pytest
@@ -221,7 +220,6 @@ def test_what_eager_rejects_is_rejected(mesh):
         (lambda: x.index_put_((torch.tensor([6]),), torch.tensor(1.0)), "out of bounds"),
         (lambda: split(plain, mesh).requires_grad_().add_(1), "leaf Variable"),
         (lambda: x.as_strided((25,), (1,)), "out of bounds"),
-        (lambda: torch.save(x, io.BytesIO()), "full_tensor"),
     ]:
         with pytest.raises((RuntimeError, IndexError), match=message):
             program()

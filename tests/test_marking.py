@@ -173,11 +173,11 @@ def test_from_local_with_parts_that_do_not_fit(mesh):
 
 
 @pytest.mark.ranks(2)
-def test_a_dtensor_is_refused_with_the_conversion_that_fixes_it(mesh):
+def test_marking_a_dtensor_is_refused_with_the_conversion_that_fixes_it(mesh):
     plain = torch.randn(5, 4)
     t = distribute_tensor(plain, mesh, [Shard(0)])
     with pytest.raises(Exception, match=r"fxshard.from_local\(t.to_local\(\), t.device_mesh, t.placements\)"):
-        compiled(lambda x: x * 2, mesh)(t)
+        mark_sharding(t, mesh, (None, "x"))
     assert_same(compiled(lambda x: x * 2, mesh)(from_local(t.to_local(), t.device_mesh, t.placements)), plain * 2)
 
 

@@ -45,6 +45,7 @@ def test_dual_tensors_keep_their_tangents(mesh):
 TRANSFORMS = {
     "vmap": lambda w, x: torch.vmap(lambda row: torch.outer(row, w[0]).softmax(0))(x),
     "grad": lambda w, x: torch.func.grad(lambda w: (x @ w).tanh().sum())(w),
+    "descent": lambda w, x: w - 0.1 * torch.func.grad(lambda w: (x @ w).tanh().sum())(w),
     "jvp": lambda w, x: torch.func.jvp(lambda x: (x @ w).softmax(0), (x,), (x.cos(),)),
     "per sample": lambda w, x: torch.vmap(torch.func.grad(lambda w, row: (row @ w).sin().sum()), (None, 0))(w, x),
     "jacrev": lambda w, x: torch.func.jacrev(lambda w: (x @ w).tanh().sum(1))(w),

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -13,6 +13,11 @@ autograd_skipped = torch._C._AutoDispatchBelowAutograd
 is_graph_retained = torch._C._autograd._get_current_graph_task_keep_graph
 views_replayed_in_backward = torch.autograd._force_original_view_tracking
 CustomFunctionNode = torch.autograd.function.BackwardCFunction
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """From within a backward pass."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
 def has_tangents(values: Iterable[Any]) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import re
 import sys
 from collections.abc import Sequence
 from typing import Any
@@ -148,3 +149,15 @@ def read_only_alias(tensor: torch.Tensor) -> torch.Tensor:
     nbytes, address = tensor.untyped_storage().nbytes(), torch._C._data_address(tensor)  # type: ignore[attr-defined]
     storage = torch._C._construct_storage_from_data_pointer(address, tensor.device, nbytes)
     return tensor.new_empty(0).set_(storage, *_place_of(tensor))
+
+
+def has_storage(tensor: torch.Tensor) -> bool:
+    """A sparse tensor has none, nor has the wrapper of a transform."""
+    return torch._C._has_storage(tensor) and not is_transformed(tensor)
+
+
+def has_dtensor_calls(module: torch.fx.GraphModule) -> bool:
+    """Whether a Dynamo graph converts between `DTensor`s and local tensors, or redistributes."""
+    graphs = (inner.graph for inner in module.modules() if isinstance(inner, torch.fx.GraphModule))
+    names = (getattr(node.target, "__name__", node.target) for graph in graphs for node in graph.nodes)
+    return any(re.fullmatch(r"(prim[ _])?(to_local|from_local|redistribute|full_tensor)", str(name)) for name in names)

@@ -47,6 +47,13 @@ def allow_foreach(cls: type) -> None:
             supported.append(cls)
 
 
+def convert_through_data(cls: type) -> None:
+    """Makes `Module.to` assign to `.data` of a tensor subclass. It would swap it, which Dynamo's references forbid."""
+    module: Any = importlib.import_module("torch.nn.modules.module")
+    original = module.is_traceable_wrapper_subclass
+    module.is_traceable_wrapper_subclass = lambda tensor: not isinstance(tensor, cls) and original(tensor)
+
+
 def edit_next_step(optimizer: Any, edit: Callable[[dict[str, Any], list[list[Any]]], None]) -> None:
     """Calls `edit` with each group, and the lists that torch's optimizer fills: parameters, gradients, state, steps."""
 
@@ -59,6 +66,16 @@ def edit_next_step(optimizer: Any, edit: Callable[[dict[str, Any], list[list[Any
         return result
 
     optimizer._init_group = fill
+
+
+def orthogonalise(update: torch.Tensor, group: dict[str, Any]) -> torch.Tensor:
+    """As Muon does with the settings of `group`."""
+    iterate = importlib.import_module("torch.optim._muon")._zeropower_via_newtonschulz
+    return iterate(update, group["ns_coefficients"], group["ns_steps"], group["eps"])
+
+
+def muon_rate(rate: float, group: dict[str, Any], shape: tuple[int, ...]) -> float:
+    return importlib.import_module("torch.optim._muon")._adjust_lr(rate, group["adjust_lr_fn"], torch.Size(shape))
 
 
 def gather_in_state_dicts(cls: type, gather: Callable[[Any], torch.Tensor]) -> None:

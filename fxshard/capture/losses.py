@@ -46,11 +46,16 @@ class Projection(NamedTuple):
 def projection_behind(loss: Node) -> Node | None:
     """The `linear` whose result reaches `loss`, and nothing else, unchanged but for its shape and precision."""
     node = loss.args[0] if loss.target is F.cross_entropy and loss.args else None
-    while isinstance(node, Node) and len(node.users) == 1:
+    while isinstance(node, Node) and sum(not _is_unread_copy(user) for user in node.users) == 1:
         if node.target is F.linear and not node.kwargs:
             return node
         node = node.args[0] if node.op == "call_method" and node.target in _KEEPS_ROWS else None
     return None
+
+
+def _is_unread_copy(node: Node) -> bool:
+    """Such as mixed precision makes of each output."""
+    return node.op == "call_method" and node.target in (*_KEEPS_ROWS, "to") and not node.users
 
 
 def cross_entropy(

@@ -22,10 +22,19 @@ class CompileContext:
         self.graphs: dict[Hashable, Any] = {}
         self.plans: dict[Mesh, Plan] = {}
         self.has_traced = False  # Dynamo has, since the GPU's memory was last tidied.
+        self.accumulates = False  # It has been called under `no_sync`, and keeps to those graphs.
         self.saved = contents_of(options.plan)
         self.finds_blocks = self.saved is None or self.saved.finds_blocks
         if self.saved is not None and options.mesh is None:
             self.options = dataclasses.replace(options, mesh=self.saved.mesh)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> CompileContext:
+        """A copy of a compiled model runs the same graphs."""
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A model that is loaded compiles anew."""
+        return type(None), ()
 
     def use_plan(self, mesh: Mesh) -> Contents:
         """Makes it the last plan."""

@@ -10,7 +10,7 @@ import itertools
 import logging
 import time
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -26,6 +26,7 @@ from fxshard.distributed.world import World
 from fxshard.errors import ShardingError
 from fxshard.ir.fingerprint import fingerprint
 from fxshard.ir.printing import graph_text
+from fxshard.ir.sizes import has_formulas
 from fxshard.ir.verifying import verify_graph
 from fxshard.layout import Layout, Mesh
 from fxshard.layout.spec import marked_layout
@@ -37,6 +38,8 @@ from fxshard.plan import Assignment, GraphPlan
 from fxshard.plan.contents import Entry, StateSharding
 from fxshard.plan.printing import schedule_text
 from fxshard.plan.verifying import verify_plan
+from fxshard.planner.assembly import assemble
+from fxshard.planner.deferring import defer_sums
 from fxshard.planner.planning import Problem, boundary_of, budget_of, plan_graph, refuse_if_strict, warn_of_costly
 
 _dumps = logging.getLogger("fxshard.stages")
@@ -53,6 +56,8 @@ class Roots:
     spread: Collection[int] = ()  # Those that `materialize` has split.
     hints: tuple[int, ...] = ()  # For the symbols, if the signature has formulas.
     static: Collection[int] = ()  # Those that keep their address, which CUDA graphs need not copy.
+    defers_sums: bool = False  # Whole weights get each rank's own term of their gradient.
+    serves_all_sizes: bool = False  # A split of a dim that changes would suit only sizes that are large enough.
 
 
 @dataclass(frozen=True)
@@ -131,6 +136,10 @@ def solve(captured: Capture, roots: Roots, context: CompileContext, target: Targ
         for layout, name, graph_input in zip(roots.stored, roots.names, graph.inputs, strict=True)
     ]
     boundary = boundary_of(graph, roots.signature, stored, options, world.mesh, roots.spread)
+    if roots.serves_all_sizes:
+        shapes = captured.template.shapes.items()
+        changing = ((value, dim) for value, shape in shapes for dim, size in enumerate(shape) if has_formulas(size))
+        boundary = replace(boundary, unsplit=frozenset(changing))
     earlier, trains = context.contents_on(world.mesh), graph.has_backward
     budget = budget_of(options, target.memory_bytes, target.device_type, earlier, roots.names, trains, pending_bytes)
     problem = Problem(graph, roots.names, boundary, target.costs(options), budget)
@@ -138,9 +147,20 @@ def solve(captured: Capture, roots: Roots, context: CompileContext, target: Targ
     _, (entry, *_) = world.together(
         "planning", lambda: None if world.number else plan_graph(problem, options, context.saved), share=lambda e: e
     )
-    verify_plan(graph, entry.plan, world.mesh)
-    _dump("the plan", lambda: schedule_text(graph, entry.plan, world.mesh, roots.names), world)
-    return Planned(captured, roots, entry, entry.plan, boundary.trained)
+    plan = entry.plan
+    if roots.defers_sums and graph.has_backward:
+        _, (plan, *_) = world.together(
+            "planning", lambda: None if world.number else _deferring(problem, entry), share=lambda plan: plan
+        )
+    verify_plan(graph, plan, world.mesh)
+    _dump("the plan", lambda: schedule_text(graph, plan, world.mesh, roots.names), world)
+    return Planned(captured, roots, entry, plan, boundary.trained)
+
+
+def _deferring(problem: Problem, entry: Entry) -> GraphPlan:
+    assert entry.assignment is not None
+    graph, trained = problem.graph, problem.boundary.trained
+    return assemble(graph, defer_sums(graph, entry.assignment, trained), problem.costs, trained)
 
 
 def diagnose(planned: Planned, options: Options, target: Target) -> None:
@@ -167,7 +187,7 @@ def generate(planned: Planned, key: str | None, options: Options, target: Target
     started, world, template = time.perf_counter(), target.world, planned.captured.template
     if world.device_type == "cuda" and world.mesh.size > 1 and uses_cuda_graphs(options):
         release_cuda_graphs_before_shutdown()
-    settings = (target.hardware, world.rank, options.mode, options.reduce_dtype)
+    settings = (target.hardware, world.rank, options.mode, options.reduce_dtype, planned.plan.assignment.deferred)
     key = key and cache.key_of(key, planned.entry.fingerprint, described(planned.entry.assignment), *settings)
     work = functools.partial(_generate_locally, planned, key, options, world)
     halves, guards = world.together("compiling", work, share=lambda _: template.guards)
@@ -201,7 +221,7 @@ def described(assignment: Assignment | None) -> Any:
     """With each strategy written out once."""
     assert assignment is not None
     numbers = {strategy: number for number, strategy in enumerate(dict.fromkeys(assignment.calls))}
-    savings = sorted(assignment.recomputed), sorted(assignment.released)
+    savings = sorted(assignment.recomputed), sorted(assignment.released), assignment.deferred
     return assignment.inputs, assignment.outputs, list(numbers), list(map(numbers.get, assignment.calls)), savings
 
 

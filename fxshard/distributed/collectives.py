@@ -5,8 +5,10 @@ Each function starts one collective for several steps, and returns the function 
 
 from __future__ import annotations
 
+import collections
+import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import torch
 
@@ -22,6 +24,7 @@ from fxshard.layout.route import WIRE_DTYPES
 from fxshard.rules.registry import Gather
 
 Await = Callable[[], list[torch.Tensor]]
+_BUCKET_BYTES = 64 << 20
 
 
 def redistribute(local: torch.Tensor, source: Layout, target: Layout, rank: Rank) -> torch.Tensor:
@@ -34,6 +37,20 @@ def redistribute(local: torch.Tensor, source: Layout, target: Layout, rank: Rank
             costs = CostModel(rank.mesh, default_hardware(local.device.type), local.device.type)
             (local,) = start(costs.cheapest_way(step, TransferInfo(local.dtype)), [pieces], rank)()
     return local
+
+
+def sum_together(terms: Sequence[torch.Tensor], axes: Iterable[int], rank: Rank) -> None:
+    """Sums each tensor over the ranks along `axes`, in place, in few collectives."""
+    groups = [rank.group_names[axis] for axis in axes if rank.mesh.shape[axis] > 1]
+    buckets = collections.defaultdict(list)
+    for term, offset in zip(terms, itertools.accumulate(term.nbytes for term in terms), strict=True):
+        buckets[term.dtype, offset // _BUCKET_BYTES].append(term)
+    for bucket in buckets.values():
+        flat = torch.cat([term.reshape(-1) for term in bucket])
+        for group in groups if flat.numel() else ():
+            flat = _wait(collectives.all_reduce(flat, "sum", group))
+        for term, total in zip(bucket, _views(flat, [term.shape for term in bucket]), strict=True):
+            term.copy_(total)
 
 
 def gathering(rank: Rank) -> Gather:

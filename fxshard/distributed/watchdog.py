@@ -36,6 +36,8 @@ _TICK_SECONDS, _PROBE_SECONDS = 0.5, 2.0
 _UNUSED_TAG = 0x66787368
 _POSTED_STEPS, _KEPT_STEPS, _MOST_KNOWN, _LONG_PAST = 8, 4096, 1 << 16, 256
 _LIBRARIES = tuple(os.path.dirname(path) + os.sep for path in (torch.__file__, os.path.dirname(__file__)))
+_TORCH_DISTRIBUTED = os.path.dirname(dist.__file__) + os.sep
+_BLOCKED_TICKS, _WARNING_SECONDS = 4, 10.0
 _OF_BACKEND = re.compile("gloo|nccl|connection|timed out", re.IGNORECASE)
 _CLOSED_CONNECTION = re.compile("connection (was )?(closed|reset)|broken pipe|remote process exit", re.IGNORECASE)
 _REMEDY = "Every rank must make the same compiled calls, and run the same ops on sharded tensors."
@@ -48,6 +50,7 @@ class _Status:
     steps: Sequence[Step] = field(default_factory=list)
     beat: int = 0  # Rises while the rank waits or works for all.
     is_working: bool = False
+    is_blocked: bool = False  # In a collective of the user's own.
     ending: str | None = None
     fault: str | None = None
 
@@ -63,6 +66,11 @@ def user_line() -> str:
     ):
         frame = frame.f_back
     return f"{frame.f_code.co_filename}:{frame.f_lineno}"
+
+
+def _is_in_torch_distributed() -> bool:
+    frame = sys._current_frames().get(threading.main_thread().ident or 0)
+    return frame is not None and frame.f_code.co_filename.startswith(_TORCH_DISTRIBUTED)
 
 
 def list_ranks(ranks: Sequence[int]) -> str:
@@ -118,7 +126,7 @@ class Watchdog:
         self._steps: collections.deque[Step] = collections.deque([(0, 0, "starts")], _KEPT_STEPS)
         self._status, self._known, self._last = _Status(), set[tuple[str, str, str]](), ""
         self._inside_since: float | None = None
-        self._habits = _Habits()
+        self._habits, self._last_meeting = _Habits(), ""
         self._queued = 0  # The last step whose communication has started.
         # NCCL only queues a collective. The rank then blocks anywhere later, when it needs a result from the GPU.
         self.is_asynchronous = any("nccl" in name for name in backend_names().values())
@@ -196,6 +204,45 @@ class Watchdog:
                 return self._await_others(is_done)
             time.sleep(pause := min(1.5 * pause, 0.01))
         return None
+
+    def absent_from_saving(self) -> str:
+        """Waits until all ranks come to save, and otherwise says who will not. It is no step, so one may try alone.
+
+        A rank that is only slow, perhaps with writing its last file, is waited for.
+        """
+        key, others = f"saves after step {self.count}", [rank for rank in self.ranks if rank != self._me]
+        started, pause, beats, is_late = time.monotonic(), 5e-5, dict[int, int](), False
+        with self.using_store():
+            self.store.add(key, 1)
+            while (present := self.store.add(key, 0)) < len(self.ranks):
+                time.sleep(pause := min(1.5 * pause, 0.05))
+                if (waited := time.monotonic() - started) < _TICK_SECONDS:
+                    continue
+                absent = self._not_coming(self._read(others), beats)
+                if waited > self.timeout_seconds:
+                    absent = absent or f"not every rank followed within {self.timeout_seconds:g} s (FXSHARD_TIMEOUT)"
+                # Once all are there, nobody leaves. If the number has changed meanwhile, this rank looks again.
+                fewer = "0" * self._me + f"0{present - 1}"  # The zeros tell this rank's write from another's.
+                if absent and self.store.compare_set(key, str(present), fewer) == fewer.encode():
+                    return absent
+                if waited > _WARNING_SECONDS and not is_late:
+                    is_late = True
+                    _log.warning("%s: waiting for every rank to save. On one, save a full_state_dict.", user_line())
+            if self._me == self.ranks[0] and self._last_meeting:
+                self.store.delete_key(self._last_meeting)
+        self._last_meeting = key
+        return ""
+
+    def _not_coming(self, statuses: dict[int, _Status], beats: dict[int, int]) -> str:
+        """`beats` keeps since when each rank has been blocked. A single post may be out of date."""
+        for rank, status in statuses.items():
+            if status.fault or status.ending or status.count > self.count:
+                return f"rank {rank} {status.ending or 'has gone on without saving'}"
+            if not status.is_blocked:
+                beats.pop(rank, None)
+            elif status.beat >= beats.setdefault(rank, status.beat) + _BLOCKED_TICKS:
+                return f"rank {rank} waits in a collective and does not save"
+        return ""
 
     @functools.cached_property
     def _mailbox(self) -> Any:
@@ -318,7 +365,9 @@ class Watchdog:
         with contextlib.suppress(dist.DistError):
             while not self._stopped.wait(_TICK_SECONDS) and self.is_live:
                 count, since = self._steps[-1][0], self._inside_since or queued_since
-                if count == posted and since is None and not self._status.is_working:
+                was_blocked, self._status.is_blocked = self._status.is_blocked, _is_in_torch_distributed()
+                is_of_note = self._status.is_working or self._status.is_blocked or was_blocked
+                if count == posted and since is None and not is_of_note:
                     continue
                 if self._status.fault and since is not None:
                     # Nothing can interrupt a collective, so the process has to end, as it does under NCCL's watchdog.
@@ -361,6 +410,9 @@ class Alone:
 
     def from_first(self, data: bytes) -> bytes:
         return data
+
+    def absent_from_saving(self) -> str:
+        return ""
 
 
 _WATCHDOGS: weakref.WeakKeyDictionary[object, dict[tuple[int, ...], Watchdog]] = weakref.WeakKeyDictionary()

@@ -179,6 +179,10 @@ def is_alone() -> bool:
     return not dist.is_initialized() and not {"RANK", "WORLD_SIZE", "MASTER_ADDR"} <= os.environ.keys()
 
 
+def job_size() -> int:
+    return dist.get_world_size() if dist.is_initialized() else 1 if is_alone() else int(os.environ["WORLD_SIZE"])
+
+
 def _make_current(device: torch.device) -> None:
     """NCCL sends objects from the current GPU, which `model.to(device)` leaves as the first one on every rank."""
     if device.type == "cuda" and device.index is not None:

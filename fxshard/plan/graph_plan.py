@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 import torch
 
 from fxshard.ir.graph import Call, Graph, Input, Output, Value
-from fxshard.layout import Layout, Step
+from fxshard.layout import SUM, Layout, Step
 from fxshard.plan.actions import Action, Bucket, Rerun, Start
 from fxshard.rules import Strategy
 
@@ -23,9 +24,17 @@ class Assignment:
     outputs: tuple[Layout, ...]
     recomputed: frozenset[int] = frozenset()  # Calls of forward that backward repeats if it needs their results.
     released: frozenset[int] = frozenset()  # Values that forward keeps only in their smallest layout.
+    deferred: tuple[tuple[int, int], ...] = ()  # Inputs, each with an axis along which its gradient stays partial.
 
     def result_layouts(self, graph: Graph) -> dict[Input | Output, Layout]:
         return dict(zip([*graph.inputs, *graph.outputs], self.inputs + self.outputs, strict=True))
+
+    def gradient_layouts(self, graph: Graph, layouts: Mapping[Input | Output, Layout]) -> dict[Input | Output, Layout]:
+        """For inputs that have `layouts`."""
+        gradients: dict[Input | Output, Layout] = {edge: gradient_layout(layouts[edge]) for edge in graph.inputs}
+        for root, axis in self.deferred:
+            gradients[graph.inputs[root]] = gradients[graph.inputs[root]].with_placement(axis, SUM)
+        return gradients
 
 
 @dataclass(frozen=True)
@@ -112,7 +121,8 @@ def starting_layouts(graph: Graph, plan: GraphPlan, axes: int, is_backward: bool
 def result_layouts(graph: Graph, assignment: Assignment, is_backward: bool) -> list[tuple[Value, Layout]]:
     """What one pass hands back, and in which layouts."""
     layouts = assignment.result_layouts(graph)
+    gradients = assignment.gradient_layouts(graph, layouts)
     return [
-        (value, gradient_layout(layouts[owner]) if kind == "gradient" else layouts[owner])
+        (value, (gradients if kind == "gradient" else layouts)[owner])
         for kind, value, owner in graph.results(is_backward)
     ]

@@ -38,6 +38,7 @@ def assemble(
     assignment = halos.assignment
     assembly = _Assembly(graph, GraphPlan(assignment), costs, flow or Flow(graph), halos.widened)
     plan, layouts, blocks = assembly.plan, assignment.result_layouts(graph), assembly.flow.blocks
+    gradient_layouts = assignment.gradient_layouts(graph, layouts)
     for index, graph_input in enumerate(graph.inputs):
         assembly.make(graph_input.value, layouts[graph_input])
         plan.step_seconds += costs.state_seconds(graph_input.value, layouts[graph_input], index in trained)
@@ -54,7 +55,7 @@ def assemble(
             results[makers.get(value)].append((value, layout))
         for edge in (graph.inputs[root] for root in sorted(trained) if is_backward):
             assert edge.gradient is not None
-            gradients[makers.get(edge.gradient)].append((edge.gradient, gradient_layout(layouts[edge])))
+            gradients[makers.get(edge.gradient)].append((edge.gradient, gradient_layouts[edge]))
         calls = ((number, call) for number, call in enumerate(graph.calls) if call.is_backward == is_backward)
         for block, run in itertools.groupby(calls, key=lambda member: blocks.get(member[1])):
             members, assembly.block = list(run), None

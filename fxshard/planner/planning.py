@@ -164,13 +164,14 @@ def _suits(assignment: Assignment, problem: Problem) -> bool:
 
 
 def _cache_path(problem: Problem, fingerprint: str) -> Path:
-    costs, boundary = problem.costs, problem.boundary
+    costs, boundary, numbers = problem.costs, problem.boundary, problem.graph.numbering()
     custom = {call.signature: call for call in problem.graph.calls if getattr(call.op, "namespace", "aten") != "aten"}
     key = {
         "graph": fingerprint,
         "custom rules": [analyse(call).factors for call in custom.values()],
         "split draws": [call.draws_by_shard for call in problem.graph.calls if call.is_random],
         "layouts": (boundary.inputs, boundary.outputs, sorted(boundary.trained), sorted(boundary.split)),
+        "whole dims": sorted((numbers[value], dim) for value, dim in boundary.unsplit if value in numbers),
         "mesh": costs.mesh.shape,
         "hardware": (costs.hardware, costs.device_type, costs.target_type, costs.threads > 1, costs.reduce_dtype),
         "options": dataclasses.astuple(problem.budget),

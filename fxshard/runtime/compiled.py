@@ -36,11 +36,13 @@ from fxshard.options import parse_mesh
 from fxshard.plan.contents import StateSharding, refuse_if_for_another
 from fxshard.planner.planning import eager_entry, refuse_if_strict, warn_of_eager
 from fxshard.runtime.checking import CallCheck
-from fxshard.runtime.dynamic import Dimensions, DynamicSpecialization
+from fxshard.runtime.coverage import Coverage
+from fxshard.runtime.dynamic import FOR_ALL_SIZES, Dimensions, DynamicSpecialization
 from fxshard.runtime.program import CallInfo
 from fxshard.runtime.rerun import Rerun
 from fxshard.runtime.specialization import Specialization, specialize
-from fxshard.tensor.marking import refuse_dtensor
+from fxshard.runtime.wrappers import refuse_wrappers
+from fxshard.tensor.accumulation import is_accumulating
 from fxshard.tensor.state import adopt, free_tensors, is_open, provisional_among, settle
 from fxshard.tensor.storage import Wrapper, is_root, layout_of, store_of
 from fxshard.tensor.swap import reshard_in_place
@@ -71,13 +73,15 @@ class CompiledGraph(DynamoGraph):
         self._floats = {position: set[float]() for position in self.numbers}  # The values that each has had.
 
     def __call__(self, *args: Any) -> Any:
-        args = (*args, *self.held)
+        Coverage.graph_calls += 1
+        args, trains = (*args, *self.held), torch.is_grad_enabled()
+        self.context.accumulates |= trains and is_accumulating()
         key = (
             tuple((args[position].shape, args[position].stride()) for position in self.dynamic),
             tuple(
                 repr(args[position].item() if position in self.numbers else args[position]) for position in self.others
             ),
-            (inductor_config.fallback_random, is_inside_functorch()),
+            (inductor_config.fallback_random, is_inside_functorch(), trains and self.context.accumulates),
         )
         if key not in self.sized_graphs:
             self._add_sizes(key, args)
@@ -118,9 +122,8 @@ class _SizedGraph:
         self.graph, self.options, self.live = graph, graph.context.options, live
         self.dynamic_specializations: list[tuple[World, DynamicSpecialization]] = []  # These serve other sizes too.
         self.setbacks: list[str] = []  # Why there could not be another.
-        self.has_compiled = False
-        for arg, name in zip(args, argument_names(graph.sources, args), strict=True):
-            refuse_dtensor(arg, name)
+        self.has_compiled, self.defers_sums = False, torch.is_grad_enabled() and graph.context.accumulates
+        refuse_wrappers(outermost_module())
         self.state, self.device = graph.state(args), graph.device(args)
         self.static = {position for position in graph.tensors if has_static_address(args[position])}
         self.specializations: dict[tuple[Hashable, ...], Specialization] = {}
@@ -293,15 +296,16 @@ class _SizedGraph:
         static = [
             root for root, position in enumerate(binding.alone) if position in self.storable or position in self.static
         ]
-        roots = Roots(
-            signature, binding.root_names(names()), stored, kept, provisional_among(binding.roots), static=static
-        )
+        spread, root_names = provisional_among(binding.roots), binding.root_names(names())
+        roots = Roots(signature, root_names, stored, kept, spread, static=static, defers_sums=self.defers_sums)
         self._identify_model(args, names, world)
         may_generalise = self.live and not binding.pattern and len(self.setbacks) < _MOST_SETBACKS
         if may_generalise and (general := graph.dimensions.generalised(signature, args)):
             sizes = tuple(args[position] for position in self.live)
             try:
-                symbolic = dataclasses.replace(roots, signature=general, hints=sizes)
+                symbolic = dataclasses.replace(
+                    roots, signature=general, hints=sizes, serves_all_sizes=FOR_ALL_SIZES.get()
+                )
                 dynamic = DynamicSpecialization(
                     specialize(graph.module, None, symbolic, meshes, graph.context, world), general
                 )

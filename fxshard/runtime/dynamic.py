@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextvars
 import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -18,6 +19,9 @@ from fxshard.layout import Layout
 from fxshard.runtime.specialization import Specialization
 
 _LEAST_SIZE = 2  # Torch treats 0 and 1 apart, and a symbol is never negative.
+FOR_ALL_SIZES = contextvars.ContextVar(
+    "FOR_ALL_SIZES", default=False
+)  # One plan matters more than the best for each size.
 
 
 class Dimensions:

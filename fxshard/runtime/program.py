@@ -36,6 +36,7 @@ from fxshard.runtime.checking import record_backward
 from fxshard.runtime.rerun import KeptInputs, needs_rerun
 from fxshard.runtime.sharing import Shared, lend, protect
 from fxshard.runtime.tangents import is_needed, tangents_reaching_gradients
+from fxshard.tensor.accumulation import expect_terms
 from fxshard.tensor.sharded import wrapped
 from fxshard.tensor.storage import LocalShard, Wrapper, is_root, shard_of, store_of
 
@@ -78,6 +79,8 @@ class Program:
     def __init__(self, graph: Graph, plan: GraphPlan, halves: Halves, world: World, name: str) -> None:
         self.graph, self.inputs, self.outputs, self.world = graph, graph.inputs, graph.outputs, world
         self.constants, self.name, self.line = list(graph.constants.values()), name, user_line()
+        self.assignment = plan.assignment
+        self.deferred = sorted({root for root, _ in plan.assignment.deferred})
         self._set_layouts(plan.assignment.result_layouts(graph), [graph_input.strides for graph_input in graph.inputs])
         self.donated, self.is_new = halves.donated, True
         edges: list[Input | Output] = [*graph.inputs, *graph.outputs]
@@ -101,7 +104,7 @@ class Program:
         self.reaches = tangents_reaching_gradients(graph)
 
     def _set_layouts(self, layouts: dict[Input | Output, Layout], strides: Sequence[tuple[int, ...]]) -> None:
-        self.layouts = layouts
+        self.layouts, self.gradient_layouts = layouts, self.assignment.gradient_layouts(self.graph, layouts)
         self.strides = [  # Of the local tensors that the halves are compiled for.
             whole_strides
             if layouts[graph_input].is_replicated
@@ -178,10 +181,13 @@ class Program:
             # As in eager, what only unused outputs depend on gets no gradient, so that an optimizer skips it.
             is_wanted = local is not None and (reach & arrived or not reach)
             gradients.append(
-                self._wrap(local, graph_input, gradient_layout(self.layouts[graph_input]), identity + index)
+                self._wrap(local, graph_input, self.gradient_layouts[graph_input], identity + index)
                 if local is not None and is_wanted
                 else None
             )
+        for gradient in map(gradients.__getitem__, self.deferred):
+            if isinstance(gradient, Wrapper):
+                store_of(gradient).awaits_sum = True
         return gradients
 
     def _run(
@@ -261,6 +267,7 @@ class _Node(torch.autograd.Function):
             len(saved),
             [roots[index] for index in program.written_in_backward],
         )
+        ctx.deferred = [(roots[root], program.gradient_layouts[program.inputs[root]]) for root in program.deferred]
         ctx.set_materialize_grads(False)
         _AWAITING_BACKWARD.add(ctx)
         ctx.mark_non_differentiable(
@@ -280,6 +287,8 @@ class _Node(torch.autograd.Function):
             return None, None, *ctx.kept.gradients(tangents)
         ctx.kept = ctx.kept if is_graph_retained() else None
         _AWAITING_BACKWARD.discard(ctx)
+        if ctx.deferred:
+            expect_terms(ctx.deferred, ctx.program.world)
         try:
             saved = list(ctx.saved_tensors[: ctx.saved_count])
         except RuntimeError as error:

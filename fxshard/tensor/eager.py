@@ -29,7 +29,8 @@ from fxshard.rules.execute import execute
 from fxshard.rules.registry import rule_for
 from fxshard.tensor import like_layouts
 from fxshard.tensor.choice import cheapest_strategy
-from fxshard.tensor.storage import LocalShard, ShardedStorage, Wrapper, is_root, shard_of, store_of
+from fxshard.tensor.followers import note_update
+from fxshard.tensor.storage import LocalShard, ShardedStorage, Wrapper, is_root, shard_of, store_of, whole
 from fxshard.tensor.user_collectives import run_collective, writes_by_collective
 
 aten = torch.ops.aten
@@ -85,11 +86,17 @@ class _Op:
             return self._view()
         if op.overloadpacket in _NEW_TENSORS:
             return self._new_tensor()
+        if (
+            op == aten._to_copy.default
+            and self.kwargs.get("device", self.args[0].device).type != self.world.device_type
+        ):
+            return self._to_other_device()
         if op == aten.is_same_size.default:
             return self.args[0].shape == self.args[1].shape
         if any(tensor.layout != torch.strided for tensor in self.tensors):
             return self._with_sparse()
         if targets := written_tensors(op, self.args, self.kwargs):
+            note_update(op, self.args)
             return self._write(targets)
         for attempt in (self._decomposed, self._by_rule):
             if (result := attempt()) is not NotImplemented:
@@ -97,6 +104,13 @@ class _Op:
         with self._generator():
             args, kwargs = map_leaves(Wrapper, lambda t: gathered_for(self.op, t), (self.args, self.kwargs))
             return op(*args, **kwargs)
+
+    def _to_other_device(self) -> torch.Tensor:
+        """The mesh has no devices of that type, so the result is whole. The meta device needs no values."""
+        tensor = self.args[0]
+        if self.kwargs["device"].type == "meta":
+            return self.op(self._model(), **self.kwargs)
+        return self.op(in_order(whole(tensor), tensor.stride()), **self.kwargs)
 
     def _with_sparse(self) -> Any:
         """A sharded result is dense, so such an op takes a sparse operand as it would a dense one."""

@@ -5,11 +5,12 @@ from __future__ import annotations
 import contextlib
 import gc
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, TypeVar
 
 import torch
 from torch.distributed import tensor as dtensor
+from torch.distributed.device_mesh import DeviceMesh
 
 from fxshard._torch.dynamo import without_dynamo
 from fxshard.capture.marks import note_mark, register_mark
@@ -18,7 +19,7 @@ from fxshard.distributed.world import World, world_for
 from fxshard.errors import ShardingError, UsageError
 from fxshard.ir.geometry import Geometry
 from fxshard.layout import REPLICATE, Layout, Placement, Split, ranges
-from fxshard.layout.spec import AxesPerDim, Spec, marked_layout, parse_spec
+from fxshard.layout.spec import AxesPerDim, Spec, layout_from_spec, marked_layout, nearest_placements, parse_spec
 from fxshard.options import parse_mesh
 from fxshard.tensor.derived import release_derived_weights
 from fxshard.tensor.history import settle_before_saving
@@ -105,9 +106,32 @@ def _world_of(tensor: Any, mesh: Any, where: str) -> World:
 def refuse_dtensor(value: Any, where: str) -> None:
     if isinstance(value, dtensor.DTensor):
         raise UsageError(
-            f"{where}: fxshard does not take a DTensor. Convert it with fxshard.from_local(t.to_local(), "
-            "t.device_mesh, t.placements)."
+            f"{where} does not take a DTensor. Convert it with fxshard.from_local(t.to_local(), t.device_mesh, "
+            "t.placements)."
         )
+
+
+@without_dynamo
+def from_dtensor(tensor: dtensor.DTensor) -> torch.Tensor:
+    """Over the same memory, with no exchange. Differentiable."""
+    world, placements = world_for(tensor.device_mesh, tensor.device), tensor.placements
+    layout = layout_from_spec(placements, tensor.shape, world.mesh, "a DTensor")
+    local = tensor.to_local(grad_placements=nearest_placements(layout.reduced()))
+    if layout.is_replicated:
+        return local
+    if tuple(local.shape) != layout.local_shape(world.rank.coordinate):
+        raise UsageError(f"a DTensor of shape {list(tensor.shape)} and {placements} has a part of {list(local.shape)}.")
+    geometry = Geometry.dense(layout.shape, local.dtype, like=tensor.stride())
+    return FromLocal.apply(local, ShardedStorage(local.detach(), layout, geometry, world, history=world.new_identity()))
+
+
+def as_dtensor(tensor: torch.Tensor, mesh: DeviceMesh, placements: Sequence[dtensor.Placement]) -> dtensor.DTensor:
+    """With the `placements`, except that a sum is complete."""
+    if isinstance(tensor, ShardedTensor):
+        converted = tensor.to_dtensor()
+    else:
+        converted = dtensor.DTensor.from_local(tensor, mesh, [dtensor.Replicate()] * mesh.ndim)
+    return converted.redistribute(mesh, [dtensor.Replicate() if p.is_partial() else p for p in placements])
 
 
 @without_dynamo

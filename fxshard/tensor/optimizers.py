@@ -13,6 +13,7 @@ from fxshard.cost.model import OPTIMIZER_BLOCK_BYTES
 from fxshard.distributed.digests import checksum
 from fxshard.tensor.history import record_settings
 from fxshard.tensor.like_layouts import common_store
+from fxshard.tensor.matrix_optimizers import step_adafactor, step_muon
 from fxshard.tensor.storage import Wrapper, is_root, store_of
 
 # These update each element by itself, and use nothing but the lists. SGD looks its state up again, and a subclass may.
@@ -20,12 +21,14 @@ _ELEMENTWISE = {
     getattr(torch.optim, name)
     for name in ("Adadelta", "Adagrad", "Adam", "Adamax", "AdamW", "NAdam", "RAdam", "RMSprop")
 }
+_ON_MATRICES = {torch.optim.Muon: step_muon, torch.optim.Adafactor: step_adafactor}
 
 
 def step_on_shards(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
     """Hands the local tensors to the update itself, since passing on each of its ops takes longer than a small op."""
-    if not torch.compiler.is_compiling() and type(optimizer) in _ELEMENTWISE:
-        edit_next_step(optimizer, _localise)
+    edit = _localise if type(optimizer) in _ELEMENTWISE else _ON_MATRICES.get(type(optimizer))
+    if not torch.compiler.is_compiling() and edit is not None:
+        edit_next_step(optimizer, edit)
 
 
 def _localise(group: dict[str, Any], lists: list[list[Any]]) -> None:
@@ -91,5 +94,6 @@ class StateFollower:
                         and value.shape == parameter.shape
                         and not is_alike
                     ):
+                        value = value.to(parameter.device)
                         state[key] = self._laid_out(value, store.layout, store.geometry.strides, store.world)
         self._checked[optimizer] = optimizer.state

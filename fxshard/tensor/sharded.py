@@ -7,6 +7,7 @@ import dataclasses
 import functools
 import logging
 import sys
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -14,18 +15,21 @@ from torch.distributed import tensor as dtensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from fxshard._torch.autograd import gradient_hooks
+from fxshard._torch.autograd import gradient_hooks, reattach_hooks
 from fxshard._torch.dynamo import KnownToDynamo, without_dynamo
 from fxshard._torch.operators import allow_split_points, handle_higher_order_ops, no_torch_function
 from fxshard._torch.tensors import (
+    is_held_by_autograd,
     is_reachable_otherwise,
     is_transformed,
     references_to_temporary,
     set_geometry,
     storage_id,
+    swap_tensors,
+    untransformed,
 )
 from fxshard._torch.tracing import FakeTensor, real_tensors
-from fxshard._torch.training import allow_foreach, gather_in_state_dicts
+from fxshard._torch.training import allow_foreach, convert_through_data, gather_in_state_dicts
 from fxshard.distributed.digests import checksum
 from fxshard.distributed.watchdog import user_line
 from fxshard.distributed.world import World
@@ -39,10 +43,14 @@ from fxshard.tensor import checkpointing, eager
 from fxshard.tensor.control_flow import CONTROL_FLOW
 from fxshard.tensor.history import history_of, record_plain, recorded_if_sending, run_recorded, settle_before_saving
 from fxshard.tensor.optimizers import StateFollower, step_on_shards
+from fxshard.tensor.saving import plain_twin
 from fxshard.tensor.storage import LocalShard, ShardedStorage, Snapshot, Wrapper, is_root, layout_of, shard_of, store_of
 
 aten = torch.ops.aten
 _log = logging.getLogger("fxshard")
+ON_USE: list[Callable[[], None]] = []  # Called whenever fxshard is given a model or a tensor.
+BEFORE_STEPS: list[Callable[[], None]] = []  # Called before any optimizer's, once something is sharded.
+OWN_ATTRIBUTES = ("_store", "_is_made_as_root", "_is_param")
 _LIBRARIES: list[torch.library.Library] = []  # Kernels stay registered while these live.
 
 
@@ -128,6 +136,9 @@ class ShardedTensor(Wrapper, metaclass=KnownToDynamo):
             super().__setattr__(name, value)
             return
         # Torch's own setter would exchange the metadata and leave the store behind.
+        if not isinstance(value, ShardedTensor) and value.device.type != self.device.type:
+            self._become_plain(value)
+            return
         if not isinstance(value, ShardedTensor):
             is_shared = sys.getrefcount(value) > references_to_temporary() or is_reachable_otherwise(value)
             value = _borrowing(value, store_of(self).world) if is_shared else _like(store_of(self), value)
@@ -136,6 +147,24 @@ class ShardedTensor(Wrapper, metaclass=KnownToDynamo):
         self._store.is_state |= before.is_state
         if not self._store.is_like(before):
             _introduce_to_torch().layouts_changed()
+
+    def _become_plain(self, value: torch.Tensor) -> None:
+        """For `Module.cpu()`, which leaves the mesh's devices. It then converts the gradient that it took before."""
+        if is_held_by_autograd(self):
+            raise ShardingError(
+                f"cannot move {self!r} to {value.device}, since a live autograd graph uses it. Delete earlier "
+                "results, such as a loss, first."
+            )
+        is_parameter, gradient = isinstance(self, torch.nn.Parameter), self.grad
+        self.grad = None
+        plain = value.detach().requires_grad_(self.requires_grad)
+        plain.__class__ = torch.nn.Parameter if is_parameter else torch.Tensor
+        plain.__dict__.update({key: item for key, item in vars(self).items() if key not in OWN_ATTRIBUTES})
+        swap_tensors(self, plain)
+        reattach_hooks(self)
+        if gradient is not None:
+            gradient.data = gradient.to(value.device, value.dtype)
+            self.grad = gradient
 
     @without_dynamo
     def __deepcopy__(self, memo: dict[Any, Any]) -> ShardedTensor:
@@ -154,13 +183,16 @@ class ShardedTensor(Wrapper, metaclass=KnownToDynamo):
         pin_gradient(twin)
         return twin
 
+    @without_dynamo
     def __reduce_ex__(self, protocol: Any) -> Any:
         if isinstance(store_of(self), Snapshot):
             return ShardedTensor._over, (store_of(self), Geometry.of(self))
-        raise ShardingError(
-            f"cannot pickle {self!r}, since this rank holds only a part of it. Use torch.distributed.checkpoint, or "
-            "call fxshard.full_state_dict(model) or full_tensor() on every rank and save that."
-        )
+        return plain_twin(self).__reduce_ex__(protocol)
+
+    def __copy__(self) -> ShardedTensor:
+        twin = self._alias(Geometry.of(self)).requires_grad_(self.requires_grad)
+        twin.__dict__.update(self.__dict__)
+        return twin  # type: ignore[return-value]
 
     def data_ptr(self) -> int:
         """It has no memory of its own, at any offset."""
@@ -197,7 +229,7 @@ class ShardedTensor(Wrapper, metaclass=KnownToDynamo):
     @staticmethod
     def __tensor_unflatten__(inner: dict[str, torch.Tensor], context: None, shape: Any, strides: Any) -> torch.Tensor:
         """Dynamo traces a sharded tensor as a plain one of the whole shape."""
-        if not isinstance(inner["_token"], FakeTensor) and not inner["_token"].is_meta:
+        if not isinstance(untransformed(inner["_token"]), FakeTensor) and not inner["_token"].is_meta:
             raise ShardingError("a ShardedTensor cannot be made from its inner tensors. Pass its full_tensor().")
         return inner["_token"].new_empty_strided(shape, strides)
 
@@ -263,13 +295,20 @@ def wrapped(shard: LocalShard, strides: tuple[int, ...], world: World, history: 
     return shard.local if shard.layout.is_replicated else ShardedTensor._holding(shard, strides, world, history)
 
 
+def _before_step(*_: Any) -> None:
+    for prepare in () if torch.compiler.is_compiling() else BEFORE_STEPS:
+        prepare()
+
+
 @functools.cache
 def _introduce_to_torch() -> StateFollower:
     """Once something is sharded. Not on import, which must leave torch as it is."""
     allow_foreach(ShardedTensor)
+    convert_through_data(ShardedTensor)
     gather_in_state_dicts(ShardedTensor, ShardedTensor.full_tensor)
     handle_higher_order_ops(ShardedTensor, _run_higher_order)
     _LIBRARIES.append(allow_split_points())
+    register_optimizer_step_pre_hook(_before_step)
     register_optimizer_step_pre_hook(follower := StateFollower(laid_out))
     register_optimizer_step_pre_hook(step_on_shards)
     return follower
@@ -278,6 +317,8 @@ def _introduce_to_torch() -> StateFollower:
 def pin_gradient(tensor: torch.Tensor) -> None:
     """Makes the gradient of a sharded leaf arrive in the leaf's layout, whichever ops produced it."""
     _introduce_to_torch().layouts_changed()
+    for notify in ON_USE:
+        notify()
     if not tensor.is_leaf or tensor.is_inference() or not (tensor.is_floating_point() or tensor.is_complex()):
         return
     for hook in gradient_hooks(tensor).values():
@@ -306,7 +347,7 @@ class _GradientPin:
         if not isinstance(gradient, Wrapper):
             what = "differentiates with respect to a sharded tensor"
             record_plain(store.history, gradient, "a gradient", what, store.world, is_gradient=True)
-        elif is_root(gradient) and store_of(gradient).layout == layout:
+        elif is_root(gradient) and (store_of(gradient).layout == layout or store_of(gradient).awaits_sum):
             return None
         # A sparse gradient stays sparse and whole, since optimizers for those take no other.
         return (

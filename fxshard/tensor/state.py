@@ -15,6 +15,9 @@ from fxshard.distributed.consistency import take_first_ranks
 from fxshard.distributed.world import World
 from fxshard.layout import Layout
 from fxshard.tensor.derived import release_derived_weights
+from fxshard.tensor.followers import note_vain_search, take_followers
+from fxshard.tensor.history import record_plain
+from fxshard.tensor.sharded import BEFORE_STEPS
 from fxshard.tensor.storage import Wrapper, is_root
 from fxshard.tensor.swap import obstacle, reshard_in_place, shard_in_place
 
@@ -80,6 +83,24 @@ def free_tensors(
         others = f" (and {len(news) - 1} more)" if len(news) > 1 else ""
         _log.warning("%s%s stays whole on every rank for now: %s.", name(news[0]), others, blocked[news[0]])
     return frozenset(due.keys() - blocked.keys())
+
+
+def lay_out_followers() -> None:
+    for world, followers in take_followers().items():
+        free = {number for number, (t, _) in followers.items() if not has_reached_graph(t) and not obstacle(t)}
+        agreed = set.intersection(*world.gather(free, "looks for copies of sharded weights"))
+        if not agreed:
+            note_vain_search(world)
+        for tensor, layout in map(followers.__getitem__, sorted(agreed)):
+            record_plain(None, tensor, "a copy of a weight", "shards it", world)
+            shard_in_place(tensor, layout, world, is_state=isinstance(tensor, torch.nn.Parameter))
+
+
+BEFORE_STEPS.append(lay_out_followers)
+
+
+def has_reached_graph(tensor: torch.Tensor) -> bool:
+    return isinstance(tensor, Wrapper) or id(tensor) in _HISTORIES
 
 
 def settle(tensor: torch.Tensor, is_trained: bool) -> None:

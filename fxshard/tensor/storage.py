@@ -64,6 +64,7 @@ class ShardedStorage:
     history: int = 0  # See `fxshard.tensor.history`.
     is_state: bool = False  # It is a parameter's or a buffer's, so whoever gathers it may be about to save it.
     is_borrowed: bool = False  # `local` is whole, and is the memory of a plain tensor too.
+    awaits_sum: bool = False  # It is a gradient that stays partial until `no_sync` is over.
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Snapshot:
         """Only `async_save` copies a store by itself."""

@@ -17,10 +17,8 @@ from fxshard._torch.tensors import (
 from fxshard.distributed.world import World
 from fxshard.ir.geometry import copy_in_order
 from fxshard.layout import Layout
-from fxshard.tensor.sharded import laid_out, pin_gradient
+from fxshard.tensor.sharded import OWN_ATTRIBUTES, laid_out, pin_gradient
 from fxshard.tensor.storage import Wrapper, is_root, store_of, whole
-
-_NOT_CARRIED_OVER = ("_store", "_is_made_as_root", "_is_param")
 
 
 def obstacle(tensor: torch.Tensor) -> str | None:
@@ -102,7 +100,7 @@ def _replace(tensor: torch.Tensor, convert: Any, convert_gradient: Any) -> None:
             if is_leaf
             else _SameValues.apply(tensor, convert)
         )
-        new.__dict__.update({key: item for key, item in tensor.__dict__.items() if key not in _NOT_CARRIED_OVER})
+        new.__dict__.update({key: item for key, item in tensor.__dict__.items() if key not in OWN_ATTRIBUTES})
         if is_parameter and isinstance(new, Wrapper):
             mark_as_parameter(new)
         elif is_parameter:

@@ -10,7 +10,7 @@ from __future__ import annotations
 import collections
 import itertools
 import math
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Collection, Hashable, Iterable, Sequence
 
 from fxshard.cost.model import ALIGNMENT
 from fxshard.ir.graph import Call, Value
@@ -85,9 +85,10 @@ class Candidates:
         axis: int,
         fixed_layouts: Iterable[tuple[Value, Layout]],
         weights: Iterable[Value] = (),
+        closed: Collection[Hashable] = (),
     ) -> None:
-        """The dims of `weights` are also split at aligned places."""
-        self._classes, self._mesh, self._axis = classes, mesh, axis
+        """The dims of `weights` are also split at aligned places. `closed` classes get only the given splits."""
+        self._classes, self._mesh, self._axis, self._closed = classes, mesh, axis, closed
         self._origins: dict[Hashable, dict[Parts, list[Hashable]]] = collections.defaultdict(dict)
         self._pending: collections.deque[tuple[Hashable, Parts, Hashable]] = collections.deque()
         self._pushes: dict[Hashable, list[tuple[IndexMap, Hashable]]] = collections.defaultdict(list)
@@ -142,7 +143,7 @@ class Candidates:
 
     def _add(self, member: Hashable, parts: Parts | None, origin: Hashable) -> None:
         size, known = self._classes.sizes[member], self._origins[member]
-        if parts is None or not size:
+        if parts is None or not size or (member in self._closed and origin != _FIXED):
             return
         if parts not in known:
             is_fixed = origin == _FIXED

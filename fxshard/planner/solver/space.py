@@ -41,6 +41,7 @@ class Boundary:
     outputs: tuple[Layout | None, ...]
     trained: frozenset[int] = frozenset()  # Inputs that an optimizer will update.
     split: frozenset[int] = frozenset()  # Open inputs that the innermost axis must split.
+    unsplit: frozenset[tuple[Value, int]] = frozenset()  # Dims that it leaves whole, unless they arrive split.
 
 
 class Decision(NamedTuple):
@@ -118,7 +119,9 @@ class Space:
         self.graph, self.costs, self.flow, self._optimizer_bytes = graph, costs, Flow(graph), optimizer_bytes
         ends = _ends(graph, boundary, costs.mesh.ndim)
         nodes: list[Call | _End] = [*ends[: len(graph.inputs)], *graph.calls, *ends[len(graph.inputs) :]]
+        self._unsplit = boundary.unsplit
         self._drifting = drifting_values(graph, boundary.trained, costs)
+        self._innermost = max((axis for axis, size in enumerate(costs.mesh.shape) if size > 1), default=None)
         self._connect(nodes, may_tie)
         heavy = filter(is_heavy, graph.calls)
         self._heavy_bytes = sum(value.nbytes for call in heavy for value in call.inputs + call.outputs)
@@ -190,7 +193,11 @@ class Space:
         self._given = frozenset(layout for _, layout in fixed_layouts)
         ends = (node for node in models if isinstance(node, _End) and node.fixed is None and not node.is_output)
         weights = [end.value for end in ends if end.value.ndim == 2 and self.costs.wants_alignment]
-        self._candidates = [Candidates(self._classes, mesh, axis, fixed_layouts, weights) for axis in range(mesh.ndim)]
+        closed = {self._classes.of_dim(*dim) for dim in self._unsplit if dim in self._classes.sizes}
+        self._candidates = [
+            Candidates(self._classes, mesh, axis, fixed_layouts, weights, closed if axis == self._innermost else ())
+            for axis in range(mesh.ndim)
+        ]
 
         self._strategy_sets: dict[Hashable, StrategySet] = {}
         self.decisions: list[Decision] = []
@@ -229,7 +236,6 @@ class Space:
     def _end_strategies(self, end: _End) -> StrategySet:
         value = end.value
         dims = range(value.ndim if end.fixed is None and value.device.type == self.costs.device_type else 0)
-        innermost = max((axis for axis, size in enumerate(self.costs.mesh.shape) if size > 1), default=None)
 
         def on_axis(axis: int, candidates: Candidates) -> tuple[AxisStrategy, ...]:
             splits = [
@@ -237,7 +243,7 @@ class Space:
                 for d in dims
                 for nested in candidates.of(self._classes.of_dim(value, d))
             ]
-            return tuple(splits) if splits and end.is_split and axis == innermost else (AxisStrategy(), *splits)
+            return tuple(splits) if splits and end.is_split and axis == self._innermost else (AxisStrategy(), *splits)
 
         per_axis = tuple(itertools.starmap(on_axis, enumerate(self._candidates)))
         if (key := (end.kind, per_axis)) not in self._strategy_sets:

@@ -1,6 +1,7 @@
 """Values on the CUDA path. The reference is eager on the CPU, which shares no code with the null GPU."""
 
 import copy
+import io
 import sys
 from unittest import mock
 
@@ -80,6 +81,22 @@ def test_generate_replays_cuda_graphs_and_gives_eagers_tokens(mesh):
         counts = counted(lambda: tokens.extend(model.cuda().generate(prompt.cuda(), compile_config=config, **settings)))
     assert tokens[0].tolist() == expected[0].tolist() and len(set(tokens[0].tolist())) > 8
     assert counts.graph_launches == 6 and fxshard.last_plan().comm_bytes  # All but the prompt and a warm-up.
+
+
+@on_gpus
+def test_a_trained_model_is_saved_and_moved_to_the_cpu_and_back(mesh):
+    twin, x = torch.nn.Sequential(torch.nn.Linear(8, 12), torch.nn.Tanh()), torch.randn(6, 8)
+    model = copy.deepcopy(twin).cuda()
+    run = compiled(model, mesh, shardings={"0.weight": ("x", None)})
+    for call, rows in ((run, x.cuda()), (twin, x)):
+        call(rows).sum().backward()
+    torch.save(model.state_dict(), file := io.BytesIO())
+    assert_identical(torch.load(io.BytesIO(file.getvalue()), "cpu"), twin.state_dict())
+    weight = model[0].weight
+    assert local(weight).shape == (6, 8) and model.cpu()[0].weight is weight and type(weight) is torch.nn.Parameter
+    assert_same([(p, p.grad) for p in model.parameters()], [(p, p.grad) for p in twin.parameters()])
+    model.cuda()
+    assert_same(on_cpu(run(x.cuda())), twin(x))
 
 
 @on_gpus

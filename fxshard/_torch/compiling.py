@@ -1,0 +1,155 @@
+"""`torch.compile` itself, which tells a backend nothing until Dynamo has a graph for it."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import inspect
+import sys
+import types
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+import torch.fx.experimental._config
+from torch._dynamo.eval_frame import OptimizedModule
+from torch._dynamo.utils import counters
+
+_ALLOW_SIDE_EFFECTS = torch._dynamo.config._make_closure_patcher(skip_fwd_side_effects_in_bwd_under_checkpoint=True)
+AroundCalls = Callable[[], AbstractContextManager[Any]]
+
+
+def on_torch_compile(backend: Callable[..., Any], notify: Callable[[Any, dict[str, Any]], AroundCalls]) -> None:
+    """`notify` gets each model or function that is compiled for `backend`, and its options.
+
+    Its result makes a context for each call. This also catches the `torch.compile` that is importing the backend.
+    """
+
+    def set_attribute(wrapper: Any, name: str, value: Any) -> None:
+        object.__setattr__(wrapper, name, value)
+        if name == "compiler_fn" and value is backend:
+            frame = sys._getframe(1)
+            while frame.f_back is not None and frame.f_code is not inspect.unwrap(torch.compile).__code__:
+                frame = frame.f_back
+            wrapper.backend_ctx_ctor = notify(frame.f_locals.get("model"), frame.f_locals.get("options") or {})
+
+    torch._TorchCompileWrapper.__setattr__ = set_attribute  # type: ignore[method-assign]
+
+
+def module_of(compiled: Any) -> torch.nn.Module | None:
+    """For a module, or a method of one, as `torch.compile` was given it."""
+    owner = getattr(compiled, "__self__", compiled)
+    return getattr(owner, "_orig_mod", owner) if isinstance(owner, torch.nn.Module) else None
+
+
+def uncompiled(model: torch.nn.Module) -> torch.nn.Module:
+    return model._orig_mod if isinstance(model, OptimizedModule) else model
+
+
+def is_compiled_in_place(model: torch.nn.Module) -> bool:
+    return model._compiled_call_impl is not None or hasattr(vars(model).get("forward"), "_torchdynamo_orig_callable")
+
+
+def replace_call(model: torch.nn.Module, call: Callable[..., Any]) -> None:
+    """As `Module.compile` does. A copy or a pickle of the model leaves it out."""
+    model._compiled_call_impl = call
+
+
+def call_module(model: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    """With its hooks, and without what has replaced its call."""
+    return model._call_impl(*args, **kwargs)
+
+
+def own_copy(function: Any) -> types.FunctionType:
+    """Dynamo keeps graphs, and counts them, on a function's code object."""
+    code = function.__code__.replace()
+    copy = types.FunctionType(code, function.__globals__, None, function.__defaults__, function.__closure__)
+    copy.__kwdefaults__ = function.__kwdefaults__
+    return copy
+
+
+@contextlib.contextmanager
+def side_effects_in_checkpoints() -> Iterator[None]:
+    """Dynamo would leave a checkpointed layer uncompiled if it so much as changes a dict, or logs."""
+    undo = _ALLOW_SIDE_EFFECTS()
+    try:
+        yield
+    finally:
+        undo()
+
+
+def symbolic_sizes() -> AbstractContextManager[Any]:
+    """From the first graph on, with no two taken for equal by chance. Sizes of 1 still need graphs of their own."""
+    stack, config = contextlib.ExitStack(), torch._dynamo.config
+    stack.enter_context(config.patch(assume_static_by_default=False, recompile_limit=max(config.recompile_limit, 32)))
+    stack.enter_context(torch.fx.experimental._config.patch(use_duck_shape=False))  # type: ignore[attr-defined]
+    return stack
+
+
+@contextlib.contextmanager
+def hooks_removed(model: torch.nn.Module, package: str) -> Iterator[None]:
+    """The forward hooks that were defined in `package`."""
+    tables = [hooks for module in model.modules() for hooks in (module._forward_pre_hooks, module._forward_hooks)]
+    saved = [(hooks, dict(hooks)) for hooks in tables if hooks]
+    for hooks, before in saved:
+        for key in (key for key, hook in before.items() if getattr(hook, "__module__", "").startswith(package)):
+            del hooks[key]
+    try:
+        yield
+    finally:
+        for hooks, before in saved:
+            hooks.clear()
+            hooks.update(before)
+
+
+@contextlib.contextmanager
+def parameters_replaced(model: torch.nn.Module, cls: type, convert: Callable[[Any], torch.Tensor]) -> Iterator[None]:
+    """The parameters and buffers that are instances of `cls`. Tied ones stay tied."""
+    tables: list[Any] = [table for module in model.modules() for table in (module._parameters, module._buffers)]
+    slots = [(table, name, tensor) for table in tables for name, tensor in table.items() if isinstance(tensor, cls)]
+    converted = {key: convert(tensor) for key, tensor in {id(tensor): tensor for *_, tensor in slots}.items()}
+    for table, name, tensor in slots:
+        table[name] = converted[id(tensor)]
+    try:
+        yield
+    finally:
+        for table, name, tensor in slots:
+            table[name] = tensor
+
+
+def around_forwarded_methods(around: Callable[[torch.nn.Module, str], AbstractContextManager[Any] | None]) -> None:
+    """For the methods that a compiled module passes on to the original one. `around` may decline with None."""
+    original = OptimizedModule.__getattr__
+
+    def get_attribute(compiled: Any, name: str) -> Any:
+        value = original(compiled, name)
+        if (
+            name.startswith("_")
+            or not inspect.ismethod(value)
+            or sys._getframe(1).f_globals["__name__"][:6] == "torch."
+        ):
+            return value
+        if (context := around(compiled._orig_mod, name)) is None:
+            return value
+        return functools.wraps(value)(context(value))  # type: ignore[operator]
+
+    OptimizedModule.__getattr__ = get_attribute  # type: ignore[method-assign]
+
+
+def traced_frames() -> int:
+    """How often Dynamo has set out to trace."""
+    return counters["frames"]["total"]
+
+
+def refusals() -> dict[str, int]:
+    """What Dynamo has not traced, and how often."""
+    return {**counters["unimplemented"], **counters["graph_break"]}
+
+
+def is_recompile_limit(refusal: str) -> bool:
+    return "recompile limit" in refusal.lower() or "recompile_limit" in refusal
+
+
+def active_ddp_module() -> torch.nn.Module | None:
+    return torch.nn.parallel.DistributedDataParallel._get_active_ddp_module()

@@ -1,0 +1,59 @@
+"""What surrounds each call of a compiled model or function, outside Dynamo."""
+
+from __future__ import annotations
+
+import contextlib
+import weakref
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+
+from fxshard._torch.compiling import side_effects_in_checkpoints
+from fxshard.runtime.coverage import Coverage
+from fxshard.runtime.dtensors import as_one_device_program, has_dtensors
+from fxshard.runtime.wrappers import refuse_wrappers
+
+_OF_MODELS: weakref.WeakKeyDictionary[torch.nn.Module, Calls] = weakref.WeakKeyDictionary()
+
+
+class Calls:
+    """Of one `torch.compile` callable. Calling it makes the context for a call."""
+
+    def __init__(self, model: torch.nn.Module | None, options: Mapping[str, Any]) -> None:
+        refuse_wrappers(model)
+        self.options, self._model = options, weakref.ref(model) if model is not None else lambda: None
+        self.coverage = Coverage(self._model, is_strict=options.get("strict") is True)
+        self._has_dtensors = model is not None and has_dtensors(model)
+        if model is not None:
+            _OF_MODELS[model] = self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Calls, (self._model(), self.options)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Calls:
+        """A compiled module's copy has a copy of its model by now."""
+        return Calls(memo.get(id(self._model())), self.options)
+
+    @contextlib.contextmanager
+    def __call__(self) -> Iterator[None]:
+        model = self._model() if self._has_dtensors else None
+        converted = contextlib.nullcontext() if model is None else as_one_device_program(model)
+        with self.coverage.call(), side_effects_in_checkpoints(), converted:
+            yield
+
+
+def calls_of(model: torch.nn.Module) -> Calls | None:
+    """If `model` has been compiled for fxshard."""
+    return _OF_MODELS.get(model)
+
+
+def compiled_around(part: torch.nn.Module) -> Calls | None:
+    """Of a compiled model that has `part` inside."""
+    return next((calls for model, calls in _OF_MODELS.items() if model is not part and part in model.modules()), None)
+
+
+def around_method(model: torch.nn.Module, name: str) -> contextlib.AbstractContextManager[None] | None:
+    """For a method that is looked up on the result of `torch.compile(model)`."""
+    calls = calls_of(model)
+    return None if calls is None else calls.coverage.method(model, name)

@@ -1,0 +1,85 @@
+"""`no_sync`: each rank adds up its own terms of a gradient, and the ranks sum them once.
+
+Meanwhile `.grad` is a `ShardedTensor` that is a partial sum, so whoever reads it still gets the whole gradient.
+"""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import weakref
+from collections.abc import Iterator, Sequence
+
+import torch
+
+from fxshard._torch.autograd import after_backward
+from fxshard._torch.dynamo import without_dynamo
+from fxshard.distributed.collectives import sum_together
+from fxshard.distributed.world import World
+from fxshard.layout import SUM, Layout
+from fxshard.tensor.sharded import BEFORE_STEPS, wrapped
+from fxshard.tensor.storage import LocalShard, Wrapper, is_root, shard_of, store_of
+
+_depth = 0  # Not for each thread, since CUDA's backward has a thread of its own.
+# Each weight whose gradient awaits its sum, with the tensor that was its `.grad` before.
+_PENDING: dict[int, tuple[weakref.ref[torch.Tensor], torch.Tensor | None]] = {}
+
+
+@contextlib.contextmanager
+def no_sync() -> Iterator[None]:
+    """Compiled calls in here do not sum the gradients of whole weights over the ranks. The next one outside does."""
+    global _depth
+    _depth += 1
+    try:
+        yield
+    finally:
+        _depth -= 1
+
+
+def is_accumulating() -> bool:
+    return _depth > 0
+
+
+def expect_terms(weights: Sequence[tuple[torch.Tensor, Layout]], world: World) -> None:
+    """In a backward that is about to give each of these a gradient in that layout."""
+    for weight, layout in weights:
+        if not weight.is_leaf:
+            continue
+        earlier = weight.grad
+        if earlier is None or earlier.is_sparse or earlier.requires_grad:
+            _PENDING[id(weight)] = weakref.ref(weight), None
+        elif not _is_terms(earlier):
+            _PENDING[id(weight)] = weakref.ref(weight), earlier
+            terms = LocalShard(shard_of(earlier, world).to(layout, world).clone(), layout)
+            weight.grad = wrapped(terms, weight.stride(), world)
+    if not is_accumulating():
+        after_backward(sum_gradients)
+
+
+def _is_terms(gradient: torch.Tensor | None) -> bool:
+    return isinstance(gradient, Wrapper) and is_root(gradient) and SUM in store_of(gradient).layout.placements
+
+
+@without_dynamo
+@torch.no_grad()
+def sum_gradients() -> None:
+    due: list[tuple[torch.Tensor, Wrapper, torch.Tensor | None]] = []
+    for reference, earlier in _PENDING.values():
+        if (weight := reference()) is not None and isinstance(weight.grad, Wrapper) and _is_terms(weight.grad):
+            due.append((weight, weight.grad, earlier))
+    _PENDING.clear()
+    along = collections.defaultdict(list)
+    for store in (store_of(terms) for _, terms, _ in due):
+        for axis in (axis for axis, placement in enumerate(store.layout.placements) if placement == SUM):
+            along[store.world, axis].append(store.local)
+    for (world, axis), tensors in along.items():
+        with world.watchdog.step(f"sums {len(tensors)} accumulated gradients"):
+            sum_together(tensors, [axis], world.rank)
+    for weight, terms, earlier in due:
+        store = store_of(terms)
+        store.layout, store.awaits_sum = store.layout.reduced(), False  # For whoever still holds it.
+        total = terms if isinstance(weight, Wrapper) else store.local
+        weight.grad = total if earlier is None else earlier.copy_(total)
+
+
+BEFORE_STEPS.append(sum_gradients)

@@ -1,0 +1,71 @@
+"""Lays a copy of a model's weights, such as a moving average, out like them.
+
+A copy that was made before the model was sharded is whole, and each update of it would gather a weight. An op cannot
+replace its own argument, and usually has only an alias of it. So it leaves a note, for the next optimizer step.
+"""
+
+from __future__ import annotations
+
+import collections
+import gc
+import itertools
+import weakref
+from typing import Any, NamedTuple
+
+import torch
+
+from fxshard._torch.operators import OpOverload
+from fxshard._torch.tensors import has_storage
+from fxshard.distributed.world import World
+from fxshard.ir.graph import PLAIN_BYTES
+from fxshard.layout import Layout
+from fxshard.tensor.storage import Wrapper, is_root, store_of
+
+_AVERAGING = ("lerp_", "add_", "sub_")
+_MOST_SEARCHES = 8  # That found nothing. Each walks over all Python objects.
+
+
+class _Note(NamedTuple):
+    number: int  # The same on every rank.
+    layout: Layout
+    is_averaged: bool
+
+
+_numbers = itertools.count()
+_NOTES: dict[World, weakref.WeakKeyDictionary[torch.UntypedStorage, _Note]] = {}
+_vain_searches = collections.Counter[World]()
+
+
+def note_update(op: OpOverload, args: tuple[Any, ...]) -> None:
+    """For any eager op. Those of interest update a plain tensor from a sharded one of its shape."""
+    name = op.overloadpacket.__name__.removeprefix("_foreach_")
+    if name not in (*_AVERAGING, "copy_") or not isinstance(args[1], torch.Tensor | list | tuple):
+        return
+    for target, source in zip(*args[:2], strict=False) if isinstance(args[0], list | tuple) else [args[:2]]:
+        if isinstance(target, Wrapper) or not isinstance(source, Wrapper) or not is_root(source):
+            continue
+        store = store_of(source)
+        is_alike = (target.shape, target.device, target.layout) == (source.shape, source.device, torch.strided)
+        if is_alike and not store.layout.reduced().is_replicated and _vain_searches[store.world] < _MOST_SEARCHES:
+            notes = _NOTES.setdefault(store.world, weakref.WeakKeyDictionary())
+            notes[target.untyped_storage()] = _Note(next(_numbers), store.layout.reduced(), name in _AVERAGING)
+
+
+def take_followers() -> dict[World, dict[int, tuple[torch.Tensor, Layout]]]:
+    """The noted parameters that nothing trains, and large averaged tensors, by numbers that the ranks share."""
+    followers: dict[World, dict[int, tuple[torch.Tensor, Layout]]] = {world: {} for world in _NOTES}
+    for tensor in gc.get_objects() if _NOTES else ():
+        if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or not tensor.is_leaf or tensor.grad is not None:
+            continue
+        for world, notes in _NOTES.items():
+            note = notes.get(tensor.untyped_storage()) if has_storage(tensor) else None
+            if note is None or tuple(tensor.shape) != note.layout.shape:
+                continue
+            if type(tensor) is torch.nn.Parameter or (note.is_averaged and tensor.nbytes > PLAIN_BYTES):
+                followers[world][note.number] = tensor, note.layout
+    _NOTES.clear()
+    return followers
+
+
+def note_vain_search(world: World) -> None:
+    _vain_searches[world] += 1

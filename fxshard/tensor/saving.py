@@ -1,0 +1,72 @@
+"""Whole copies of sharded tensors on the CPU, for `torch.save` and its like."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+
+from fxshard.distributed.watchdog import user_line
+from fxshard.errors import ShardingError
+from fxshard.ir.geometry import Geometry
+from fxshard.tensor.history import settle_before_saving
+from fxshard.tensor.storage import ShardedStorage, Wrapper, store_of, whole
+
+# Alive for as long as a pickler holds them.
+_PICKLED: weakref.WeakValueDictionary[ShardedStorage, torch.UntypedStorage] = weakref.WeakValueDictionary()
+
+
+def meet_to_save(tensors: Mapping[str, Wrapper]) -> None:
+    """Raises unless every rank saves them. The ranks are then still in step."""
+    for world in dict.fromkeys(store_of(tensor).world for tensor in tensors.values()):
+        if absent := world.watchdog.absent_from_saving():
+            raise ShardingError(
+                f"{user_line()}: cannot save a sharded tensor, since this rank holds only a part of it and {absent}. "
+                "Save on every rank. To write on one, call fxshard.full_state_dict(model) or full_tensor() on every "
+                "rank, and save the result there."
+            )
+    settle_before_saving(tensors)
+
+
+def _on_cpu(tensor: Wrapper) -> torch.Tensor:
+    """All of its store, as a flat tensor of bytes."""
+    store = store_of(tensor)
+    with torch.inference_mode(False), torch.no_grad():
+        root = store.geometry.empty("cpu").copy_(whole(tensor._over(store)))
+    return torch.empty(0, dtype=torch.uint8).set_(root.untyped_storage())
+
+
+def _view(memory: torch.Tensor, like: Wrapper) -> torch.Tensor:
+    shape, strides, offset, dtype = Geometry.of(like)
+    return torch.empty(0, dtype=dtype).set_(memory.untyped_storage(), offset, shape, strides)
+
+
+def gathered_to_save(state: Mapping[str, Any], names: Iterable[str], is_kept: bool = True) -> dict[str, Any]:
+    """`state`, with the sharded tensors among `names` whole. Those that shared memory still do.
+
+    A rank that writes nothing need not keep them, and gets an empty dict.
+    """
+    sharded = {name: state[name] for name in names if isinstance(state[name], Wrapper)}
+    meet_to_save(sharded)
+    roots = {store_of(tensor): tensor for tensor in sharded.values()}
+    if not is_kept:
+        for store, tensor in roots.items():
+            whole(tensor._over(store))
+        return {}
+    memories = {store: _on_cpu(tensor) for store, tensor in roots.items()}
+    return {**state, **{name: _view(memories[store_of(tensor)], tensor) for name, tensor in sharded.items()}}
+
+
+def plain_twin(tensor: Wrapper) -> torch.Tensor:
+    """What a pickle holds in place of `tensor`."""
+    meet_to_save({"a tensor": tensor})
+    # It is gathered even if it is known, since ranks forget at different times.
+    memory, store = _on_cpu(tensor), store_of(tensor)
+    known = _PICKLED.get(store)
+    if known is not None and (earlier := memory.new_empty(0).set_(known)).equal(memory):
+        memory = earlier
+    _PICKLED[store] = memory.untyped_storage()
+    twin = _view(memory, tensor).requires_grad_(tensor.requires_grad)
+    return torch.nn.Parameter(twin, twin.requires_grad) if isinstance(tensor, torch.nn.Parameter) else twin
