@@ -1,0 +1,240 @@
+"""accelerate's `Accelerator`, with fxshard in the place of DDP."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import logging
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import accelerate
+import torch
+import torch.distributed as dist
+from accelerate.data_loader import prepare_data_loader
+from accelerate.utils import DistributedType, DynamoBackend, broadcast_object_list
+from torch.utils.data import DataLoader
+
+from fxshard._torch.compiling import replace_call, uncompiled
+from fxshard.distributed.watchdog import user_line
+from fxshard.distributed.world import job_size, world_for
+from fxshard.errors import UsageError
+from fxshard.integrations.checkpoints import gathered, load_state_late, whole_state_dict
+from fxshard.integrations.loaders import global_batches, share_generators
+from fxshard.integrations.metrics import count_rows_once
+from fxshard.integrations.models import (
+    attribute_replaced,
+    checked_options,
+    compiled_call,
+    leave_meta_device,
+    loss_of,
+    plain,
+)
+from fxshard.ir.graph import leaves
+from fxshard.options import Options
+from fxshard.runtime.calls import calls_of
+from fxshard.tensor.accumulation import no_sync
+from fxshard.tensor.history import record_plain
+from fxshard.tensor.storage import Wrapper
+
+_log = logging.getLogger("fxshard")
+_OTHER_SHARDERS = (DistributedType.FSDP, DistributedType.DEEPSPEED, DistributedType.MEGATRON_LM)
+
+
+def needs_cpu_flag() -> bool:
+    """Without it, accelerate takes each of the ranks on a machine with no GPU for a job of its own."""
+    return job_size() > 1 and not torch.accelerator.is_available()
+
+
+class Accelerator(accelerate.Accelerator):
+    """Every rank gets the global batch, so the script computes what it would in one process with batches that large.
+
+    `fxshard_options` are those of `torch.compile`. With `loss_only`, a model in training mode returns only its loss.
+    """
+
+    step: int
+
+    def __init__(
+        self, *args: Any, fxshard_options: Mapping[str, Any] | None = None, loss_only: bool = False, **kwargs: Any
+    ) -> None:
+        options = checked_options(fxshard_options)
+        super().__init__(*args, **({**kwargs, "cpu": True} if needs_cpu_flag() else kwargs))
+        self._configure(options, loss_only)
+
+    @classmethod
+    def _adopt(cls, accelerator: accelerate.Accelerator, options: dict[str, Any]) -> None:
+        """For one that a `Trainer` has made. That leaves out DDP's factors itself, so it needs no warning."""
+        accelerator.__class__ = cls
+        accelerator._configure(options, loss_only=False)
+        accelerator._has_warned = True
+
+    def _configure(self, options: dict[str, Any], loss_only: bool) -> None:
+        if self.distributed_type in _OTHER_SHARDERS or self.parallelism_config is not None:
+            name = self.distributed_type.value if self.distributed_type in _OTHER_SHARDERS else "parallelism_config"
+            raise UsageError(f"{name} is configured, but fxshard shards the model itself. Remove that setting.")
+        plugin = self.state.dynamo_plugin
+        if plugin.backend != DynamoBackend.NO and plugin.mode:
+            options = {"mode": plugin.mode, **options}
+        plugin.backend = DynamoBackend.NO
+        self._options, self._loss_only, self._has_warned = options, loss_only, False
+
+    def prepare_model(
+        self, model: torch.nn.Module, device_placement: bool | None = None, evaluation_mode: bool = False
+    ) -> torch.nn.Module:
+        """Compiles it in place, with the options that it may have been compiled with already."""
+        model = uncompiled(model)
+        is_new, earlier = not getattr(model, "_is_accelerate_prepared", False), calls_of(model)
+        options = {**(earlier.options if earlier else {}), **self._options}
+        share_generators(self.device)
+        leave_meta_device(model, self.device, options)
+        model = super().prepare_model(model, device_placement, evaluation_mode=True)  # Which leaves out DDP.
+        if is_new or earlier is None:
+            call = compiled_call(model, options)
+            replace_call(model, _LossOnly(model, call, options) if self._loss_only else call)
+        return model
+
+    def prepare_data_loader(
+        self, data_loader: DataLoader[Any], device_placement: bool | None = None, slice_fn_for_dispatch: Any = None
+    ) -> DataLoader[Any]:
+        if getattr(data_loader, "_is_accelerate_prepared", False):
+            return super().prepare_data_loader(data_loader)
+        share_generators(self.device)
+        count_rows_once()
+        prepared = prepare_data_loader(
+            global_batches(data_loader, 1 if self.split_batches else self.num_processes),
+            self.device,
+            num_processes=1,
+            process_index=0,
+            put_on_device=self.device_placement if device_placement is None else device_placement,
+            rng_types=["torch"],
+            dispatch_batches=False,
+            use_seedable_sampler=self.use_seedable_sampler,
+            data_seed=self.dataloader_config.data_seed,
+            non_blocking=self.non_blocking,
+            use_stateful_dataloader=self.use_stateful_dataloader,
+        )
+        prepared._is_accelerate_prepared = True
+        prepared._rows_per_rank = None if self.split_batches else data_loader.batch_size
+        return super().prepare_data_loader(prepared)
+
+    def prepare_optimizer(self, optimizer: torch.optim.Optimizer, device_placement: bool | None = None) -> Any:
+        is_new = not isinstance(optimizer, accelerate.optimizer.AcceleratedOptimizer)
+        prepared = super().prepare_optimizer(optimizer, device_placement)
+        if is_new:
+            load_state_late(optimizer)
+        return prepared
+
+    @contextlib.contextmanager
+    def no_sync(self, model: torch.nn.Module) -> Iterator[None]:
+        with no_sync():
+            yield
+
+    def gather(self, tensor: Any) -> Any:
+        """Every rank has all rows already. Values that differ between ranks are an error."""
+        tensor = plain(tensor)
+        world = world_for(Options.parse(self._options).mesh, self.device)
+        for value in leaves(torch.Tensor, [tensor]):
+            record_plain(None, value, "the gathered tensor", "gathers the global batch's values", world)
+            if value.numel() == 1 and not value.is_floating_point():
+                self._warn_of_factor("gather")
+        return tensor
+
+    def gather_for_metrics(self, input_data: Any, use_gather_object: bool = False) -> Any:
+        """No row is repeated to fill a batch, so only a loss, repeated to weigh it, is fitted to the batch's rows."""
+        data = self.gather(input_data)
+        rows = getattr(self.gradient_state.active_dataloader, "_rows_per_rank", None)
+        if not isinstance(data, torch.Tensor) or not data.ndim:
+            return data
+        if data.shape == (rows,) and data.is_floating_point() and data.isclose(data[0], 0, 0, equal_nan=True).all():
+            data = data.repeat(self.num_processes)
+        is_cut = self.gradient_state.end_of_dataloader and self.gradient_state.remainder > 0
+        return data[: self.gradient_state.remainder] if is_cut else data
+
+    def reduce(self, tensor: Any, reduction: str = "sum", scale: float = 1.0) -> Any:
+        if reduction == "sum":
+            self._warn_of_factor("reduce")
+        return accelerate.utils.recursively_apply(torch.clone, self.gather(tensor))
+
+    def pad_across_processes(self, tensor: Any, dim: int = 0, pad_index: int = 0, pad_first: bool = False) -> Any:
+        return tensor
+
+    def _warn_of_factor(self, name: str) -> None:
+        if not self._has_warned and self.is_main_process and self.num_processes > 1:
+            _log.warning(
+                "%s: every rank has the global batch, so %s returns the total as it is, and gradients are not "
+                "averaged over ranks. Remove any factor num_processes that makes up for DDP's averaging.",
+                *(user_line(), name),
+            )
+        self._has_warned = True
+
+    def _writes(self) -> bool:
+        return self.is_local_main_process if self.project_configuration.save_on_each_node else self.is_main_process
+
+    def get_state_dict(self, model: torch.nn.Module, unwrap: bool = True) -> Any:
+        """Every rank must call it. It is whole on those that write."""
+        return gathered(super().get_state_dict(model, unwrap), self._writes())
+
+    def save(self, obj: Any, f: Any, safe_serialization: bool = False) -> None:
+        """If `obj` has sharded tensors, every rank must call it."""
+        super().save(gathered(obj, self._writes(), settles=False), f, safe_serialization)
+
+    def save_model(self, model: torch.nn.Module, *args: Any, **kwargs: Any) -> None:
+        with whole_state_dict(model, self._writes()), self._saving_alone():
+            if self._writes():
+                super().save_model(model, *args, **kwargs)
+        self.wait_for_everyone()
+
+    def save_state(self, *args: Any, **kwargs: Any) -> Any:
+        with contextlib.ExitStack() as stack:
+            for owner in (*self._models, *self._optimizers, *self._custom_objects):
+                stack.enter_context(whole_state_dict(owner, self._writes()))
+            stack.enter_context(self._saving_alone())
+            folder = super().save_state(*args, **kwargs)
+        self.wait_for_everyone()
+        return folder
+
+    def _saving_alone(self) -> contextlib.AbstractContextManager[None]:
+        """For when the state has been gathered. A rank that writes nothing has no use for it."""
+        own = super().get_state_dict
+        return attribute_replaced(self, "get_state_dict", lambda *a, **k: own(*a, **k) if self._writes() else {})
+
+    def load_state(self, *args: Any, **kwargs: Any) -> None:
+        """From a job of any number of ranks."""
+        with contextlib.ExitStack() as stack:
+            for model in self._models:
+                stack.enter_context(_loadable_by_safetensors(model))
+            super().load_state(*args, **{"map_location": "cpu", **kwargs})
+        share_generators(self.device)
+        (self.step,) = broadcast_object_list([self.step]) if dist.is_initialized() else [self.step]
+
+
+def _loadable_by_safetensors(model: torch.nn.Module) -> contextlib.AbstractContextManager[None]:
+    """It finds tied weights by their addresses, which sharded tensors lack. Memory that is never touched stands in."""
+
+    @functools.cache
+    def stand_in(tensor: torch.Tensor) -> torch.Tensor:
+        return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
+
+    state = model.state_dict(keep_vars=True)
+    state = {name: stand_in(value) if isinstance(value, Wrapper) else value for name, value in state.items()}
+    return attribute_replaced(model, "state_dict", lambda: state)
+
+
+class _Loss(dict[str, torch.Tensor]):
+    """A model's output under `loss_only`."""
+
+    def __getattr__(self, name: str) -> torch.Tensor:
+        if name != "loss":
+            raise AttributeError(f"a model in training mode returns no {name} under Accelerator(loss_only=True).")
+        return self[name]
+
+
+class _LossOnly:
+    def __init__(self, model: torch.nn.Module, call: Any, options: Mapping[str, Any]) -> None:
+        self._model, self._call, self._loss_of = model, call, compiled_call(model, options, loss_of)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if not self._model.training:
+            return self._call(*args, **kwargs)
+        outputs = self._loss_of(*args, **kwargs)
+        return _Loss(outputs) if type(outputs) is dict and list(outputs) == ["loss"] else outputs

@@ -1,0 +1,111 @@
+"""transformers' `Trainer`, with fxshard in the place of DDP."""
+
+from __future__ import annotations
+
+import functools
+import os
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any
+
+import torch
+import transformers
+from accelerate.utils import is_peft_model
+from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME
+
+from fxshard._torch.compiling import uncompiled
+from fxshard.errors import UsageError
+from fxshard.integrations.accelerate import Accelerator, needs_cpu_flag
+from fxshard.integrations.checkpoints import adapter_weights, whole_state_dict
+from fxshard.integrations.loaders import share_generators
+from fxshard.integrations.models import checked_options, compiled_call, leave_meta_device, loss_of, plain
+from fxshard.runtime.calls import calls_of
+
+_Base = transformers.Trainer if TYPE_CHECKING else object
+
+
+class TrainerMixin(_Base):  # type: ignore[misc,valid-type]
+    """Goes before any subclass of `transformers.Trainer`: `class Mine(TrainerMixin, SFTTrainer)`.
+
+    `fxshard_options` are those of `torch.compile`.
+    """
+
+    def __init__(self, *args: Any, fxshard_options: Mapping[str, Any] | None = None, **kwargs: Any) -> None:
+        self._options = checked_options(fxshard_options)
+        self._loss_call: tuple[torch.nn.Module, Callable[..., Any]] | None = None
+        super().__init__(*args, **kwargs)
+
+    def create_accelerator_and_postprocess(self) -> None:
+        if needs_cpu_flag() and not self.args.use_cpu:
+            self.args.use_cpu = True
+            del self.args._setup_devices  # So that they are set up again.
+            self.args.device  # noqa: B018
+        if self.args.n_gpu > 1:
+            raise UsageError(
+                f"this process sees {self.args.n_gpu} GPUs, and Trainer would wrap the model in DataParallel. Start "
+                f"the script with torchrun --nproc-per-node {self.args.n_gpu}, or set CUDA_VISIBLE_DEVICES to one."
+            )
+        self.args.average_tokens_across_devices = False  # Each rank counts the tokens of the global batch.
+        super().create_accelerator_and_postprocess()
+        Accelerator._adopt(self.accelerator, self._options)
+        self.gather_function = self.accelerator.gather_for_metrics
+        if self.model is not None:
+            leave_meta_device(self.model, self.args.device, self._options)
+
+    def call_model_init(self, *args: Any, **kwargs: Any) -> Any:
+        model = super().call_model_init(*args, **kwargs)
+        leave_meta_device(model, self.args.device, self._options)
+        return model
+
+    def compute_loss(self, model: Any, inputs: Any, return_outputs: bool = False, *args: Any, **kwargs: Any) -> Any:
+        """Where only the model's own loss is read, the graph drops the logits."""
+        compute = super().compute_loss
+        is_libraries = getattr(compute, "__func__", None) is transformers.Trainer.compute_loss
+        reads_logits = return_outputs or self.label_smoother is not None or self.compute_loss_func is not None
+        if is_libraries and not reads_logits and (calls := calls_of(model)) is not None:
+            if self._loss_call is None or self._loss_call[0] is not model:
+                self._loss_call = model, compiled_call(model, calls.options, loss_of)
+            model = self._loss_call[1]
+        return compute(model, inputs, return_outputs, *args, **kwargs)
+
+    def prediction_step(self, *args: Any, **kwargs: Any) -> Any:
+        """`preprocess_logits_for_metrics` gets sharded logits, and usually leaves little to gather."""
+        results = super().prediction_step(*args, **kwargs)
+        return results if self.preprocess_logits_for_metrics is not None else plain(results)
+
+    def floating_point_ops(self, inputs: Any) -> Any:
+        """This rank's share, since the library adds them up."""
+        return super().floating_point_ops(inputs) / self.args.world_size
+
+    def save_model(self, *args: Any, **kwargs: Any) -> None:
+        """Every rank must call it."""
+        model = uncompiled(self.model)
+        only = adapter_weights(model, model.state_dict()) if is_peft_model(model) else None
+        with whole_state_dict(model, self.args.should_save, only):
+            super().save_model(*args, **kwargs)
+
+    # The library has no public hook for the rest of a checkpoint.
+    def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
+        with whole_state_dict(self.optimizer, self.args.should_save):
+            super()._save_optimizer_and_scheduler(output_dir)
+
+    def _save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
+        super()._save_checkpoint(*args, **kwargs)
+        self.accelerator.wait_for_everyone()  # The others would otherwise start a step, and time out in it.
+
+    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
+        """The library would put all of the optimizer's state on each GPU."""
+        paths = [os.path.join(checkpoint or "", name) for name in (OPTIMIZER_NAME, SCHEDULER_NAME)]
+        if checkpoint is None or not all(map(os.path.isfile, paths)):
+            return super()._load_optimizer_and_scheduler(checkpoint)
+        load = functools.partial(torch.load, map_location="cpu", weights_only=True)
+        self.optimizer.load_state_dict(load(paths[0], mmap=True))
+        self.lr_scheduler.load_state_dict(load(paths[1]))
+
+    def _load_rng_state(self, checkpoint: str | None) -> None:
+        """The job that saved it may have had fewer ranks."""
+        super()._load_rng_state(checkpoint)
+        share_generators(self.args.device)
+
+
+class Trainer(TrainerMixin, transformers.Trainer):
+    """Takes the arguments of `transformers.Trainer`, and `fxshard_options`."""
