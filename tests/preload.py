@@ -13,5 +13,6 @@ tqdm.tqdm.monitor_interval = 0
 # A process's first compile imports and builds much.
 importlib.import_module("fxshard.backend")
 importlib.import_module("fxshard.rules").decomposition_table()
-torch.compile(lambda x: x.sin().sum(), backend="aot_eager")(torch.ones(2, requires_grad=True))
+# A CUDA build refuses to run backward in a process that was forked after one.
+torch.compile(lambda x: x.sin().sum(), backend="aot_eager")(torch.ones(2, requires_grad=not torch.version.cuda))
 torch.compiler.reset()
