@@ -20,7 +20,7 @@ prompt = tokenizer("The three primary colours are", return_tensors="pt").to(devi
 settings = {"max_new_tokens": 16, "do_sample": False, "pad_token_id": tokenizer.eos_token_id}
 
 expected = model.generate(**prompt, **settings)
-model.forward = torch.compile(model.forward, backend="fxshard")
+model.compile(backend="fxshard")
 tokens = model.generate(**prompt, **settings)
 if os.environ["RANK"] == "0":
     print(tokenizer.decode(tokens[0]), f"\nThe same as in eager: {tokens.equal(expected)}")

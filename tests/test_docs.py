@@ -65,6 +65,7 @@ def test_links_lead_somewhere(page):
 
 EXAMPLES = {
     "train.py": r"Epoch 3: loss [0-2]\.",
+    **{f"with_{stack}.py": r"Final loss [0-2]\." for stack in ("trainer", "accelerate", "lightning")},
     "generate.py": "The same as in eager: True",
     "stencil.py": r"4096@rank.* is at 84\.\d next",
     "large_checkpoint.py": r"Next: ' four'. Rank 0 holds 5\d%",
@@ -74,6 +75,6 @@ EXAMPLES = {
 @pytest.mark.slow
 @pytest.mark.parametrize("name", EXAMPLES)
 def test_an_example_runs(tmp_path, name):
-    arguments = [tmp_path / "checkpoints"] * (name == "train.py")
+    arguments = [tmp_path / "checkpoints"] * name.startswith(("train", "with_"))
     output = torchrun(sys.executable, Path(ROOT, "examples", name).read_text(), tmp_path, arguments=arguments)
     assert re.search(EXAMPLES[name], output), output
