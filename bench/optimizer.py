@@ -1,4 +1,4 @@
-"""Times optimizers on sharded parameters beside plain ones of the local size, in turns: `scripts/bench optimizer`."""
+"""Times optimizers on sharded parameters beside plain ones, local and whole, in turns: `scripts/bench optimizer`."""
 
 from __future__ import annotations
 
@@ -32,14 +32,16 @@ def _measure(rank: int, flags: argparse.Namespace, store: str) -> None:
                 if parameter.ndim > 1:  # Plans leave vectors whole.
                     fxshard.mark_sharding(parameter, {"x": flags.ranks}, ("x", *[None] * (parameter.ndim - 1)))
             plain = [(p.to_local() if p.ndim > 1 else p).detach().clone().requires_grad_() for p in sharded]  # type: ignore[attr-defined]
-            for tensor in plain:
+            whole = [torch.randn(p.shape, device=device, requires_grad=True) for p in sharded]
+            for tensor in (*plain, *whole):
                 tensor.grad = torch.ones_like(tensor)
             for form, make in FORMS.items():
-                steps = [make(tensors).step for tensors in (sharded, plain)]
+                steps = [make(tensors).step for tensors in (sharded, plain, whole)]
                 turns = [[timed(step, device)[0] for step in steps] for _ in range(flags.turns + 1)][1:]
-                ours, theirs = map(statistics.median, zip(*turns, strict=True))
+                ours, *theirs = map(statistics.median, zip(*turns, strict=True))
                 if rank == 0:
-                    print(f"{name:12} {form:10} {ours * 1e3:7.1f} ms, {ours / theirs:.2f}x the plain step", flush=True)
+                    ratios = f"{ours / theirs[0]:.2f}x the step on local sizes, {ours / theirs[1]:.2f}x on whole ones"
+                    print(f"{name:12} {form:10} {ours * 1e3:7.1f} ms, {ratios}", flush=True)
 
 
 if __name__ == "__main__":

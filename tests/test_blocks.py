@@ -14,6 +14,7 @@ import fxshard
 from fxshard.capture import aot
 from fxshard.compiler import driver
 from fxshard.lowering import codegen
+from fxshard.lowering.partition import partition
 from fxshard.plan.actions import Finish, Start
 from tests.models import SMALL_MODELS, small_llama, train_beside_eager
 from tests.support import assert_identical, assert_same, compiled, fast_links, local, on_first_rank
@@ -219,7 +220,6 @@ def test_each_copy_draws_its_own_masks_as_it_would_with_no_subgraphs(mesh):
     "batches", [(8, 8), pytest.param((8, 6, 10, 14), marks=pytest.mark.slow)], ids=["fixed", "symbolic"]
 )
 def test_inductor_compiles_no_more_for_more_layers(mesh, batches):
-    """Weights are stored split and gathered ahead, so collectives are in flight from one part to the next."""
     compiled_nodes = []
     for layers in (12, 36):
         torch.compiler.reset()
@@ -232,6 +232,17 @@ def test_inductor_compiles_no_more_for_more_layers(mesh, batches):
             sum(node.target in (torch.ops.aten.mm.default, torch.ops.aten.addmm.default) for node in nodes)
         )
     assert compiled_nodes[1] <= compiled_nodes[0] < 12 * 6 * len(counts)
+
+
+@pytest.mark.ranks(2)
+def test_a_collective_stays_in_flight_from_one_compiled_part_to_the_next(mesh):
+    """With so many rows, weights that are stored split are gathered ahead."""
+    pins, wait = {"*.up.weight": ("x", None), "*.down.weight": ("x", None)}, torch.ops._c10d_functional.wait_tensor
+    with mock.patch.object(codegen, "partition", side_effect=lambda *a: cuts.append(partition(*a)) or cuts[-1]):
+        cuts = []
+        beside_eager(Stack(layers=8), mesh, (4096, 4096), fuse=True, shardings=pins)
+    nodes = [node for cut in filter(None, cuts) for part in cut[0] for node in part.module.graph.nodes]
+    assert any(node.target == wait.default and node.args[0].op == "placeholder" for node in nodes)
 
 
 @pytest.mark.slow

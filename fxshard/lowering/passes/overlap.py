@@ -7,6 +7,7 @@ overwritten. It makes such writes in place by itself too, so every scatter is gu
 from __future__ import annotations
 
 import operator
+from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -60,17 +61,19 @@ def _memories(graph: Graph) -> dict[Node, Node]:
 
 def wait_before_writes(graph: Graph) -> None:
     """A collective reads its input until it is awaited, which passes that write in place do not know."""
-    memory, in_flight = _memories(graph), dict[Node, Node]()
+    memory, in_flight = _memories(graph), dict[Node, Collection[Node]]()
+    inputs = set(graph.find_nodes(op="placeholder"))
     waits = {
         wait.args[0]: wait for wait in graph.find_nodes(op="call_function", target=collectives.wait_tensor.default)
     }
     for node in list(graph.nodes):
         if node.target in (*_SCATTERS, aten.copy_.default, collectives.all_reduce.default):
-            for wait in [wait for wait, read in in_flight.items() if read is memory[node.args[0]]]:
+            written = memory[node.args[0]]
+            for wait in [wait for wait, read in in_flight.items() if written in read]:
                 node.prepend(wait)
                 del in_flight[wait]
-        if node in waits:
-            in_flight[waits[node]] = memory[node.args[0]]
+        if node in waits:  # One that an earlier part of the pass has started may be reading any input.
+            in_flight[waits[node]] = inputs if node in inputs else [memory[node.args[0]]]
         in_flight.pop(node, None)
 
 
