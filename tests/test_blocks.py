@@ -15,6 +15,7 @@ from fxshard.capture import aot
 from fxshard.compiler import driver
 from fxshard.lowering import codegen
 from fxshard.lowering.partition import partition
+from fxshard.lowering.passes.overlap import wait_before_writes
 from fxshard.plan.actions import Finish, Start
 from tests.models import SMALL_MODELS, small_llama, train_beside_eager
 from tests.support import assert_identical, assert_same, compiled, fast_links, local, on_first_rank
@@ -234,6 +235,16 @@ def test_inductor_compiles_no_more_for_more_layers(mesh, batches):
     assert compiled_nodes[1] <= compiled_nodes[0] < 12 * 6 * len(counts)
 
 
+def test_a_write_to_an_input_waits_for_a_collective_of_an_earlier_part():
+    graph, wait = torch.fx.Graph(), torch.ops._c10d_functional.wait_tensor.default
+    arriving, sent, new = map(graph.placeholder, ("arriving", "sent", "new"))
+    write = graph.call_function(torch.ops.aten.copy_.default, (sent, new))
+    graph.output(awaited := graph.call_function(wait, (arriving,)))
+    wait_before_writes(graph)
+    assert awaited.next is write
+
+
+@pytest.mark.slow
 @pytest.mark.ranks(2)
 def test_a_collective_stays_in_flight_from_one_compiled_part_to_the_next(mesh):
     """With so many rows, weights that are stored split are gathered ahead."""
