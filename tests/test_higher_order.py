@@ -48,7 +48,7 @@ class Recurrence(Loop):
             state = self.cell(state + row).tanh()
             return state, state.sin()
 
-        last, all_states = scan(step, torch.zeros(2, 64), x.view(-1, 2, 64))
+        last, all_states = scan(step, x[:2] / 2, x.view(-1, 2, 64))
         return all_states + last
 
 
@@ -56,7 +56,7 @@ class Recurrence(Loop):
 @pytest.mark.parametrize("build", [Branches, Loop, Recurrence])
 def test_the_bodies_of_control_flow_are_sharded_and_train(mesh, build):
     plain, x = build(), torch.rand(6, 64)
-    x.requires_grad_()  # Without that, eager's own `while_loop` passes no gradient from step to step.
+    x.requires_grad_()  # Else eager's `while_loop`, and `scan` in torch 2.11, pass no gradient from step to step.
     sharded = copy.deepcopy(plain)
     run = compiled(sharded, mesh, strict=True, shardings={"*.weight": ("x", None)})
     for batch in (x, (-x).detach().requires_grad_()):
