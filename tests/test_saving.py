@@ -94,6 +94,9 @@ def test_a_model_is_converted_and_copied_after_its_first_call(mesh):
 def test_an_average_made_before_the_first_call_follows_the_layouts(mesh, is_moving):
     (model, twin), x = sharded_mlp(mesh), torch.randn(6, 8)
     averages, settings = [], {"multi_avg_fn": get_ema_multi_avg_fn(0.9)} if is_moving else {}
+    base = torch.ones(4, requires_grad=True) * 2
+    _stale_views = base.split(2)  # The search for copies meets these, about which autograd answers no question.
+    base.add_(1)
     for module, plain in ((twin, twin), (model, model._orig_mod)):
         optimizer, average = torch.optim.SGD(module.parameters(), 0.1), AveragedModel(plain, **settings)
         for _ in range(3):

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import torch
 
 from fxshard._torch.operators import OpOverload
-from fxshard._torch.tensors import has_storage
+from fxshard._torch.tensors import has_storage, view_base
 from fxshard.distributed.world import World
 from fxshard.ir.graph import PLAIN_BYTES
 from fxshard.layout import Layout
@@ -55,11 +55,12 @@ def take_followers() -> dict[World, dict[int, tuple[torch.Tensor, Layout]]]:
     """The noted parameters that nothing trains, and large averaged tensors, by numbers that the ranks share."""
     followers: dict[World, dict[int, tuple[torch.Tensor, Layout]]] = {world: {} for world in _NOTES}
     for tensor in gc.get_objects() if _NOTES else ():
-        if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or not tensor.is_leaf or tensor.grad is not None:
+        # Autograd raises if it is asked about certain views whose base has changed.
+        if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or view_base(tensor) is not None:
             continue
         for world, notes in _NOTES.items():
             note = notes.get(tensor.untyped_storage()) if has_storage(tensor) else None
-            if note is None or tuple(tensor.shape) != note.layout.shape:
+            if note is None or tensor.shape != note.layout.shape or not tensor.is_leaf or tensor.grad is not None:
                 continue
             if type(tensor) is torch.nn.Parameter or (note.is_averaged and tensor.nbytes > PLAIN_BYTES):
                 followers[world][note.number] = tensor, note.layout
