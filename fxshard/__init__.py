@@ -5,10 +5,12 @@ from fxshard.compiler.context import last_plan
 from fxshard.errors import ShardingError
 from fxshard.exporting import Exported, export, load_exported
 from fxshard.integrations import adapting as _adapting
+from fxshard.integrations import input_hooks as _input_hooks
 from fxshard.layout.sharder import shard_weight, unshard_weight
 from fxshard.plan import Plan
 from fxshard.rules.checking import check_rule
 from fxshard.rules.custom import register_rule
+from fxshard.runtime.calls import BEFORE_TRAINING as _BEFORE_TRAINING
 from fxshard.tensor.accumulation import no_sync
 from fxshard.tensor.local_map import local_map
 from fxshard.tensor.marking import clear_sharding, from_local, mark_sharding
@@ -17,6 +19,7 @@ from fxshard.tensor.sharded import ShardedTensor
 from fxshard.weights import full_state_dict, materialize
 
 _ON_USE.append(_adapting.adapt_libraries)
+_BEFORE_TRAINING.append(_input_hooks.skip_needless_input_hooks)
 
 __all__ = [
     "Exported",

@@ -51,6 +51,10 @@ def is_compiled_in_place(model: torch.nn.Module) -> bool:
     return model._compiled_call_impl is not None or hasattr(vars(model).get("forward"), "_torchdynamo_orig_callable")
 
 
+def forward_hooks(module: torch.nn.Module) -> dict[int, Callable[..., Any]]:
+    return module._forward_hooks
+
+
 def replace_call(model: torch.nn.Module, call: Callable[..., Any]) -> None:
     """As `Module.compile` does. A copy or a pickle of the model leaves it out."""
     model._compiled_call_impl = call
