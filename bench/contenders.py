@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import fnmatch
 import warnings
 from collections.abc import Callable
@@ -10,11 +9,12 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+import torch.distributed._functional_collectives as funcol
 import torch.nn.functional as F
 import transformers
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
-from torch.distributed.tensor import DTensor, Replicate, Shard, parallel
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, parallel
 from torch.nn.parallel import DistributedDataParallel
 
 from bench.distortion import distort_the_solver
@@ -30,6 +30,17 @@ def _own_rows(batch: torch.Tensor) -> torch.Tensor:
 
 def _loss(logits: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
     return F.cross_entropy(logits.flatten(0, 1), ids.roll(-1, 1).flatten())
+
+
+def _loss_over_split_classes(logits: DTensor, ids: torch.Tensor) -> torch.Tensor:
+    """Megatron's, which sends three numbers for each token. Unlike `loss_parallel`, it can be compiled."""
+    local, mesh = logits.to_local().flatten(0, 1), logits.device_mesh
+    places = ids.roll(-1, 1).flatten() - mesh.get_local_rank() * -(-logits.shape[-1] // mesh.size())
+    held = places.clamp(0, local.shape[1] - 1)
+    shifted = local - funcol.all_reduce(local.detach().amax(1, keepdim=True), "max", mesh)
+    terms = torch.stack([shifted.exp().sum(1), shifted.gather(1, held[:, None])[:, 0] * (held == places)])
+    mass, picked = DTensor.from_local(terms, mesh, [Partial()]).full_tensor()
+    return (mass.log() - picked).mean()
 
 
 class _Job(torch.nn.Module):
@@ -50,15 +61,16 @@ class _Job(torch.nn.Module):
         return _loss(logits, batch) if self.trains else logits
 
 
-def _step(job: _Job, run: Step, context: Callable[[], Any] = contextlib.nullcontext) -> Step:
+def _step(job: _Job, run: Step) -> Step:
     if not job.trains:
         return torch.no_grad()(run)
-    optimizer = torch.optim.AdamW(job.parameters(), lr=1e-4)
+    # One fused update cannot mix DTensors and plain tensors.
+    groups = [[p for p in job.parameters() if isinstance(p, DTensor) == is_split] for is_split in (False, True)]
+    optimizer = torch.optim.AdamW([{"params": group} for group in groups if group], lr=1e-4, fused=True)
 
     def step(batch: torch.Tensor) -> torch.Tensor:
-        with context():
-            loss = run(batch)
-            loss.backward()
+        loss = run(batch)
+        loss.backward()
         optimizer.step()
         optimizer.zero_grad()
         return loss.detach()
@@ -96,6 +108,10 @@ def fsdp2(job: _Job, workload: Workload, mesh: DeviceMesh, options: dict[str, An
     for block in blocks:
         block.compile()
         fully_shard(block, mesh=mesh, reshard_after_forward=False)
+    inside = set(blocks.modules())
+    for module in job.model.modules():  # FSDP2's hooks break the graph, so the rest is compiled layer by layer.
+        if module not in inside and not list(module.children()):
+            module.compile()
     fully_shard(job.model, mesh=mesh, reshard_after_forward=False)
     loss = torch.compile(_loss)
     return _step(job, lambda batch: loss(job.model(_own_rows(batch)).logits, _own_rows(batch)))
@@ -116,12 +132,11 @@ def tp(job: _Job, workload: Workload, mesh: DeviceMesh, options: dict[str, Any])
                 parallel.parallelize_module(module, mesh, styles[style])
     if not job.trains:
         return _step(job, torch.compile(job))
-    compiled = torch.compile(job.model)
-    step = _step(job, lambda batch: _loss(compiled(batch).logits, batch), parallel.loss_parallel)
-    return lambda batch: step(batch).to_local()  # type: ignore[attr-defined]
+    return _step(job, torch.compile(lambda batch: _loss_over_split_classes(job.model(batch).logits, batch)))
 
 
-CONTENDERS = {function.__name__: function for function in (single, ddp, fsdp2, tp, fxshard, varied)}
+PEERS = {function.__name__: function for function in (single, ddp, fsdp2, tp)}
+CONTENDERS = {**PEERS, "fxshard": fxshard, "varied": varied}
 
 
 def prepare(name: str, workload: Workload, mesh: DeviceMesh, device: torch.device, options: dict[str, Any]) -> Step:

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from fxshard.distributed import transport
 from fxshard.runtime import program
 from fxshard.runtime.checking import CallCheck
 from fxshard.tensor import optimizers
@@ -49,9 +50,9 @@ def peak_meter(device: torch.device, allocator: Path) -> Callable[[], int]:
 
 
 def bytes_written() -> int:
-    """Linux counts gloo's writes to sockets here. NCCL's transfers do not show."""
+    """To shared memory and, as Linux counts them, to gloo's sockets. NCCL's transfers do not show."""
     lines = Path("/proc/self/io").read_text().splitlines()
-    return int(dict(line.split(": ") for line in lines)["wchar"])
+    return int(dict(line.split(": ") for line in lines)["wchar"]) + transport.sent_bytes()
 
 
 def checking_meter() -> Callable[[], float]:

@@ -5,13 +5,15 @@ from __future__ import annotations
 import argparse
 import contextlib
 import statistics
+import sys
 import tempfile
 from pathlib import Path
 
 import torch
 
+from bench.contenders import PEERS
 from bench.meters import build_allocator
-from bench.teams import Team, Turn, median_seconds, speedup
+from bench.teams import Team, Turn, median_seconds, speedup, speedups
 from bench.workloads import WORKLOADS
 
 WARM_TURNS = 4  # Compiling, making the optimizer's state, and the checks on the first calls.
@@ -25,14 +27,20 @@ def check_agreement(turns: dict[str, Turn]) -> None:
             raise SystemExit(f"{name} and {first} disagree, by up to {(result - expected).abs().max():.3g}.")
 
 
+def _team(name: str, workload: str, ranks: int, allocator: Path) -> Team:
+    """`alone` is fxshard on one rank, and `crowded` the same beside a copy for each further rank."""
+    if name in ("alone", "crowded"):
+        return Team(1, allocator, "fxshard", workload, {}, copies=ranks if name == "crowded" else 1)
+    return Team(1 if name == "single" else ranks, allocator, name, workload, {})
+
+
 def compare(workload: str, names: list[str], flags: argparse.Namespace, allocator: Path) -> float | None:
     """Prints a table, and returns fxshard's speed as a multiple of the best peer's."""
     with contextlib.ExitStack() as stack:
         teams, turns = {}, dict[str, list[Turn]]()
         for name in names:
-            team = Team(1 if name == "single" else flags.ranks, allocator, name, workload, {})
-            teams[name] = stack.enter_context(contextlib.closing(team))
-            turns[name] = [team.turn(seed) for seed in range(WARM_TURNS)]
+            teams[name] = stack.enter_context(contextlib.closing(_team(name, workload, flags.ranks, allocator)))
+            turns[name] = [teams[name].turn(seed) for seed in range(WARM_TURNS)]
         for seed in range(WARM_TURNS, WARM_TURNS + flags.turns):
             for name in names[seed % len(names) :] + names[: seed % len(names)]:
                 turns[name].append(teams[name].turn(seed))
@@ -40,27 +48,43 @@ def compare(workload: str, names: list[str], flags: argparse.Namespace, allocato
     for row in zip(*turns.values(), strict=True):
         check_agreement(dict(zip(names, row, strict=True)))
 
-    seconds = {name: median_seconds(history[WARM_TURNS:]) for name, history in turns.items()}
-    peaks = {name: max(turn.peak_bytes for turn in history[WARM_TURNS:]) for name, history in turns.items()}
-    print(f"\n{workload:12} {'ms a step':>10} {'MiB sent':>9} {'peak MiB':>9} {'compile s':>10}")
+    timed = {name: history[WARM_TURNS:] for name, history in turns.items()}
+    print(f"\n{workload:14} {'ms a step':>10} {'MiB sent':>9} {'peak MiB':>9} {'compile s':>10}")
     for name, history in turns.items():
-        compiling = sum(turn.seconds - seconds[name] for turn in history[:WARM_TURNS]) * WORKLOADS[workload].repeats
+        seconds, peak = median_seconds(timed[name]), _peak_bytes(timed[name]) / _MIB
+        compiling = sum(turn.seconds - seconds for turn in history[:WARM_TURNS]) * WORKLOADS[workload].repeats
         sent = "n/a" if torch.cuda.is_available() else f"{history[-1].sent_bytes / _MIB:.2f}"
-        print(f"  {name:10} {seconds[name] * 1e3:10.1f} {sent:>9} {peaks[name] / _MIB:9.0f} {compiling:10.0f}")
-    print(
-        f"  predicted: {predicted / seconds['fxshard']:.2f}x the measured time" + f"\n{plan}" * flags.plan, flush=True
-    )
-    timed = turns["fxshard"][WARM_TURNS:]
-    share = sum(turn.checking_seconds for turn in timed) / sum(turn.seconds for turn in timed)
-    print(f"  checking that the ranks agree: {share:.2%} of fxshard's time", flush=True)
-    speeds = {name: speedup(turns["fxshard"][WARM_TURNS:], turns[name][WARM_TURNS:]) for name in names[:-1]}
-    if not speeds:
-        return None
-    best, speed = min(speeds.items(), key=lambda item: item[1])
-    print(f"  against {best}: {speed:.2f}x the speed, {peaks['fxshard'] / peaks[best]:.2f}x the memory", flush=True)
-    if "single" in names:
-        print(f"  {speeds['single'] / flags.ranks:.0%} of perfect scaling", flush=True)
-    return speed
+        print(f"  {name:12} {seconds * 1e3:10.2f} {sent:>9} {peak:9.0f} {compiling:10.0f}")
+    error = predicted / median_seconds(timed["fxshard"])
+    print(f"  predicted: {error:.2f}x the measured time" + f"\n{plan}" * flags.plan)
+    share = sum(turn.checking_seconds for turn in timed["fxshard"]) / sum(turn.seconds for turn in timed["fxshard"])
+    print(f"  checking that the ranks agree: {share:.2%} of fxshard's time")
+    return _print_gains(timed, flags.ranks)
+
+
+def _peak_bytes(turns: list[Turn]) -> int:
+    return max(turn.peak_bytes for turn in turns)
+
+
+def _print_gains(timed: dict[str, list[Turn]], ranks: int) -> float | None:
+    def gain(name: str, over: str, scale: float = 1, form: str = "{:.2f}x") -> str:
+        low, middle, high = (form.format(ratio * scale) for ratio in speedups(timed[name], timed[over]))
+        return f"{middle} (quartiles {low} to {high})"
+
+    if "alone" in timed and "single" in timed:
+        print(f"  on one rank, against Inductor: {gain('alone', 'single')}")
+    if "alone" in timed:
+        print(f"  from scaling, against one rank: {gain('fxshard', 'alone')}")
+    if "crowded" in timed:
+        print(f"  share of the limit: {gain('fxshard', 'crowded', 1 / ranks, '{:.0%}')}")
+    if "ddp" in timed and "single" in timed:
+        print(f"  DDP's gain from scaling: {gain('ddp', 'single')}")
+    speeds = {name: speedup(timed["fxshard"], timed[name]) for name in timed if name in PEERS}
+    if best := min(speeds, key=speeds.__getitem__, default=None):
+        memory = _peak_bytes(timed["fxshard"]) / _peak_bytes(timed[best])
+        print(f"  against the best peer, {best}: {gain('fxshard', best)}, in {memory:.2f}x the memory")
+    sys.stdout.flush()
+    return speeds[best] if best else None
 
 
 def parse(description: str | None, parser: argparse.ArgumentParser) -> argparse.Namespace:
@@ -79,14 +103,16 @@ def parse(description: str | None, parser: argparse.ArgumentParser) -> argparse.
 
 def main() -> None:
     parser = argparse.ArgumentParser()
-    parser.add_argument("--peers", nargs="*", choices=("single", "ddp", "fsdp2", "tp"), help="only these")
+    parser.add_argument("--peers", nargs="*", choices=(*PEERS, "alone", "crowded"), help="only these")
     parser.add_argument("--plan", action="store_true", help="print fxshard's plan too")
     flags, speeds = parse(__doc__, parser), []
     with tempfile.TemporaryDirectory() as folder:
         allocator = build_allocator(Path(folder))
         for name in flags.workloads:
             workload = WORKLOADS[name]
-            peers = [peer for peer in workload.peers if flags.peers is None or peer in flags.peers]
+            # Copies side by side would all take the first GPU.
+            peers = [*workload.peers, "alone", *["crowded"] * (not torch.cuda.is_available())]
+            peers = [peer for peer in peers if flags.peers is None or peer in flags.peers]
             peers = [peer for peer in peers if flags.ranks > 1 or peer == "single"]
             if workload.batch[0] % flags.ranks:
                 peers = [peer for peer in peers if peer not in ("ddp", "fsdp2")]

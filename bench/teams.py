@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import gc
+import itertools
 import multiprocessing
 import multiprocessing.connection
 import os
@@ -48,6 +49,7 @@ def joined(rank: int, ranks: int, store: str) -> Iterator[torch.device]:
     backend = "nccl" if device.type == "cuda" else "gloo"
     dist.init_process_group(backend, store=dist.FileStore(store, ranks), rank=rank, world_size=ranks)
     yield device
+    dist.barrier()  # Gloo aborts if its threads still hold a tensor when Python ends.
     dist.destroy_process_group()
 
 
@@ -59,7 +61,9 @@ def timed(work: Callable[[], Any], device: torch.device) -> tuple[float, Any]:
     return time.perf_counter() - started, result
 
 
-def _serve(rank: int, ranks: int, store: str, connection: Any, allocator: Path, *job: Any) -> None:
+def _serve(rank: int, ranks: int, store: str, connection: Any, allocator: Path, core: int | None, *job: Any) -> None:
+    if core is not None:
+        os.sched_setaffinity(0, [core])
     contender, workload, options = job[0], (WORKLOADS | BY_DEPTH)[job[1]], job[2]
     with joined(rank, ranks, store) as device:
         take_peak = meters.peak_meter(device, allocator)
@@ -102,14 +106,20 @@ def _serve(rank: int, ranks: int, store: str, connection: Any, allocator: Path, 
 
 
 class Team:
-    """The ranks of one contender on one workload."""
+    """The ranks of one contender on one workload. Several `copies` of the job run side by side."""
 
-    def __init__(self, ranks: int, allocator: Path, contender: str, workload: str, options: dict[str, Any]) -> None:
+    def __init__(
+        self, ranks: int, allocator: Path, contender: str, workload: str, options: dict[str, Any], copies: int = 1
+    ) -> None:
         context, self._folder = multiprocessing.get_context("spawn"), tempfile.TemporaryDirectory()
-        self._connections, self._processes = [], []
-        for rank in range(ranks):
+        self._connections, self._processes, self._copies = [], [], copies
+        # A core for each rank shortens gloo's latency, so the peers get that.
+        cores = sorted(os.sched_getaffinity(0))
+        pins = contender in contenders.PEERS and 1 < ranks <= len(cores) and not torch.cuda.is_available()
+        for copy, rank in itertools.product(range(copies), range(ranks)):
             ours, theirs = context.Pipe()
-            args = (rank, ranks, f"{self._folder.name}/store", theirs, allocator, contender, workload, options)
+            store, core = f"{self._folder.name}/store-{copy}", cores[rank] if pins else None
+            args = (rank, ranks, store, theirs, allocator, core, contender, workload, options)
             self._connections.append(ours)
             self._processes.append(context.Process(target=_serve, args=args))
             self._processes[-1].start()
@@ -127,7 +137,8 @@ class Team:
     def turn(self, seed: int) -> Turn:
         """The worst rank's figures. The result is the mean, since under data parallelism each has its own loss."""
         seconds, sent, peaks, results, checking = zip(*self.ask(seed), strict=True)
-        return Turn(max(seconds), max(sent), max(peaks), sum(results) / len(results), max(checking))
+        typical = max if self._copies == 1 else statistics.mean
+        return Turn(typical(seconds), max(sent), max(peaks), sum(results) / len(results), max(checking))
 
     def close(self) -> None:
         for connection in self._connections:
@@ -144,5 +155,10 @@ def median_seconds(turns: list[Turn]) -> float:
 
 
 def speedup(turns: list[Turn], others: list[Turn]) -> float:
-    """The median ratio of neighbouring turns, in which a machine's slow spells cancel."""
-    return statistics.median(other.seconds / turn.seconds for turn, other in zip(turns, others, strict=True))
+    return speedups(turns, others)[1]
+
+
+def speedups(turns: list[Turn], others: list[Turn]) -> list[float]:
+    """The quartiles of the ratios of neighbouring turns, in which a machine's slow spells cancel."""
+    ratios = [other.seconds / turn.seconds for turn, other in zip(turns, others, strict=True)]
+    return statistics.quantiles(ratios * (2 if len(ratios) == 1 else 1), method="inclusive")

@@ -59,6 +59,7 @@ WORKLOADS = {
     "train-wide": Workload("train", _llama(1024), (2, 64), _TRAINERS, _MEGATRON),
     "train-long": Workload("train", _llama(256), (8, 256), _TRAINERS, _MEGATRON),
     "one-token": Workload("forward", _llama(2048), (1, 1), ("single", "tp"), _MEGATRON, repeats=8),
+    "one-token-deep": Workload("forward", _llama(512, 12), (1, 1), ("single", "tp"), _MEGATRON, repeats=24),
     # DTensor has no style for GPT-2's Conv1D layers, nor for its fused queries, keys and values.
     "gpt2": Workload("train", _gpt2, (2, 64), ("single", "ddp", "fsdp2")),
     # DTensor cannot split 3 key/value heads evenly, so attention stays whole.

@@ -112,7 +112,7 @@ def profiled(**settings):
 
 
 def collectives_in(events):
-    return [event.name for event in events if event.name.startswith(("gloo:", "nccl:"))]
+    return [event.name for event in events if event.name.startswith(("gloo:", "nccl:", "shm:"))]
 
 
 def bytes_allocated(events):

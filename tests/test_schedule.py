@@ -60,7 +60,7 @@ def test_gloo_gathers_by_all_to_all_since_its_all_gather_is_not_thread_safe(mesh
         with profiled() as events:
             found = gather(x)
     assert_same(found, x.sin())
-    assert collectives_in(events) == ["gloo:all_to_all"]
+    assert collectives_in(events) == ["shm:all_to_all"]
 
 
 def test_weights_are_gathered_one_bucket_ahead_and_gradients_travel_during_backward():
@@ -120,7 +120,7 @@ def test_small_gradients_share_the_collective_that_is_fastest(mesh, fastest):
         loss = function(sharded)
     with profiled() as events:
         loss.backward()
-    assert collectives_in(events) == [f"gloo:{fastest}"]
+    assert collectives_in(events) == [f"shm:{fastest}"]
     assert len(last_graph_plan().buckets(True)[0].transfers) == 12
     gradients = whole([parameter.grad for parameter in model.parameters()])
     assert_same(gradients, [parameter.grad for parameter in reference.parameters()])

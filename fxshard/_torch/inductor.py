@@ -8,7 +8,7 @@ import functools
 import importlib
 import sys
 import types
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -151,10 +151,38 @@ def inductor_compile(
 
 def with_cpu_allocator(compiled: Any, allocate: Callable[..., torch.Tensor]) -> Any:
     """Makes the code that Inductor has generated call `allocate` in place of `empty_strided_cpu`."""
-    scope = getattr(getattr(compiled, "current_callable", None), "__globals__", {})
-    if "empty_strided_cpu" in scope:
+    if "empty_strided_cpu" in (scope := _scope_of(compiled)):
         scope["empty_strided_cpu"] = allocate
     return compiled
+
+
+def with_operators(compiled: Any, stand_ins: Mapping[Any, Callable[..., Any]]) -> Any:
+    """Makes it call plain functions in place of some overloads, which spares it the dispatcher too."""
+    if "torch" in (scope := _scope_of(compiled)):
+        scope["torch"] = _Overlay(torch)
+        for op, function in stand_ins.items():
+            *path, overload = f"ops.{op}".split(".")
+            setattr(functools.reduce(_Overlay.open, path, scope["torch"]), overload, function)
+    return compiled
+
+
+def _scope_of(compiled: Any) -> dict[str, Any]:
+    """The globals of the generated module. CUDA graphs wrap its function, but not the runner whose method that is."""
+    runner = getattr(compiled, "compiled_fn_runner", None)
+    return getattr(getattr(runner, "call", None) or getattr(compiled, "current_callable", None), "__globals__", {})
+
+
+class _Overlay:
+    """Has the attributes of a namespace, except for those that are set on it."""
+
+    def __init__(self, namespace: Any) -> None:
+        self._namespace = namespace
+
+    def __getattr__(self, name: str) -> Any:
+        return vars(self).setdefault(name, getattr(self._namespace, name))
+
+    def open(self, name: str) -> _Overlay:
+        return vars(self).setdefault(name, _Overlay(getattr(self._namespace, name)))
 
 
 def inductor_key(compiled: Any) -> str | None:

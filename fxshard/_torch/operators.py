@@ -29,6 +29,8 @@ assert_async = torch.ops.aten._assert_async.msg
 torch_functions_skipped = torch._C.DisableTorchFunction
 autocast_disabled = torch._C._DisableAutocast
 is_inside_functorch = torch._C._are_functorch_transforms_active
+is_profiling = torch._C._autograd._profiler_enabled
+has_unawaited_collectives = torch._C._distributed_c10d._get_work_registry_size
 no_torch_function: Any = torch._C._disabled_torch_function_impl
 
 

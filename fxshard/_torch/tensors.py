@@ -34,6 +34,13 @@ def untransformed(tensor: torch.Tensor) -> torch.Tensor:
     return tensor
 
 
+def in_memory(tensor: torch.Tensor) -> torch.Tensor:
+    """Its values one after the other at `data_ptr`, where a view may only note that they are negated or zero."""
+    if tensor.is_neg() or tensor.is_conj() or tensor._is_zerotensor():
+        return tensor.clone(memory_format=torch.contiguous_format)
+    return tensor.contiguous()
+
+
 def view_base(tensor: torch.Tensor) -> torch.Tensor | None:
     return tensor._base
 

@@ -42,6 +42,11 @@ def _tracer() -> Any:
     return proxy_tensor.get_proxy_mode().tracer  # type: ignore[union-attr]
 
 
+def is_tracing() -> bool:
+    """With `make_fx`."""
+    return proxy_tensor.get_proxy_mode() is not None
+
+
 def current_graph() -> torch.fx.Graph:
     """The one that `make_fx` is tracing."""
     return _tracer().graph

@@ -18,6 +18,11 @@ def default_store() -> Any:
     return torch.distributed.distributed_c10d._get_default_store()
 
 
+def timeout_seconds_of(group: Any) -> float:
+    """What its CPU backend was made with."""
+    return group._get_backend(torch.device("cpu")).options._timeout.total_seconds()
+
+
 def wait_for_work(result: Any) -> None:
     """For the result of a `c10d` op, which ends with its work, or of a functional collective."""
     for item in result if isinstance(result, list | tuple) else [result]:

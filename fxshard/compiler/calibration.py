@@ -16,10 +16,11 @@ from typing import Any
 import torch
 
 from fxshard._torch.autograd import autograd_skipped
-from fxshard._torch.operators import autocast_disabled, collectives
+from fxshard._torch.operators import autocast_disabled
 from fxshard._torch.tracing import real_tensors
 from fxshard.cost.hardware import Hardware, Link, Timing, default_hardware, load_profile, save_profile
 from fxshard.cost.model import FRESH_BYTES, OPTIMIZER_BLOCK_BYTES, has_all_gather
+from fxshard.distributed import transport
 from fxshard.distributed.watchdog import backend_names
 from fxshard.distributed.world import World
 from fxshard.errors import UsageError
@@ -32,7 +33,7 @@ _MEASURING = "measures the hardware"
 _KNOWN: weakref.WeakKeyDictionary[World, Hardware] = weakref.WeakKeyDictionary()
 _MIB = 1 << 20
 _USABLE_SHARE = 0.95
-_METHOD = 5  # In the cache's key, so that a change in how to measure takes effect.
+_METHOD = 6  # In the cache's key, so that a change in how to measure takes effect.
 _LEAST_ROUNDS, _CPU_SECONDS = 5, 3.0
 
 
@@ -68,7 +69,9 @@ def _cache_path(world: World) -> Path:
         device = (torch.cuda.get_device_name(), torch.backends.cuda.matmul.fp32_precision)
     else:
         device = (torch.backends.cpu.get_cpu_capability(), f"{torch.get_num_threads()} of {os.cpu_count()} threads")
-    machines = world.gather((platform.node(), device), _MEASURING)
+    with world.watchdog.step(_MEASURING):
+        carriers = [transport.transport_of(name, world.device_type == "cpu").name for name in world.rank.group_names]
+    machines = world.gather((platform.node(), device, carriers), _MEASURING)
     key = (profile.VERSION, _METHOD, torch.__version__, backend_names(), world.mesh.shape, machines)
     shape = "x".join(map(str, world.mesh.shape))
     return cache_folder() / f"{world.device_type}-{shape}-{hashlib.sha256(repr(key).encode()).hexdigest()[:12]}.json"
@@ -199,21 +202,21 @@ class _Probe:
 
         def exchange(tensor: torch.Tensor) -> torch.Tensor:
             sizes = [0 if peer == me else len(tensor) // (ranks - 1) for peer in range(ranks)]
-            return collectives.all_to_all_single(tensor, sizes, sizes, group)
+            return transport.all_to_all_single(tensor, sizes, sizes, group)
 
         def probe(start: Callable[[torch.Tensor], Any], taken: int, sent: int) -> tuple[_Sampler, _Sampler, int]:
             """For a collective that takes `given` blocks and sends `sent` of them."""
             few, many = (self.matrix.view(-1)[: taken * block] for block in (small, large))
-            empty = self._latency(lambda: collectives.wait_tensor(start(few)))
-            return empty, self._timer(lambda: collectives.wait_tensor(start(many))), sent * large * many.itemsize
+            empty = self._latency(lambda: transport.wait_tensor(start(few)))
+            return empty, self._timer(lambda: transport.wait_tensor(start(many))), sent * large * many.itemsize
 
         probes = {
             "all_to_all": probe(exchange, ranks - 1, ranks - 1),
-            "all_reduce": probe(lambda t: collectives.all_reduce(t, "sum", group), ranks, 2 * (ranks - 1)),
+            "all_reduce": probe(lambda t: transport.all_reduce(t, "sum", group), ranks, 2 * (ranks - 1)),
             "reduce_scatter": probe(
-                lambda t: collectives.reduce_scatter_tensor(t, "sum", ranks, group), ranks, ranks - 1
+                lambda t: transport.reduce_scatter_tensor(t, "sum", ranks, group), ranks, ranks - 1
             ),
         }
         if has_all_gather(self.world.device_type):
-            probes["all_gather"] = probe(lambda t: collectives.all_gather_into_tensor(t, ranks, group), 1, ranks - 1)
+            probes["all_gather"] = probe(lambda t: transport.all_gather_into_tensor(t, ranks, group), 1, ranks - 1)
         return probes

@@ -9,14 +9,17 @@ import collections
 import itertools
 import math
 from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 import torch
 
 from fxshard._torch.numbers import hint, same
 from fxshard._torch.operators import collectives
+from fxshard._torch.tracing import is_tracing
 from fxshard.cost.flow import TransferInfo
 from fxshard.cost.hardware import default_hardware
 from fxshard.cost.model import CostModel
+from fxshard.distributed import transport
 from fxshard.distributed.pieces import Pieces, Rank
 from fxshard.kernels import library, packing
 from fxshard.layout import Collective, Layout, Split, ranges, route
@@ -48,7 +51,7 @@ def sum_together(terms: Sequence[torch.Tensor], axes: Iterable[int], rank: Rank)
     for bucket in buckets.values():
         flat = torch.cat([term.reshape(-1) for term in bucket])
         for group in groups if flat.numel() else ():
-            flat = _wait(collectives.all_reduce(flat, "sum", group))
+            flat = _wait(_ops().all_reduce(flat, "sum", group))
         for term, total in zip(bucket, _views(flat, [term.shape for term in bucket]), strict=True):
             term.copy_(total)
 
@@ -74,7 +77,7 @@ def start(collective: Collective, bucket: Sequence[Pieces], rank: Rank) -> Await
 def _all_reduce(bucket: Sequence[Pieces], group: str) -> Await:
     shapes = [pieces.local.shape for pieces in bucket]
     outgoing = bucket[0].local.contiguous() if len(bucket) == 1 else _pack([pieces.local for pieces in bucket])
-    total = collectives.all_reduce(outgoing, "sum", group)
+    total = _ops().all_reduce(outgoing, "sum", group)
     return lambda: _unpack(_wait(total), shapes)
 
 
@@ -86,7 +89,7 @@ def _reduce_scatter(bucket: Sequence[Pieces], group: str) -> Await:
     else:
         outgoing = _pack([pieces.to(peer) for peer in first.peers for pieces in bucket])
     total, shapes = (
-        collectives.reduce_scatter_tensor(outgoing, "sum", ranks, group),
+        _ops().reduce_scatter_tensor(outgoing, "sum", ranks, group),
         [p.shape_from(p.me) for p in bucket],
     )
     return lambda: _unpack(_wait(total), shapes)
@@ -95,9 +98,9 @@ def _reduce_scatter(bucket: Sequence[Pieces], group: str) -> Await:
 def _all_gather(bucket: Sequence[Pieces], group: str) -> Await:
     first, ranks = bucket[0], bucket[0].step.ranks
     if len(bucket) == 1 and first.local.dtype in WIRE_DTYPES and (dim := first.chunked_dim()) is not None:
-        stacked = collectives.all_gather_into_tensor(first.local.contiguous(), ranks, group)
+        stacked = _ops().all_gather_into_tensor(first.local.contiguous(), ranks, group)
         return lambda: [torch.cat(_wait(stacked).chunk(ranks), dim) if dim else _wait(stacked)]
-    gathered = collectives.all_gather_into_tensor(_pack([pieces.local for pieces in bucket]), ranks, group)
+    gathered = _ops().all_gather_into_tensor(_pack([pieces.local for pieces in bucket]), ranks, group)
 
     def finish() -> list[torch.Tensor]:
         parts = _views(_from_wire(_wait(gathered), first.local.dtype), [p.local.shape for p in bucket] * ranks)
@@ -117,7 +120,7 @@ def _all_to_all(bucket: Sequence[Pieces], group: str) -> Await:
     sent, received = [sum(t.numel() for t in row) for row in outgoing], [sum(map(math.prod, row)) for row in shapes]
     packed = _pack([piece for row in outgoing for piece in row])
     scale = hint(packed.numel()) // hint(sum(sent))
-    wire = collectives.all_to_all_single(packed, [n * scale for n in received], [n * scale for n in sent], group)
+    wire = _ops().all_to_all_single(packed, [n * scale for n in received], [n * scale for n in sent], group)
 
     def finish() -> list[torch.Tensor]:
         flat = _from_wire(_wait(wire), model.dtype)
@@ -143,8 +146,12 @@ _STARTS = {
 }
 
 
+def _ops() -> Any:
+    return collectives if is_tracing() else transport
+
+
 def _wait(tensor: torch.Tensor) -> torch.Tensor:
-    return collectives.wait_tensor(tensor)
+    return _ops().wait_tensor(tensor)
 
 
 def _needs_kernel(count: int, model: torch.Tensor) -> bool:

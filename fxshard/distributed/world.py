@@ -14,6 +14,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
+from fxshard.distributed import transport
 from fxshard.distributed.ledger import Ledger, ledger_of
 from fxshard.distributed.pieces import Rank
 from fxshard.distributed.watchdog import Alone, Watchdog, backend_names, user_line, watchdog_of
@@ -224,5 +225,7 @@ def _bind(device_mesh: DeviceMesh) -> World:
     groups = [device_mesh.get_group(axis) for axis in axes]
     if any(group.rank() != index for group, index in zip(groups, coordinate, strict=True)):
         raise UsageError(f"mesh: the ranks of {device_mesh} do not increase along each axis. Sort them.")
+    for group in groups:
+        transport.register(group)
     rank = Rank(shape_of(device_mesh), tuple(coordinate), tuple(group.group_name for group in groups))
     return World(device_mesh, device_mesh.device_type, rank, tuple(device_mesh.mesh.flatten().tolist()))

@@ -14,6 +14,7 @@ from torch.export.passes import move_to_device_pass
 from fxshard._torch.dynamo import without_dynamo
 from fxshard._torch.operators import collectives
 from fxshard.compiler.binding import bind
+from fxshard.distributed import transport
 from fxshard.distributed.consistency import require_same
 from fxshard.distributed.world import World, own_device, world_for
 from fxshard.errors import UsageError
@@ -93,7 +94,7 @@ class Exported:
         devices = {str(node.meta["val"].device) for node in program.graph.find_nodes(op="placeholder")}
         moves = {name: str(device) for name in (devices - {"cpu"} or devices) if name != str(device)}
         self.program: torch.export.ExportedProgram = move_to_device_pass(program, moves) if moves else program
-        module = self.program.module()
+        module = transport.carry_graph(self.program.module())
         self._name, draws_on = (
             f"the export {manifest.id[:8]}",
             frozenset(("cpu", world.device_type) * described.is_random),

@@ -26,6 +26,7 @@ from fxshard._torch.inductor import (
 from fxshard._torch.numbers import hint
 from fxshard._torch.operators import collectives, is_collective
 from fxshard._torch.tensors import storage_id, tree_leaves
+from fxshard.distributed import transport
 from fxshard.ir.graph import SMALL_BYTES
 from fxshard.lowering.chain import Compiled, Wiring, chained
 from fxshard.lowering.cpu import pages, products
@@ -139,7 +140,7 @@ def load_halves(cache_keys: CacheKeys) -> Halves | None:
         parts = [inductor_lookup(key, bool(is_backward)) for key in keys]
         if None in parts:
             return None
-        both.append(chained([with_cpu_allocator(part, pages.allocate) for part in parts], wiring))
+        both.append(chained(list(map(_linked, parts)), wiring))
     return _with_donation(both, donated)
 
 
@@ -192,7 +193,11 @@ def _in_parts(
 def _compile_part(part: Part, local: LocalGraph, mode: str, **settings: Any) -> Compiled:
     with inductor_config.patch(_inductor_settings(part, local.is_random, mode)), torch.no_grad():
         compiled = inductor_compile(part.module, part.inputs, local.symbols.mode, part.donated, **settings)
-    return with_cpu_allocator(compiled, pages.allocate)
+    return _linked(compiled)
+
+
+def _linked(compiled: Any) -> Compiled:
+    return transport.carry_generated(with_cpu_allocator(compiled, pages.allocate))
 
 
 def final_form(local: LocalGraph, options: Options) -> torch.fx.GraphModule:
@@ -203,7 +208,7 @@ def final_form(local: LocalGraph, options: Options) -> torch.fx.GraphModule:
 
 
 def _unfused(local: LocalGraph) -> Compiled:
-    module = runnable(local)
+    module = transport.carry_graph(runnable(local))
     return lambda inputs: module.forward(*inputs)
 
 
