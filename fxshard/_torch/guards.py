@@ -50,5 +50,5 @@ def _plain_or_subclass_match(builder: Any, guard: Any, subclass: type) -> None:
         builder.no_tensor_aliasing_names.append(guard.name)
         builder.no_tensor_aliasing_guard_managers.append(manager)
     manager.add_lambda_guard(
-        lambda tensor: matches_plain(tensor) or matches_twin(tensor), [description], guard.user_stack
+        lambda tensor: matches_twin(tensor) or matches_plain(tensor), [description], guard.user_stack
     )

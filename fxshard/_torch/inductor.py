@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 import atexit
 import concurrent.futures
 import functools
@@ -164,6 +165,14 @@ def with_operators(compiled: Any, stand_ins: Mapping[Any, Callable[..., Any]]) -
             *path, overload = f"ops.{op}".split(".")
             setattr(functools.reduce(_Overlay.open, path, scope["torch"]), overload, function)
     return compiled
+
+
+def generated_function(compiled: Any) -> tuple[list[ast.stmt], dict[str, Any]]:
+    """The statements of the Python function that launches the kernels, if there is one, and its globals."""
+    module = ast.parse(compiled.source_code if (scope := _scope_of(compiled)) else "")
+    functions = [node for node in ast.walk(module) if isinstance(node, ast.FunctionDef) and node.name == "call"]
+    is_direct = getattr(compiled.current_callable, "__globals__", None) is scope  # Nothing wraps it.
+    return functions[0].body if len(functions) == 1 and is_direct else [], scope
 
 
 def _scope_of(compiled: Any) -> dict[str, Any]:

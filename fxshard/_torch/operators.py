@@ -47,6 +47,11 @@ def unobserved() -> Iterator[None]:
         yield
 
 
+def is_observed() -> bool:
+    """Whether a mode or a transform would see an op."""
+    return bool(torch._C._len_torch_dispatch_stack() or torch._C._len_torch_function_stack() or is_inside_functorch())
+
+
 def higher_order(name: str) -> Any:
     """Such an op exists once the module that defines it has been imported."""
     importlib.import_module(f"torch._higher_order_ops.{name.removesuffix('_impl').removesuffix('_backward')}")

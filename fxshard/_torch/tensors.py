@@ -49,6 +49,11 @@ def version(tensor: torch.Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
+def write_stamp(tensor: torch.Tensor) -> tuple[int, int]:
+    """Its version and its storage, in one call."""
+    return 0 if tensor.is_inference() else tensor._version, torch._C._storage_id(tensor)  # type: ignore[attr-defined]
+
+
 def _references(tensor: torch.Tensor) -> tuple[int, ...]:
     """Counts of what holds a tensor's memory, and of what holds its base."""
     storage = tensor.untyped_storage()

@@ -62,7 +62,7 @@ def bind(args: Sequence[Any], tensors: Sequence[int], written: Collection[int], 
     )
     merged = list(_groups_to_merge(args, tensors, written, whole_storage, has_gradients)) if written else []
     if not merged:
-        return Binding([args[position] for position in tensors], tensors, ())
+        return Binding(list(map(args.__getitem__, tensors)), tensors, ())
     inside = {position for group in merged for position in group}
     alone = [position for position in tensors if position not in inside]
     roots, pattern = [args[position] for position in alone], []

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import collections
 import functools
+import itertools
 import marshal
 import math
 import time
@@ -17,7 +18,8 @@ from typing import Any
 
 import torch
 
-from fxshard._torch.operators import unobserved
+from fxshard._torch.operators import is_observed, unobserved
+from fxshard._torch.tensors import has_storage
 
 WIDTH = 32  # The numbers in a digest. A tensor that has no more is its own digest.
 _SLAB_ELEMENTS = {"cpu": 1 << 16, "cuda": 1 << 21}  # Projected at once, in float64.
@@ -81,6 +83,8 @@ def tolerance_of(dtype: torch.dtype, is_gradient: bool = False) -> float:
 
 
 def digests(tensors: Sequence[torch.Tensor], are_gradients: bool = False) -> list[Digest]:
+    if all(map(_is_few_integers, tensors)) and not is_observed():
+        return list(map(_of_integers, tensors))
     made: dict[int, Digest] = {}
     on_gpus: dict[torch.device, dict[int, torch.Tensor]] = collections.defaultdict(dict)
     with unobserved():
@@ -99,6 +103,19 @@ def digests(tensors: Sequence[torch.Tensor], are_gradients: bool = False) -> lis
                 tolerance = tolerance_of(tensors[index].dtype, are_gradients)
                 made[index] = Digest((), tolerance or _LEAST_TOLERANCE * (reals[index].numel() > WIDTH), pending)
     return [made[index] for index in range(len(tensors))]
+
+
+def _is_few_integers(tensor: torch.Tensor) -> bool:
+    """As the tokens of a decoding step are, which has no time for more than reading them."""
+    is_plain = type(tensor) is torch.Tensor and tensor.is_cpu and has_storage(tensor)
+    return is_plain and tensor.dtype is torch.int64 and 0 < tensor.numel() <= WIDTH
+
+
+def _of_integers(tensor: torch.Tensor) -> Digest:
+    numbers: list[Any] = [tensor.tolist()]
+    for _ in range(tensor.ndim):
+        numbers = list(itertools.chain(*numbers))
+    return Digest(numbers, 0.0)
 
 
 def _real(tensor: torch.Tensor) -> torch.Tensor:

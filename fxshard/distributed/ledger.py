@@ -1,8 +1,8 @@
 """Notices ranks that feed different values into one program, without a collective and without waiting for a GPU.
 
 Each rank writes down what it passes to compiled graphs and to eager ops on sharded tensors. Every few steps it closes
-a window of these entries, and adds the window's checksum to a counter in the process group's store. A window later it
-reads the sum. Only if that is not what equal checksums give do the ranks compare their entries, up to rounding.
+a window of these entries, and posts the window's checksum. A window later it reads the others'. Only if those differ
+do the ranks compare their entries, up to rounding.
 """
 
 from __future__ import annotations
@@ -25,14 +25,14 @@ import torch.distributed as dist
 
 from fxshard._torch.training import before_distributed_checkpoints
 from fxshard.distributed.digests import Digest, checksum, finite
+from fxshard.distributed.tallies import KEPT_WINDOWS, SharedTally, StoreTally, fastest_tally
 from fxshard.distributed.watchdog import Watchdog
 from fxshard.errors import ShardingError
 
 _log = logging.getLogger("fxshard")
 _STEPS_IN_WINDOW = 3
 _FEWEST_ENTRIES, _MOST_ENTRIES, _MOST_LOCAL_KEYS = 4, 1024, 4096
-_KEPT_WINDOWS = 4  # A rank that has posted a window has read all but the three before it.
-_RANK_BITS = 16  # A counter's lowest bits count the ranks that have added to it.
+_WINDOWS_IN_STORE = 4  # After so many, a job is long enough for a faster tally to pay.
 _EXIT_SECONDS = 5.0
 SAME_EVERYWHERE = (
     "A plain tensor must be the same on every rank: seed them alike, or wrap each rank's own data with "
@@ -116,7 +116,8 @@ class Ledger:
         self._closed, self._posted = collections.deque[_Window](), collections.deque[_Window]()
         self._keys: collections.deque[list[str]] = collections.deque()  # In the store, for each window that was read.
         self._identity, self._is_settled, self._local_count = (0, 0), False, 0
-        self._has_gpu = False
+        self._has_gpu, self._counters = False, StoreTally(watchdog, self._store)
+        self._later_tally: StoreTally | SharedTally | None = None
         self.last_looks: list[Callable[[], None]] = []  # They note what calls look at only now and then.
         atexit.register(self._end)
 
@@ -164,33 +165,28 @@ class Ledger:
         with self._watchdog.using_store():
             while len(self._closed) > unposted:
                 self._posted.append(window := self._closed.popleft())
-                self._store.add(f"{window.number} sum", (window.checksum << _RANK_BITS) + 1)
+                self._tally_of(window).post(window.number, window.checksum)
             while len(self._posted) > unread:
                 if fault := self._read(self._posted.popleft()):
                     self._closed.clear()
                     self._posted.clear()
                     raise ShardingError(f"{fault} The results of the last few steps are not to be trusted.")
 
-    def _sum_of_all(self, key: str) -> int:
-        total = 0
-
-        def is_complete() -> bool:
-            nonlocal total
-            total = self._store.add(key, 0)
-            return total % (1 << _RANK_BITS) == len(self._ranks)
-
-        self._watchdog.wait_until(is_complete)
-        return total >> _RANK_BITS
+    def _tally_of(self, window: _Window) -> StoreTally | SharedTally:
+        if window.number < _WINDOWS_IN_STORE:
+            return self._counters
+        self._later_tally = self._later_tally or fastest_tally(self._watchdog, self._store, self._counters)
+        return self._later_tally
 
     def _read(self, window: _Window) -> str | None:
-        keys, fault, kinds = [f"{window.number} sum"], None, window.kinds
-        if self._sum_of_all(keys[0]) != window.checksum * len(self._ranks):
-            keys += [f"{window.number} {name}" for name in ("first", "fault", "faults")]
-            fault, kinds = self._compare_entries(window, *keys[1:])
+        keys, fault, kinds = [], None, window.kinds
+        if not self._tally_of(window).is_alike(window.number, window.checksum):
+            keys = [f"{window.number} {name}" for name in ("first", "fault", "faults")]
+            fault, kinds = self._compare_entries(window, *keys)
         if kinds:
             self._length = min(max(_STEPS_IN_WINDOW * kinds, _FEWEST_ENTRIES), _MOST_ENTRIES)
         self._keys.append(keys)
-        for key in self._keys.popleft() if len(self._keys) > _KEPT_WINDOWS else ():
+        for key in self._keys.popleft() if len(self._keys) > KEPT_WINDOWS else ():
             if self._me == self._ranks[0]:
                 self._store.delete_key(key)
         return fault
@@ -206,8 +202,8 @@ class Ledger:
             ranks = self._ranks[0], self._me
             if fault := next(first.differences(window, ranks), None) or first.surplus(window, ranks):
                 self._store.compare_set(fault_key, "", fault)
-        self._store.add(sum_key, (bool(fault) << _RANK_BITS) + 1)
-        return self._store.get(fault_key).decode() if self._sum_of_all(sum_key) else None, first.kinds
+        self._counters.add(sum_key, bool(fault))
+        return self._store.get(fault_key).decode() if self._counters.sum_of_all(sum_key) else None, first.kinds
 
     def _end(self) -> None:
         """Ranks may end at any time, so each leaves its entries behind, and the last one is sure to see them all."""

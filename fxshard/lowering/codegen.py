@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import collections
-import itertools
 import logging
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
@@ -30,6 +29,7 @@ from fxshard.distributed import transport
 from fxshard.ir.graph import SMALL_BYTES
 from fxshard.lowering.chain import Compiled, Wiring, chained
 from fxshard.lowering.cpu import pages, products
+from fxshard.lowering.cpu.static_buffers import with_static_buffers
 from fxshard.lowering.partition import Part, partition
 from fxshard.lowering.passes import in_place, overlap
 from fxshard.lowering.passes.order import KeepOrder
@@ -115,7 +115,7 @@ def compile_halves(
         both = [_in_parts(forward, mode), *([_in_parts(backward, mode, donated, is_backward=True)] if backward else [])]
         keys = [(list(map(inductor_key, parts)), wiring) for parts, wiring in both]
         cache_keys: Any = (keys, donated) if all(all(names) for names, _ in keys) else None
-        return _with_donation(list(itertools.starmap(chained, both)), donated)._replace(cache_keys=cache_keys)
+        return _assembled(both, donated)._replace(cache_keys=cache_keys)
 
     shared = {**cuda_graph_settings(), "is_inference": backward is None}
     fixed = {node for position, node in enumerate(graph.find_nodes(op="placeholder")) if position in static}
@@ -140,12 +140,14 @@ def load_halves(cache_keys: CacheKeys) -> Halves | None:
         parts = [inductor_lookup(key, bool(is_backward)) for key in keys]
         if None in parts:
             return None
-        both.append(chained(list(map(_linked, parts)), wiring))
-    return _with_donation(both, donated)
+        both.append((list(map(_linked, parts)), wiring))
+    return _assembled(both, donated)
 
 
-def _with_donation(both: Sequence[Compiled], donated: Sequence[int]) -> Halves:
-    return Halves(both[0], _donating(both[1], donated) if both[1:] else None, donated=donated)
+def _assembled(both: Sequence[tuple[list[Compiled], Wiring | None]], donated: Sequence[int]) -> Halves:
+    (parts, wiring), *backward = both
+    forward = chained(list(map(with_static_buffers, parts)), wiring)
+    return Halves(forward, _donating(chained(*backward[0]), donated) if backward else None, donated=donated)
 
 
 def _donated(returned: Sequence[torch.fx.Node], results: int) -> list[int]:

@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from fxshard._torch.tensors import storage_id, untransformed, version
+from fxshard._torch.tensors import storage_id, untransformed, version, write_stamp
 from fxshard.distributed.digests import WIDTH, Digest, checksum, digests
 from fxshard.distributed.ledger import Entry, Item, Ledger
 from fxshard.distributed.watchdog import user_line
@@ -30,7 +30,7 @@ from fxshard.tensor.storage import Wrapper
 _FEW = 16
 _TRAINED_PERIOD, _INPUT_PERIOD = 8, 16  # In calls.
 _REFRESHED_BYTES = {"cpu": 32 << 10, "cuda": 4 << 10}  # Of unchanged tensors, in each call on average.
-_LEAST_BYTES = 16 << 10  # A smaller tensor's digest takes as long.
+_LEAST_BYTES = {"cpu": 64 << 10, "cuda": 16 << 10}  # A smaller tensor's digest takes as long.
 
 
 @dataclass(slots=True)
@@ -47,14 +47,10 @@ class _Memory:
 _MEMORIES: dict[int, _Memory] = {}
 
 
-def _stamp(tensor: torch.Tensor) -> tuple[int, int]:
-    return version(tensor), storage_id(tensor)
-
-
 def _remember(tensor: torch.Tensor, item: Item) -> _Memory:
     if (memory := _MEMORIES.get(key := id(tensor))) is None:
         memory = _MEMORIES[key] = _Memory(weakref.ref(tensor, lambda _: _MEMORIES.pop(key, None)), (0, 0), None)
-    memory.stamp, memory.item = _stamp(tensor), item
+    memory.stamp, memory.item = write_stamp(tensor), item
     return memory
 
 
@@ -99,7 +95,7 @@ class CallCheck:
         unread: Collection[int] = (),
     ) -> None:
         self._name, self._line, self._world = name, user_line(), world
-        read = [position for position in range(len(args)) if position not in unread]
+        self._positions = read = [position for position in range(len(args)) if position not in unread]
         self._names = [names[position] if position in state else f"input {names[position]}" for position in read]
         self._first_state = min(state, default=None)
         plain = {
@@ -117,8 +113,13 @@ class CallCheck:
         """Returns an identity for the call."""
         if (ledger := self._world.ledger) is None or not can_record(self._world):
             return 0
-        identity, items, due = ledger.new_identity(), list[Item](), dict[int, torch.Tensor]()
-        for index, (position, period, takes_turns) in enumerate(self._rows):
+        identity, due = ledger.new_identity(), dict[int, torch.Tensor]()
+        items: list[Item] = [  # Most arguments are sharded weights, which this serves at once.
+            arg._store.history if getattr(arg, "_is_made_as_root", False) and not arg._store.is_borrowed else None
+            for arg in map(args.__getitem__, self._positions)
+        ]
+        for index in [index for index, history in enumerate(items) if history is None]:
+            position, period, takes_turns = self._rows[index]
             arg = args[position]
             item: Item = None
             if isinstance(arg, Wrapper) and not arg._store.is_borrowed:
@@ -132,13 +133,13 @@ class CallCheck:
                 if not (memory.uses + index) % period:
                     due[index] = tensor
                 elif takes_turns:
-                    memory.stamp, memory.item = _stamp(tensor), None
+                    memory.stamp, memory.item = write_stamp(tensor), None
                     memory.turn = memory.turn or self._turn(identity, index, ledger)
-                elif memory.stamp == _stamp(tensor) and memory.item is not None:
+                elif memory.stamp == write_stamp(tensor) and memory.item is not None:
                     item = memory.item
                 else:
                     due[index] = tensor
-            items.append(item)
+            items[index] = item
         for (index, tensor), digest in zip(due.items(), digests(list(due.values())), strict=True):
             items[index] = digest
             if self._rows[index].period > 1:
@@ -165,6 +166,8 @@ class CallCheck:
 
 def _plain(value: Any) -> torch.Tensor | None:
     """What every rank holds whole, and may have changed without an op on a sharded tensor."""
+    if type(value) is torch.nn.Parameter:
+        return value
     if isinstance(value, torch.Tensor):
         value = untransformed(value)
     if isinstance(value, Wrapper):
@@ -185,8 +188,8 @@ def _periods(
     periods |= {position: _INPUT_PERIOD for position in inputs if nbytes[position] > PLAIN_BYTES or len(inputs) > _FEW}
     kept = nbytes.keys() - inputs - trained
     if device_type != "cpu" or not are_cheap(kept):
-        budget = _REFRESHED_BYTES.get(device_type, _LEAST_BYTES)
-        periods |= {position: 2 + len(kept) * max(nbytes[position], _LEAST_BYTES) // budget for position in kept}
+        budget, least = (table.get(device_type, table["cpu"]) for table in (_REFRESHED_BYTES, _LEAST_BYTES))
+        periods |= {position: 2 + len(kept) * max(nbytes[position], least) // budget for position in kept}
     return periods
 
 

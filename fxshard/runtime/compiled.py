@@ -5,7 +5,6 @@ from __future__ import annotations
 import collections
 import copy
 import dataclasses
-import functools
 import gc
 import logging
 from collections.abc import Hashable, Sequence
@@ -41,6 +40,7 @@ from fxshard.runtime.dynamic import FOR_ALL_SIZES, Dimensions, DynamicSpecializa
 from fxshard.runtime.program import CallInfo
 from fxshard.runtime.rerun import Rerun
 from fxshard.runtime.specialization import Specialization, specialize
+from fxshard.runtime.steady import SteadyCall
 from fxshard.runtime.wrappers import refuse_wrappers
 from fxshard.tensor.accumulation import is_accumulating
 from fxshard.tensor.state import adopt, free_tensors, is_open, provisional_among, settle
@@ -127,6 +127,7 @@ class _SizedGraph:
         self.state, self.device = graph.state(args), graph.device(args)
         self.static = {position for position in graph.tensors if has_static_address(args[position])}
         self.specializations: dict[tuple[Hashable, ...], Specialization] = {}
+        self.steady: SteadyCall | None = None
         self.is_checked = self.options.check_inputs != "first"
         self.eager_calls: dict[str, int] = {}
         self.eager_checks: dict[World, CallCheck] = {}
@@ -149,33 +150,37 @@ class _SizedGraph:
         """For other sizes, at which the graph writes to the same arguments."""
         other = copy.copy(self)
         other.specializations, other.refusals, other.reruns, other.has_compiled = {}, {}, {}, False
+        other.steady = None
         return other
 
     def __call__(self, args: Sequence[Any]) -> Any:
         graph = self.graph
-        names = functools.cache(lambda: argument_names(graph.sources, args))
-        world = self._world(args, names)
+        names = _once(lambda: argument_names(graph.sources, args))
+        steady = self.steady if self.steady and self.steady.matches(args) else None
+        world = steady.world if steady else self._world(args, names)
         if is_inside_functorch() or has_tangents(args):
             return self._run_eagerly(args, _TRANSFORMED, names, world)
         if self.options.shardings:
             graph.context.shardings.apply({position: args[position] for position in self.state}, names, world)
-        plain = (
-            position for position in self.storable if world.mesh.size > 1 and not isinstance(args[position], Wrapper)
-        )
-        candidates = {
-            position: args[position]
-            for position in plain
-            if position in self.state or args[position].nbytes > PLAIN_BYTES
-        }
+            steady = steady if steady and steady.matches(args) else None
+        plain = steady.plain if steady else self._shardable(args, world)
+        candidates = {position: args[position] for position in plain}
         free = free_tensors(candidates, self.state.__contains__, lambda position: names()[position], world)
         for position in free & self.optimized:
             settle(args[position], is_trained=True)
-        free = (free | {position for position in self.state if is_open(args[position])}) - self.optimized
+        free = free if steady else free | {position for position in self.state if is_open(args[position])}
+        free -= self.optimized
         try:
             if self.refusal:
                 raise Uncapturable(self.refusal)
             binding = graph.bind(args, self.mutations.written)
-            specialization = self._specialization(args, binding, free, names, world)
+            if steady and not free and not binding.pattern:
+                specialization = steady.specialization
+            else:
+                specialization = self._specialization(args, binding, free, names, world)
+                is_settled = specialization.calls[0] >= _CHECKED_CALLS and self.options.check_inputs != "always"
+                if is_settled and not free and not binding.pattern:
+                    self.steady = SteadyCall.of(args, plain, world, specialization)
         except Uncapturable as reason:
             return self._run_eagerly(args, str(reason), names, world)
 
@@ -202,6 +207,15 @@ class _SizedGraph:
         if call.identity:
             specialization.checks[0].after(call.identity, checked, results)
         return results
+
+    def _shardable(self, args: Sequence[Any], world: World) -> list[int]:
+        """The plain tensors that may be laid out anew."""
+        return [
+            position
+            for position in (self.storable if world.mesh.size > 1 else ())
+            if not isinstance(args[position], Wrapper)
+            and (position in self.state or args[position].nbytes > PLAIN_BYTES)
+        ]
 
     def _call_check(
         self, checked: Sequence[Any], binding: Binding, specialization: Specialization, names: Names, world: World
@@ -392,6 +406,17 @@ class _SizedGraph:
             self._enter(self.eager_checks[world], args, world)
         with first_ranks_generators(world):
             return self.graph.module(*args)
+
+
+def _once(find: Names) -> Names:
+    """`functools.cache` takes longer to set up than a call has to spare."""
+    names: list[str] = []
+
+    def remembered() -> list[str]:
+        names[:] = names or find()
+        return names
+
+    return remembered
 
 
 def _fits(specialization: Specialization, stored: Sequence[Layout | None]) -> bool:

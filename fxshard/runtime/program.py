@@ -37,7 +37,7 @@ from fxshard.runtime.rerun import KeptInputs, needs_rerun
 from fxshard.runtime.sharing import Shared, lend, protect
 from fxshard.runtime.tangents import is_needed, tangents_reaching_gradients
 from fxshard.tensor.accumulation import expect_terms
-from fxshard.tensor.sharded import wrapped
+from fxshard.tensor.sharded import ShardedTensor, wrapped
 from fxshard.tensor.storage import LocalShard, Wrapper, is_root, shard_of, store_of
 
 _NOTHING = contextlib.nullcontext()
@@ -199,19 +199,21 @@ class Program:
         written: Sequence[int],
     ) -> Sequence[torch.Tensor]:
         """Calls a half on `leading` and the local tensors of `roots`, which are the graph's inputs `numbers`."""
-        laid_out = list(roots)
+        laid_out, strides, has_sizes = list(roots), self.strides, bool(self.forward.sizes)
         for index in written:
             if not isinstance(laid_out[index], Wrapper):
                 laid_out[index] = laid_out[index].data  # The caller raises versions where eager would.
         passed = list(laid_out)
-        for index, (root, number) in enumerate(zip(roots, numbers, strict=True)):
-            if not isinstance(root, Wrapper):
+        for index, root in enumerate(roots):
+            if type(root) is not ShardedTensor:
                 continue
-            layout, store = self.layouts[self.inputs[number]], store_of(root)
-            is_planned = is_root(root) and (not self.forward.sizes or store.layout == layout)
-            if is_planned and store.local.stride() == self.strides[number]:
+            store, number = root._store, numbers[index]
+            is_planned = root._is_made_as_root or is_root(root)
+            is_planned = is_planned and (not has_sizes or store.layout == self.layouts[self.inputs[number]])
+            if is_planned and store.local.stride() == strides[number]:
                 passed[index] = laid_out[index] = store.local
             else:
+                layout = self.layouts[self.inputs[number]]
                 laid_out[index] = shard_of(root, self.world).to(layout, self.world)
                 # A replicated input is compiled for its eager strides, whether it comes wrapped or plain.
                 passed[index] = (with_strides if layout.is_replicated else in_order)(

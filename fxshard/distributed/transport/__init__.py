@@ -15,7 +15,7 @@ import torch.distributed as dist
 
 from fxshard._torch.inductor import with_operators
 from fxshard._torch.operators import collectives, has_unawaited_collectives
-from fxshard.distributed.transport import shared_memory
+from fxshard.distributed.transport import segments, shared_memory
 from fxshard.distributed.transport.base import Transport
 
 __all__ = ["Transport"]
@@ -26,7 +26,7 @@ _TRANSPORTS: dict[tuple[str, bool], Transport] = {}  # By the group's name, and 
 
 def register(group: dist.ProcessGroup) -> None:
     """Sends nothing. The ranks connect at their first collective."""
-    shared_memory.is_wanted()  # It refuses a setting that it cannot read.
+    segments.is_wanted()  # It refuses a setting that it cannot read.
     if _GROUPS.get(name := group.group_name) is not group:
         _GROUPS.pop(name, None)  # A name is given out again once the default group has been destroyed.
         _forget_unless_live(name)

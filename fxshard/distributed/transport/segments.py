@@ -14,12 +14,22 @@ import tempfile
 from pathlib import Path
 from typing import IO, NamedTuple
 
+from fxshard.errors import UsageError
+
 if sys.platform == "linux":
     import fcntl
 
 FOLDER = "/dev/shm"
 SEVERAL_HOSTS = "they are on several hosts"
+_SWITCH = {"": True, "1": True, "true": True, "on": True, "0": False, "false": False, "off": False}
 _LARGEST_SHARE = 0.25  # Of the free space. Data loaders need some too.
+
+
+def is_wanted() -> bool:
+    text = os.environ.get("FXSHARD_SHARED_MEMORY", "")
+    if (wanted := _SWITCH.get(text.strip().lower())) is None:
+        raise UsageError(f"FXSHARD_SHARED_MEMORY is {text!r}. Set it to 0 for gloo alone, or to 1.")
+    return wanted and sys.platform == "linux"
 
 
 class Address(NamedTuple):

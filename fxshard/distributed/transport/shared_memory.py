@@ -5,8 +5,6 @@ from __future__ import annotations
 import ctypes
 import logging
 import math
-import os
-import sys
 import time
 import weakref
 from collections.abc import Callable, Sequence
@@ -20,22 +18,14 @@ from fxshard._torch.tensors import in_memory
 from fxshard._torch.training import timeout_seconds_of
 from fxshard.distributed.transport.base import Transport
 from fxshard.distributed.transport.native import library
-from fxshard.distributed.transport.segments import SEVERAL_HOSTS, Segment
-from fxshard.errors import ShardingError, UsageError
+from fxshard.distributed.transport.segments import SEVERAL_HOSTS, Segment, is_wanted
+from fxshard.errors import ShardingError
 from fxshard.layout.route import WIRE_DTYPES
 
 _log = logging.getLogger("fxshard")
 _CODES = {dtype: code for code, dtype in enumerate(WIRE_DTYPES)}
 _MISMATCH, _ABANDONED, _LATE = 1, 2, 3
 _UNWANTED = "it is switched off"
-_SWITCH = {"": True, "1": True, "true": True, "on": True, "0": False, "false": False, "off": False}
-
-
-def is_wanted() -> bool:
-    text = os.environ.get("FXSHARD_SHARED_MEMORY", "")
-    if (wanted := _SWITCH.get(text.strip().lower())) is None:
-        raise UsageError(f"FXSHARD_SHARED_MEMORY is {text!r}. Set it to 0 for gloo alone, or to 1.")
-    return wanted and sys.platform == "linux"
 
 
 def connect(group: dist.ProcessGroup) -> Transport:
