@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import os
 import statistics
 import sys
 import tempfile
 from pathlib import Path
+from unittest import mock
 
 import torch
 
@@ -31,7 +33,9 @@ def _team(name: str, workload: str, ranks: int, allocator: Path) -> Team:
     """`alone` is fxshard on one rank, and `crowded` the same beside a copy for each further rank."""
     if name in ("alone", "crowded"):
         return Team(1, allocator, "fxshard", workload, {}, copies=ranks if name == "crowded" else 1)
-    return Team(1 if name == "single" else ranks, allocator, name, workload, {})
+    # A shared machine's speed drifts, so fxshard measures it anew for each workload.
+    with mock.patch.dict(os.environ, XDG_CACHE_HOME=str(allocator.with_name(workload))):
+        return Team(1 if name == "single" else ranks, allocator, name, workload, {})
 
 
 def compare(workload: str, names: list[str], flags: argparse.Namespace, allocator: Path) -> float | None:

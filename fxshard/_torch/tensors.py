@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -20,6 +20,10 @@ make_wrapper_subclass: Any = torch.Tensor._make_wrapper_subclass
 def storage_id(tensor: torch.Tensor) -> int:
     """Equal for tensors that share memory, even empty, fake or wrapper ones."""
     return torch._C._storage_id(tensor)  # type: ignore[attr-defined]
+
+
+def storage_ids(tensors: Iterable[torch.Tensor]) -> list[int]:
+    return list(map(torch._C._storage_id, tensors))  # type: ignore[attr-defined]
 
 
 def is_transformed(tensor: torch.Tensor) -> bool:

@@ -11,11 +11,12 @@ from typing import Any
 
 import torch
 
-from fxshard._torch.tensors import storage_id, view_base
+from fxshard._torch.tensors import storage_ids, view_base
 from fxshard.capture import Constant, Root, Signature, View
 from fxshard.capture.signature import Tracking
 from fxshard.errors import Uncapturable
 from fxshard.ir.geometry import Geometry
+from fxshard.tensor.sharded import ShardedTensor
 from fxshard.tensor.storage import Wrapper, is_root, store_of
 
 Pattern = tuple[tuple[Root, tuple[tuple[int, Geometry, Tracking], ...]], ...]
@@ -86,10 +87,15 @@ def _groups_to_merge(
         is_traced_as_it_is = not has_gradients or tensor.is_contiguous() or Geometry.of(tensor).is_dense
         return is_traced_as_it_is and _can_be_root(tensor, whole_storage)
 
+    held = [
+        tensor._store.local if type(tensor) is ShardedTensor else tensor for tensor in map(args.__getitem__, tensors)
+    ]
+    memories = storage_ids(held)
+    if len(set(memories)) == len(memories):  # As in nearly every call.
+        yield from ([position] for position in tensors if position in written and not can_stand_alone(args[position]))
+        return
     by_memory: dict[int, list[int]] = {}
-    for position in tensors:
-        tensor = args[position]
-        memory = storage_id(tensor._store.local if isinstance(tensor, Wrapper) else tensor)
+    for position, memory in zip(tensors, memories, strict=True):
         by_memory.setdefault(memory, []).append(position)
     for group in by_memory.values():
         if len(group) == 1:

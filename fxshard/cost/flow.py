@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import math
 from typing import NamedTuple
 
 import torch
@@ -14,6 +15,15 @@ from fxshard.rules.registry import rule_for
 aten, prims = torch.ops.aten, torch.ops.prims
 
 _LOOKUPS = (aten.embedding.default, aten.index.Tensor, aten.index_select.default, aten.gather.default)
+# With the place of the input that has an element for each one written.
+_PARTIAL_WRITES = {
+    aten.index_put.default: -1,
+    aten.slice_scatter.default: 1,
+    aten.select_scatter.default: 1,
+    aten.scatter.src: 1,
+    aten.scatter.value: 1,
+    aten.scatter_add.default: 1,
+}
 _CASTS = (aten._to_copy.default, prims.convert_element_type.default)
 _ARITHMETIC_PASSES = 0.1  # Computing an element in a fused loop, as a share of reading it from memory.
 _LARGEST_BUCKET = 20  # In tensors. Even in a bucket, each has a cost of its own.
@@ -140,6 +150,9 @@ class Flow:
         reads = [self._read_share(self.base(value), call) for value in call.inputs]
         if call.op in _LOOKUPS:
             reads[0] *= min(1.0, call.outputs[0].nbytes / max(1, call.inputs[0].nbytes))
+        if call.op in _PARTIAL_WRITES and call.inputs[0] in self.written:  # It happens in place.
+            share = min(1.0, math.prod(call.inputs[_PARTIAL_WRITES[call.op]].shape) / max(1, math.prod(call.inputs[0].shape)))
+            return (share, *reads[1:], share)
         return (*reads, *(_ARITHMETIC_PASSES + self._is_in_memory(value) for value in call.outputs))
 
     def _read_share(self, value: Value, call: Call) -> float:

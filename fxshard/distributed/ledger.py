@@ -51,7 +51,7 @@ class Entry(NamedTuple):
 
     @property
     def checksum(self) -> int:
-        return checksum((self.what, [item.checksum if isinstance(item, Digest) else item for item in self.items]))
+        return checksum((self.what, [item.checksum if type(item) is Digest else item for item in self.items]))
 
     def difference(self, other: Entry, ranks: tuple[int, int]) -> str | None:
         if self.what != other.what or len(self.items) != len(other.items):

@@ -54,17 +54,16 @@ class SharedTally:
 
     def __init__(self, watchdog: Watchdog, segment: segments.Segment) -> None:
         self._watchdog, self._segment, self._me = watchdog, segment, watchdog.ranks.index(dist.get_rank())
-        self._words = memoryview(segment.memory).cast("Q", (_RING, len(watchdog.ranks)))  # Each is written at once.
+        words, ranks = memoryview(segment.memory).cast("Q"), len(watchdog.ranks)  # A word is written all at once.
+        self._rows = [words[row * ranks :][:ranks] for row in range(_RING)]
 
     def post(self, window: int, checksum: int) -> None:
-        self._words[window % _RING, self._me] = _stamp(window) << _CHECKSUM_BITS | checksum
+        self._rows[window % _RING][self._me] = _stamp(window) << _CHECKSUM_BITS | checksum
 
     def is_alike(self, window: int, checksum: int) -> bool:
-        def words() -> set[int]:
-            return set(self._words.tolist()[window % _RING])  # type: ignore[arg-type]
-
-        self._watchdog.wait_until(lambda: all(word >> _CHECKSUM_BITS == _stamp(window) for word in words()))
-        return len(words()) == 1
+        row = self._rows[window % _RING]
+        self._watchdog.wait_until(lambda: all(word >> _CHECKSUM_BITS == _stamp(window) for word in row))
+        return len(set(row)) == 1
 
 
 def _stamp(window: int) -> int:

@@ -28,6 +28,7 @@ from fxshard.tensor.history import can_record, history_of
 from fxshard.tensor.storage import Wrapper
 
 _FEW = 16
+_NEIGHBOURS = 64  # Arguments whose digests are made again in one call, since the first takes much longer than the rest.
 _TRAINED_PERIOD, _INPUT_PERIOD = 8, 16  # In calls.
 _REFRESHED_BYTES = {"cpu": 32 << 10, "cuda": 4 << 10}  # Of unchanged tensors, in each call on average.
 _LEAST_BYTES = {"cpu": 64 << 10, "cuda": 16 << 10}  # A smaller tensor's digest takes as long.
@@ -98,10 +99,11 @@ class CallCheck:
         self._positions = read = [position for position in range(len(args)) if position not in unread]
         self._names = [names[position] if position in state else f"input {names[position]}" for position in read]
         self._first_state = min(state, default=None)
+        counters = written if len(written) > _FEW else ()  # Otherwise small tensors get a digest in every call.
         plain = {
             position: tensor.numel() * tensor.element_size()
             for position in read
-            if (tensor := _plain(args[position])) is not None and tensor.numel() > WIDTH
+            if (tensor := _plain(args[position])) is not None and (tensor.numel() > WIDTH or position in counters)
         }
         trained = {position for position in plain if position in state and args[position].requires_grad}
         trained = trained.difference(written) if torch.is_grad_enabled() else set()
@@ -121,25 +123,31 @@ class CallCheck:
         for index in [index for index, history in enumerate(items) if history is None]:
             position, period, takes_turns = self._rows[index]
             arg = args[position]
-            item: Item = None
-            if isinstance(arg, Wrapper) and not arg._store.is_borrowed:
-                item = history_of(arg)
+            if type(arg) in _PLAIN_TYPES and (memory := _MEMORIES.get(id(arg))) is not None:
+                tensor = arg
+            elif isinstance(arg, Wrapper) and not arg._store.is_borrowed:
+                items[index] = history_of(arg)
+                continue
             elif (tensor := _plain(arg)) is None:
-                item = Digest.of_floats([arg]) if isinstance(arg, float) else arg if isinstance(arg, int) else None
-            elif period == 1 or (memory := _MEMORIES.get(id(tensor))) is None:
-                due[index] = tensor
+                items[index] = (
+                    Digest.of_floats([arg]) if isinstance(arg, float) else arg if isinstance(arg, int) else None
+                )
+                continue
             else:
-                memory.uses += 1
-                if not (memory.uses + index) % period:
-                    due[index] = tensor
-                elif takes_turns:
-                    memory.stamp, memory.item = write_stamp(tensor), None
-                    memory.turn = memory.turn or self._turn(identity, index, ledger)
-                elif memory.stamp == write_stamp(tensor) and memory.item is not None:
-                    item = memory.item
-                else:
-                    due[index] = tensor
-            items[index] = item
+                memory = _MEMORIES.get(id(tensor))
+            if period == 1 or memory is None:
+                due[index] = tensor
+                continue
+            memory.uses += 1
+            if not (memory.uses + (index if takes_turns else index // _NEIGHBOURS)) % period:
+                due[index] = tensor
+            elif takes_turns:
+                memory.stamp, memory.item = write_stamp(tensor), None
+                memory.turn = memory.turn or self._turn(identity, index, ledger)
+            elif memory.stamp == write_stamp(tensor) and memory.item is not None:
+                items[index] = memory.item
+            else:
+                due[index] = tensor
         for (index, tensor), digest in zip(due.items(), digests(list(due.values())), strict=True):
             items[index] = digest
             if self._rows[index].period > 1:
@@ -160,14 +168,14 @@ class CallCheck:
             given = set(map(id, args))
             made += [result for result in results if id(result) not in given]
         for index, value in enumerate(made):
-            if (tensor := _plain(value)) is not None:
+            if type(value) is torch.Tensor and (memory := _MEMORIES.get(id(value))) is not None:
+                memory.stamp, memory.item = write_stamp(value), identity + index
+            elif (tensor := _plain(value)) is not None:
                 _remember(tensor, identity + index)
 
 
 def _plain(value: Any) -> torch.Tensor | None:
     """What every rank holds whole, and may have changed without an op on a sharded tensor."""
-    if type(value) is torch.nn.Parameter:
-        return value
     if isinstance(value, torch.Tensor):
         value = untransformed(value)
     if isinstance(value, Wrapper):

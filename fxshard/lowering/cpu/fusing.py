@@ -64,7 +64,7 @@ def _attention_of_one_query(
     attn_mask: torch.Tensor | None = None,
     scale: float | None = None,
 ) -> Any:
-    """As in decoding. It fuses with its neighbours, so that keys and values which several heads share are not copied."""
+    """As in decoding. It fuses with its neighbours, so keys and values that several heads share are not copied."""
     if not all(isinstance(size, int) for size in (*query.shape, *value.shape)) or query.dtype != torch.float32:
         return NotImplemented
     (batch, heads, queries, width), (_, groups, keys, _) = query.shape, value.shape
