@@ -75,7 +75,7 @@ def one_rank_alone(rank):
 def one_rank_stays_away(rank):
     function, x = summing(), sharded()
     for step in range(6):
-        time.sleep(6 * ((rank, step) == (2, 5)))
+        time.sleep(6 * ((rank, step) == (1, 5)))
         function(x, torch.ones(2))
 
 
@@ -121,7 +121,7 @@ FAULTS = {
     control_flow: rf"ranks disagree:\n  rank 0: turns the sharded tensor f32\[6@x, 2\] into f32\[6, 2\] {LINE}",
     known_steps_in_another_order: r"ranks disagree:\n  rank 0: turns the sharded tensor f32\[60@x",
     one_rank_alone: rf"rank 0: turns the sharded tensor .* {LINE}\n  ranks 1, 2: did not follow within 2 s",
-    one_rank_stays_away: r"ranks 0, 1: runs the graph .*\n  rank 2: did not follow within 2 s",
+    one_rank_stays_away: r"runs the graph .*\n  rank 1: did not follow within 2 s",
     a_queued_collective: r"ranks 0, 1: queues a collective.*\n  rank 2: did not follow within 2 s",
     one_rank_raises: "KeyError: 'no such batch'",
     a_compile_error: "no compiler",
@@ -129,14 +129,19 @@ FAULTS = {
 }
 
 
-def serve(job, rank, folder):
+def slow(*jobs):
+    return [pytest.param(job, marks=pytest.mark.slow) for job in jobs]
+
+
+def serve(job, rank, folder, ranks, shares):
+    MESH["x"], os.environ["FXSHARD_SHARED_MEMORY"] = ranks, shares
     os.dup2(os.open(folder / f"{rank}.log", os.O_WRONLY | os.O_CREAT), 2)
     os.environ |= {"GLOO_SOCKET_IFNAME": "lo", "XDG_CACHE_HOME": str(folder), "FXSHARD_TIMEOUT": "60"}
     torch.set_num_threads(1)
-    dist.init_process_group("gloo", store=dist.FileStore(str(folder / "store"), 3), rank=rank, world_size=3)
+    dist.init_process_group("gloo", store=dist.FileStore(str(folder / "store"), ranks), rank=rank, world_size=ranks)
     if job in (one_rank_alone, one_rank_stays_away, a_queued_collective):
         summing()(sharded(), torch.ones(2))  # Under the long limit, as the first compile is slow on a busy machine.
-        watchdog_of((0, 1, 2)).timeout_seconds = 2
+        watchdog_of(tuple(range(ranks))).timeout_seconds = 2
     try:
         job(rank)
     except Exception:
@@ -148,9 +153,21 @@ def serve(job, rank, folder):
 @pytest.mark.parametrize("job", FAULTS, ids=lambda job: job.__name__)
 @pytest.mark.sampled(2)
 def test_every_rank_ends_with_the_cause(tmp_path, job):
+    check_ending(tmp_path, job)
+
+
+@pytest.mark.parametrize(("ranks", "shares"), [(2, "1"), (4, "1"), (3, "0")])
+@pytest.mark.parametrize("job", [a_killed_rank, *slow(one_rank_raises, later_shapes, one_rank_stays_away)])
+def test_faults_end_any_number_of_ranks_over_either_transport(tmp_path, job, ranks, shares):
+    before = set(os.listdir("/dev/shm"))
+    check_ending(tmp_path, job, ranks, shares)
+    assert not [name for name in set(os.listdir("/dev/shm")) - before if not name.startswith("sem.")]
+
+
+def check_ending(tmp_path, job, ranks=3, shares="1"):
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload([__name__, "fxshard.backend"])
-    processes = [context.Process(target=serve, args=(job, rank, tmp_path)) for rank in range(3)]
+    processes = [context.Process(target=serve, args=(job, rank, tmp_path, ranks, shares)) for rank in range(ranks)]
     for process in processes:
         process.start()
     try:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import logging
 import os
@@ -9,7 +10,7 @@ import platform
 import statistics
 import time
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,7 @@ import torch
 from fxshard._torch.autograd import autograd_skipped
 from fxshard._torch.operators import autocast_disabled
 from fxshard._torch.tracing import real_tensors
+from fxshard.compiler.symmetric_trial import adopt_symmetric_memory
 from fxshard.cost.hardware import Hardware, Link, Timing, default_hardware, load_profile, save_profile
 from fxshard.cost.model import FRESH_BYTES, OPTIMIZER_BLOCK_BYTES, has_all_gather
 from fxshard.distributed import transport
@@ -43,15 +45,24 @@ def hardware_for(world: World) -> Hardware:
         return default_hardware(world.device_type)  # There is nothing to choose.
     if world not in _KNOWN:
         is_first = not any(world.rank.coordinate)
+        if world.device_type == "cuda":
+            with _measuring():
+                adopt_symmetric_memory(world)
         path = _cache_path(world)
         hardware = world.gather(_without_measuring(world, path) if is_first else None, _MEASURING)[0]
         if hardware is None:
-            with real_tensors(), torch.inference_mode(False), torch.no_grad(), autocast_disabled(), autograd_skipped():
+            with _measuring():
                 hardware = _Probe(world).hardware()
             if is_first:
                 _write_cache(hardware, path)
         _KNOWN[world] = hardware
     return _KNOWN[world]
+
+
+@contextlib.contextmanager
+def _measuring() -> Iterator[None]:
+    with real_tensors(), torch.inference_mode(False), torch.no_grad(), autocast_disabled(), autograd_skipped():
+        yield
 
 
 def device_bytes(world: World) -> int | None:

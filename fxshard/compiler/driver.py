@@ -22,6 +22,7 @@ from fxshard.compiler import cache
 from fxshard.compiler.context import CompileContext
 from fxshard.compiler.target import Target
 from fxshard.distributed.pieces import Rank
+from fxshard.distributed.transport import transport_of
 from fxshard.distributed.world import World
 from fxshard.errors import ShardingError
 from fxshard.ir.fingerprint import fingerprint
@@ -33,6 +34,7 @@ from fxshard.layout.spec import marked_layout
 from fxshard.lowering import LocalGraph, lift_splits, lower
 from fxshard.lowering.codegen import Halves, compile_halves, final_form, load_halves, uses_cuda_graphs
 from fxshard.lowering.cpu.fusing import fusing_decompositions
+from fxshard.lowering.passes.pipelined_products import Fusion, apply_fusions, possible_fusions
 from fxshard.options import Options
 from fxshard.plan import Assignment, GraphPlan
 from fxshard.plan.contents import Entry, StateSharding
@@ -43,6 +45,7 @@ from fxshard.planner.deferring import defer_sums
 from fxshard.planner.planning import Problem, boundary_of, budget_of, plan_graph, refuse_if_strict, warn_of_costly
 
 _dumps = logging.getLogger("fxshard.stages")
+Lowered = tuple[LocalGraph, LocalGraph | None]
 
 
 @dataclass(frozen=True)
@@ -169,7 +172,7 @@ def diagnose(planned: Planned, options: Options, target: Target) -> None:
         warn_of_costly(planned.plan, target.costs(options))
 
 
-def lower_for(planned: Planned, rank: Rank, options: Options) -> tuple[LocalGraph, LocalGraph | None]:
+def lower_for(planned: Planned, rank: Rank, options: Options) -> Lowered:
     """One rank's forward and backward, in local ops and collectives."""
     graph, template = planned.captured.graph, planned.captured.template
     decompositions = fusing_decompositions() if options.fuse else None
@@ -189,7 +192,9 @@ def generate(planned: Planned, key: str | None, options: Options, target: Target
         release_cuda_graphs_before_shutdown()
     settings = (target.hardware, world.rank, options.mode, options.reduce_dtype, planned.plan.assignment.deferred)
     key = key and cache.key_of(key, planned.entry.fingerprint, described(planned.entry.assignment), *settings)
-    work = functools.partial(_generate_locally, planned, key, options, world)
+    if lowered := _with_pipelined_products(planned, options, world):
+        key = None  # Each rank would need the others' graphs to know that its entry still holds.
+    work = functools.partial(_generate_locally, planned, key, options, world, lowered)
     halves, guards = world.together("compiling", work, share=lambda _: template.guards)
     # Ranks assume different things of their own shards, but must all choose the same specialization.
     template.guards = list(dict.fromkeys(itertools.chain(*guards)))
@@ -198,13 +203,31 @@ def generate(planned: Planned, key: str | None, options: Options, target: Target
     return halves
 
 
-def _generate_locally(planned: Planned, key: str | None, options: Options, world: World) -> Halves:
+def _with_pipelined_products(planned: Planned, options: Options, world: World) -> Lowered | None:
+    """None unless symmetric memory has been found to gain by that. Its workspace may move, which CUDA graphs forbid."""
+    gains = any(transport_of(name, is_cpu=False).thresholds.fuses_products for name in world.rank.group_names)
+    if not gains or world.device_type != "cuda" or planned.captured.template.hints or uses_cuda_graphs(options):
+        return None
+
+    def find() -> tuple[Lowered, list[tuple[LocalGraph, dict[int, Fusion]]]]:
+        lowered = lower_for(planned, world.rank, options)
+        return lowered, [(half, possible_fusions(half)) for half in lowered if half is not None]
+
+    (lowered, halves), offers = world.together("lowering", find, lambda done: [set(ours) for _, ours in done[1]])
+    for (half, fusions), offered in zip(halves, zip(*offers, strict=True), strict=True):
+        apply_fusions(half, [fusions[number] for number in sorted(set.intersection(*offered))])
+    return lowered
+
+
+def _generate_locally(
+    planned: Planned, key: str | None, options: Options, world: World, lowered: Lowered | None
+) -> Halves:
     graph, template = planned.captured.graph, planned.captured.template
     if template.hints:
         lift_splits(graph, planned.plan, template, world.device_type)
     if key and (cache_keys := cache.recall(key)) and (halves := load_halves(cache_keys)):
         return halves
-    forward, backward = lower_for(planned, world.rank, options)
+    forward, backward = lowered or lower_for(planned, world.rank, options)
     for name, half in (("forward", forward), ("backward", backward)):
         if half is not None:
             _dump(f"the first rank's {name}", functools.partial(half.module.print_readable, False), world)

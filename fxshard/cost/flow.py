@@ -151,7 +151,9 @@ class Flow:
         if call.op in _LOOKUPS:
             reads[0] *= min(1.0, call.outputs[0].nbytes / max(1, call.inputs[0].nbytes))
         if call.op in _PARTIAL_WRITES and call.inputs[0] in self.written:  # It happens in place.
-            share = min(1.0, math.prod(call.inputs[_PARTIAL_WRITES[call.op]].shape) / max(1, math.prod(call.inputs[0].shape)))
+            share = min(
+                1.0, math.prod(call.inputs[_PARTIAL_WRITES[call.op]].shape) / max(1, math.prod(call.inputs[0].shape))
+            )
             return (share, *reads[1:], share)
         return (*reads, *(_ARITHMETIC_PASSES + self._is_in_memory(value) for value in call.outputs))
 

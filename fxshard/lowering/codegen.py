@@ -24,6 +24,7 @@ from fxshard._torch.inductor import (
 )
 from fxshard._torch.numbers import hint
 from fxshard._torch.operators import collectives, is_collective
+from fxshard._torch.symmetric import is_symmetric_op
 from fxshard._torch.tensors import storage_id, tree_leaves
 from fxshard.distributed import transport
 from fxshard.ir.graph import SMALL_BYTES
@@ -64,6 +65,7 @@ class _LastPasses(CustomGraphPass):
 
 def _inductor_settings(part: Part, is_random: bool, mode: str) -> dict[str, Any]:
     exchanges = [node for node in part.module.graph.nodes if is_collective(node.target)]
+    sends = bool(exchanges) or any(is_symmetric_op(node.target) for node in part.module.graph.nodes)
     wait = collectives.wait_tensor.default
     leaves_in_flight = any(wait not in (node.target, *(user.target for user in node.users)) for node in exchanges)
     late_waits = "aten_distributed_optimizations.enable_simple_overlap"  # From torch 2.14 on.
@@ -73,8 +75,8 @@ def _inductor_settings(part: Part, is_random: bool, mode: str) -> dict[str, Any]
         **({late_waits: False} if has_inductor_setting(late_waits) else {}),
         # The plan has ordered the collectives and the random draws, and all ranks must keep that order.
         "reorder_for_locality": False,
-        **({"_post_fusion_custom_pass": KeepOrder(leaves_in_flight)} if exchanges else {}),
-        "reorder_for_peak_memory": not (is_random or exchanges),
+        **({"_post_fusion_custom_pass": KeepOrder(leaves_in_flight)} if sends else {}),
+        "reorder_for_peak_memory": not (is_random or sends),
         "fallback_random": True,
         # It would give results strides of its own choosing.
         "comprehensive_padding": False,

@@ -16,9 +16,9 @@ import torch.distributed as dist
 from fxshard._torch.inductor import with_operators
 from fxshard._torch.operators import collectives, has_unawaited_collectives
 from fxshard.distributed.transport import segments, shared_memory
-from fxshard.distributed.transport.base import Transport
+from fxshard.distributed.transport.base import Thresholds, Transport
 
-__all__ = ["Transport"]
+__all__ = ["Thresholds", "Transport"]
 
 _GROUPS: weakref.WeakValueDictionary[str, dist.ProcessGroup] = weakref.WeakValueDictionary()
 _TRANSPORTS: dict[tuple[str, bool], Transport] = {}  # By the group's name, and whether it is for the CPU.

@@ -2,11 +2,25 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 
 from fxshard._torch.operators import collectives
+
+
+class Thresholds(NamedTuple):
+    """The sizes at which symmetric memory is faster than NCCL. The last two are for a collective with its product."""
+
+    most_one_shot_bytes: int = 0
+    least_gathered_bytes: float = math.inf
+    least_scattered_bytes: float = math.inf
+
+    @property
+    def fuses_products(self) -> bool:
+        return min(self.least_gathered_bytes, self.least_scattered_bytes) < math.inf
 
 
 class Transport:
@@ -15,7 +29,7 @@ class Transport:
     Whichever way a subclass sends something, it must choose by what is the same on all ranks.
     """
 
-    name = "the process group"
+    name, thresholds = "the process group", Thresholds()
 
     def __init__(self, group_name: str) -> None:
         self.group_name = group_name

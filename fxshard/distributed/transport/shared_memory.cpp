@@ -50,7 +50,7 @@ struct Mailbox {
 };
 
 struct Segment {
-  alignas(128) std::atomic<uint32_t> is_abandoned;
+  alignas(128) std::atomic<int> fault;  // A status. No collective starts once there is one.
   Mailbox mailboxes[];
 };
 
@@ -141,9 +141,11 @@ class Group {
       if (!is_posted_) post();
       has_more = false;
       for (int peer = 0; peer < ranks_; peer++) {
-        if (!await(segment_->mailboxes[peer])) return segment_->is_abandoned ? kAbandoned : kLate + peer;
+        if (!await(segment_->mailboxes[peer])) return segment_->fault ? segment_->fault.load() : kLate + peer;
         const Header& header = slot(peer).header;
-        if (header.kind != kind_ + kKinds * dtype_ || header.bytes[me_] != received_[peer].bytes) return kMismatch;
+        if (header.kind != kind_ + kKinds * dtype_ || header.bytes[me_] != received_[peer].bytes) {
+          return fail(kMismatch);
+        }
         has_more |= header.has_more;
       }
       collect();
@@ -154,13 +156,17 @@ class Group {
     return begin(kAllGather, out_, out_, dtype_);
   }
 
-  void abandon() { segment_->is_abandoned = true; }
+  int fail(Status fault) {
+    int earlier = kDone;
+    segment_->fault.compare_exchange_strong(earlier, fault);
+    return segment_->fault;
+  }
 
   int64_t sent_bytes = 0;
 
  private:
   int begin(Kind kind, const char* in, char* out, int dtype, bool then_gathers = false) {
-    if (is_posted_ || segment_->is_abandoned) return kAbandoned;  // An earlier collective was left unfinished.
+    if (is_posted_ || segment_->fault) return fail(kAbandoned);  // An earlier collective was left unfinished.
     kind_ = kind, in_ = in, out_ = out, dtype_ = dtype, then_gathers_ = then_gathers, moved_ = 0;
     for (int peer = 0; peer < ranks_; peer++) sent_bytes += peer == me_ ? 0 : sent_[peer].bytes;
     return resume();
@@ -248,7 +254,7 @@ int64_t segment_bytes(int ranks) { return ranks > kMostRanks ? 0 : sizeof(Segmen
 
 void* join(void* segment, int me, int ranks) { return new Group(static_cast<Segment*>(segment), me, ranks); }
 void leave(void* group) { delete static_cast<Group*>(group); }
-void abandon(void* group) { static_cast<Group*>(group)->abandon(); }
+void abandon(void* group) { static_cast<Group*>(group)->fail(kAbandoned); }
 int resume(void* group) { return static_cast<Group*>(group)->resume(); }
 int64_t sent_bytes(void* group) { return static_cast<Group*>(group)->sent_bytes; }
 

@@ -1,6 +1,7 @@
 """Asks Linux for huge pages behind the large buffers of generated code, as NumPy does for its arrays.
 
-Such a buffer is mapped anew on every step, and its faults in small pages can take longer than the kernel that fills it.
+The allocator gives such memory back to the system between steps, and the faults of small pages can take longer than the
+kernel that fills them.
 """
 
 from __future__ import annotations
@@ -13,12 +14,13 @@ from collections.abc import Callable, Sequence
 import torch
 
 from fxshard._torch.inductor import empty_strided_cpu
-from fxshard.cost.model import FRESH_BYTES
+
+_HUGE_PAGE_BYTES = 2 << 20
 
 
 def allocate(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
     tensor = empty_strided_cpu(shape, strides, dtype)
-    if tensor.nbytes >= FRESH_BYTES and hasattr(mmap, "MADV_HUGEPAGE"):
+    if tensor.nbytes >= _HUGE_PAGE_BYTES and hasattr(mmap, "MADV_HUGEPAGE"):
         skipped = -tensor.data_ptr() % mmap.PAGESIZE
         length = max(0, tensor.untyped_storage().nbytes() - skipped)
         _madvise()(tensor.data_ptr() + skipped, length, mmap.MADV_HUGEPAGE)  # It is advice, so a refusal is no fault.
