@@ -87,7 +87,7 @@ def test_attention_for_one_query_fuses_and_equals_eager(mesh):
 def test_a_write_to_a_few_rows_is_priced_by_those_rows():
     def seconds(rows):
         cache, positions, values = torch.empty(rows, 256), torch.arange(2), torch.empty(2, 256)
-        function = lambda cache, positions, values: cache.index_copy_(0, positions, values)[0].sum()  # noqa: E731
+        function = lambda cache, positions, values: cache.index_copy_(0, positions, values)  # noqa: E731
         return fxshard.make_plan(function, (cache, positions, values), mesh={"x": 2}, hardware="cpu").step_seconds
 
     assert seconds(1 << 16) < 1.5 * seconds(1 << 12)

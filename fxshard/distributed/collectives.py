@@ -83,9 +83,10 @@ def _all_reduce(bucket: Sequence[Pieces], group: str) -> Await:
 
 def _reduce_scatter(bucket: Sequence[Pieces], group: str) -> Await:
     first, ranks = bucket[0], bucket[0].step.ranks
-    if len(bucket) == 1 and (dim := first.chunked_dim()) is not None:
-        # The form that needs no copy on dim 0, and that Inductor can pipeline with a product.
-        outgoing = torch.cat(first.local.chunk(ranks, dim)) if dim else first.local.contiguous()
+    if len(bucket) == 1 and (chunking := first.chunking()) is not None:
+        # The form that needs no copy on dim 0, and that can be pipelined with a product.
+        local, dim = chunking.unfolded(first.local), chunking.chunked_dim
+        outgoing = torch.cat(local.chunk(ranks, dim)) if dim else local.contiguous()
     else:
         outgoing = _pack([pieces.to(peer) for peer in first.peers for pieces in bucket])
     total, shapes = (
@@ -97,9 +98,10 @@ def _reduce_scatter(bucket: Sequence[Pieces], group: str) -> Await:
 
 def _all_gather(bucket: Sequence[Pieces], group: str) -> Await:
     first, ranks = bucket[0], bucket[0].step.ranks
-    if len(bucket) == 1 and first.local.dtype in WIRE_DTYPES and (dim := first.chunked_dim()) is not None:
-        stacked = _ops().all_gather_into_tensor(first.local.contiguous(), ranks, group)
-        return lambda: [torch.cat(_wait(stacked).chunk(ranks), dim) if dim else _wait(stacked)]
+    if len(bucket) == 1 and first.local.dtype in WIRE_DTYPES and (chunking := first.chunking()) is not None:
+        stacked = _ops().all_gather_into_tensor(chunking.unfolded(first.local.contiguous()), ranks, group)
+        dim = chunking.chunked_dim
+        return lambda: [chunking.folded(torch.cat(_wait(stacked).chunk(ranks), dim)) if dim else _wait(stacked)]
     gathered = _ops().all_gather_into_tensor(_pack([pieces.local for pieces in bucket]), ranks, group)
 
     def finish() -> list[torch.Tensor]:

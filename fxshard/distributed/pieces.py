@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 
@@ -22,6 +23,24 @@ class Rank:
     mesh: Mesh
     coordinate: Coordinate
     group_names: tuple[str, ...]  # Of the process group along each axis.
+
+
+class Chunking(NamedTuple):
+    """A dim has several `stripes` if it is the flattening of a whole dim and a split one, such as batch and position."""
+
+    dim: int
+    stripes: int
+
+    @property
+    def chunked_dim(self) -> int:
+        """Of what `unfolded` gives."""
+        return self.dim + (self.stripes > 1)
+
+    def unfolded(self, tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.unflatten(self.dim, (self.stripes, -1)) if self.stripes > 1 else tensor
+
+    def folded(self, tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.flatten(self.dim, self.dim + 1) if self.stripes > 1 else tensor
 
 
 class Pieces:
@@ -64,8 +83,8 @@ class Pieces:
         wide = torch.promote_types(dtype, torch.float32) if dtype.is_floating_point else dtype
         return functools.reduce(torch.add, (piece.to(wide) for piece in pieces)).to(dtype)
 
-    def chunked_dim(self) -> int | None:
-        """For an even step, the dim that it splits or joins, if the peers' pieces follow each other along it."""
+    def chunking(self) -> Chunking | None:
+        """For an even step, if the peers' pieces follow each other along the dim that it splits or joins."""
         split, whole = (
             (self.before, self.step.target) if isinstance(self.before, Split) else (self.after, self.step.source)
         )
@@ -73,7 +92,13 @@ class Pieces:
             return None
         held = whole.held(split.dim, self.coordinate)
         places = tuple(ranges.positions(ranges.intersect(part, held), held) for part in split.parts)
-        return split.dim if places == ranges.chunk(ranges.count(held), self.step.ranks) else None
+        if (stripes := len(places[0])) <= 1:
+            return Chunking(split.dim, 1) if places == ranges.chunk(ranges.count(held), self.step.ranks) else None
+        chunks = ranges.chunk(ranges.count(held), stripes * self.step.ranks)
+        is_regular = not ranges.count(held) % len(chunks) and all(
+            place == sum(chunks[peer :: self.step.ranks], ()) for peer, place in enumerate(places)
+        )
+        return Chunking(split.dim, stripes) if is_regular else None
 
     def _sent(self, sender: int, receiver: int, dim: int) -> Runs:
         """The indices of `dim` in what one peer sends another."""

@@ -194,7 +194,14 @@ def _join(device: torch.device) -> None:
     if dist.is_initialized() or is_alone():
         return
     _make_current(device)
-    dist.init_process_group("cpu:gloo,cuda:nccl" if torch.cuda.is_available() and dist.is_nccl_available() else "gloo")
+    backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() and dist.is_nccl_available() else "gloo"
+    restarts = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")  # Each host has a count of its own.
+    if restarts != "0" and os.environ.get("LOCAL_WORLD_SIZE") == os.environ["WORLD_SIZE"]:
+        # The store outlives a restart, and gloo would hang on the addresses that dead ranks have left in it.
+        store, rank, size = next(dist.rendezvous("env://"))
+        dist.init_process_group(backend, store=dist.PrefixStore(restarts, store), rank=rank, world_size=size)
+    else:
+        dist.init_process_group(backend)
     atexit.register(_leave)
 
 

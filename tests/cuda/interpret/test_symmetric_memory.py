@@ -13,7 +13,7 @@ import torch.nn.functional as F
 import fxshard
 from fxshard.compiler import symmetric_trial
 from fxshard.distributed import transport
-from fxshard.distributed.transport import Thresholds
+from fxshard.distributed.transport import Thresholds, symmetric_memory
 from fxshard.distributed.world import world_for
 from tests.cuda.interpret.test_values import on_cpu, on_gpus
 from tests.cuda.support import assert_all_ranks_match
@@ -38,12 +38,12 @@ def tried(mesh, fault=None):
         is_symmetric = way.__name__ in ("fused", "in_one_shot")
         return 1.0 if is_symmetric == (fault == "slow") else 0.5 + 0.5 * (fault == "level")
 
-    world = world_for(mesh, torch.device("cuda"))
+    world, summing = world_for(mesh, torch.device("cuda")), mock.Mock(wraps=one_shot)
     stand_ins = {"symmetric_buffer": buffer, "rendezvous": mock.Mock(), "_seconds": seconds}
     stand_ins["nvlink_peers"] = lambda: set() if fault == "no link" else {0, 1}
     with (
         mock.patch.multiple(symmetric_trial, _ONE_SHOT_BYTES=(64, 4096), _WIDTH=16, _ROWS=(2,), **stand_ins),
-        mock.patch.object(torch.ops.symm_mem, "one_shot_all_reduce_out", wraps=one_shot) as summing,
+        mock.patch.object(symmetric_memory, "symmetric_ops", lambda: mock.Mock(one_shot_all_reduce_out=summing)),
         mock.patch.dict(transport._TRANSPORTS),
         symmetric._test_mode(),
     ):
@@ -94,7 +94,9 @@ def test_products_fuse_with_their_collectives_and_equal_eager(mesh, dim):
     ):
         nccl.calls.clear()
         result = compiled(on_gpu, mesh, fuse=True, shardings=pins)(part)
-        assert [len(call.args[1]) for call in gather.call_args_list] == [2] and scatter.call_count == 1
+        assert [len(call.args[1]) for call in gather.call_args_list] == [2] and scatter.call_count == 1, (
+            fxshard.last_plan().code()
+        )
         result.square().sum().backward()
     assert_all_ranks_match(list(nccl.calls))
     (expected := model(x)).square().sum().backward()
