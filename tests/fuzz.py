@@ -48,6 +48,10 @@ def draw_cases(count, number, meshes=MESHES, accepts=bool):
             return
 
 
+def _mesh(text):
+    return tuple(map(int, text.split("x")))
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--programs", type=int, default=1000)
@@ -55,6 +59,7 @@ def main():
     parser.add_argument("--fuse", action="store_true", help="generate fused kernels too (slow)")
     parser.add_argument("--skip", type=int, default=0, help="go on after this many programs of an earlier run")
     parser.add_argument("--stray", action="store_true", help="let one rank stray at a random point")
+    parser.add_argument("--meshes", nargs="+", type=_mesh, default=MESHES, help="such as: 2 3 4 2x2")
     options = parser.parse_args()
     gc.set_threshold(50_000)
     pool, failed, started, endings = Pool(), 0, time.monotonic(), collections.Counter()
@@ -62,7 +67,7 @@ def main():
         accepts = (
             (lambda case: straying.is_defined(case, straying.draw_stray(case, options.seed))) if options.stray else bool
         )
-        for done, case in enumerate(draw_cases(options.programs, options.seed, accepts=accepts), start=1):
+        for done, case in enumerate(draw_cases(options.programs, options.seed, options.meshes, accepts), start=1):
             if done <= options.skip:
                 continue
             stray = straying.draw_stray(case, options.seed) if options.stray else None

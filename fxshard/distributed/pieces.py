@@ -26,7 +26,7 @@ class Rank:
 
 
 class Chunking(NamedTuple):
-    """A dim has several `stripes` if it is the flattening of a whole dim and a split one, such as batch and position."""
+    """A dim has several `stripes` if it flattens a whole dim and a split one, such as batch and position."""
 
     dim: int
     stripes: int

@@ -47,6 +47,7 @@ from fxshard.tensor.saving import plain_twin
 from fxshard.tensor.storage import LocalShard, ShardedStorage, Snapshot, Wrapper, is_root, layout_of, shard_of, store_of
 
 aten = torch.ops.aten
+_DETACH = aten.detach.default
 _log = logging.getLogger("fxshard")
 ON_USE: list[Callable[[], None]] = []  # Called whenever fxshard is given a model or a tensor.
 BEFORE_STEPS: list[Callable[[], None]] = []  # Called before any optimizer's, once something is sharded.
@@ -65,6 +66,8 @@ class ShardedTensor(Wrapper, metaclass=KnownToDynamo):
     @classmethod
     @without_dynamo
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        if func is _DETACH and args[0]._is_made_as_root:  # Autograd does this to each gradient.
+            return args[0]._alias(args[0]._store.geometry)
         kwargs = kwargs or {}
         first = args[0] if args and isinstance(args[0], cls) else leaves(cls, (args, kwargs))[0]
         return run_recorded(lambda: eager.dispatch(cls, func, args, kwargs), func, args, kwargs, first._store.world)
