@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 
 import fxshard
-from fxshard.lowering.cpu import pages
+from fxshard._torch import pages
 from fxshard.runtime.compiled import _SizedGraph
 from tests.support import assert_same, compiled, fast_links, local, profiled, split
 from tests.test_models import flops_share

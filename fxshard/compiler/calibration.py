@@ -16,6 +16,7 @@ from typing import Any
 
 import torch
 
+from fxshard._torch import pages
 from fxshard._torch.autograd import autograd_skipped
 from fxshard._torch.operators import autocast_disabled
 from fxshard._torch.tracing import real_tensors
@@ -28,7 +29,7 @@ from fxshard.distributed.world import World
 from fxshard.errors import UsageError
 from fxshard.formats import profile
 from fxshard.formats.cache import cache_folder
-from fxshard.lowering.cpu import pages, products
+from fxshard.lowering.cpu import products
 
 _log = logging.getLogger("fxshard")
 _MEASURING = "measures the hardware"

@@ -92,7 +92,11 @@ class CostModel:
         if self.wants_alignment and call.op in _PRODUCTS:
             operands = zip(traffic, strategy.inputs + strategy.outputs, strict=True)
             seconds += self._memory_seconds(sum(2 * nbytes * _misaligned(layout) for (_, nbytes), layout in operands))
-        return seconds + self.arithmetic_seconds(call) * strategy.share
+        if flops := flops_of(call) * strategy.share:
+            # Memory is timed by a product with one row, so reading an element includes its first multiply-add.
+            hidden = 2 * max((layout.largest_numel for layout in strategy.inputs), default=0) / flops
+            seconds += self.arithmetic_seconds(call) * strategy.share * max(0.0, 1 - hidden)
+        return seconds
 
     def arithmetic_seconds(self, call: Call) -> float:
         """For all of a call's FLOPs on one rank."""

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from fxshard._torch import pages
 from fxshard._torch.autograd import is_graph_retained
 from fxshard._torch.inductor import (
     CustomGraphPass,
@@ -29,7 +30,7 @@ from fxshard._torch.tensors import storage_id, tree_leaves
 from fxshard.distributed import transport
 from fxshard.ir.graph import SMALL_BYTES
 from fxshard.lowering.chain import Compiled, Wiring, chained
-from fxshard.lowering.cpu import pages, products
+from fxshard.lowering.cpu import products
 from fxshard.lowering.cpu.static_buffers import with_static_buffers
 from fxshard.lowering.partition import Part, partition
 from fxshard.lowering.passes import in_place, overlap

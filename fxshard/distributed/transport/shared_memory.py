@@ -14,6 +14,7 @@ import torch
 import torch.distributed as dist
 
 from fxshard._torch.operators import is_profiling, unobserved
+from fxshard._torch.pages import in_huge_pages
 from fxshard._torch.tensors import in_memory
 from fxshard._torch.training import timeout_seconds_of
 from fxshard.distributed.transport.base import Transport
@@ -110,7 +111,8 @@ class SharedMemory(Transport):
     def _run(
         self, collective: Callable[..., int], source: torch.Tensor, result: torch.Tensor, size: Any
     ) -> torch.Tensor:
-        source = source if source is result else in_memory(source)
+        if source is not result:
+            source, result = in_memory(source), in_huge_pages(result)
         arguments = self._group, source.data_ptr(), result.data_ptr(), size, _CODES.get(source.dtype, 0)
         if is_profiling():
             with torch.profiler.record_function(f"shm:{collective.__name__}"):

@@ -1,4 +1,4 @@
-"""Asks Linux for huge pages behind the large buffers of generated code, as NumPy does for its arrays.
+"""Asks Linux for huge pages behind the large buffers of generated code and of collectives, as NumPy does.
 
 The allocator gives such memory back to the system between steps, and the faults of small pages can take longer than the
 kernel that fills them.
@@ -19,7 +19,11 @@ _HUGE_PAGE_BYTES = 2 << 20
 
 
 def allocate(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
-    tensor = empty_strided_cpu(shape, strides, dtype)
+    return in_huge_pages(empty_strided_cpu(shape, strides, dtype))
+
+
+def in_huge_pages(tensor: torch.Tensor) -> torch.Tensor:
+    """For a new tensor that nothing has written to."""
     if tensor.nbytes >= _HUGE_PAGE_BYTES and hasattr(mmap, "MADV_HUGEPAGE"):
         skipped = -tensor.data_ptr() % mmap.PAGESIZE
         length = max(0, tensor.untyped_storage().nbytes() - skipped)
