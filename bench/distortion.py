@@ -15,7 +15,8 @@ from fxshard.options import Options
 from fxshard.plan import Assignment
 from fxshard.plan.contents import Contents, Entry
 from fxshard.plan.report import Report
-from fxshard.planner.planning import Problem, plan_graph
+from fxshard.planner.planning import plan_graph
+from fxshard.planner.problem import Problem
 from fxshard.planner.progress import Progress
 from fxshard.planner.solver import MemoryConstrainedSearch
 
@@ -32,14 +33,14 @@ class _Distorted(CostModel):
     def _scaled(self, seconds: float, key: Hashable) -> float:
         return seconds * self._factor(key)
 
-    def compute_seconds(self, call: Any, analysis: Any, strategy: Any, passes: Any) -> float:
-        return self._scaled(super().compute_seconds(call, analysis, strategy, passes), strategy)
+    def work_seconds(self, call: Any, analysis: Any, strategy: Any, passes: Any) -> float:
+        return self._scaled(super().work_seconds(call, analysis, strategy, passes), strategy)
 
     def state_seconds(self, value: Any, layout: Any, is_trained: bool) -> float:
         return self._scaled(super().state_seconds(value, layout, is_trained), layout)
 
-    def move_seconds(self, source: Any, target: Any, transfer_info: Any) -> float:
-        return self._scaled(super().move_seconds(source, target, transfer_info), (source, target))
+    def move_seconds(self, source: Any, target: Any, transfer_info: Any, hiding: float = 0.0) -> float:
+        return self._scaled(super().move_seconds(source, target, transfer_info, hiding), (source, target))
 
 
 @functools.cache

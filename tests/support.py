@@ -92,6 +92,11 @@ def fast_links():
     return assuming(lambda device: with_links(1e-8, 1e11) if device == "cpu" else with_links(1e-12, 1e14, device))
 
 
+def slow_arithmetic():
+    """As `fast_links`, and FLOPs are all that counts, as they are at real sizes."""
+    return assuming(lambda device: dataclasses.replace(with_links(1e-8, 1e11, device), flops_per_second=1e7))
+
+
 def bytes_per_call(fn, args, calls=5):
     """The median, since the thread that watches the ranks sometimes writes to the store meanwhile."""
     found = []

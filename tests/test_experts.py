@@ -10,7 +10,16 @@ import transformers
 import fxshard
 from fxshard.ir.graph import Call, Value
 from fxshard.rules.checking import MESHES, check_strategy, strategies_of
-from tests.support import assert_same, collectives_of, compiled, fast_links, last_graph_plan, local, split
+from tests.support import (
+    assert_same,
+    bytes_per_call,
+    collectives_of,
+    compiled,
+    fast_links,
+    last_graph_plan,
+    local,
+    split,
+)
 
 
 @pytest.mark.core
@@ -71,3 +80,61 @@ def test_tokens_travel_to_their_experts_where_those_have_a_capacity(mesh):
     assert_same([losses[0], *(p.grad for p in ours)], [losses[1], *(p.grad for p in eager)])
     assert [len(local(weight)) for weight in ours[1:]] == [experts // 2] * 2
     assert collectives_of(last_graph_plan()).count("all_to_all") == 2
+
+
+def moe_layer(kind, top=1, experts=8, width=32, **changes):
+    sizes = {"hidden_size": width, "num_experts_per_tok": top, "experts_implementation": "grouped_mm", **changes}
+    if kind == "mixtral":
+        config = transformers.MixtralConfig(num_local_experts=experts, intermediate_size=48, **sizes)
+        layer = transformers.models.mixtral.modeling_mixtral.MixtralExperts(config)
+    else:  # It has biases, and its gate and up projections alternate.
+        config = transformers.GptOssConfig(num_local_experts=experts, intermediate_size=12, **sizes)
+        layer = transformers.models.gpt_oss.modeling_gpt_oss.GptOssExperts(config)
+    for parameter in layer.parameters():
+        torch.nn.init.normal_(parameter, std=width**-0.5)
+    return layer
+
+
+def run_layer(layer, tokens, choices):
+    result = layer(tokens, choices, torch.full(choices.shape, 0.5, device=choices.device))
+    return result, torch.autograd.grad(result.square().sum() / len(result) ** 0.5, [tokens, *layer.parameters()])
+
+
+@pytest.mark.ranks((2, 2), slow=[4])
+def test_tokens_go_to_their_experts_and_back_and_no_further(mesh):
+    count, layer = 2048, moe_layer("mixtral", width=256)
+    eager, tokens = copy.deepcopy(layer), torch.randn(count, 256, requires_grad=True)
+    axes = mesh.mesh_dim_names
+    sharded = compiled(layer, mesh, shardings={"*": (axes, None, None)})
+    for choices in (torch.randint(8, (count, 1)), torch.full((count, 1), 5)):
+        with fast_links():
+            assert_same(run_layer(sharded, split(tokens, mesh), choices), run_layer(eager, tokens, choices))
+    assert [len(local(p)) for p in layer.parameters()] == [2, 2]
+    plan, there_and_back = last_graph_plan(), 4 * tokens.nbytes / 4 * sum(1 - 1 / size for size in mesh.shape)
+    assert plan.rank_flops == plan.flops / 4 and not plan.fallbacks
+
+    inputs, choices = split(tokens, mesh), torch.randint(8, (count, 1))
+    sent = bytes_per_call(lambda: run_layer(sharded, inputs, choices), (), calls=2)
+    assert 0.8 * there_and_back < sent < 1.3 * there_and_back
+
+
+@pytest.mark.ranks(3, (2, 2))
+@pytest.mark.parametrize("kind", ["mixtral", "gpt-oss"])
+@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.sampled(3)
+def test_any_plan_of_experts(mesh, kind, seed):
+    layer, tokens = moe_layer(kind, top=2, experts=4), torch.randn(13, 32, requires_grad=True)
+    eager, choices = copy.deepcopy(layer), torch.randint(3, (13, 2))
+    sharded = compiled(layer, mesh, solver="random", seed=seed, strict=True)
+    assert_same(run_layer(sharded, tokens, choices), run_layer(eager, tokens, choices))
+    assert "experts_of_shard" in fxshard.last_plan().code()
+
+
+@pytest.mark.ranks(2)
+def test_a_fused_gate_and_up_projection_is_split_by_segment(mesh):
+    layer, tokens = moe_layer("mixtral", top=2), torch.randn(13, 32, requires_grad=True)
+    eager, choices = copy.deepcopy(layer), torch.randint(8, (13, 2))
+    with fast_links():
+        sharded = compiled(layer, mesh, shardings={"down_proj": (None, None, "x")})
+        assert_same(run_layer(sharded, tokens, choices), run_layer(eager, tokens, choices))
+    assert "96@x(48+48 in 2 runs)" in repr(layer.gate_up_proj)

@@ -161,7 +161,7 @@ def test_fused_ranks_with_nothing_to_add_still_take_part(mesh):
 
     x, w = torch.randn(1, 2, 900, 768, dtype=torch.float64), torch.randn(2, 2, 3, 3, dtype=torch.float64)
     assert_same(compiled(program, mesh, fuse=True)(split(x, mesh, 2), w), program(x, w))
-    assert len(last_graph_plan().summaries) == 2 and "2 x" not in str(fxshard.last_plan())
+    assert len(last_graph_plan().within_calls) == 2 and "2 x" not in str(fxshard.last_plan())
 
 
 @pytest.mark.ranks(3)

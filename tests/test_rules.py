@@ -191,6 +191,7 @@ PROGRAMS = {
             a.detach().logcumsumexp(0),
             a.detach().prod(0),
             (a > 0).cumsum(1),
+            a.detach().histc(4, -1, 1).cumsum(0, dtype=torch.int32),
         ),
         f(7, 2),
     ),

@@ -107,3 +107,13 @@ def allow_split_points() -> torch.library.Library:
     for key in ("AutogradCPU", "AutogradCUDA"):
         library.impl(op, split, key)
     return library
+
+
+def grouped_product(first: torch.Tensor, second: torch.Tensor, ends: torch.Tensor) -> torch.Tensor | None:
+    """None unless CUDA's kernel takes these: bfloat16, in rows or columns of whole 16 bytes."""
+    strides = [stride for tensor in (first, second) for stride in tensor.stride() if stride != 1]
+    is_aligned = not any(n % 8 for n in (*strides, second.shape[-1], first.storage_offset(), second.storage_offset()))
+    is_plain = first.numel() and all(1 in tensor.stride()[-2:] for tensor in (first, second))
+    if not (first.is_cuda and first.dtype == torch.bfloat16 and is_aligned and is_plain):
+        return None
+    return torch._grouped_mm(first, second, ends) if torch.cuda.get_device_capability(first.device) >= (8, 0) else None

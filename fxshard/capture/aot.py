@@ -19,6 +19,7 @@ from fxshard._torch.operators import OpOverload, TorchDispatchMode, enable_pytho
 from fxshard._torch.tracing import aot_function, min_cut_rematerialization_partition, source_deferred, tracing_with
 from fxshard.capture.blocks import Blocks, Body
 from fxshard.capture.convert import TracedHalves, ready_to_plan, to_graph
+from fxshard.capture.experts import with_routed_experts
 from fxshard.capture.interpreter import TracedRun
 from fxshard.capture.marks import connect_pins
 from fxshard.capture.mutations import find_mutations, reads_storage
@@ -124,14 +125,16 @@ def capture(
 ) -> Capture:
     """Traces under the current grad mode and autocast state, which Dynamo's guards hold fixed.
 
-    If `signature` has formulas, `hints` are the numbers for their symbols.
+    If `signature` has formulas, `hints` are the numbers for their symbols. Without `finds_blocks` the graph is as
+    plans of version 1 know it, which also have neither routed experts nor tiled attention.
     """
+    module = with_routed_experts(module) if finds_blocks else module
     if finds_blocks and not reads_storage(module) and (outlined := outline(module)) is not None:
         try:
-            return _Tracer(resolve_mark, hints).capture(outlined, signature, has_blocks=True)
+            return _Tracer(resolve_mark, hints, True).capture(outlined, signature, has_blocks=True)
         except Uncapturable as reason:
             _log.info("Each copy of a repeated block is traced and compiled by itself, because %s.", reason)
-    return _Tracer(resolve_mark, hints).capture(module, signature, has_blocks=False)
+    return _Tracer(resolve_mark, hints, finds_blocks).capture(module, signature, has_blocks=False)
 
 
 @dataclass
@@ -145,7 +148,10 @@ class _Trace:
 
 
 class _Tracer:
-    def __init__(self, resolve_mark: Callable[[int, tuple[int, ...]], Layout], hints: Sequence[int]) -> None:
+    def __init__(
+        self, resolve_mark: Callable[[int, tuple[int, ...]], Layout], hints: Sequence[int], tiles_attention: bool
+    ) -> None:
+        self._tiles_attention = tiles_attention
         self._resolve_mark, self._symbols, self._hints = resolve_mark, Symbols(hints), hints
         self._blocks, self._autocast = Blocks(self._symbols, self._body), autocast_settings()
 
@@ -158,7 +164,7 @@ class _Tracer:
             self._blocks.is_complete = True
             nested, trace = self._trace(module, signature)
         verify_graph(nested)
-        graph, template = ready_to_plan(nested, symbols)
+        graph, template = ready_to_plan(nested, symbols, self._tiles_attention)
         if self._hints and symbols.are_all_fixed:
             raise Uncapturable("it needs to know its sizes")
         template.guards += symbols.guards()

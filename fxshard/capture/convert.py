@@ -16,6 +16,7 @@ from torch.fx import GraphModule, Node
 from fxshard._torch.operators import is_collective
 from fxshard._torch.tensors import tree_flatten, tree_unflatten
 from fxshard._torch.tracing import descriptors
+from fxshard.capture.long_attention import tile_long_attention
 from fxshard.capture.rewrites import REWRITES, read_view, write_view
 from fxshard.capture.signature import Signature
 from fxshard.capture.tables import tabulate
@@ -116,9 +117,12 @@ def to_graph(
     return graph
 
 
-def ready_to_plan(nested: Graph, symbols: Symbols) -> tuple[Graph, Template]:
+def ready_to_plan(nested: Graph, symbols: Symbols, tiles_attention: bool) -> tuple[Graph, Template]:
     """Flat, with plain sizes, and with the indices that are known in advance."""
     graph = inlined(nested)
+    if tiles_attention:
+        tile_long_attention(graph)
+        _drop_unused(graph)
     allow_splitting(graph)
     template = make_plain(graph, symbols)
     tabulate(graph, template.arguments)

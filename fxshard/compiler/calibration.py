@@ -141,6 +141,8 @@ class _Probe:
             fallback.dispatch_seconds,
             tuple(link(axis) if axis in links else fallback.links[0] for axis in range(len(shape))),
             device_type=self.world.device_type,
+            attention_speed=fallback.attention_speed,
+            overlap=fallback.overlap,
             fresh_bytes_per_second=fresh_speed if self.is_cpu else None,  # CUDA's allocator keeps what it has mapped.
         )
 

@@ -42,7 +42,9 @@ from fxshard.plan.printing import schedule_text
 from fxshard.plan.verifying import verify_plan
 from fxshard.planner.assembly import assemble
 from fxshard.planner.deferring import defer_sums
-from fxshard.planner.planning import Problem, boundary_of, budget_of, plan_graph, refuse_if_strict, warn_of_costly
+from fxshard.planner.planning import plan_graph, refuse_if_strict, warn_of_costly
+from fxshard.planner.problem import Problem, boundary_of, budget_of
+from fxshard.planner.rivals import rivals_of
 
 _dumps = logging.getLogger("fxshard.stages")
 Lowered = tuple[LocalGraph, LocalGraph | None]
@@ -150,7 +152,7 @@ def solve(captured: Capture, roots: Roots, context: CompileContext, target: Targ
     _, (entry, *_) = world.together(
         "planning", lambda: None if world.number else plan_graph(problem, options, context.saved), share=lambda e: e
     )
-    plan = entry.plan
+    plan, entry.find_rivals = entry.plan, functools.partial(rivals_of, problem)
     if roots.defers_sums and graph.has_backward:
         _, (plan, *_) = world.together(
             "planning", lambda: None if world.number else _deferring(problem, entry), share=lambda plan: plan

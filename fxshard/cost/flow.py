@@ -9,8 +9,7 @@ from typing import NamedTuple
 import torch
 
 from fxshard.ir.graph import Call, Graph, Value
-from fxshard.rules.ops.pointwise import pointwise
-from fxshard.rules.registry import rule_for
+from fxshard.rules.kinds import is_elementwise, is_heavy, is_view
 
 aten, prims = torch.ops.aten, torch.ops.prims
 
@@ -37,19 +36,7 @@ class TransferInfo(NamedTuple):
     is_transposed: bool = False
     siblings: int = 1  # Slices of the same tensor, which share one halo if they are shifted.
     is_gradient: bool = False  # Of an input, and complete but for elementwise calls.
-
-
-def is_view(call: Call) -> bool:
-    return (rule := rule_for(call.op)) is not None and rule.is_view
-
-
-def is_heavy(call: Call) -> bool:
-    """Whether a call is a kernel of its own, which fuses with nothing."""
-    return (rule := rule_for(call.op)) is None or rule.flops is not None
-
-
-def is_elementwise(call: Call) -> bool:
-    return (rule := rule_for(call.op)) is not None and (rule.is_view or rule.factors is pointwise)
+    is_early: bool = False  # It is at hand long before it is read, as a weight is.
 
 
 class Flow:
@@ -69,6 +56,7 @@ class Flow:
         heavy = {call.block for call in graph.calls if is_heavy(call)}
         self.blocks = {call: call.block for call in graph.calls if call.block is not None and call.block in heavy}
         self._sliced: dict[Value, Value] = {}
+        self._passes: dict[Call, tuple[float, ...]] = {}
         for call in graph.calls:
             self._follow(call)
         self._slice_counts = collections.Counter(
@@ -132,6 +120,7 @@ class Flow:
             maker is not None and maker.op == aten.permute.default,
             siblings,
             value in self.late,
+            value in self.early,
         )
 
     def _is_in_memory(self, value: Value) -> bool:
@@ -145,6 +134,11 @@ class Flow:
 
     def passes(self, call: Call) -> tuple[float, ...]:
         """For each input and output of a call, how often the call passes its bytes to or from memory."""
+        if call not in self._passes:
+            self._passes[call] = self._count_passes(call)
+        return self._passes[call]
+
+    def _count_passes(self, call: Call) -> tuple[float, ...]:
         if is_view(call) or is_heavy(call):
             return (float(is_heavy(call)),) * (len(call.inputs) + len(call.outputs))
         reads = [self._read_share(self.base(value), call) for value in call.inputs]

@@ -20,6 +20,7 @@ class Timing:
 
     seconds: float  # With no payload.
     bytes_per_second: float
+    hop_seconds: float = 0.0  # What each step from one rank to the next adds to `seconds`.
 
 
 @dataclass(frozen=True)
@@ -49,32 +50,86 @@ class Hardware:
     memory_bytes: float | None = None
     device_type: str = "cpu"
     fresh_bytes_per_second: float | None = None  # Filling memory that the system has only just mapped.
+    pools_network: bool = False  # `between_hosts` is each rank's own, and a ring uses those of all its ranks in a host.
+    attention_speed: float = 1.0  # Of fused attention's FLOPS, as a share of a product's.
+    overlap: float = 0.0  # The share of a collective's time in which a rank can compute.
+    product_overlap: float = 0.0  # The share of a gather or a scatter within a host that its own product hides.
+
+    def spans_hosts(self, axis: int, shape: Sequence[int]) -> bool:
+        return self.between_hosts is not None and math.prod(shape[axis:]) > self.ranks_per_host
+
+    def pair(self, axis: int, shape: Sequence[int]) -> Timing:
+        """From a rank to its neighbour along an axis."""
+        within = self.links[max(0, len(self.links) - len(shape) + axis)]
+        return (self.between_hosts if self.between_hosts and self.spans_hosts(axis, shape) else within).all_to_all
 
     def link(self, axis: int, shape: Sequence[int]) -> Link:
-        if self.between_hosts is not None and math.prod(shape[axis:]) > self.ranks_per_host:
-            return self.between_hosts
-        return self.links[max(0, len(self.links) - len(shape) + axis)]
+        """For one group along an axis, with its hops counted."""
+        ranks, within = shape[axis], self.links[max(0, len(self.links) - len(shape) + axis)]
+        together = ranks
+        if self.spans_hosts(axis, shape):
+            together = min(ranks, max(1, self.ranks_per_host // math.prod(shape[axis + 1 :])))
+        hosts = math.ceil(ranks / together)
+
+        def timing(name: str) -> Timing:
+            near, far = getattr(within, name), getattr(self.between_hosts or within, name)
+            if not self.spans_hosts(axis, shape):
+                return Timing(near.seconds + (ranks - 1) * near.hop_seconds, near.bytes_per_second)
+            # An all-reduce with little to send goes over a tree of the hosts.
+            hops = (together - 1, math.log2(hosts)) if name == "all_reduce" else (ranks - hosts, hosts - 1)
+            speed = far.bytes_per_second
+            if self.pools_network:
+                speed *= max(1, ranks - 1) / max(1, ranks - together) if name == "all_to_all" else together
+                speed = min(speed, near.bytes_per_second)
+            return Timing(far.seconds + hops[0] * near.hop_seconds + hops[1] * far.hop_seconds, speed)
+
+        return Link(*(timing(member.name) for member in dataclasses.fields(Link)))
 
 
-def _gpu(tflops: float, half_tflops: float, gib: int, memory: float, nvlink: float, network: float) -> Hardware:
-    """From peak figures, with bandwidths in GB/s one way. docs/planning.md has their sources and the shares reached."""
+def gpu_profile(
+    tflops: float,
+    half_tflops: float,
+    gib: float,
+    memory: float,
+    nvlink: float,
+    network: float,
+    product_share: float,
+    attention_speed: float,
+) -> Hardware:
+    """From peak figures, with bandwidths in GB/s one way. docs/predictions.md has their sources and the shares."""
 
-    def link(seconds: float, peak: float) -> Link:
-        return Link(Timing(1.5 * seconds, 0.6e9 * peak), *[Timing(seconds, 0.75e9 * peak)] * 3)
+    def link(seconds: float, hop_seconds: float, speed: float) -> Link:
+        ring = Timing(seconds, speed, hop_seconds)
+        return Link(
+            Timing(1.5 * seconds, 0.8 * speed, hop_seconds), ring, Timing(seconds, speed, 2 * hop_seconds), ring
+        )
 
-    speeds = (0.7e12 * tflops, half_tflops / tflops, 0.8e9 * memory, 0.04e9 * memory)
-    return Hardware(*speeds, 1e-5, (link(2e-5, nvlink),), link(5e-5, network), 8, gib * 2**30, "cuda")
+    return Hardware(
+        flops_per_second=product_share * 1e12 * tflops,
+        half_precision_speedup=half_tflops / tflops,
+        memory_bytes_per_second=0.8e9 * memory,
+        optimizer_bytes_per_second=0.04e9 * memory,
+        dispatch_seconds=1e-5,
+        links=(link(1.5e-5, 6e-7, 0.8e9 * nvlink),),
+        between_hosts=link(5e-5, 2.7e-6, 0.94e9 * network),
+        memory_bytes=gib * 2**30,
+        device_type="cuda",
+        pools_network=True,
+        attention_speed=attention_speed,
+        overlap=GPU_OVERLAP,
+    )
 
 
+GPU_OVERLAP = 0.85  # NCCL's kernels take some of the multiprocessors and of the memory bandwidth.
 BUILT_IN = {
     # Round figures, for one core with gloo on one host.
     "cpu": Hardware(
         6e10, 1.0, 1e10, 6e8, 1e-5, (Link(Timing(3e-4, 1e9), Timing(5e-4, 3e8), Timing(1e-3, 6e8), Timing(1e-3, 4e8)),)
     ),
-    "a100": _gpu(19.5, 312, 79, 2039, 300, 25),
-    "h100": _gpu(67, 989, 79, 3350, 450, 50),
-    "h200": _gpu(67, 989, 139, 4800, 450, 50),
-    "b200": _gpu(80, 2250, 178, 8000, 900, 50),
+    "a100": gpu_profile(19.5, 312, 79, 2039, 300, 25, 0.9, 0.7),
+    "h100": gpu_profile(67, 989, 79, 3350, 450, 50, 0.7, 0.55),
+    "h200": gpu_profile(67, 989, 139, 4800, 450, 50, 0.7, 0.55),
+    "b200": gpu_profile(80, 2250, 178, 8000, 900, 50, 0.7, 0.55),
 }
 
 
@@ -103,4 +158,6 @@ def load_profile(name: str | os.PathLike[str]) -> Hardware:
         return Link(**{name: Timing(**dict(timing)) for name, timing in row})
 
     between_hosts = None if file.between_hosts is None else link(file.between_hosts)
-    return dataclasses.replace(Hardware(**dict(file)), links=tuple(map(link, file.links)), between_hosts=between_hosts)
+    overlap = GPU_OVERLAP * (file.device_type == "cuda") if file.overlap is None else file.overlap
+    links = tuple(map(link, file.links))
+    return Hardware(**{**dict(file), "links": links, "between_hosts": between_hosts, "overlap": overlap})

@@ -3,25 +3,32 @@
 from __future__ import annotations
 
 import functools
-import itertools
-import statistics
-from collections.abc import Collection, Sequence
+import math
+from collections.abc import Collection, Hashable, Sequence
+from typing import NamedTuple
 
 import torch
 
-from fxshard.cost.flow import TransferInfo, is_elementwise
+from fxshard.cost.flow import TransferInfo
 from fxshard.cost.hardware import Hardware, Timing
+from fxshard.ir import ops
 from fxshard.ir.graph import SMALL_BYTES, Call, Value
 from fxshard.layout import REPLICATE, SUM, Collective, Layout, Mesh, Split, Step, ranges, route
-from fxshard.rules import Analysis, Strategy
+from fxshard.layout.layout import part_sizes
+from fxshard.rules import Analysis, Strategy, analyse
+from fxshard.rules.kinds import is_elementwise
+from fxshard.rules.ops import attention
 from fxshard.rules.registry import flops_of
-from fxshard.rules.strategies import exchanges
+from fxshard.rules.strategies import Sending
 
 aten = torch.ops.aten
 
 ALIGNMENT = 8  # Elements. CUDA's fast kernels for products need rows of whole 16 bytes, so other operands are padded.
 _SMALLEST_PADDED = 64
 _PRODUCTS = (aten.mm.default, aten.addmm.default, aten.bmm.default)
+_ATTENTIONS = (*attention.FORWARD, *attention.BACKWARD, ops.tiled_attention, ops.tiled_attention_backward)
+_MASKED_SPEED = 0.5  # On CUDA a mask rules out the flash kernel.
+_TILE, _DEEPEST_TILE, _WAVE_ELEMENTS = 64, 4096, 128**3  # A wave is a tile of 128 by 128 for each multiprocessor.
 _SCATTERED_SUMS = (
     aten.index_put.default, aten.index_add.default, aten.scatter_add.default, aten.scatter_reduce.two,
     aten.embedding_dense_backward.default,
@@ -33,6 +40,7 @@ _OPTIMIZER_OPS = 10  # On each parameter, in one AdamW step.
 _HOLDING_PASSES = 0.4
 _SLICING_PASSES = 0.25  # Taking a part of what a rank holds is usually a view, or fuses.
 _BUCKET_LATENCIES = 10  # A bucket is full once its bytes take this many times as long as an empty collective.
+_MOST_BUCKET_BYTES = 256 << 20
 
 
 def has_all_gather(device_type: str) -> bool:
@@ -49,10 +57,25 @@ def _misaligned(layout: Layout) -> float:
     """The share of ranks whose part of a matrix has to be padded."""
     shares = [0.0]
     for dim in range(len(layout.shape))[-2:] if len(layout.shape) > 1 else ():
-        whole, parts = ranges.span(0, layout.shape[dim]), itertools.product(*layout.splits(dim).values())
-        sizes = (ranges.count(functools.reduce(ranges.intersect, sets, whole)) for sets in parts)
-        shares.append(statistics.fmean(size >= _SMALLEST_PADDED and size % ALIGNMENT > 0 for size in sizes))
+        sizes = part_sizes(layout.shape[dim], tuple(layout.splits(dim).values()))
+        padded = sum(ranks for size, ranks in sizes.items() if size >= _SMALLEST_PADDED and size % ALIGNMENT)
+        shares.append(padded / sum(sizes.values()))
     return max(shares)
+
+
+def _flops_in_tiles(strategy: Strategy) -> float:
+    """A GPU computes whole tiles of a product, and in the last wave of those about half of it is idle."""
+    (*batch, rows, columns), depth = strategy.outputs[0].largest_shape, strategy.inputs[-2].largest_shape[-1]
+    padded = math.prod([*batch, *(-(-size // _TILE) * _TILE for size in (rows, columns))])
+    return 2.0 * (padded * depth + _WAVE_ELEMENTS / 2 * min(depth, _DEEPEST_TILE))
+
+
+class CallCost(NamedTuple):
+    analysis: Analysis
+    flops: float  # On one device.
+    compute_seconds: float
+    sendings: tuple[tuple[Sending, float], ...]  # Each with its seconds.
+    seconds: float  # Of both, as far as they do not overlap.
 
 
 class CostModel:
@@ -63,25 +86,48 @@ class CostModel:
         device_type: str = "cpu",
         reduce_dtype: torch.dtype | None = None,
         stands_in_for: str | None = None,
+        stage_axis: int | None = None,
     ) -> None:
         """The graph's tensors are on `device_type`. Ahead of a job, that may stand in for another."""
         self.mesh, self.hardware, self.device_type, self.reduce_dtype = mesh, hardware, device_type, reduce_dtype
+        self._stands_in_for, self.stage_axis = stands_in_for, stage_axis
+        self.axes = [
+            axis for axis, size in enumerate(mesh.shape) if size > 1 and axis != stage_axis
+        ]  # That split calls.
         self.target_type = stands_in_for or device_type
         self.threads = torch.get_num_threads() if self.target_type == "cpu" and stands_in_for is None else 1
         self.wants_alignment = self.target_type == "cuda"
         self._has_all_gather = has_all_gather(self.target_type)
         self._links = [hardware.link(axis, mesh.shape) for axis in range(mesh.ndim)]
-        self._moves: dict[tuple[Layout, Layout, TransferInfo], float] = {}
+        self._moves: dict[tuple[Layout, Layout, TransferInfo], tuple[float, float]] = {}
+        self._calls: dict[Hashable, CallCost] = {}
 
-    def compute_seconds(self, call: Call, analysis: Analysis, strategy: Strategy, passes: Sequence[float]) -> float:
+    def within_stages(self, axis: int | None) -> CostModel:
+        return CostModel(self.mesh, self.hardware, self.device_type, self.reduce_dtype, self._stands_in_for, axis)
+
+    def of_call(self, call: Call, strategy: Strategy, passes: tuple[float, ...]) -> CallCost:
         """`passes` is what `Flow.passes` gives."""
-        seconds = self.work_seconds(call, analysis, strategy, passes)
+        if (cost := self._calls.get(key := (call.signature, strategy, passes))) is None:
+            cost = self._calls[key] = self.call_cost(call, analyse(call), strategy, passes)
+        return cost
+
+    def call_cost(self, call: Call, analysis: Analysis, strategy: Strategy, passes: Sequence[float]) -> CallCost:
+        computing = self.work_seconds(call, analysis, strategy, passes)
         if passes and passes[-1] >= 1:  # A result in memory means a kernel to launch.
-            seconds += self.hardware.dispatch_seconds
-        for axis, nbytes in exchanges(analysis.factors, strategy):
-            timings = [self.timing(way, axis) for way in ("all_gather", "all_to_all")]
-            seconds += min(timing.seconds + nbytes / timing.bytes_per_second for timing in timings)
-        return seconds
+            computing += self.hardware.dispatch_seconds
+        sendings = tuple((sending, self._sending_seconds(sending)) for sending in analysis.sendings(call, strategy))
+        in_ring = sum(seconds for sending, seconds in sendings if sending.kind == "ring")
+        hidden = min(computing, self.hardware.overlap * in_ring)
+        total = computing + sum(seconds for _, seconds in sendings) - hidden
+        return CallCost(analysis, flops_of(call), computing, sendings, total)
+
+    def _sending_seconds(self, sending: Sending) -> float:
+        if sending.kind == "ring":
+            timings = [self.hardware.pair(sending.axis, self.mesh.shape)]
+        else:
+            ways: list[Collective] = ["all_to_all", "all_gather"] if sending.kind == "summary" else ["all_to_all"]
+            timings = [self.timing(way, sending.axis) for way in ways]
+        return min(sending.collectives * way.seconds + sending.comm_bytes / way.bytes_per_second for way in timings)
 
     def work_seconds(self, call: Call, analysis: Analysis, strategy: Strategy, passes: Sequence[float]) -> float:
         """The part of that which more ranks can divide."""
@@ -96,6 +142,8 @@ class CostModel:
             # Memory is timed by a product with one row, so reading an element includes its first multiply-add.
             hidden = 2 * max((layout.largest_numel for layout in strategy.inputs), default=0) / flops
             seconds += self.arithmetic_seconds(call) * strategy.share * max(0.0, 1 - hidden)
+            if self.target_type == "cuda" and call.op in _PRODUCTS:
+                seconds = max(seconds, self.arithmetic_seconds(call) * _flops_in_tiles(strategy) / flops_of(call))
         return seconds
 
     def arithmetic_seconds(self, call: Call) -> float:
@@ -103,6 +151,9 @@ class CostModel:
         if not (flops := flops_of(call)):
             return 0.0
         speedup = self.hardware.half_precision_speedup if call.inputs[0].dtype.itemsize <= 2 else 1.0
+        if call.op in _ATTENTIONS:
+            is_masked = "attn_bias" in call.input_names or (call.has("mask") and call.arg("mask"))
+            speedup *= self.hardware.attention_speed * (_MASKED_SPEED if is_masked and self.wants_alignment else 1.0)
         return flops / (self.hardware.flops_per_second * speedup)
 
     def may_differ(self, call: Call) -> bool:
@@ -117,7 +168,7 @@ class CostModel:
     def agreeing_steps(self, layout: Layout, axes: Collection[int]) -> tuple[Step, ...]:
         """Those that give the replicas along `axes` the first one's bits: a sum to which the others add zeros."""
         placements = (
-            SUM if axis in axes and placement == REPLICATE and self.mesh.shape[axis] > 1 else placement
+            SUM if axis in axes and placement == REPLICATE and axis in self.axes else placement
             for axis, placement in enumerate(layout.placements)
         )
         terms = Layout(layout.shape, tuple(placements))
@@ -139,10 +190,16 @@ class CostModel:
     def holding_seconds(self, value: Value, layout: Layout) -> float:
         return self._memory_seconds(_HOLDING_PASSES * layout.largest_numel * value.dtype.itemsize)
 
-    def move_seconds(self, source: Layout, target: Layout, transfer_info: TransferInfo) -> float:
-        if (key := (source, target, transfer_info)) not in self._moves:
-            self._moves[key] = sum(self._step_seconds(step, transfer_info) for step in route(source, target, self.mesh))
-        return self._moves[key]
+    def move_seconds(self, source: Layout, target: Layout, transfer_info: TransferInfo, hiding: float = 0.0) -> float:
+        """`hiding` is the share of the transfers in the background for which there is computing to do meanwhile."""
+        if (known := self._moves.get(key := (source, target, transfer_info))) is None:
+            steps = route(source, target, self.mesh)
+            sends = [step for step in steps if step.kind != "local"]
+            # Only the first step of a weight is prefetched.
+            background = sends if transfer_info.is_gradient else sends[: transfer_info.is_early]
+            hideable = self.hardware.overlap * sum(min(self._ways(step, transfer_info).values()) for step in background)
+            known = self._moves[key] = sum(self._step_seconds(step, transfer_info) for step in steps), hideable
+        return known[0] - hiding * known[1]
 
     def _step_seconds(self, step: Step, transfer_info: TransferInfo) -> float:
         if step.kind == "local":
@@ -176,10 +233,25 @@ class CostModel:
                 continue
             timing = self.timing(collective, step.axis)
             sending = elements * dtype.itemsize / timing.bytes_per_second
+            sending *= self.unfused_share(collective, step.axis, transfer_info)
             estimates[collective] = sending + min(
                 timing.seconds, timing.seconds / transfer_info.bucket_size + sending / _BUCKET_LATENCIES
             )
         return estimates
+
+    def unfused_share(self, collective: Collective, axis: int, transfer_info: TransferInfo) -> float:
+        """Of the sending, that which is left once an activation's collective is pipelined with its product."""
+        is_fused = collective in ("all_gather", "reduce_scatter") and not self.hardware.spans_hosts(
+            axis, self.mesh.shape
+        )
+        is_activation = not (transfer_info.is_early or transfer_info.is_gradient)
+        return 1 - self.hardware.product_overlap * (is_fused and is_activation)
+
+    def link_name(self, axis: int) -> str:
+        """Axes share the wires within a host, and those between hosts."""
+        if self.hardware.between_hosts is None:
+            return f"axis {self.mesh.names[axis]}"
+        return "between hosts" if self.hardware.spans_hosts(axis, self.mesh.shape) else "within a host"
 
     def timing(self, collective: Collective, axis: int) -> Timing:
         is_replaced = collective == "all_gather" and not self._has_all_gather
@@ -187,7 +259,7 @@ class CostModel:
 
     def bucket_bytes(self, collective: Collective, axis: int) -> float:
         timing = self.timing(collective, axis)
-        return _BUCKET_LATENCIES * timing.seconds * timing.bytes_per_second
+        return min(_MOST_BUCKET_BYTES, _BUCKET_LATENCIES * timing.seconds * timing.bytes_per_second)
 
     def copying_seconds(self, step: Step, transfer_info: TransferInfo) -> float:
         """For packing what is sent and assembling the result. Both take longer where elements lie apart."""
@@ -195,7 +267,7 @@ class CostModel:
             return self._memory_seconds(_SLICING_PASSES * step.target.largest_numel * transfer_info.dtype.itemsize)
         placements = (step.source.placements[step.axis], step.target.placements[step.axis])
         splits = [placement for placement in placements if isinstance(placement, Split)]
-        scatter = any(split.dim for split in splits) + any(len(part) > 1 for split in splits for part in split.parts)
+        scatter = any(split.dim for split in splits) + any(ranges.extent(split.parts).most_runs > 1 for split in splits)
         elements = step.source.largest_numel + step.target.largest_numel
         moving = self._memory_seconds(
             (1 + scatter / 4 + transfer_info.is_transposed) * elements * transfer_info.dtype.itemsize

@@ -19,8 +19,9 @@ from fxshard._torch.tracing import is_tracing
 from fxshard.cost.flow import TransferInfo
 from fxshard.cost.hardware import default_hardware
 from fxshard.cost.model import CostModel
-from fxshard.distributed import transport
+from fxshard.distributed import experts, transport  # noqa: F401 (The first registers kernels that graphs call.)
 from fxshard.distributed.pieces import Pieces, Rank
+from fxshard.distributed.stacks import Stack
 from fxshard.kernels import library, packing
 from fxshard.layout import Collective, Layout, Split, ranges, route
 from fxshard.layout.route import WIRE_DTYPES
@@ -28,6 +29,7 @@ from fxshard.rules.registry import Gather
 
 Await = Callable[[], list[torch.Tensor]]
 _BUCKET_BYTES = 64 << 20
+_MOST_SPLIT_RESULTS = 16
 
 
 def redistribute(local: torch.Tensor, source: Layout, target: Layout, rank: Rank) -> torch.Tensor:
@@ -71,7 +73,29 @@ def start(collective: Collective, bucket: Sequence[Pieces], rank: Rank) -> Await
     # The named collectives have the same sizes on all peers, so all skip an empty one.
     if collective != "all_to_all" and not any(pieces.local.numel() for pieces in bucket):
         return lambda: [pieces.local.new_zeros(pieces.step.target.local_shape(rank.coordinate)) for pieces in bucket]
-    return _STARTS[collective](bucket, rank.group_names[bucket[0].step.axis])
+    group = rank.group_names[bucket[0].step.axis]
+    if collective != "all_reduce" and all(stacks := [Stack.of(pieces) for pieces in bucket]):
+        return _in_rows(collective, list(filter(None, stacks)), bucket[0].step.ranks, group)
+    return _STARTS[collective](bucket, group)
+
+
+def _in_rows(collective: Collective, stacks: Sequence[Stack], ranks: int, group: str) -> Await:
+    count = 1 if collective == "all_gather" else ranks
+    rows = [stack.outgoing().expand(count, -1) for stack in stacks]
+    dtype, packed = rows[0].dtype, _pack([torch.cat(rows, 1) if len(rows) > 1 else rows[0]])
+    if collective == "all_gather":
+        wire = _ops().all_gather_into_tensor(packed, ranks, group)
+    elif collective == "reduce_scatter":
+        wire = _ops().reduce_scatter_tensor(packed, "sum", ranks, group)
+    else:
+        wire = _ops().all_to_all_single(packed, *[[len(packed) // ranks] * ranks] * 2, group)
+
+    def finish() -> list[torch.Tensor]:
+        lengths = [stack.row_length for stack in stacks]
+        arrived = _from_wire(_wait(wire), dtype).view(-1, sum(lengths))
+        return list(map(Stack.combine, stacks, _stretches(arrived, 1, lengths)))
+
+    return finish
 
 
 def _all_reduce(bucket: Sequence[Pieces], group: str) -> Await:
@@ -126,7 +150,7 @@ def _all_to_all(bucket: Sequence[Pieces], group: str) -> Await:
 
     def finish() -> list[torch.Tensor]:
         flat = _from_wire(_wait(wire), model.dtype)
-        incoming = [_views(part, row) for part, row in zip(flat.split(received), shapes, strict=True)]
+        incoming = [_views(part, row) for part, row in zip(_stretches(flat, 0, received), shapes, strict=True)]
         incoming[me] = [pieces.to(me) for pieces in bucket]
         if any(pieces.step.kind == "all_reduce" for pieces in bucket):
             # Fusion could compute a rank's own term again, with other rounding than the one that its peers got.
@@ -176,8 +200,18 @@ def _from_wire(flat: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     return flat if dtype in WIRE_DTYPES else flat.to(dtype) if dtype == torch.bool else flat.view(dtype)
 
 
+def _stretches(tensor: torch.Tensor, dim: int, lengths: Sequence[int]) -> Sequence[torch.Tensor]:
+    """Tracing a `split` takes time and memory that grow with the square of the number of its results."""
+    if len(lengths) <= 1:
+        return [tensor] * len(lengths)
+    if len(lengths) <= _MOST_SPLIT_RESULTS or not is_tracing():
+        return tensor.split(list(lengths), dim)
+    bounds = itertools.pairwise(itertools.accumulate(lengths, initial=0))
+    return [torch.ops.aten.slice.Tensor(tensor, dim, start, stop) for start, stop in bounds]
+
+
 def _views(flat: torch.Tensor, shapes: Sequence[Sequence[int]]) -> list[torch.Tensor]:
-    parts = flat.split([math.prod(shape) for shape in shapes]) if len(shapes) > 1 else [flat] * len(shapes)
+    parts = _stretches(flat, 0, [math.prod(shape) for shape in shapes])
     return [part if same(part.shape, shape) else part.view(shape) for part, shape in zip(parts, shapes, strict=True)]
 
 

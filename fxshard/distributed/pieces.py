@@ -9,11 +9,12 @@ from typing import NamedTuple
 
 import torch
 
+from fxshard._torch.numbers import cached
 from fxshard.kernels.softmax_merge import softmax_merge
-from fxshard.layout import SUM, Coordinate, Mesh, Partial, Split, Step, ranges
+from fxshard.layout import SUM, Coordinate, Layout, Mesh, Partial, Split, Step, ranges
 from fxshard.layout.local import merge, take
-from fxshard.layout.ranges import Runs
-from fxshard.layout.route import suppliers, wanted_by
+from fxshard.layout.ranges import Parts, Runs
+from fxshard.layout.route import supplied, wanted_by
 
 
 @dataclass(frozen=True)
@@ -88,17 +89,12 @@ class Pieces:
         split, whole = (
             (self.before, self.step.target) if isinstance(self.before, Split) else (self.after, self.step.source)
         )
-        if not isinstance(split, Split):
-            return None
-        held = whole.held(split.dim, self.coordinate)
-        places = tuple(ranges.positions(ranges.intersect(part, held), held) for part in split.parts)
-        if (stripes := len(places[0])) <= 1:
-            return Chunking(split.dim, 1) if places == ranges.chunk(ranges.count(held), self.step.ranks) else None
-        chunks = ranges.chunk(ranges.count(held), stripes * self.step.ranks)
-        is_regular = not ranges.count(held) % len(chunks) and all(
-            place == sum(chunks[peer :: self.step.ranks], ()) for peer, place in enumerate(places)
-        )
-        return Chunking(split.dim, stripes) if is_regular else None
+        return self.chunking_of(split, whole) if isinstance(split, Split) else None
+
+    def chunking_of(self, split: Split, whole: Layout) -> Chunking | None:
+        """`whole` does not split that dim along the step's axis."""
+        stripes = _stripes(split.parts, whole.held(split.dim, self.coordinate))
+        return Chunking(split.dim, stripes) if stripes else None
 
     def _sent(self, sender: int, receiver: int, dim: int) -> Runs:
         """The indices of `dim` in what one peer sends another."""
@@ -106,5 +102,15 @@ class Pieces:
         wanted = self.step.target.held(dim, (*self.coordinate[:axis], receiver, *self.coordinate[axis + 1 :]))
         if isinstance(self.before, Split) and dim == self.before.dim:
             on_axis = wanted_by(receiver, self.after, dim, self.step.source.shape[dim])
-            return ranges.intersect(wanted, suppliers(self.before.parts, receiver, on_axis)[sender])
+            return ranges.intersect(wanted, supplied(self.before.parts, sender, receiver, on_axis))
         return wanted
+
+
+@cached(1 << 10)
+def _stripes(parts: Parts, held: Runs) -> int:
+    """How many equal stretches of `held` are each chunked among the parts. 0 if they are cut in any other way."""
+    places = tuple(ranges.positions(ranges.intersect(part, held), held) for part in parts)
+    stripes, size = max(1, len(places[0])), ranges.count(held)
+    chunks = ranges.chunk(size, stripes * len(parts))
+    is_regular = all(place == sum(chunks[peer :: len(parts)], ()) for peer, place in enumerate(places))
+    return stripes if is_regular and (stripes == 1 or not size % len(chunks)) else 0

@@ -26,6 +26,7 @@ from fxshard.formats.layout_table import layouts_in, pick
 from fxshard.formats.schema import validating
 from fxshard.ir.geometry import Geometry, copy_in_order, in_order, same_strides, with_strides
 from fxshard.ir.graph import PLAIN_BYTES
+from fxshard.ir.ops import dispatches
 from fxshard.layout import Layout
 from fxshard.options import parse_mesh
 from fxshard.rules.ops.attention_dropout import attention_of_shard
@@ -234,4 +235,6 @@ def rename_groups(module: torch.fx.GraphModule, names: Mapping[str, str]) -> Non
     for node in module.graph.nodes:
         if getattr(node.target, "namespace", None) == collectives.name and isinstance(node.args[-1], str):
             node.args = (*node.args[:-1], names[node.args[-1]])
+        elif dispatches(node):
+            node.args = (*node.args[:-1], [names[name] for name in node.args[-1]])
     module.recompile()

@@ -2,17 +2,17 @@
 
 Version 2 added `finds_blocks`, and takes fingerprints from `ir/fingerprint.py`. Those of version 1 cannot be made
 again, so its graphs are recognised by their strategies, and are traced as they were then: with no subgraphs.
+Version 3 added the other keys that have defaults.
 """
 
 from __future__ import annotations
 
-from pydantic import StrictBool
+from pydantic import Field, StrictBool
 
 from fxshard.formats.layout_table import LayoutRows, PlacementRows
 from fxshard.formats.schema import Numbers, Schema, Whole
 
-VERSION = 2
-ADDED_IN_VERSION_2 = frozenset({"finds_blocks"})
+VERSION = 3
 MOST_BYTES = 64 << 20
 
 
@@ -40,6 +40,7 @@ class ExchangeRow(Schema):
     what: str
     comm_bytes: Whole
     is_direct: StrictBool
+    modules: str = ""
 
 
 class FallbackRow(Schema):
@@ -58,6 +59,34 @@ class MemoryRow(Schema):
     backward_from: float
 
 
+class TimesRow(Schema):
+    compute_seconds: float = 0.0
+    exposed_seconds: float = 0.0
+    optimizer_seconds: float = 0.0
+    bubble_seconds: float = 0.0
+
+
+class StageRow(Schema):
+    modules: str
+    weight_bytes: Whole
+    busy_seconds: float
+    peak_bytes: Whole
+
+
+class RivalRow(Schema):
+    name: str
+    step_seconds: float | None
+    peak_bytes: Whole
+    fits: StrictBool
+
+
+class StagingRow(Schema):
+    axis: Whole | None
+    microbatches: Whole
+    batch_dim: Whole
+    chunks: Numbers
+
+
 class ReportRow(Schema):
     comm_bytes: Whole
     collectives: Whole
@@ -71,6 +100,10 @@ class ReportRow(Schema):
     fallbacks: tuple[FallbackRow, ...]
     memory: MemoryRow
     timings: dict[str, float]
+    scheme: str = ""
+    times: TimesRow = Field(default_factory=TimesRow)
+    lanes: dict[str, tuple[tuple[float, float, str], ...]] = Field(default_factory=dict)
+    stages: tuple[StageRow, ...] = ()
 
 
 class GraphRow(Schema):
@@ -78,6 +111,8 @@ class GraphRow(Schema):
     report: ReportRow
     assignment: AssignmentRow | None
     alternatives: tuple[tuple[Whole, Whole, float], ...]
+    staging: StagingRow | None = None
+    rivals: tuple[RivalRow, ...] = ()
 
 
 class PlanFile(Schema):
@@ -90,3 +125,4 @@ class PlanFile(Schema):
     layouts: LayoutRows
     placements: PlacementRows
     finds_blocks: StrictBool = False
+    other_meshes: tuple[RivalRow, ...] = ()

@@ -1,16 +1,19 @@
-"""The schema of a hardware profile. People write these, so quantities may have units."""
+"""The schema of a hardware profile. People write these, so quantities may have units.
+
+Version 2 added `hop_seconds`, and the keys from `pools_network` on.
+"""
 
 from __future__ import annotations
 
 import math
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BeforeValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field, StrictBool
 
 from fxshard.formats.schema import Schema
 from fxshard.formats.units import quantity
 
-VERSION = 1
+VERSION = 2
 MOST_BYTES = 1 << 20
 
 Seconds = Annotated[float, BeforeValidator(lambda value: quantity(value, "seconds", may_be_zero=True))]
@@ -18,11 +21,13 @@ Bytes = Annotated[float, BeforeValidator(lambda value: quantity(value, "bytes"))
 Bandwidth = Annotated[float, BeforeValidator(lambda value: quantity(value, "bytes_per_second"))]
 Flops = Annotated[float, BeforeValidator(lambda value: quantity(value, "flops_per_second"))]
 Positive = Annotated[float, BeforeValidator(quantity)]
+Share = Annotated[float, BeforeValidator(lambda value: quantity(value, may_be_zero=True)), Field(le=1)]
 
 
 class TimingRow(Schema):
     seconds: Seconds
     bytes_per_second: Bandwidth
+    hop_seconds: Seconds = 0.0
 
 
 class LinkRow(Schema):
@@ -53,3 +58,7 @@ class ProfileFile(Schema):
     memory_bytes: Bytes | None = None
     device_type: Annotated[Literal["cpu", "cuda"], BeforeValidator(lambda name: str(name).lower())] = "cpu"
     fresh_bytes_per_second: Bandwidth | None = None
+    pools_network: StrictBool = False
+    attention_speed: Positive = 1.0
+    overlap: Share | None = None
+    product_overlap: Share = 0.0

@@ -98,6 +98,7 @@ class Call:
     # A subgraph, of which the call runs one pass. The two calls with the same first argument share what it saves.
     body: Graph | None = None
     block: int | None = None  # Once subgraphs are inlined: which copy of one the call belongs to.
+    is_looped: bool = False  # It runs once for each microbatch.
 
     @functools.cached_property
     def inputs(self) -> tuple[Value, ...]:
@@ -179,6 +180,8 @@ class Graph:
     literals: set[Value] = field(default_factory=set)  # The constants that nothing outside the graph can change.
     seed: Value | None = None  # Of the random numbers that are keyed by position.
     streams: int = 0  # How many draws use that seed.
+    microbatches: int = 1
+    totals: set[Value] = field(default_factory=set)  # What looped calls make of all microbatches together.
 
     @property
     def has_backward(self) -> bool:

@@ -1,10 +1,13 @@
-"""The operators that fxshard adds to graphs. Lowering replaces all but `fresh` and `hold_`."""
+"""The operators that fxshard adds to graphs. Lowering replaces all but `fresh`, `hold_` and those of a shard."""
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
+from typing import Any
 
 import torch
+from torch import Tensor
 
 _library = torch.library.Library("fxshard", "DEF")
 # `mark` numbers a mesh and a spec. The note has no result, so that tracing keeps it without touching aliasing.
@@ -13,6 +16,24 @@ _library.define("pin(Tensor self, int mark) -> Tensor")
 _library.define("uniform(Tensor seed, int stream, int[] size) -> Tensor")
 # Attention's result and its log-sum-exp, from the terms of its softmax.
 _library.define("attention_results(Tensor terms, ScalarType dtype) -> (Tensor, Tensor)")
+# Attention in tiles. `band` is a `Band`'s two offsets, and `mask` a recipe for the rest of the mask from `operands`.
+_TILED = "Tensor query, Tensor key, Tensor value, Tensor[] operands, str mask, SymInt?[] band, float? scale"
+_library.define(f"tiled_attention({_TILED}) -> (Tensor, Tensor)")
+_library.define(
+    f"tiled_attention_backward({_TILED}, Tensor grad_out, Tensor out, Tensor logsumexp) -> (Tensor, Tensor, Tensor)"
+)
+# A mixture of experts: a row for each of each token's choices, and two tensors that only its backward may read.
+_EXPERTS = "Tensor tokens, Tensor choices, Tensor up, Tensor down, Tensor? up_bias, Tensor? down_bias, str activation"
+_OF_EXPERTS = (
+    "Tensor gradient, Tensor choices, Tensor up, Tensor down, Tensor received, Tensor hidden, str activation, "
+    "bool[] wanted"
+)
+_library.define(f"experts({_EXPERTS}) -> (Tensor, Tensor, Tensor)")
+_library.define(f"experts_backward({_OF_EXPERTS}) -> Tensor[]")
+# One rank's part. For each of the `groups` that it dispatches along, `owners` has the rank of each expert.
+_WAY, _TAGS = "int[] held, int[] owners, str[] groups", (torch.Tag.needs_exact_strides,)
+_library.define(f"experts_of_shard({_EXPERTS}, {_WAY}) -> (Tensor, Tensor, Tensor)", tags=_TAGS)
+_library.define(f"experts_of_shard_backward({_OF_EXPERTS}, {_WAY}) -> Tensor[]", tags=_TAGS)
 # The two passes of a subgraph. `watched` are the tensors that its backward reads in eager.
 _library.define("block(int number, Tensor[] inputs) -> Tensor[]")
 _library.define("block_backward(int number, Tensor[] tangents, Tensor[] watched) -> Tensor[]")
@@ -41,10 +62,36 @@ def _uniform(seed: torch.Tensor, stream: int, size: Sequence[int]) -> torch.Tens
     return seed.new_empty(size, dtype=torch.float32)
 
 
+@torch.library.register_fake("fxshard::experts", lib=_library)
+@torch.library.register_fake("fxshard::experts_of_shard", lib=_library)
+def _experts(tokens: Tensor, choices: Tensor, up: Tensor, down: Tensor, *rest: Any) -> tuple[Tensor, ...]:
+    rows, *kept = (tokens.new_empty((*choices.shape, width)) for width in (down.shape[2], *up.shape[1:]))
+    is_dispatched = isinstance(rest[-1], list) and rest[-1]
+    return rows, *(tensor.as_strided(tensor.shape, (0, 0, 0)) if is_dispatched else tensor for tensor in kept)
+
+
+@torch.library.register_fake("fxshard::experts_backward", lib=_library)
+@torch.library.register_fake("fxshard::experts_of_shard_backward", lib=_library)
+def _experts_backward(gradient: Tensor, choices: Tensor, up: Tensor, down: Tensor, *rest: Any) -> list[Tensor]:
+    weights = [w.new_empty(w.mT.shape).mT if w.stride(1) < w.stride(2) else w.new_empty(w.shape) for w in (up, down)]
+    biases = [weight.new_empty((len(weight), weight.shape[2])) for weight in (up, down)]
+    return [gradient.new_empty((*choices.shape, up.shape[1])), *itertools.compress(weights + biases, rest[3])]
+
+
+def dispatches(node: torch.fx.Node) -> bool:
+    """Whether it sends tokens to their experts, and so communicates and makes the host wait."""
+    return node.target in (experts_of_shard, experts_of_shard_backward) and bool(node.args[-1])
+
+
+experts, experts_backward = torch.ops.fxshard.experts.default, torch.ops.fxshard.experts_backward.default
+experts_of_shard = torch.ops.fxshard.experts_of_shard.default
+experts_of_shard_backward = torch.ops.fxshard.experts_of_shard_backward.default
 note_pin = torch.fx.node.has_side_effect(torch.ops.fxshard.note_pin.default)
 pin = torch.ops.fxshard.pin.default
 uniform = torch.ops.fxshard.uniform.default
 attention_results = torch.ops.fxshard.attention_results.default
+tiled_attention = torch.ops.fxshard.tiled_attention.default
+tiled_attention_backward = torch.ops.fxshard.tiled_attention_backward.default
 block = torch.fx.node.has_side_effect(torch.ops.fxshard.block.default)  # Its body may draw, or check.
 block_backward = torch.ops.fxshard.block_backward.default
 fresh = torch.ops.fxshard.fresh.default

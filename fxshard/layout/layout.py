@@ -7,9 +7,11 @@ a rule, a change of layout and a step of the solver can each treat one axis at a
 
 from __future__ import annotations
 
+import collections
 import functools
 import itertools
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -114,7 +116,7 @@ class Layout:
     def is_complete(self) -> bool:
         """Whether some rank holds each element. Only what a call reads, such as a strided kernel, may lack some."""
         splits = (placement for placement in self.placements if isinstance(placement, Split))
-        return all(ranges.count(ranges.normalize(itertools.chain(*s.parts))) == self.shape[s.dim] for s in splits)
+        return all(ranges.count(ranges.covered(s.parts)) == self.shape[s.dim] for s in splits)
 
     def held(self, dim: int, coordinate: Coordinate) -> Runs:
         sets = (parts[coordinate[axis]] for axis, parts in self.splits(dim).items())
@@ -129,12 +131,8 @@ class Layout:
     @functools.cached_property
     def disjoint(self) -> Layout:
         """With each index that several coordinates of a splitting axis hold left to the first of them."""
-
-        def disjoint(split: Split) -> Split:
-            earlier = itertools.accumulate(split.parts, lambda a, b: ranges.normalize(a + b), initial=ranges.span(0, 0))
-            return Split(split.dim, tuple(map(ranges.subtract, split.parts, earlier)))
-
-        return Layout(self.shape, tuple(disjoint(p) if isinstance(p, Split) else p for p in self.placements))
+        placements = (Split(p.dim, ranges.disjoint(p.parts)) if isinstance(p, Split) else p for p in self.placements)
+        return Layout(self.shape, tuple(placements))
 
     @functools.cached_property
     def largest_shape(self) -> tuple[int, ...]:
@@ -174,5 +172,15 @@ class Layout:
 @functools.lru_cache(maxsize=1 << 14)
 def largest_part(size: int, splits: tuple[Parts, ...]) -> int:
     """The most indices of a dim that one rank holds when all of `splits` apply to it."""
-    whole = ranges.span(0, size)
-    return max(ranges.count(functools.reduce(ranges.intersect, sets, whole)) for sets in itertools.product(*splits))
+    return max(part_sizes(size, splits))
+
+
+@functools.lru_cache(maxsize=1 << 14)
+def part_sizes(size: int, splits: tuple[Parts, ...]) -> Mapping[int, int]:
+    """For each number of indices that a rank is left with, how many coordinates of those axes have it."""
+    if len(splits) == 1:
+        return collections.Counter(ranges.counts(splits[0]))
+    held = [ranges.span(0, size)]
+    for parts in splits:
+        held = [ranges.intersect(runs, part) for runs in held for part in parts]
+    return collections.Counter(map(ranges.count, held))

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from fxshard.errors import UsageError
 
 Coordinate = tuple[int, ...]
+MOST_ALONG_AXIS, MOST_RANKS = 1 << 14, 1 << 17  # Planning lists what each coordinate holds.
 
 
 @dataclass(frozen=True)
@@ -26,7 +27,13 @@ class Mesh:
                 raise UsageError(
                     f"mesh: {name!r}: {size!r} is not an axis. Map names to positive ints, as in {{'tp': 4}}."
                 )
-        return Mesh(tuple(axes.values()), tuple(axes))
+        mesh = Mesh(tuple(axes.values()), tuple(axes))
+        if max(mesh.shape) > MOST_ALONG_AXIS or mesh.size > MOST_RANKS:
+            raise UsageError(
+                f"mesh: {mesh} is too large. fxshard plans for up to {MOST_RANKS:,} ranks, with up to "
+                f"{MOST_ALONG_AXIS:,} along one axis. Use fewer ranks, or give them more axes."
+            )
+        return mesh
 
     @property
     def axes(self) -> dict[str, int]:

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import bisect
 import functools
 import itertools
+import operator
 from dataclasses import dataclass
 from typing import Literal
 
 import torch
 
-from fxshard._torch.numbers import cached
 from fxshard.layout import ranges
 from fxshard.layout.layout import REPLICATE, SOFTMAX, SUM, Layout, Partial, Placement, Replicate, Split
 from fxshard.layout.mesh import Mesh
@@ -62,9 +63,14 @@ def _is_even(layout: Layout, axis: int) -> bool:
     """Whether the shards of each group along `axis` have one shape and no overlaps, as named collectives need."""
     split = layout.placements[axis]
     assert isinstance(split, Split)
-    others = [parts for other, parts in layout.splits(split.dim).items() if other != axis]
-    return ranges.is_partition(split.parts, layout.shape[split.dim]) and all(
-        len({ranges.count(functools.reduce(ranges.intersect, sets, part)) for part in split.parts}) == 1
+    others = tuple(parts for other, parts in layout.splits(split.dim).items() if other != axis)
+    return _divides_evenly(layout.shape[split.dim], split.parts, others)
+
+
+@functools.lru_cache(maxsize=1 << 14)
+def _divides_evenly(size: int, parts: Parts, others: tuple[Parts, ...]) -> bool:
+    return ranges.is_partition(parts, size) and all(
+        len({ranges.count(functools.reduce(ranges.intersect, sets, part)) for part in parts}) == 1
         for sets in itertools.product(*others)
     )
 
@@ -105,22 +111,19 @@ def _step(source: Layout, axis: int, after: Placement, ranks: int) -> Step:
         sent, received = _exchanged_shares(source.shape, before, after)
         kind = "local" if not sent else "all_to_all" if isinstance(after, Split) else "all_gather"
     elif isinstance(after, Split):
-        shares = [ranges.count(part) / source.shape[after.dim] for part in after.parts]
-        kind, sent, received = "reduce_scatter", sum(shares) - min(shares), max(shares) * (ranks - 1)
+        (total, largest, smallest, _), size = ranges.extent(after.parts), source.shape[after.dim]
+        kind, sent, received = "reduce_scatter", (total - smallest) / size, largest * (ranks - 1) / size
     else:
         kind, sent, received = "all_reduce", 2 * (ranks - 1) / ranks, 2 * (ranks - 1) / ranks
     elements = source.with_placement(axis, REPLICATE).largest_numel
     return Step(kind, axis, ranks, source, target, sent * elements, received * elements)
 
 
-@cached(1 << 12)
-def suppliers(parts: Parts, receiver: int, wanted: Runs) -> Parts:
-    """Which of the `wanted` indices each coordinate supplies. The receiver's own copy comes first."""
-    supplied: list[Runs] = [()] * len(parts)
-    for sender in (receiver, *range(receiver), *range(receiver + 1, len(parts))):
-        supplied[sender] = ranges.intersect(wanted, parts[sender])
-        wanted = ranges.subtract(wanted, supplied[sender])
-    return tuple(supplied)
+def supplied(parts: Parts, sender: int, receiver: int, wanted: Runs) -> Runs:
+    """Which of the `wanted` indices one coordinate supplies. The receiver's own copy comes first, then the lowest."""
+    if sender == receiver:
+        return ranges.intersect(wanted, parts[receiver])
+    return ranges.intersect(ranges.subtract(wanted, parts[receiver]), ranges.disjoint(parts)[sender])
 
 
 def wanted_by(receiver: int, placement: Placement, dim: int, size: int) -> Runs:
@@ -128,19 +131,41 @@ def wanted_by(receiver: int, placement: Placement, dim: int, size: int) -> Runs:
     return placement.parts[receiver] if isinstance(placement, Split) and placement.dim == dim else ranges.span(0, size)
 
 
-@functools.lru_cache(maxsize=1 << 14)
 def _exchanged_shares(shape: tuple[int, ...], before: Split, after: Placement) -> tuple[float, float]:
     """The largest shares of the tensor that one coordinate sends and receives."""
-    size, ranks = shape[before.dim], len(before.parts)
-    sent, received = [0.0] * ranks, [0.0] * ranks
-    for receiver in range(ranks):
-        across = 1.0
-        if isinstance(after, Split) and after.dim != before.dim:
-            across = ranges.count(after.parts[receiver]) / shape[after.dim]
-        wanted = wanted_by(receiver, after, before.dim, size)
-        for sender, runs in enumerate(suppliers(before.parts, receiver, wanted)):
-            if sender != receiver:
-                share = across * ranges.count(runs) / size
-                sent[sender] += share
-                received[receiver] += share
-    return max(sent), max(received)
+    size = shape[before.dim]
+    if not isinstance(after, Split):
+        sent, received = _exchanged_indices(size, before.parts, None, None)
+        return sent / size, received / size
+    is_across = after.dim != before.dim
+    sent, received = _exchanged_indices(
+        size, before.parts, *((None, after.parts) if is_across else (after.parts, None))
+    )
+    total = size * (shape[after.dim] if is_across else 1)
+    return sent / total, received / total
+
+
+@functools.lru_cache(maxsize=1 << 14)
+def _exchanged_indices(size: int, held: Parts, wanted: Parts | None, across: Parts | None) -> tuple[int, int]:
+    """Each index counts once for each index that its receiver has `across`. No pair of ranks is looked at."""
+    owned, weights = ranges.disjoint(held), (1,) * len(held) if across is None else ranges.counts(across)
+    if wanted is None and ranges.is_partition(held, size) and owned == held:
+        total, pairs = sum(weights), set(zip(ranges.counts(held), weights, strict=True))
+        return max(own * (total - weight) for own, weight in pairs), max((size - own) * weight for own, weight in pairs)
+
+    changes, received, available = [(0, 0)], 0, ranges.covered(held)
+    for receiver, weight in enumerate(weights):
+        needed = available if wanted is None else ranges.intersect(wanted[receiver], available)
+        lacking = ranges.subtract(needed, held[receiver])
+        received = max(received, weight * ranges.count(lacking))
+        changes += [change for start, stop in lacking for change in ((start, weight), (stop, -weight))]
+    borders, steps = zip(*sorted(changes), strict=True)
+    demands = list(itertools.accumulate(steps))  # For each index from a border to the next.
+    lengths = (stop - start for start, stop in itertools.pairwise(borders))
+    totals = [0, *itertools.accumulate(map(operator.mul, demands, lengths))]
+
+    def demand_below(index: int) -> int:
+        place = bisect.bisect_right(borders, index) - 1
+        return totals[place] + demands[place] * (index - borders[place])
+
+    return max(sum(demand_below(stop) - demand_below(start) for start, stop in part) for part in owned), received

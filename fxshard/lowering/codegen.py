@@ -29,6 +29,7 @@ from fxshard._torch.symmetric import is_symmetric_op
 from fxshard._torch.tensors import storage_id, tree_leaves
 from fxshard.distributed import transport
 from fxshard.ir.graph import SMALL_BYTES
+from fxshard.ir.ops import dispatches
 from fxshard.lowering.chain import Compiled, Wiring, chained
 from fxshard.lowering.cpu import products
 from fxshard.lowering.cpu.static_buffers import with_static_buffers
@@ -66,7 +67,7 @@ class _LastPasses(CustomGraphPass):
 
 def _inductor_settings(part: Part, is_random: bool, mode: str) -> dict[str, Any]:
     exchanges = [node for node in part.module.graph.nodes if is_collective(node.target)]
-    sends = bool(exchanges) or any(is_symmetric_op(node.target) for node in part.module.graph.nodes)
+    sends = bool(exchanges) or any(is_symmetric_op(node.target) or dispatches(node) for node in part.module.graph.nodes)
     wait = collectives.wait_tensor.default
     leaves_in_flight = any(wait not in (node.target, *(user.target for user in node.users)) for node in exchanges)
     late_waits = "aten_distributed_optimizations.enable_simple_overlap"  # From torch 2.14 on.
@@ -130,6 +131,9 @@ def compile_halves(
 
 
 def _can_be_captured(graph: torch.fx.Graph) -> bool:
+    if any(map(dispatches, graph.nodes)):
+        _log.warning("A graph runs without CUDA graphs, since the host must count the tokens that go to each expert.")
+        return False
     if can_capture_any_generator() or not graph.find_nodes(op="call_function", target=attention_of_shard):
         return True
     _log.warning("A graph runs without CUDA graphs, which need torch 2.14 to capture split attention with dropout.")

@@ -19,7 +19,8 @@ from fxshard.layout.ranges import Parts
 from fxshard.plan import GraphPlan
 from fxshard.plan.actions import Rerun
 from fxshard.rules import Along, Factor, Strategy, analyse
-from fxshard.rules.strategies import choose, pull
+from fxshard.rules.bands import balanced
+from fxshard.rules.strategies import choose, identify, pull
 
 
 class _Choice(NamedTuple):
@@ -80,14 +81,8 @@ class _Lifter:
     def _identify(
         self, call: Call, symbolic: Call, factors: Sequence[Factor], placements: tuple[Placement, ...]
     ) -> _Choice:
-        for factor in factors:
-            planned = hinted(factor)
-            for placement, use in zip(placements, planned.inputs + planned.outputs, strict=True):
-                if isinstance(placement, Split) and isinstance(use, Along) and use.dim == placement.dim:
-                    parts = pull(use.through, placement.parts)
-                    made = parts and choose(call, planned, parts, self.device_type)
-                    if parts and made and made.inputs + made.outputs == placements:
-                        return _Choice(symbolic, factor, parts, placements)
+        for index, parts in identify(call, hinted(factors), placements, self.device_type):
+            return _Choice(symbolic, factors[index], parts, placements)
         raise Uncapturable(f"its plan splits {call.op} in a way that suits only these sizes")
 
     def _lookup(self, size: Any, parts: Parts) -> Parts | None:
@@ -125,7 +120,9 @@ class _Lifter:
         if content > 1 and not any(border % hinted(unit) for border in borders):
             lifted = {border: border // hinted(unit) * unit for border in borders}
         else:
-            marks = [0, size, *(index * ((size + ranks - 1) // ranks) for index in range(1, ranks))]
+            is_balanced = planned == balanced(hinted(size), (ranks,))
+            pieces = 2 * ranks if is_balanced else ranks
+            marks = [0, size, *(index * ((size + pieces - 1) // pieces) for index in range(1, pieces))]
             nearest = {border: min(marks, key=lambda mark: abs(hinted(mark) - border)) for border in borders}
             lifted = {border: mark + (border - hinted(mark)) for border, mark in nearest.items()}
         parts = tuple(tuple((lifted[start], lifted[stop]) for start, stop in part) for part in planned)

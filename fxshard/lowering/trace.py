@@ -168,7 +168,7 @@ class _Half:
 
             def work() -> list[torch.Tensor]:
                 sized = self.instance.call(call), analyse(call), self._sized(call, strategy)
-                return execute(*sized, inputs, self.rank.coordinate, self.gather)
+                return execute(*sized, inputs, self.rank.coordinate, self.gather, group_names=self.rank.group_names)
 
             key = (call.signature, call.slots, call.input_strides, strategy)
             outputs = self.replayer.begin(key, self._formulas(call), inputs, lambda: work)()

@@ -9,8 +9,8 @@ import torch
 
 from fxshard.errors import UsageError
 from fxshard.layout import Layout, Mesh
-from fxshard.plan.graph_plan import Assignment, GraphPlan
-from fxshard.plan.report import Report
+from fxshard.plan.graph_plan import Assignment, GraphPlan, Staging
+from fxshard.plan.report import Report, Rival
 
 Alternative = tuple[Layout, float]  # A next-best layout, and the seconds that it would add to a step.
 
@@ -37,7 +37,10 @@ class Entry:
     fingerprint: str = ""
     assignment: Assignment | None = None  # None if the graph runs eagerly.
     alternatives: dict[int, Alternative] = field(default_factory=dict)  # By input.
-    # These two are not saved.
+    staging: Staging | None = None  # With one, `assignment` is for the graph of a microbatch, within a stage.
+    rivals: tuple[Rival, ...] = ()
+    # The rest is not saved.
+    find_rivals: Callable[[], tuple[Rival, ...]] | None = None  # It takes three searches, so it waits for a reader.
     plan: GraphPlan | None = None
     modules: Callable[[], Sequence[torch.fx.GraphModule]] = tuple  # One rank's forward and backward.
 
@@ -50,6 +53,14 @@ class Contents:
     entries: dict[Hashable, Entry] = field(default_factory=dict)
     finds_blocks: bool = True  # If not, it names the calls of graphs traced without subgraphs, as version 1 did.
     is_version_1: bool = False  # It was loaded from such a file, whose fingerprints cannot be made again.
+    other_meshes: tuple[Rival, ...] = ()
+
+    def compared(self) -> Contents:
+        """Itself, once each graph has its rivals."""
+        for entry in self.entries.values():
+            if entry.find_rivals is not None:
+                entry.rivals, entry.find_rivals = entry.find_rivals(), None
+        return self
 
     def layout_of(self, name: str, shape: tuple[int, ...]) -> Layout | None:
         entry = self.stored.get(name)

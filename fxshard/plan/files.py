@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import dataclasses
 import os
+from collections.abc import Hashable
 
+from fxshard.cost.timeline import Span
 from fxshard.formats import plan as schema
 from fxshard.formats.documents import read_json, write_whole
 from fxshard.formats.layout_table import Numbering, dtype_name, dtype_named, layouts_in, pick, rows_of
 from fxshard.formats.schema import Numbers, validating
 from fxshard.layout import Layout, Mesh
 from fxshard.plan.contents import Contents, Entry, StateSharding
-from fxshard.plan.graph_plan import Assignment, Fallback
-from fxshard.plan.report import Exchange, Memory, Report
+from fxshard.plan.graph_plan import Assignment, Fallback, Staging
+from fxshard.plan.report import Exchange, Memory, Report, Rival, Stage, Times
 from fxshard.rules import Strategy
 
 
@@ -31,6 +33,9 @@ def save(contents: Contents, path: str | os.PathLike[str]) -> None:
             released=tuple(sorted(assignment.released)),
         )
 
+    def rival_rows(rivals: tuple[Rival, ...]) -> tuple[schema.RivalRow, ...]:
+        return tuple(schema.RivalRow(**vars(rival)) for rival in rivals)
+
     def graph_row(entry: Entry) -> schema.GraphRow:
         alternatives = entry.alternatives.items()
         return schema.GraphRow(
@@ -38,6 +43,8 @@ def save(contents: Contents, path: str | os.PathLike[str]) -> None:
             fingerprint=entry.fingerprint,
             report=schema.ReportRow.model_validate(entry.report, from_attributes=True),
             assignment=assignment_row(entry.assignment) if entry.assignment else None,
+            staging=schema.StagingRow(**vars(entry.staging)) if entry.staging else None,
+            rivals=rival_rows(entry.rivals),
         )
 
     def stored_row(stored: StateSharding) -> schema.StoredRow:
@@ -54,9 +61,10 @@ def save(contents: Contents, path: str | os.PathLike[str]) -> None:
         stored={name: stored_row(stored) for name, stored in contents.stored.items()},
         graphs=tuple(map(graph_row, contents.entries.values())),
         finds_blocks=contents.finds_blocks,
+        other_meshes=rival_rows(contents.other_meshes),
         **rows_of(layouts),
     )
-    data = file.encode(1, schema.ADDED_IN_VERSION_2) if contents.is_version_1 else file.encode(schema.VERSION)
+    data = file.encode(1, with_defaults=False) if contents.is_version_1 else file.encode(schema.VERSION)
     write_whole(path, data)
 
 
@@ -73,7 +81,14 @@ def _report(row: schema.ReportRow) -> Report:
         exchanges=tuple(Exchange(**dict(exchange)) for exchange in row.exchanges),
         fallbacks=tuple(Fallback(**dict(fallback)) for fallback in row.fallbacks),
         memory=Memory(**dict(row.memory)),
+        times=Times(**dict(row.times)),
+        lanes={name: tuple(map(Span._make, spans)) for name, spans in row.lanes.items()},
+        stages=tuple(Stage(**dict(stage)) for stage in row.stages),
     )
+
+
+def _rivals(rows: tuple[schema.RivalRow, ...]) -> tuple[Rival, ...]:
+    return tuple(Rival(**dict(row)) for row in rows)
 
 
 def _contents(file: schema.PlanFile, is_version_1: bool) -> Contents:
@@ -95,7 +110,8 @@ def _contents(file: schema.PlanFile, is_version_1: bool) -> Contents:
     def entry(row: schema.GraphRow) -> Entry:
         alternatives = {root: (layout(number), seconds) for root, number, seconds in row.alternatives}
         chosen = assignment(row.assignment) if row.assignment else None
-        return Entry(_report(row.report), row.fingerprint, chosen, alternatives)
+        staging = Staging(**dict(row.staging)) if row.staging else None
+        return Entry(_report(row.report), row.fingerprint, chosen, alternatives, staging, _rivals(row.rivals))
 
     def stored(name: str, row: schema.StoredRow) -> StateSharding:
         if not layout(row.layout).is_complete:
@@ -104,5 +120,7 @@ def _contents(file: schema.PlanFile, is_version_1: bool) -> Contents:
         return StateSharding(dtype_named(row.dtype), layout(row.layout), row.is_trained, alternative)
 
     tensors = {name: stored(name, row) for name, row in file.stored.items()}
-    entries = map(entry, file.graphs)
-    return Contents(mesh, file.parameters, tensors, dict(enumerate(entries)), file.finds_blocks, is_version_1)
+    entries: dict[Hashable, Entry] = dict(enumerate(map(entry, file.graphs)))
+    return Contents(
+        mesh, file.parameters, tensors, entries, file.finds_blocks, is_version_1, _rivals(file.other_meshes)
+    )

@@ -7,10 +7,12 @@ from dataclasses import dataclass, field
 
 import torch
 
+from fxshard.cost.timeline import Timeline
 from fxshard.ir.graph import Call, Graph, Input, Output, Value
 from fxshard.layout import SUM, Layout, Step
 from fxshard.plan.actions import Action, Bucket, Rerun, Start
 from fxshard.rules import Strategy
+from fxshard.rules.strategies import Sending
 
 Held = tuple[Value, Layout]
 
@@ -38,6 +40,16 @@ class Assignment:
 
 
 @dataclass(frozen=True)
+class Staging:
+    """How a graph is cut into microbatches and stages."""
+
+    axis: int | None  # Of the stages. None for microbatches alone.
+    microbatches: int
+    batch_dim: int  # Of the arguments.
+    chunks: tuple[int, ...]  # For each call of a microbatch's graph. Chunk c is on stage c modulo the stages.
+
+
+@dataclass(frozen=True)
 class Reshard:
     """One change of a value's layout, which serves all who read it in that layout."""
 
@@ -50,13 +62,16 @@ class Reshard:
 
 
 @dataclass(frozen=True)
-class Summary:
-    """What the ranks along an axis tell each other within a call, such as their totals for a `cumsum`."""
+class WithinCall:
+    """What the ranks along an axis send each other within a call, such as their totals for a `cumsum`."""
 
-    op: str
-    axis: int
-    comm_bytes: int
+    call: int
+    sending: Sending
     is_backward: bool
+
+    @property
+    def comm_bytes(self) -> int:
+        return self.sending.comm_bytes
 
 
 @dataclass(frozen=True)
@@ -78,11 +93,12 @@ class GraphPlan:
     # For each pass, the positions among its actions where a repeated block starts or ends.
     borders: tuple[list[int], list[int]] = field(default_factory=lambda: ([], []))
     saved: list[tuple[int, Layout]] = field(default_factory=list)  # What forward keeps for backward.
-    summaries: list[Summary] = field(default_factory=list)
+    within_calls: list[WithinCall] = field(default_factory=list)
     fallbacks: list[Fallback] = field(default_factory=list)
     fallback_arithmetic_seconds: list[float] = field(default_factory=list)  # For each of those.
     saved_bytes: int = 0  # The memory of `saved`, apart from the inputs and the outputs.
-    step_seconds: float = 0.0
+    timeline: Timeline = field(default_factory=Timeline)  # Of both passes.
+    optimizer_seconds: float = 0.0  # With what else inputs cost outside the graph.
     flops: float = 0.0  # In products, attention and convolutions, for the whole graph.
     rank_flops: float = 0.0  # The same for the busiest rank.
     gap: float = 0.0  # The share of its cost that a better plan could save at most.
@@ -96,9 +112,16 @@ class GraphPlan:
     def buckets(self, is_backward: bool) -> list[Bucket]:
         return [action.bucket for action in self.actions[is_backward] if isinstance(action, Start)]
 
+    def sends(self, is_backward: bool) -> bool:
+        return bool(self.buckets(is_backward)) or any(sent.is_backward == is_backward for sent in self.within_calls)
+
+    @property
+    def step_seconds(self) -> float:
+        return self.timeline.now + self.optimizer_seconds
+
     @property
     def comm_bytes(self) -> int:
-        sent: list[Bucket | Summary] = [*self.buckets(False), *self.buckets(True), *self.summaries]
+        sent: list[Bucket | WithinCall] = [*self.buckets(False), *self.buckets(True), *self.within_calls]
         return sum(item.comm_bytes for item in sent)
 
 

@@ -21,6 +21,7 @@ _KIND_COLOURS = dict(
         strict=True,
     )
 )
+_SPAN_COLOURS = {"forward": ("#0072b2", "#56b4e9"), "backward": ("#009e73", "#66c9ad")}
 _MOST_CELLS = 1024
 _MOST_STRIPES = 64
 
@@ -77,9 +78,15 @@ def _chart(memory: Memory) -> list[tuple[str, str, str]]:
     return bands
 
 
+def _colour(what: str) -> str:
+    """Microbatches alternate in shade."""
+    word, _, number = what.partition(" ")
+    return _SPAN_COLOURS.get(word, ("#e69f00",) * 2)[number[-1:] in tuple("13579")]
+
+
 def page_of(contents: Contents) -> str:
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
-    environment.filters |= {"bytes": text.format_bytes, "seconds": text.format_seconds}
+    environment.filters |= {"bytes": text.format_bytes, "seconds": text.format_seconds, "colour": _colour}
     template = environment.from_string(resources.files(__package__).joinpath("page.html").read_text(encoding="utf-8"))
     layouts = dict.fromkeys(entry.layout for entry in contents.stored.values())
     return template.render(
@@ -87,6 +94,7 @@ def page_of(contents: Contents) -> str:
         tree=_tree(contents.stored),
         numbers={layout: number for number, layout in enumerate(layouts)},
         pictures=[_picture(layout, contents.mesh) for layout in layouts],
-        graphs=[(entry.report, _chart(entry.report.memory)) for entry in contents.entries.values()],
+        other_meshes=contents.other_meshes,
+        graphs=[(entry.report, entry.rivals, _chart(entry.report.memory)) for entry in contents.entries.values()],
         text=text,
     )

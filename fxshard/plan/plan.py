@@ -70,7 +70,7 @@ class Plan:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes JSON that `Plan.load` and the option `plan` read. It does not communicate."""
-        files.save(self._contents, path)
+        files.save(self._contents.compared(), path)
 
     @staticmethod
     def load(path: str | os.PathLike[str]) -> Plan:
@@ -78,7 +78,7 @@ class Plan:
 
     def to_html(self) -> str:
         """A page that explains the plan, and needs no other file."""
-        return page_of(self._contents)
+        return page_of(self._contents.compared())
 
     def code(self) -> str:
         """This rank's program for each graph, as Python with local shapes. After `make_plan`, the first rank's."""
@@ -96,7 +96,7 @@ class Plan:
         return f"Plan(mesh {self._contents.mesh}, {graphs}, {sent} sent per rank)"
 
     def __str__(self) -> str:
-        return "\n".join(text.lines_of(self._contents))
+        return "\n".join(text.lines_of(self._contents.compared()))
 
 
 def contents_of(option: Any) -> Contents | None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
+from fxshard.cost.timeline import Span
 from fxshard.plan.graph_plan import Fallback
 
 
@@ -18,6 +19,7 @@ class Exchange:
     what: str
     comm_bytes: int
     is_direct: bool  # Sent by an all-to-all, in place of the collective that `kind` names.
+    modules: str = ""
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,34 @@ class Memory:
     holders: tuple[tuple[str, int], ...] = ()  # The largest tensors at the peak, with their like.
     timeline: dict[str, tuple[int, ...]] = field(default_factory=dict)
     backward_from: float = 1.0  # As a share of the timeline.
+
+
+@dataclass(frozen=True)
+class Times:
+    """They add up to a step."""
+
+    compute_seconds: float = 0.0
+    exposed_seconds: float = 0.0  # Of communication.
+    optimizer_seconds: float = 0.0
+    bubble_seconds: float = 0.0  # Waiting for other stages.
+
+
+@dataclass(frozen=True)
+class Stage:
+    modules: str
+    weight_bytes: int
+    busy_seconds: float
+    peak_bytes: int
+
+
+@dataclass(frozen=True)
+class Rival:
+    """Another scheme, or another mesh."""
+
+    name: str
+    step_seconds: float | None  # None if the search was not finished.
+    peak_bytes: int
+    fits: bool
 
 
 @dataclass(frozen=True)
@@ -43,6 +73,10 @@ class Report:
     fallbacks: tuple[Fallback, ...] = ()
     memory: Memory = Memory()
     timings: dict[str, float] = field(default_factory=dict)
+    scheme: str = ""
+    times: Times = Times()
+    lanes: dict[str, tuple[Span, ...]] = field(default_factory=dict)
+    stages: tuple[Stage, ...] = ()
 
 
 KINDS = (

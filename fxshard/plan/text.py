@@ -10,13 +10,24 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from fxshard.formats.units import counted, format_bytes, format_seconds
 from fxshard.plan.contents import Contents, StateSharding
-from fxshard.plan.report import Report
+from fxshard.plan.report import Report, Rival
 
 _MOST_EXCHANGES = 24
 
 
 def lines_of(contents: Contents) -> Iterator[str]:
     yield f"fxshard plan on mesh {contents.mesh}"
+    described = [
+        (number, entry) for number, entry in enumerate(contents.entries.values(), start=1) if entry.report.scheme
+    ]
+    for number, entry in described:
+        yield f"{f'Graph {number}' if len(contents.entries) > 1 else 'Scheme'}: {entry.report.scheme}"
+        yield f"  {step_sentence(entry.report)}"
+        if entry.rivals:
+            yield f"  Beside it: {rivals_sentence(entry.rivals, entry.report.step_seconds)}"
+    if contents.other_meshes:
+        seconds = sum(entry.report.step_seconds for entry in contents.entries.values())
+        yield f"Other meshes: {rivals_sentence(contents.other_meshes, seconds)}"
     if entries := contents.stored.values():
         whole = sum(math.prod(entry.layout.shape) * entry.dtype.itemsize for entry in entries)
         held = sum(entry.shard_bytes for entry in entries)
@@ -38,18 +49,52 @@ def _graph_lines(number: int, report: Report) -> Iterator[str]:
             row.what,
             format_bytes(row.comm_bytes),
             "sent directly" * row.is_direct,
+            row.modules,
         )
         for row in report.exchanges
         if row in largest[:_MOST_EXCHANGES]
     )
     if rest := largest[_MOST_EXCHANGES:]:
         yield f"  and {counted(len(rest), 'smaller kind')}, {format_bytes(sum(row.comm_bytes for row in rest))} in all"
+    yield from _table(
+        (
+            f"stage {number}",
+            f"{format_bytes(stage.weight_bytes)} of weights",
+            f"busy for {format_seconds(stage.busy_seconds)}",
+            f"peak {format_bytes(stage.peak_bytes)}",
+            stage.modules,
+        )
+        for number, stage in enumerate(report.stages)
+    )
     if report.memory.peak_bytes:
         yield f"  Predicted: {format_seconds(report.step_seconds)} a step. {search_sentence(report)}"
         yield f"  Peak: {format_bytes(report.memory.peak_bytes)} per rank"
         yield from (f"  {format_bytes(nbytes):>12}  {kind}" for kind, nbytes in report.memory.at_peak.items())
     yield "  Fallbacks:" if report.fallbacks else "  Fallbacks: none"
     yield from (f"    {line}" for line in fallback_lines(report))
+
+
+def step_parts(report: Report) -> dict[str, float]:
+    times = report.times
+    parts = {"compute": times.compute_seconds, "exposed communication": times.exposed_seconds}
+    return parts | ({"bubbles": times.bubble_seconds} if report.stages else {}) | {"optimizer": times.optimizer_seconds}
+
+
+def step_sentence(report: Report) -> str:
+    parts = ", ".join(f"{name} {format_seconds(seconds)}" for name, seconds in step_parts(report).items())
+    return f"Predicted step of {format_seconds(report.step_seconds)}: {parts}"
+
+
+def verdict(rival: Rival, step_seconds: float) -> str:
+    if not rival.fits:
+        return f"does not fit ({format_bytes(rival.peak_bytes)})"
+    if rival.step_seconds is None:
+        return "not searched"
+    return f"{rival.step_seconds / step_seconds if step_seconds else 1:.2f}\N{MULTIPLICATION SIGN} the time"
+
+
+def rivals_sentence(rivals: Iterable[Rival], step_seconds: float) -> str:
+    return "; ".join(f"{rival.name} {verdict(rival, step_seconds)}" for rival in rivals)
 
 
 def search_sentence(report: Report) -> str:

@@ -6,42 +6,48 @@ import collections
 import itertools
 from collections.abc import Collection, Sequence
 
-from fxshard.cost.flow import Flow, is_heavy
-from fxshard.cost.model import CostModel
+from fxshard.cost.flow import Flow
+from fxshard.cost.model import CallCost, CostModel
+from fxshard.cost.timeline import Timeline
 from fxshard.ir.graph import SMALL_BYTES, Call, Graph, Value
 from fxshard.layout import Layout, Step, route
-from fxshard.plan.actions import Rerun, Transfer
+from fxshard.plan.actions import Action, Bucket, Finish, Rerun, Start, Transfer
 from fxshard.plan.graph_plan import (
     Assignment,
     Fallback,
     GraphPlan,
     Held,
     Reshard,
-    Summary,
+    WithinCall,
     gradient_layout,
     result_layouts,
 )
-from fxshard.planner.draws import match_draws
 from fxshard.planner.drift import Drift
 from fxshard.planner.halos import find_halos
 from fxshard.planner.schedule import Task, schedule
-from fxshard.rules import Strategy, analyse
-from fxshard.rules.registry import flops_of
-from fxshard.rules.strategies import exchanges
+from fxshard.planner.twins import match_twins
+from fxshard.rules import Strategy
+from fxshard.rules.kinds import is_heavy
 
 
 def assemble(
     graph: Graph, assignment: Assignment, costs: CostModel, trained: Collection[int] = (), flow: Flow | None = None
 ) -> GraphPlan:
     """`trained` are the inputs that an optimizer will update."""
-    halos = find_halos(graph, match_draws(graph, assignment, costs.device_type), costs)
+    halos = find_halos(graph, match_twins(graph, assignment, costs.device_type), costs)
     assignment = halos.assignment
-    assembly = _Assembly(graph, GraphPlan(assignment), costs, flow or Flow(graph), halos.widened)
+    assembly = _Assembly(
+        graph,
+        GraphPlan(assignment, timeline=Timeline(costs.hardware.overlap)),
+        costs,
+        flow or Flow(graph),
+        halos.widened,
+    )
     plan, layouts, blocks = assembly.plan, assignment.result_layouts(graph), assembly.flow.blocks
     gradient_layouts = assignment.gradient_layouts(graph, layouts)
     for index, graph_input in enumerate(graph.inputs):
         assembly.make(graph_input.value, layouts[graph_input])
-        plan.step_seconds += costs.state_seconds(graph_input.value, layouts[graph_input], index in trained)
+        plan.optimizer_seconds += costs.state_seconds(graph_input.value, layouts[graph_input], index in trained)
     for value in graph.constants:
         assembly.make(value, Layout.replicated(value.shape, costs.mesh.ndim))
     for is_backward in (False, True):
@@ -90,6 +96,8 @@ class _Assembly:
         self._at_hand: dict[Value, dict[Layout, bool]] = {}  # For each layout, whether backward has it.
         self._tasks: list[Task] = []
         self._made: dict[Held, Task] = {}  # In this pass.
+        self._costs_of: dict[int | Rerun, CallCost] = {}
+        self._values = list(self.numbers)
         self._drift, self._prepared_bytes = Drift(costs), collections.Counter[Call]()
 
     def make(self, value: Value, layout: Layout) -> None:
@@ -185,7 +193,6 @@ class _Assembly:
             task.bucket_key = (collective, step.axis, dtype, value in self.flow.late)
             full_bytes = max(1.0, self.costs.bucket_bytes(collective, step.axis))
             task.fill = step.sent_by(collective) * dtype.itemsize / full_bytes
-        self.plan.step_seconds += self.costs.copying_seconds(step, transfer_info)
         self._drift.step(value, step)
         self._add(task)
 
@@ -212,15 +219,13 @@ class _Assembly:
             task.may_wait = tuple(held for held in reads if held[0].nbytes > SMALL_BYTES)
         self._add(task)
 
-        analysis = analyse(call)
-        self.plan.step_seconds += self.costs.compute_seconds(call, analysis, strategy, self.flow.passes(call))
-        for axis, nbytes in exchanges(analysis.factors, strategy):
-            self.plan.summaries.append(Summary(str(call.op), axis, nbytes, self.is_backward))
+        cost = self._costs_of[work] = self.costs.of_call(call, strategy, self.flow.passes(call))
+        analysis, flops, number = cost.analysis, cost.flops, work if isinstance(work, int) else work.number
+        self.plan.within_calls += [WithinCall(number, sending, self.is_backward) for sending, _ in cost.sendings]
         if analysis.rule is None:
             largest = max((value.nbytes for value in call.inputs + call.outputs), default=0)
             self.plan.fallbacks.append(Fallback(str(call.op), analysis.reason, comm_bytes, largest, call.source))
             self.plan.fallback_arithmetic_seconds.append(self.costs.arithmetic_seconds(call))
-        flops = flops_of(call)
         self.plan.flops += flops * (call.is_backward == self.is_backward)
         self.plan.rank_flops += flops * strategy.share
 
@@ -228,7 +233,41 @@ class _Assembly:
         actions, borders = schedule(self._tasks)
         self.plan.actions[self.is_backward].extend(actions)
         self.plan.borders[self.is_backward].extend(borders)
-        for bucket in self.plan.buckets(self.is_backward):
-            timing = self.costs.timing(bucket.collective, bucket.transfers[0].step.axis)
-            self.plan.step_seconds += timing.seconds + bucket.comm_bytes / timing.bytes_per_second
+        self._time(actions)
         self.is_backward, self._tasks, self._made = True, [], {}
+
+    def _time(self, actions: Sequence[Action]) -> None:
+        timeline, costs, phase = self.plan.timeline, self.costs, "backward" if self.is_backward else "forward"
+        arrivals: dict[Bucket, float] = {}
+
+        def copy(transfers: Sequence[Transfer], share: float) -> None:
+            infos = (self.flow.transfer_info(self._values[transfer.value]) for transfer in transfers)
+            timeline.compute(share * sum(map(costs.copying_seconds, (t.step for t in transfers), infos)), phase)
+
+        for action in actions:
+            if isinstance(action, Transfer):
+                copy([action], 1.0)
+            elif isinstance(action, Start):
+                copy(action.bucket.transfers, 0.5)
+                arrivals[action.bucket] = self._send(action.bucket)
+            elif isinstance(action, Finish):
+                timeline.wait(arrivals.pop(action.bucket))
+                copy(action.bucket.transfers, 0.5)
+            else:
+                cost, arrival = self._costs_of[action], 0.0
+                for sending, seconds in cost.sendings:
+                    what = f"{sending.kind}({costs.mesh.names[sending.axis]})"
+                    arrival = timeline.send(costs.link_name(sending.axis), seconds, what)
+                    timeline.wait(0.0 if sending.kind == "ring" else arrival)
+                timeline.compute(cost.compute_seconds, phase)
+                timeline.wait(arrival)
+
+    def _send(self, bucket: Bucket) -> float:
+        costs, first = self.costs, bucket.transfers[0]
+        axis, transfer_info = first.step.axis, self.flow.transfer_info(self._values[first.value])
+        timing, share = (
+            costs.timing(bucket.collective, axis),
+            costs.unfused_share(bucket.collective, axis, transfer_info),
+        )
+        seconds = timing.seconds + share * bucket.comm_bytes / timing.bytes_per_second
+        return self.plan.timeline.send(costs.link_name(axis), seconds, f"{bucket.collective}({costs.mesh.names[axis]})")

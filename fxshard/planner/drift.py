@@ -8,11 +8,11 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterable
 
-from fxshard.cost.flow import is_elementwise
 from fxshard.cost.model import CostModel
 from fxshard.ir.graph import Call, Graph, Value
 from fxshard.layout import REPLICATE, Step
 from fxshard.plan.graph_plan import Held
+from fxshard.rules.kinds import is_elementwise
 
 
 def drifting_values(graph: Graph, trained: Collection[int], costs: CostModel) -> set[Value]:

@@ -11,13 +11,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fxshard.cost.flow import Flow, is_elementwise, is_heavy, is_view
+from fxshard.cost.flow import Flow
 from fxshard.cost.model import OPTIMIZER_BLOCK_BYTES
 from fxshard.ir.graph import SMALL_BYTES, Call, Graph, Value
 from fxshard.layout import Layout, Split
 from fxshard.plan.actions import Bucket, Finish, Rerun, Start, Transfer
 from fxshard.plan.graph_plan import GraphPlan, Held, gradient_layout, result_layouts
 from fxshard.plan.report import KINDS
+from fxshard.rules.kinds import is_elementwise, is_heavy, is_view
 
 _INPUT, _OPTIMIZER, _OTHER, _GRADIENT, _SAVED, _GATHERED, _BUFFER, _TEMPORARY, _PENDING, _MARGIN = KINDS
 ALLOWANCES = (_PENDING, _MARGIN)  # The search makes room for these where it can, but they alone refuse no plan.
@@ -62,27 +63,65 @@ def held_bytes(value: Value, layout: Layout) -> int:
     return layout.largest_numel * value.dtype.itemsize
 
 
-class Footprint:
+class Holdings:
+    """The allocations of a step, and what they come to at each tick."""
+
+    def __init__(self, budget: Budget) -> None:
+        self._budget, self._now = budget, 0
+        self.blocks: list[Allocation] = []
+        self.backward_tick: int | None = None
+
+    def _add(self, nbytes: float, kind: str, held: Held | None = None) -> Allocation:
+        self.blocks.append(Allocation(round(nbytes), kind, self._now, self._now, held))
+        return self.blocks[-1]
+
+    def _add_state(self, trained: Collection[Held]) -> list[Allocation]:
+        elements = sum(layout.largest_numel for _, layout in trained)
+        state = self._add(elements * self._budget.optimizer_state_bytes, _OPTIMIZER)
+        return [state, self._add(self._budget.other_bytes, _OTHER)]
+
+    def _update(self, trained: Collection[Held], lasting: Iterable[Allocation]) -> None:
+        """Optimizers take all tensors at once on CUDA. On the CPU they take one, or a block of it if any is split."""
+        self._now += 1
+        sizes = [held_bytes(*held) for held in trained if self._budget.optimizer_state_bytes]
+        largest, are_whole = max(sizes, default=0), all(layout.is_replicated for _, layout in trained)
+        on_cpu = 2 * (largest if are_whole else min(largest, OPTIMIZER_BLOCK_BYTES))
+        self._add(on_cpu if self._budget.device_type == "cpu" else sum(sizes), _TEMPORARY)
+        for block in lasting:
+            block.last = self._now
+
+    def _sum_up(self) -> None:
+        changes = np.zeros((len(KINDS), self._now + 2), dtype=np.int64)
+        for block in self.blocks:
+            row = changes[KINDS.index(block.kind)]
+            row[block.first] += block.nbytes
+            row[block.last + 1] -= block.nbytes
+        self.timeline = changes.cumsum(1)[:, :-1]  # Bytes by kind and tick.
+        if self._budget.device_type == "cuda":
+            self.timeline[KINDS.index(_MARGIN)] = _WORKSPACE_BYTES + _MARGIN_SHARE * self.timeline.sum(0)
+        self.peak_tick = int(self.timeline.sum(0).argmax())
+        self.peak_bytes = int(self.timeline[:, self.peak_tick].sum())
+
+
+class Footprint(Holdings):
     def __init__(self, graph: Graph, plan: GraphPlan, flow: Flow, trained: Collection[int], budget: Budget) -> None:
-        self._graph, self._plan, self._flow, self._budget = graph, plan, flow, budget
-        self.values, self._now = list(graph.numbering()), 0
+        super().__init__(budget)
+        self._graph, self._plan, self._flow, self.values = graph, plan, flow, list(graph.numbering())
         self._needs: dict[Held, frozenset[Allocation]] = {}  # The memory that reading a tensor reads.
         self._in_flight: dict[Bucket, list[Allocation]] = {}
         self._reusing: list[tuple[Allocation, frozenset[Allocation]]] = []
-        self.blocks: list[Allocation] = []
         self.saved: list[Allocation] = []
 
         layouts = plan.assignment.result_layouts(graph)
         lasting = [self._allocate((graph_input.value, layouts[graph_input]), _INPUT) for graph_input in graph.inputs]
         lasting += [self._allocate((v, Layout.replicated(v.shape, 0)), _INPUT) for v in graph.constants]
-        elements = sum(plan.assignment.inputs[index].largest_numel for index in trained)
-        lasting += [self._add(round(elements * budget.optimizer_state_bytes), _OPTIMIZER)]
-        lasting += [self._add(budget.other_bytes, _OTHER)]
+        weights = [(graph.inputs[index].value, plan.assignment.inputs[index]) for index in trained]
+        lasting += self._add_state(weights)
         pending = self._add(budget.pending_bytes, _PENDING)
         lasting += self._run_pass(is_backward=False)
         plan.saved_bytes = sum(block.nbytes for block in set(self.saved).difference(lasting))
-        self.backward_tick = self._now
         if graph.has_backward:
+            self.backward_tick = self._now
             tangents = {
                 output: self._allocate((output.tangent, gradient_layout(layouts[output])), _TEMPORARY)
                 for output in graph.outputs
@@ -92,38 +131,9 @@ class Footprint:
             for output in tangents.keys() - graph.side_outputs:  # Autograd holds them until backward returns.
                 tangents[output].last = self._now
         pending.last = self._now
-        self._now += 1
-        if budget.optimizer_state_bytes:
-            self._add(self._updating_bytes(trained), _TEMPORARY)
-        for block in lasting:
-            block.last = self._now
+        self._update(weights, lasting)
         self._reuse_dying_inputs()
-
-        changes = np.zeros((len(KINDS), self._now + 2), dtype=np.int64)
-        for block in self.blocks:
-            row = changes[KINDS.index(block.kind)]
-            row[block.first] += block.nbytes
-            row[block.last + 1] -= block.nbytes
-        self.timeline = changes.cumsum(1)[:, :-1]  # Bytes by kind and tick.
-        if budget.device_type == "cuda":
-            self.timeline[KINDS.index(_MARGIN)] = _WORKSPACE_BYTES + _MARGIN_SHARE * self.timeline.sum(0)
-        self.peak_tick = int(self.timeline.sum(0).argmax())
-        self.peak_bytes = int(self.timeline[:, self.peak_tick].sum())
-
-    def _updating_bytes(self, trained: Collection[int]) -> int:
-        """Optimizers take all tensors at once on CUDA. On the CPU they take one, or a block of it if any is split."""
-        stored = [(self._graph.inputs[index].value, self._plan.assignment.inputs[index]) for index in trained]
-        sizes = [held_bytes(*held) for held in stored]
-        if self._budget.device_type != "cpu":
-            return sum(sizes)
-        largest = max(sizes, default=0)
-        return 2 * (
-            largest if all(layout.is_replicated for _, layout in stored) else min(largest, OPTIMIZER_BLOCK_BYTES)
-        )
-
-    def _add(self, nbytes: float, kind: str, held: Held | None = None) -> Allocation:
-        self.blocks.append(Allocation(round(nbytes), kind, self._now, self._now, held))
-        return self.blocks[-1]
+        self._sum_up()
 
     def _allocate(self, held: Held, kind: str) -> Allocation:
         block = self._add(held_bytes(*held), kind, held)

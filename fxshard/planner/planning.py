@@ -8,13 +8,11 @@ import functools
 import hashlib
 import logging
 import time
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 from pathlib import Path
 
 import torch
 
-from fxshard.capture import Signature
 from fxshard.cost.flow import Flow
 from fxshard.cost.model import CostModel
 from fxshard.errors import ShardingError, UsageError
@@ -22,78 +20,22 @@ from fxshard.formats.cache import cache_folder, note_use, prune, source_digest
 from fxshard.formats.units import format_bytes
 from fxshard.ir.fingerprint import fingerprint as graph_fingerprint
 from fxshard.ir.garbage import collecting_seldom
-from fxshard.ir.graph import PLAIN_BYTES, Graph, Output
-from fxshard.layout import Layout, Mesh
+from fxshard.layout import Mesh
 from fxshard.options import Options
 from fxshard.plan import Assignment, Fallback, GraphPlan, files
 from fxshard.plan.contents import Contents, Entry
 from fxshard.plan.report import Memory, Report
 from fxshard.planner.assembly import assemble
 from fxshard.planner.memory import ALLOWANCES, Budget, Footprint
+from fxshard.planner.problem import Problem
 from fxshard.planner.progress import Progress
 from fxshard.planner.reporting import report_on
-from fxshard.planner.solver import Boundary, MemoryConstrainedSearch
+from fxshard.planner.solver import MemoryConstrainedSearch
 from fxshard.rules import analyse
 from fxshard.rules.strategies import is_offered
 
 _log = logging.getLogger("fxshard")
 _NOTICEABLE_SECONDS, _NOTICEABLE_SHARE = 2e-4, 0.05
-
-
-@dataclass(frozen=True)
-class Problem:
-    graph: Graph
-    names: Sequence[str]  # Of its inputs.
-    boundary: Boundary
-    costs: CostModel
-    budget: Budget
-
-
-def boundary_of(
-    graph: Graph,
-    signature: Signature,
-    stored: Sequence[Layout | None],
-    options: Options,
-    mesh: Mesh,
-    spread: Collection[int] = (),
-) -> Boundary:
-    """`stored` has None for each root whose layout is the solver's to choose.
-
-    Large ones that `materialize` has `spread` over the ranks stay split, unless a limit says what a rank may hold.
-    """
-
-    def of_output(output: Output) -> Layout | None:
-        whole = Layout.replicated(output.value.shape, mesh.ndim)
-        if output.replaces is not None:
-            return (stored[output.replaces] or whole).reduced()
-        return whole if options.outputs == "plain" or output.visible_bytes <= PLAIN_BYTES else None
-
-    trained = (
-        index for index, root in enumerate(signature.roots) if root.is_parameter and graph.inputs[index].gradient
-    )
-    large = (index for index in spread if stored[index] is None and graph.inputs[index].value.nbytes > PLAIN_BYTES)
-    split = frozenset(large if options.memory_limit is None else ())
-    return Boundary(tuple(stored), tuple(map(of_output, graph.outputs)), frozenset(trained), split)
-
-
-def budget_of(
-    options: Options,
-    device_bytes: float | None,
-    device_type: str,
-    earlier: Contents,
-    names: Sequence[str],
-    trains: bool,
-    pending_bytes: int,
-) -> Budget:
-    """For a graph whose inputs have `names`, after the graphs that `earlier` has planned."""
-    read_names, other_bytes = set(names), 0.0
-    for name, entry in earlier.stored.items():
-        other_bytes += entry.shard_bytes * (name not in read_names) * (1 + (entry.is_trained and trains))
-        if entry.is_trained and not (trains and name in read_names):
-            other_bytes += entry.layout.largest_numel * options.optimizer_state_bytes
-    limit = options.memory_limit or device_bytes
-    settings = (options.optimizer_state_bytes, round(other_bytes), options.fuse, device_type, pending_bytes)
-    return Budget(None if limit is None else int(limit), options.memory_limit is not None, *settings)
 
 
 @collecting_seldom()
@@ -114,8 +56,8 @@ def plan_graph(problem: Problem, options: Options, saved: Contents | None) -> En
         )
         result = search.find(options.solver, options.seed)
         searching = time.perf_counter() - began - search.assembly_seconds
-        report = report_on(problem.graph, result.plan, result.footprint, problem.costs.mesh, problem.names)
-        entry = Entry(report, fingerprint, result.assignment, result.plan.alternatives, result.plan)
+        report = report_on(problem, result.assignment, result.plan, result.footprint)
+        entry = Entry(report, fingerprint, result.assignment, result.plan.alternatives, plan=result.plan)
         if path is not None and search.progress.seconds_left and not search.progress.is_cut_short:
             _store(Contents(problem.costs.mesh, entries={0: entry}), path)
     _check_memory(entry.report.memory, problem.budget)
@@ -132,11 +74,9 @@ def _reused(problem: Problem, fingerprint: str, contents: Contents | None) -> En
         if may_match and entry.assignment and _suits(entry.assignment, problem):
             plan = assemble(graph, entry.assignment, problem.costs, trained, flow := Flow(graph))
             plan.gap, plan.is_joint = entry.report.gap, entry.report.is_joint
-            report = report_on(
-                graph, plan, Footprint(graph, plan, flow, trained, budget), problem.costs.mesh, problem.names
-            )
+            report = report_on(problem, entry.assignment, plan, Footprint(graph, plan, flow, trained, budget))
             if budget.limit_bytes is None or _needed_bytes(report.memory) <= budget.limit_bytes:
-                return Entry(report, fingerprint, entry.assignment, entry.alternatives, plan)
+                return Entry(report, fingerprint, entry.assignment, entry.alternatives, plan=plan)
     return None
 
 

@@ -7,6 +7,7 @@ from fxshard.rules.ops import (
     attention,
     batched,
     convolution,
+    experts,
     factories,
     flex_attention,
     grouped,
@@ -18,6 +19,7 @@ from fxshard.rules.ops import (
     reductions,
     slices,
     summaries,
+    tiled_attention,
     views,
 )
 from fxshard.rules.registry import RULES, Analysis, LocalCall, analyse
@@ -25,8 +27,8 @@ from fxshard.rules.strategies import AxisChoice, Strategy
 
 # Importing these registers their rules.
 FAMILIES = (
-    attention, batched, convolution, factories, flex_attention, grouped, indexing, losses, matmul, pointwise, pooling,
-    reductions, slices, summaries, views,
+    attention, batched, convolution, experts, factories, flex_attention, grouped, indexing, losses, matmul, pointwise,
+    pooling, reductions, slices, summaries, tiled_attention, views,
 )  # fmt: skip
 
 __all__ = [

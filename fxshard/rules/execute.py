@@ -14,7 +14,6 @@ from fxshard.ir.graph import Call, Value, map_leaves
 from fxshard.layout import Coordinate
 from fxshard.rules import Analysis, LocalCall, Strategy
 from fxshard.rules.registry import Gather
-from fxshard.rules.strategies import exchanges
 
 
 def execute(
@@ -25,6 +24,7 @@ def execute(
     coordinate: Coordinate,
     gather: Gather | None = None,
     op: Any = None,
+    group_names: tuple[str, ...] = (),
 ) -> list[torch.Tensor]:
     """Local outputs from local inputs that are laid out as `strategy` says. `op` may name the call's in-place form."""
     if analysis.rule is None and len(call.input_strides) == len(inputs):
@@ -32,10 +32,10 @@ def execute(
     remaining = iter(inputs)
     args, kwargs = map_leaves(Value, lambda _: next(remaining), (call.args, call.kwargs))
     with_locals = dataclasses.replace(call, op=op or call.op, args=args, kwargs=kwargs)
-    local = LocalCall(call, with_locals, strategy.inputs, strategy.outputs, coordinate, gather)
+    local = LocalCall(call, with_locals, strategy.inputs, strategy.outputs, coordinate, gather, group_names)
     shapes = [layout.local_shape(coordinate) for layout in strategy.outputs]
 
-    is_needless = all(0 in shape for shape in shapes) and not any(exchanges(analysis.factors, strategy))
+    is_needless = all(0 in shape for shape in shapes) and not analysis.sendings(call, strategy)
     if analysis.rule is None:
         result = local.run()
     elif is_needless and not analysis.rule.is_view:

@@ -6,12 +6,15 @@ each input that lacks it whole, and leaves each output that lacks it a partial s
 
 from __future__ import annotations
 
+import math
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 from fxshard._torch.numbers import same
 from fxshard.ir.graph import Call, Value
 from fxshard.layout import REPLICATE, SUM, Partial, Replicate
+from fxshard.rules.bands import Band
 from fxshard.rules.index_maps import MOST_RUNS, Digit, IndexMap, Window
 
 
@@ -24,6 +27,7 @@ class Along:
 
 
 Use = Along | Replicate | Partial
+Sends = Literal["summary", "ring", "dispatch"]
 
 
 @dataclass(frozen=True)
@@ -34,6 +38,9 @@ class Factor:
     most_runs: int = MOST_RUNS  # In one rank's part.
     # What the ranks that split the factor tell each other within the call, for each lane of its first input.
     summary_bytes: int = 0
+    sends: Sends | None = None  # Or they pass shards to each other, as the rule's `sendings` says.
+    most_parts: float = math.inf
+    band: Band | None = None  # Its indices are the queries of this, and so differ in their work.
 
     @property
     def passes_partial(self) -> bool:

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from fxshard.layout import ranges
-from fxshard.layout.ranges import Runs
+from fxshard.layout.ranges import Parts, Runs
 
 MOST_RUNS = 1 << 14  # A split more finely interleaved than this costs more to describe than it saves.
 FEW_RUNS = 16  # For ops that work on each run by itself.
@@ -125,6 +125,25 @@ class Reach(Need):
 
 
 @dataclass(frozen=True)
+class Dealt(Need):
+    """The dim is chunked among the ranks that split the factor, however they do, as experts are beside their tokens.
+
+    Each of its `blocks` is chunked by itself, for when other axes divide those.
+    """
+
+    size: int
+    blocks: int = 1
+
+    def deal(self, ranks: int) -> Parts | None:
+        if self.blocks > 1 and self.size % (self.blocks * ranks):
+            return None
+        return ranges.nested_chunks(self.size, [self.blocks, ranks])[-1]
+
+    def pull(self, runs: Runs) -> None:
+        return None
+
+
+@dataclass(frozen=True)
 class _Table(Need):
     """An index tensor whose values are known before the graph runs, as rows along one of its dims."""
 
@@ -175,4 +194,4 @@ def _few_runs(indices: np.ndarray) -> Runs:
     return tuple(zip(starts.tolist(), (lasts + 1).tolist(), strict=True))
 
 
-IndexMap = Digit | Window | Mirror | Reach | Lookup | Landing
+IndexMap = Digit | Window | Mirror | Reach | Dealt | Lookup | Landing

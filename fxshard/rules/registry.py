@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,6 +16,7 @@ from fxshard.ir.graph import Call, Value, map_leaves
 from fxshard.layout import Coordinate, Layout, ranges
 from fxshard.layout.ranges import Runs
 from fxshard.rules.factors import Factor, NoRule
+from fxshard.rules.strategies import Sending, Strategy, summaries
 
 Gather = Callable[[torch.Tensor, int], torch.Tensor]  # Stacks the tensors of all ranks along a mesh axis.
 
@@ -30,6 +31,7 @@ class LocalCall:
     output_layouts: tuple[Layout, ...]
     coordinate: Coordinate
     gather: Gather | None = None
+    group_names: tuple[str, ...] = ()  # For rules whose ranks pass shards to each other.
 
     def arg(self, name: str) -> Any:
         return self.local.arg(name)
@@ -78,6 +80,7 @@ class Rule:
     local: Callable[[LocalCall], Any]
     flops: Callable[[Call], float] | None  # For ops that are bound by arithmetic and do not fuse.
     is_view: bool
+    sendings: Callable[[Call, Strategy], Iterable[Sending]] | None = None
 
 
 RULES: dict[Any, Rule] = {}
@@ -100,11 +103,12 @@ def rule(
     local: Callable[[LocalCall], Any] = LocalCall.run,
     flops: Callable[[Call], float] | None = None,
     is_view: bool = False,
+    sendings: Callable[[Call, Strategy], Iterable[Sending]] | None = None,
 ) -> Callable[[Callable[[Call], list[Factor]]], Callable[[Call], list[Factor]]]:
     """Registers a function that lists the factors of a call. `local` computes one rank's part."""
 
     def register(factors: Callable[[Call], list[Factor]]) -> Callable[[Call], list[Factor]]:
-        RULES.update(dict.fromkeys(overloads(*ops), Rule(factors, local, flops, is_view)))
+        RULES.update(dict.fromkeys(overloads(*ops), Rule(factors, local, flops, is_view, sendings)))
         return factors
 
     return register
@@ -148,6 +152,12 @@ class Analysis:
     factors: tuple[Factor, ...] = ()
     rule: Rule | None = None
     reason: str = ""  # Why there is no rule.
+
+    def sendings(self, call: Call, strategy: Strategy) -> list[Sending]:
+        """What ranks send each other within the call."""
+        if self.rule is not None and self.rule.sendings is not None:
+            return list(self.rule.sendings(call, strategy))
+        return list(summaries(self.factors, strategy))
 
 
 def analyse(call: Call) -> Analysis:

@@ -5,13 +5,17 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from fxshard._torch.numbers import cached, hint
 from fxshard.ir.graph import Call
 from fxshard.layout import REPLICATE, Layout, Partial, Placement, Split, ranges
+from fxshard.layout.layout import part_sizes
 from fxshard.layout.ranges import Parts
-from fxshard.rules.factors import Along, Factor, Use, is_float8
-from fxshard.rules.index_maps import Digit, IndexMap
+from fxshard.rules.factors import Along, Factor, Sends, Use, is_float8
+from fxshard.rules.index_maps import Dealt, Digit, IndexMap
+
+_MOST_RUNS_IN_ALL = 1 << 16  # Over all parts of a split.
 
 
 @dataclass(frozen=True)
@@ -21,6 +25,7 @@ class AxisChoice:
     inputs: tuple[Placement, ...]
     outputs: tuple[Placement, ...]
     share: float = 1.0  # Of the work, for the busiest coordinate.
+    sends: Sends | None = None
 
     @staticmethod
     def replicated(call: Call) -> AxisChoice:
@@ -37,28 +42,34 @@ class Strategy:
 @cached(1 << 14)
 def push(through: IndexMap | None, parts: Parts) -> Parts | None:
     """The split of a dim that a split of the factor amounts to."""
-    return parts if through is None else _all_or_none([through.push(part) for part in parts])
+    if through is None:
+        return parts
+    if isinstance(through, Dealt):
+        return through.deal(len(parts))
+    if isinstance(through, Digit) and hint(through.outer) * len(parts) > _MOST_RUNS_IN_ALL:
+        return None
+    return _all_or_none([through.push(part) for part in parts])
 
 
 @cached(1 << 14)
 def pull(through: IndexMap | None, parts: Parts, roughly: bool = False) -> Parts | None:
     """The split of the factor that suits this split of a dim. `roughly` accepts a reshape that moves some elements."""
     if roughly and isinstance(through, Digit) and through.outer == 1:
-        return tuple(map(through.rounded, parts))
+        return ranges.shared(tuple(map(through.rounded, parts)))
     return parts if through is None else _all_or_none([through.pull(part) for part in parts])
 
 
 def _all_or_none(parts: Sequence[ranges.Runs | None]) -> Parts | None:
     present = tuple(part for part in parts if part is not None)
-    return present if len(present) == len(parts) else None
+    return ranges.shared(present) if len(present) == len(parts) else None
 
 
 def choose(call: Call, factor: Factor, parts: Parts, device_type: str) -> AxisChoice | None:
     """The choice that splits `factor` into `parts`, if that is possible on a mesh of `device_type`."""
-    is_combined = factor.summary_bytes or any(isinstance(use, Partial) for use in factor.outputs)
+    is_combined = factor.summary_bytes or factor.sends or any(isinstance(use, Partial) for use in factor.outputs)
     if is_combined and not ranges.is_partition(parts, factor.size):
         return None  # Overlaps would be counted twice.
-    if any(len(part) > factor.most_runs for part in parts):
+    if ranges.extent(parts).most_runs > factor.most_runs or len(parts) > factor.most_parts:
         return None
     placements = []
     for value, use in zip(call.inputs + call.outputs, factor.inputs + factor.outputs, strict=True):
@@ -68,8 +79,18 @@ def choose(call: Call, factor: Factor, parts: Parts, device_type: str) -> AxisCh
         if isinstance(placement, Partial) and is_float8(value):
             return None
         placements.append(placement)
-    share = max(hint(ranges.count(part)) for part in parts) / hint(factor.size) if factor.size else 1.0
-    return AxisChoice(tuple(placements[: len(call.inputs)]), tuple(placements[len(call.inputs) :]), share)
+    reads, makes = tuple(placements[: len(call.inputs)]), tuple(placements[len(call.inputs) :])
+    return AxisChoice(reads, makes, _share(factor, parts), factor.sends)
+
+
+def _share(factor: Factor, parts: Parts) -> float:
+    if not factor.size:
+        return 1.0
+    if factor.band is not None:
+        return factor.band.largest_share(parts)
+    dealt = (use.through for use in factor.inputs if isinstance(use, Along) and isinstance(use.through, Dealt))
+    shares = (ranges.extent(through.deal(len(parts)) or ()).largest / through.size for through in dealt)
+    return max([ranges.extent(parts).largest / hint(factor.size), *shares])
 
 
 def _placement(use: Use, parts: Parts) -> Placement | None:
@@ -80,18 +101,42 @@ def _placement(use: Use, parts: Parts) -> Placement | None:
 
 
 def combine(call: Call, choices: Sequence[AxisChoice]) -> Strategy | None:
-    """The strategy with one choice for each mesh axis, unless those mix kinds of partial, whose order would matter."""
+    """The strategy with one choice for each mesh axis, unless those mix kinds of partial, whose order would matter.
+
+    Nor can a call's shards go round two rings at once. And ranks that pass shards on must all have some, since a
+    compiler may drop a call on empty tensors, for which the others would then wait.
+    """
+    if sum(choice.sends == "ring" for choice in choices) > 1:
+        return None
     for placements in zip(*(choice.inputs + choice.outputs for choice in choices), strict=True):
         if len({placement for placement in placements if isinstance(placement, Partial)}) > 1:
             return None
     share = 1.0
     for choice in choices:
         share *= choice.share
-    return Strategy(
+    strategy = Strategy(
         tuple(Layout(value.shape, tuple(c.inputs[i] for c in choices)) for i, value in enumerate(call.inputs)),
         tuple(Layout(value.shape, tuple(c.outputs[i] for c in choices)) for i, value in enumerate(call.outputs)),
         share,
     )
+    return None if any(choice.sends for choice in choices) and any(map(_may_be_empty, strategy.inputs)) else strategy
+
+
+def _may_be_empty(layout: Layout) -> bool:
+    return any(0 in part_sizes(size, tuple(layout.splits(dim).values())) for dim, size in enumerate(layout.shape))
+
+
+def identify(
+    call: Call, factors: Sequence[Factor], placements: tuple[Placement, ...], device_type: str
+) -> Iterator[tuple[int, Parts]]:
+    """The factors, by their places, and their splits that give a call's tensors `placements` along one axis."""
+    for index, factor in enumerate(factors):
+        for placement, use in zip(placements, factor.inputs + factor.outputs, strict=True):
+            if isinstance(placement, Split) and isinstance(use, Along) and use.dim == placement.dim:
+                parts = pull(use.through, placement.parts)
+                choice = choose(call, factor, parts, device_type) if parts else None
+                if parts and choice and choice.inputs + choice.outputs == placements:
+                    yield index, parts
 
 
 def is_offered(call: Call, factors: Sequence[Factor], strategy: Strategy, device_type: str) -> bool:
@@ -104,36 +149,34 @@ def is_offered(call: Call, factors: Sequence[Factor], strategy: Strategy, device
     if call.pinned is not None:
         return set(layouts) == {call.pinned}
 
-    def choices(placements: Sequence[Placement]) -> Iterator[AxisChoice | None]:
-        yield AxisChoice.replicated(call)
-        for factor in factors:
-            yield choose(call, factor, (), device_type) if factor.passes_partial else None
-            for placement, use in zip(placements, factor.inputs + factor.outputs, strict=True):
-                if isinstance(placement, Split) and isinstance(use, Along) and use.dim == placement.dim:
-                    parts = pull(use.through, placement.parts) or ()
-                    covers = ranges.normalize(run for part in parts for run in part) == ranges.span(0, factor.size)
-                    yield choose(call, factor, parts, device_type) if parts and covers else None
+    def choice_of(placements: tuple[Placement, ...]) -> AxisChoice | None:
+        unsplit = [choose(call, factor, (), device_type) for factor in factors if factor.passes_partial]
+        for choice in filter(None, [AxisChoice.replicated(call), *unsplit]):
+            if choice.inputs + choice.outputs == placements:
+                return choice
+        for index, parts in identify(call, factors, placements, device_type):
+            if ranges.covered(parts) == ranges.span(0, factors[index].size):
+                return choose(call, factors[index], parts, device_type)
+        return None
 
-    picked = [
-        next(
-            (
-                choice
-                for choice in choices(axis_placements)
-                if choice and choice.inputs + choice.outputs == axis_placements
-            ),
-            None,
-        )
-        for axis_placements in zip(*(layout.placements for layout in layouts), strict=True)
-    ]
+    picked = list(map(choice_of, zip(*(layout.placements for layout in layouts), strict=True)))
     return None not in picked and combine(call, list(filter(None, picked))) is not None
 
 
-def exchanges(factors: Sequence[Factor], strategy: Strategy) -> Iterator[tuple[int, int]]:
-    """The axes along which ranks gather summaries within a call, each with the bytes that a rank sends."""
+class Sending(NamedTuple):
+    """Like collectives within a call."""
+
+    kind: Sends
+    axis: int
+    comm_bytes: int  # That a rank sends in all of them.
+    collectives: int = 1
+
+
+def summaries(factors: Sequence[Factor], strategy: Strategy) -> Iterator[Sending]:
     for factor in factors:
         if factor.summary_bytes and isinstance(use := factor.inputs[0], Along):
             shape = strategy.inputs[0].largest_shape
             nbytes = factor.summary_bytes * math.prod(shape[: use.dim] + shape[use.dim + 1 :])
             for axis, parts in strategy.inputs[0].splits(use.dim).items():
-                yield axis, nbytes * (len(parts) - 1)
+                yield Sending("summary", axis, nbytes * (len(parts) - 1))
                 nbytes *= len(parts)

@@ -88,12 +88,11 @@ class Program:
         self.saved_bytes = plan.saved_bytes
 
         def half(compiled: Compiled, is_backward: bool) -> Half:
-            sends = plan.buckets(is_backward) or any(summary.is_backward == is_backward for summary in plan.summaries)
             what = f"runs {'the backward of ' * is_backward}{name}"
             draws = [call for call in graph.calls if call.is_random and call.is_backward == is_backward]
             devices = frozenset(value.device.type for call in draws for value in call.outputs[:1])
             by_shard = any(call.draws_by_shard for call in draws)
-            return Half(compiled, devices, world, what if sends else None, draws_by_shard=by_shard)
+            return Half(compiled, devices, world, what if plan.sends(is_backward) else None, draws_by_shard=by_shard)
 
         self.forward = half(halves.forward, False)
         self.backward = None if halves.backward is None else half(halves.backward, True)

@@ -17,12 +17,13 @@ from fxshard.ir.graph import Call, Value
 from fxshard.layout import Layout, Mesh, Split, ranges
 from fxshard.layout.ranges import Parts
 from fxshard.rules import Along, Factor, Window
+from fxshard.rules.bands import balanced
 from fxshard.rules.index_maps import IndexMap, Need
 from fxshard.rules.strategies import pull, push
 
 _MOST_CANDIDATES = 8  # For one class and axis, of each of the two kinds: given and invented.
 _SMALLEST_ALIGNED_PART = 256  # Rounding a smaller one up would add too much to its work.
-_FIXED, _ALIGNED = "given", "aligned"
+_FIXED, _ALIGNED, _BALANCED = "given", "aligned", "balanced"
 Nestings = tuple[Parts, ...]  # One split of a dim, and its forms for when earlier axes have split that dim already.
 
 
@@ -36,10 +37,12 @@ class DimClasses:
         for first, second in same:
             for dim in range(first.ndim if first is not second else 0):
                 self._parents[self.of_dim(first, dim)] = self.of_dim(second, dim)
-        links = []
+        links, causal = [], []
         for call, call_factors in zip(calls, factors, strict=True):
             for position, factor in enumerate(call_factors):
                 self.sizes[call, position] = factor.size
+                if factor.band is not None and factor.band.highest is not None:
+                    causal.append((call, position))
                 for value, use in zip(call.inputs + call.outputs, factor.inputs + factor.outputs, strict=True):
                     if isinstance(use, Along) and use.through is None:
                         self._parents[self._find((call, position))] = self.of_dim(value, use.dim)
@@ -47,6 +50,7 @@ class DimClasses:
                         links.append(
                             (value in call.outputs, (call, position), use.through, self.of_dim(value, use.dim))
                         )
+        self.causal = list(dict.fromkeys(map(self._find, causal)))  # Later indices of these have more work.
         # Windows that are written to come first, since their layouts matter more than those of the many that are read.
         links.sort(key=lambda link: link[0])
         self.links: list[tuple[Hashable, IndexMap, Hashable]] = list(
@@ -104,6 +108,10 @@ class Candidates:
         for member in classes.all():
             for outer in self._outer_sizes():
                 self._add(member, self._even(classes.sizes[member], outer), (classes.sizes[member], outer))
+        for member in classes.causal:
+            for outer in self._outer_sizes():
+                size = classes.sizes[member]
+                self._add(member, balanced(size, (*outer, mesh.shape[axis])), ((size, _BALANCED), outer))
         self._spread()
         for member in list(self._pushes):
             self._add_segments(member)
@@ -145,9 +153,9 @@ class Candidates:
         size, known = self._classes.sizes[member], self._origins[member]
         if parts is None or not size or (member in self._closed and origin != _FIXED):
             return
-        if parts not in known:
+        if (parts := ranges.shared(parts)) not in known:
             is_fixed = origin == _FIXED
-            if not is_fixed and len(parts) > 1 and max(map(ranges.count, parts)) == size:
+            if not is_fixed and len(parts) > 1 and ranges.extent(parts).largest == size:
                 return  # It would leave all the work to one rank.
             room = _MOST_CANDIDATES * (1 if is_fixed else len(self._outer_sizes()))
             if sum((_FIXED in origins) == is_fixed for origins in known.values()) >= room:

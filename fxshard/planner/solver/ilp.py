@@ -154,6 +154,8 @@ def minimise(
         return by_layout
 
     for edge, repeats in objective.space.edges.items():
+        if not progress.seconds_left:
+            return None, floor
         made = side(edge.maker, is_read=False)
         uses: dict[tuple[Layout, Layout], list[int]] = collections.defaultdict(list)
         for port in edge.readers:

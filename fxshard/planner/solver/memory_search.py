@@ -6,8 +6,11 @@ Each search puts a higher price on memory, and so splits more. Its result then t
 from __future__ import annotations
 
 import bisect
+import dataclasses
+import functools
 import itertools
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from fxshard.cost.model import CostModel
@@ -15,12 +18,12 @@ from fxshard.formats.units import format_bytes
 from fxshard.ir.graph import Graph
 from fxshard.plan import Assignment, GraphPlan
 from fxshard.planner.assembly import assemble
-from fxshard.planner.memory import Budget, Footprint
+from fxshard.planner.memory import Budget, Footprint, Holdings
 from fxshard.planner.progress import Progress
 from fxshard.planner.solver.objective import Objective
 from fxshard.planner.solver.rematerializing import Rematerialization, list_rematerializations, rematerializing
-from fxshard.planner.solver.search import Solution, best_choices, random_choices
-from fxshard.planner.solver.space import Boundary, Space
+from fxshard.planner.solver.search import Solution, best_choices, first_choices, random_choices
+from fxshard.planner.solver.space import Boundary, Decision, Space
 from fxshard.planner.solver.strategy_sets import PricedStrategy
 
 # What all of the allowed memory costs in each search, in steps of the fastest plan.
@@ -28,12 +31,13 @@ _PRICES = (0.03, 0.15, 0.8, 4.0, 30.0, 1000.0)
 _MOST_REFITS = 4
 _MARGIN = 1.5
 _NEGLIGIBLE = 1e-3  # As a share of the cost.
+_BROKEN_PROMISE = 0.04  # Of a step: communication that a search took to be hidden, and the timeline shows is not.
 
 
 @dataclass
 class Candidate:
     plan: GraphPlan
-    footprint: Footprint
+    footprint: Holdings
     chosen: list[PricedStrategy]
     assignment: Assignment  # As decided, before halos were shared.
     saving_seconds: float = 0.0
@@ -54,32 +58,78 @@ class MemoryConstrainedSearch:
     def __init__(self, graph: Graph, boundary: Boundary, costs: CostModel, budget: Budget, progress: Progress) -> None:
         self.graph, self.boundary, self.costs, self.budget, self.progress = graph, boundary, costs, budget, progress
         self.assembly_seconds = 0.0
+        self._hiding, self._may_tie = 1.0, True
+        self._sharing = 1  # How many ranks divide what the objective takes one rank to hold.
+
+    @functools.cached_property
+    def space(self) -> Space:
+        return Space(self.graph, self.boundary, self.costs, self.budget.optimizer_state_bytes, self._may_tie)
 
     def find(self, solver: str, seed: int) -> Candidate:
         """If nothing fits, the plan that needs least."""
         is_random, limit = solver == "random", self.budget.target_bytes
-        self.space = Space(self.graph, self.boundary, self.costs, self.budget.optimizer_state_bytes, not is_random)
+        self._may_tie = not is_random
         self.progress.report(f"{len(self.graph.calls)} calls come to {len(self.space.decisions)} decisions")
-        free = Objective(self.space)
+        free = Objective(self.space, hiding=self._hiding)
         fastest = Solution(random_choices(self.space, seed), 0, 0) if is_random else best_choices(free, self.progress)
         best = self._evaluate(fastest.chosen)
+        if not is_random:
+            free, fastest, best = self._with_real_overlap(free, fastest, best)
         best.plan.gap, best.plan.is_joint = fastest.gap, fastest.is_joint
         if limit is not None and best.footprint.peak_bytes > limit:
-            best = self._fitted(self._outlook(best, limit), limit) if is_random else self._tighten(best, fastest, limit)
+            best = (
+                self._fitted(self._outlook(best, limit), limit)
+                if is_random
+                else self._tighten(free, best, fastest, limit)
+            )
         best.plan.alternatives = free.alternatives(best.chosen)
         return best
 
+    def find_within(self, breaches: Callable[[Decision, PricedStrategy], float], price: float) -> Candidate:
+        """The fastest of the plans with the fewest breaches of a scheme. `price` is in steps on a single rank."""
+        seconds, limit = price * self.space.ideal_seconds * self.costs.mesh.size, self.budget.target_bytes
+        objective = Objective(self.space, penalty=lambda *choice: seconds * breaches(*choice))
+        chosen = None
+        for _ in range(2):  # Until the last axis has been searched, penalties drown all other costs.
+            chosen = best_choices(objective, self.progress, start=chosen or first_choices(self.space)).chosen
+        assert chosen is not None
+        best = self._evaluate(chosen)
+        return best if limit is None else self._fitted(self._outlook(best, limit), limit)
+
+    def _with_real_overlap(
+        self, objective: Objective, solution: Solution, best: Candidate
+    ) -> tuple[Objective, Solution, Candidate]:
+        """Searches again if there is less computing to hide transfers behind than the objective took there to be."""
+        promised = dataclasses.replace(objective, hiding=0.0).total(solution.chosen) - solution.cost
+        hidden = best.plan.timeline.hidden_seconds
+        if promised - hidden <= _BROKEN_PROMISE * best.plan.step_seconds or not self.progress.seconds_left:
+            return objective, solution, best
+        sober = dataclasses.replace(objective, hiding=hidden / promised / 2)
+        solved = best_choices(sober, self.progress, start=solution.chosen)
+        if solved.cost < sober.total(solution.chosen) * (1 - _NEGLIGIBLE):
+            other = self._evaluate(solved.chosen)
+            if other.plan.step_seconds < best.plan.step_seconds:
+                return sober, solved, other
+        return objective, solution, best
+
     def _evaluate(self, chosen: list[PricedStrategy], assignment: Assignment | None = None) -> Candidate:
-        started, trained, flow = time.perf_counter(), self.boundary.trained, self.space.flow
-        assignment = assignment or self.space.assignment(chosen)
-        plan = assemble(self.graph, assignment, self.costs, trained, flow)
-        candidate = Candidate(plan, Footprint(self.graph, plan, flow, trained, self.budget), chosen, assignment)
+        started, assignment = time.perf_counter(), assignment or self.space.assignment(chosen)
+        candidate = Candidate(*self._assembled(assignment), chosen, assignment)
         self.assembly_seconds += time.perf_counter() - started
         return candidate
 
-    def _tighten(self, unlimited: Candidate, fastest: Solution, limit: int) -> Candidate:
+    def _assembled(self, assignment: Assignment) -> tuple[GraphPlan, Holdings]:
+        trained, flow = self.boundary.trained, self.space.flow
+        plan = assemble(self.graph, assignment, self.costs, trained, flow)
+        return plan, Footprint(self.graph, plan, flow, trained, self.budget)
+
+    def _savings(self, plain: Candidate) -> list[Rematerialization]:
+        assert isinstance(plain.footprint, Footprint)
+        return list_rematerializations(self.graph, plain.plan, plain.footprint, self.space.flow, self.costs)
+
+    def _tighten(self, free: Objective, unlimited: Candidate, fastest: Solution, limit: int) -> Candidate:
         """Assembling a large plan is slow, so savings are only estimated until a result looks the best."""
-        free, chosen = Objective(self.space), fastest.chosen
+        chosen = fastest.chosen
         outlooks = [self._outlook(unlimited, limit)]
 
         def best() -> _Outlook:
@@ -95,12 +145,12 @@ class MemoryConstrainedSearch:
             if not self.progress.seconds_left:
                 break
             self.progress.report(f"trading time for memory, with {format_bytes(best().peak_bytes)} so far")
-            objective = Objective(self.space, share * fastest.cost / limit)
+            objective = dataclasses.replace(free, price=share * fastest.cost / limit / self._sharing)
             solved = best_choices(objective, self.progress, start=chosen)
             if solved.cost > objective.total(chosen) * (1 - _NEGLIGIBLE):
                 continue
             chosen = solved.chosen
-            seconds = unlimited.plan.step_seconds + free.total(chosen) - fastest.cost
+            seconds = unlimited.plan.step_seconds + (free.total(chosen) - fastest.cost) / self._sharing
             is_slower = best().peak_bytes <= limit and seconds >= best().seconds
             if is_slower and settled().footprint.peak_bytes <= limit:
                 break
@@ -112,7 +162,7 @@ class MemoryConstrainedSearch:
             result = self._with_fewer(
                 min(outlooks, key=lambda outlook: outlook.plain.footprint.peak_bytes), result, limit
             )
-        cost = free.total(result.chosen) + result.saving_seconds
+        cost = free.total(result.chosen) + result.saving_seconds * self._sharing
         # The only sure bound is the one without a limit.
         result.plan.gap, result.plan.is_joint = fastest._replace(cost=cost).gap, fastest.is_joint
         return result
@@ -120,7 +170,7 @@ class MemoryConstrainedSearch:
     def _outlook(self, plain: Candidate, limit: int) -> _Outlook:
         peak, seconds, savings = plain.footprint.peak_bytes, plain.plan.step_seconds, []
         if peak > limit and self.graph.has_backward:
-            savings = list_rematerializations(self.graph, plain.plan, plain.footprint, self.space.flow, self.costs)
+            savings = self._savings(plain)
         for saving in savings:
             if peak > limit:
                 peak, seconds = peak - saving.nbytes, seconds + saving.seconds

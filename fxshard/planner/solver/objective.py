@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from fxshard.layout import Layout
@@ -15,19 +15,23 @@ from fxshard.planner.solver.strategy_sets import PricedStrategy
 class Objective:
     space: Space
     price: float = 0.0  # In seconds for a byte.
+    hiding: float = 1.0  # The share of prefetching and of summing gradients that is taken to find computing beside it.
+    penalty: Callable[[Decision, PricedStrategy], float] | None = None  # It steers the search to a given scheme.
 
     def of_option(self, decision: Decision, option: PricedStrategy) -> float:
-        return decision.repeats * (option.seconds + self.price * option.held_bytes)
+        seconds = decision.repeats * option.seconds + decision.copies * self.price * option.held_bytes
+        return seconds + self.penalty(decision, option) if self.penalty else seconds
 
     def of_move(self, edge: Edge, source: Layout, target: Layout) -> float:
         """Paid once, however many read the value in that layout."""
         costs = self.space.costs
         agreeing = costs.agreeing_seconds(source, target, edge.transfer_info) if edge.must_agree else 0.0
-        return costs.move_seconds(source, target, edge.transfer_info) + agreeing
+        return costs.move_seconds(source, target, edge.transfer_info, self.hiding) + agreeing
 
     def of_keeping(self, edge: Edge, source: Layout, target: Layout) -> float:
         """For each read in backward of a value from forward, which is kept as it is read or else moved again."""
-        price = self.price if edge.origin != "activation" else min(self.price, self.space.recomputing_price)
+        price = self.price * edge.kept_share
+        price = price if edge.origin != "activation" else min(price, self.space.recomputing_price)
         kept, made = (price * layout.largest_numel * edge.transfer_info.dtype.itemsize for layout in (target, source))
         return min(kept, self.of_move(edge, source, target) + made * (edge.origin != "input")) / len(edge.keepers)
 

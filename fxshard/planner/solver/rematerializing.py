@@ -8,12 +8,12 @@ import math
 from collections.abc import Collection, Iterable, Iterator
 from typing import NamedTuple
 
-from fxshard.cost.flow import Flow, is_elementwise, is_view
+from fxshard.cost.flow import Flow
 from fxshard.cost.model import CostModel
 from fxshard.ir.graph import SMALL_BYTES, Graph, Value
 from fxshard.plan import Assignment, GraphPlan
 from fxshard.planner.memory import Footprint, held_bytes
-from fxshard.rules import analyse
+from fxshard.rules.kinds import is_elementwise, is_view
 
 _LONGEST_CHAIN = 12
 _SMALL_SHARE = 1 / 16  # What is no larger than this share of a value may be kept in its place.
@@ -43,7 +43,7 @@ def list_rematerializations(
     for move in plan.reshards:
         if not move.is_backward:
             moving[move.value] += costs.move_seconds(
-                move.source, move.target, flow.transfer_info(footprint.values[move.value])
+                move.source, move.target, flow.transfer_info(footprint.values[move.value]), hiding=1.0
             )  # type: ignore[assignment]
     made = dict(zip((graph_input.value for graph_input in graph.inputs), plan.assignment.inputs, strict=True))
     views = collections.defaultdict(list)
@@ -68,7 +68,7 @@ def list_rematerializations(
 
     def seconds_of(calls: Iterable[int]) -> float:
         return sum(
-            costs.compute_seconds(call := graph.calls[n], analyse(call), plan.assignment.calls[n], flow.passes(call))
+            costs.of_call(call := graph.calls[n], plan.assignment.calls[n], flow.passes(call)).seconds
             + sum(moving[numbers[value]] for value in call.outputs)
             for n in calls
         )

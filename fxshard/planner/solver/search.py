@@ -30,12 +30,16 @@ class Solution(NamedTuple):
         return max(0.0, 1 - self.bound / self.cost) if self.cost else 0.0
 
 
+def first_choices(space: Space) -> list[PricedStrategy]:
+    """They split only what must be."""
+    return [decision.strategies.options((0,) * space.costs.mesh.ndim)[0] for decision in space.decisions]
+
+
 def best_choices(objective: Objective, progress: Progress, start: list[PricedStrategy] | None = None) -> Solution:
     """Optimal on one axis and for small problems. Otherwise no axis can improve while the others stay as they are."""
-    space, mesh = objective.space, objective.space.costs.mesh
-    chosen = start or [decision.strategies.options((0,) * mesh.ndim)[0] for decision in space.decisions]
-    axes = [axis for axis, size in enumerate(mesh.shape) if size > 1]
-    if not axes:
+    space = objective.space
+    chosen = start or first_choices(space)
+    if not (axes := space.costs.axes):
         return Solution(chosen, cost := objective.total(chosen), cost)
     if len(axes) == 1 or space.joint_size() <= _LARGEST_JOINT_PROBLEM:
         return _improve(objective, chosen, axes, progress)
@@ -71,6 +75,8 @@ def _improve(
         decision.strategies.options(
             [None if axis in axes and number not in frozen else index for axis, index in enumerate(option.pick)]
         )
+        if progress.seconds_left
+        else [option]
         for number, (decision, option) in enumerate(zip(objective.space.decisions, chosen, strict=True))
     ]
     before = objective.total(chosen)

@@ -9,10 +9,10 @@ from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from fxshard.cost.flow import Flow, TransferInfo, is_heavy
+from fxshard.cost.flow import Flow, TransferInfo
 from fxshard.cost.model import CostModel
 from fxshard.ir.graph import Call, Graph, Input, Output, Value
-from fxshard.layout import SUM, Layout
+from fxshard.layout import SUM, Layout, Mesh
 from fxshard.plan import Assignment
 from fxshard.planner.drift import drifting_values
 from fxshard.planner.solver.candidates import Candidates, DimClasses
@@ -25,6 +25,7 @@ from fxshard.planner.solver.strategy_sets import (
     StrategySet,
 )
 from fxshard.rules import Analysis, Strategy, analyse
+from fxshard.rules.kinds import is_heavy
 
 LARGEST_UNTIED_GRAPH = 300
 _ENOUGH_DECISIONS = 1000  # On one axis. More axes make each decision dearer.
@@ -42,11 +43,15 @@ class Boundary:
     trained: frozenset[int] = frozenset()  # Inputs that an optimizer will update.
     split: frozenset[int] = frozenset()  # Open inputs that the innermost axis must split.
     unsplit: frozenset[tuple[Value, int]] = frozenset()  # Dims that it leaves whole, unless they arrive split.
+    weights: frozenset[int] = frozenset()  # The inputs that are parameters.
+    in_flight: int = 1  # How many microbatches await their backward at once.
 
 
 class Decision(NamedTuple):
     strategies: StrategySet
-    repeats: int
+    repeats: int  # How often it is carried out in a step.
+    copies: int  # How many nodes it decides.
+    node: Call | Value  # One of those: a call, or the value of an input or an output.
 
 
 class Edge(NamedTuple):
@@ -58,6 +63,7 @@ class Edge(NamedTuple):
     transfer_info: TransferInfo
     origin: Origin
     must_agree: bool  # It ends up in a weight's gradient, and its replicas may differ in their last bits.
+    kept_share: float = 1.0  # Of the times that it is made in a step, those whose results are in memory at once.
 
 
 class _End(NamedTuple):
@@ -119,9 +125,9 @@ class Space:
         self.graph, self.costs, self.flow, self._optimizer_bytes = graph, costs, Flow(graph), optimizer_bytes
         ends = _ends(graph, boundary, costs.mesh.ndim)
         nodes: list[Call | _End] = [*ends[: len(graph.inputs)], *graph.calls, *ends[len(graph.inputs) :]]
-        self._unsplit = boundary.unsplit
+        self._unsplit, self._in_flight = boundary.unsplit, boundary.in_flight
         self._drifting = drifting_values(graph, boundary.trained, costs)
-        self._innermost = max((axis for axis, size in enumerate(costs.mesh.shape) if size > 1), default=None)
+        self._innermost = max(costs.axes, default=None)
         self._connect(nodes, may_tie)
         heavy = filter(is_heavy, graph.calls)
         self._heavy_bytes = sum(value.nbytes for call in heavy for value in call.inputs + call.outputs)
@@ -141,11 +147,9 @@ class Space:
             for position, v in enumerate(read)
         ]
         self._groups = groups = list(range(len(nodes)))
-        kinds = numbered((n.signature, n.is_backward) if isinstance(n, Call) else n.kind for n in nodes)
+        kinds = numbered((n.signature, n.is_backward, n.is_looped) if isinstance(n, Call) else n.kind for n in nodes)
         if may_tie and len(nodes) > LARGEST_UNTIED_GRAPH:
-            self._groups = groups = group_repeats(
-                kinds, reads, _ENOUGH_DECISIONS // len([n for n in self.costs.mesh.shape if n > 1] or [1])
-            )
+            self._groups = groups = group_repeats(kinds, reads, _ENOUGH_DECISIONS // max(1, len(self.costs.axes)))
         if may_tie and self.flow.blocks:
             blocks = [self.flow.blocks.get(node) if isinstance(node, Call) else None for node in nodes]
             ends = {position for position, node in enumerate(nodes) if isinstance(node, _End)}
@@ -172,8 +176,15 @@ class Space:
             )
             origin: Origin = "input" if is_input else "early" if is_early else "activation"
             transfer_info, must_agree = self.flow.transfer_info(value), value in self._drifting
-            self.edges[Edge((groups[maker], slot), ports, keepers, transfer_info, origin, must_agree)] += 1
-            self._saved_bytes += value.nbytes if keepers and origin == "activation" else 0
+            runs = 1 if value in self.graph.totals else self._runs(nodes[maker])
+            kept_share = min(1.0, self._in_flight / runs)
+            self.edges[Edge((groups[maker], slot), ports, keepers, transfer_info, origin, must_agree, kept_share)] += (
+                runs
+            )
+            self._saved_bytes += runs * value.nbytes if keepers and origin == "activation" else 0
+
+    def _runs(self, node: Call | _End) -> int:
+        return self.graph.microbatches if isinstance(node, Call) and node.is_looped else 1
 
     def _build_strategy_sets(self, models: Sequence[Call | _End]) -> None:
         """`models` has one node of each group."""
@@ -194,8 +205,15 @@ class Space:
         ends = (node for node in models if isinstance(node, _End) and node.fixed is None and not node.is_output)
         weights = [end.value for end in ends if end.value.ndim == 2 and self.costs.wants_alignment]
         closed = {self._classes.of_dim(*dim) for dim in self._unsplit if dim in self._classes.sizes}
+        splitting = Mesh(
+            tuple(1 if axis == self.costs.stage_axis else size for axis, size in enumerate(mesh.shape)), mesh.names
+        )
         self._candidates = [
-            Candidates(self._classes, mesh, axis, fixed_layouts, weights, closed if axis == self._innermost else ())
+            Candidates(
+                self._classes, splitting, axis, fixed_layouts, weights, closed if axis == self._innermost else ()
+            )
+            if axis != self.costs.stage_axis
+            else None
             for axis in range(mesh.ndim)
         ]
 
@@ -212,7 +230,14 @@ class Space:
                 strategies = self._call_strategies(node, analyses[node.signature], is_partial)
             else:
                 strategies = self._end_strategies(node)
-            self.decisions.append(Decision(strategies, repeats[number]))
+            self.decisions.append(
+                Decision(
+                    strategies,
+                    repeats[number] * self._runs(node),
+                    repeats[number],
+                    node if isinstance(node, Call) else node.value,
+                )
+            )
 
         work = [0.0, 0.0]  # Of forward and of backward, on one device.
         for node, decision in zip(models, self.decisions, strict=True):
@@ -221,7 +246,7 @@ class Space:
                 whole = Strategy(reads, makes)
                 seconds = self.costs.work_seconds(node, analyses[node.signature], whole, self.flow.passes(node))
                 work[node.is_backward] += decision.repeats * seconds
-        self.ideal_seconds = sum(work) / mesh.size  # With all work divided evenly, and nothing sent.
+        self.ideal_seconds = sum(work) / splitting.size  # With all work divided evenly, and nothing sent.
         self.recomputing_price = work[0] / max(1, self._saved_bytes)  # Seconds for a byte that is not saved.
 
     def _may_be_partial(self, models: Sequence[Call | _End], port: Port) -> bool:
@@ -237,11 +262,11 @@ class Space:
         value = end.value
         dims = range(value.ndim if end.fixed is None and value.device.type == self.costs.device_type else 0)
 
-        def on_axis(axis: int, candidates: Candidates) -> tuple[AxisStrategy, ...]:
+        def on_axis(axis: int, candidates: Candidates | None) -> tuple[AxisStrategy, ...]:
             splits = [
                 AxisStrategy(d, value.shape[d], nested)
                 for d in dims
-                for nested in candidates.of(self._classes.of_dim(value, d))
+                for nested in (candidates.of(self._classes.of_dim(value, d)) if candidates else ())
             ]
             return tuple(splits) if splits and end.is_split and axis == self._innermost else (AxisStrategy(), *splits)
 
@@ -255,8 +280,10 @@ class Space:
         return self._strategy_sets[key]
 
     def _call_strategies(self, call: Call, analysis: Analysis, may_get_partial: bool) -> StrategySet:
-        def on_axis(candidates: Candidates) -> Iterator[AxisStrategy]:
+        def on_axis(candidates: Candidates | None) -> Iterator[AxisStrategy]:
             yield AxisStrategy()
+            if candidates is None:
+                return
             for index, factor in enumerate(analysis.factors if call.pinned is None else ()):
                 if not factor.passes_partial:
                     yield from (

@@ -17,6 +17,7 @@ from fxshard.planner.solver.candidates import Nestings
 from fxshard.rules import Analysis, AxisChoice
 from fxshard.rules.strategies import choose, combine
 
+_TIE_SHARE = 1e-3  # Of the price of holding a tensor. It only settles ties.
 Pick = tuple[int, ...]  # For each mesh axis, the number of a choice.
 
 
@@ -91,11 +92,18 @@ class StrategySet:
 def _wastes_ranks(layout: Layout) -> bool:
     """Whether axes that split one dim overlap so much that together they divide it no better than one does."""
     for dim, size in enumerate(layout.shape):
-        alone = [max(map(ranges.count, parts)) for parts in layout.splits(dim).values()]
+        alone = [ranges.extent(parts).largest for parts in layout.splits(dim).values()]
         dividing = [largest for largest in alone if largest < size]
         if len(dividing) > 1 and layout.largest_shape[dim] >= min(dividing):
             return True
     return False
+
+
+def _intricacy(layout: Layout) -> int:
+    """The plainest layout cuts its first dim as `torch.chunk` does, and nothing else."""
+    splits = [placement for placement in layout.placements if isinstance(placement, Split)]
+    unusual = sum(split.parts != ranges.chunk(layout.shape[split.dim], len(split.parts)) for split in splits)
+    return unusual + sum(split.dim + 1 for split in splits)
 
 
 @dataclass(eq=False)
@@ -121,7 +129,7 @@ class CallStrategies(StrategySet):
         layouts = strategy.inputs + strategy.outputs
         if sum(map(bool, pick)) > 1 and self.fixed_layouts.isdisjoint(layouts) and any(map(_wastes_ranks, layouts)):
             return None
-        seconds = self.costs.compute_seconds(self.call, self.analysis, strategy, self.passes)
+        seconds = self.costs.call_cost(self.call, self.analysis, strategy, self.passes).seconds
         tensors = zip(self.call.inputs + self.call.outputs, layouts, self.presence, strict=True)
         nbytes = sum(share * layout.largest_numel * value.dtype.itemsize for value, layout, share in tensors)
         return PricedStrategy(pick, strategy.inputs, strategy.outputs, seconds, nbytes, strategy.share)
@@ -148,5 +156,5 @@ class EdgeStrategies(StrategySet):
             tuple(gradient_layout(layout) if g else layout for g in tied) for tied in (self.reads, self.makes)
         )
         seconds = self.costs.state_seconds(self.value, layout, self.is_trained)
-        seconds += self.costs.holding_seconds(self.value, layout)
+        seconds += self.costs.holding_seconds(self.value, layout) * (1 + _TIE_SHARE * _intricacy(layout))
         return PricedStrategy(pick, reads, makes, seconds, layout.largest_numel * self.element_bytes)

@@ -11,10 +11,12 @@ from typing import Any
 
 import torch
 
+from fxshard._torch.attention import aligned_bias
 from fxshard.ir import ops
 from fxshard.ir.geometry import in_order
 from fxshard.ir.graph import Call, Value
 from fxshard.layout import REPLICATE, SOFTMAX, SUM
+from fxshard.rules.bands import Band
 from fxshard.rules.factors import Along, Factor, NoRule, Use, digit, labelled
 from fxshard.rules.ops.attention_dropout import needs_own_generator, run_with_own_generator
 from fxshard.rules.registry import LocalCall, rule
@@ -27,27 +29,32 @@ FORWARD = (
     aten._scaled_dot_product_efficient_attention.default,
     aten._scaled_dot_product_cudnn_attention.default,
 )
-_BACKWARD = (
+BACKWARD = (
     aten._scaled_dot_product_flash_attention_for_cpu_backward.default,
     aten._scaled_dot_product_flash_attention_backward.default,
     aten._scaled_dot_product_efficient_attention_backward.default,
     aten._scaled_dot_product_cudnn_attention_backward.default,
 )
-_EFFICIENT = (FORWARD[2], _BACKWARD[2])
+_EFFICIENT = (FORWARD[2], BACKWARD[2])
 
 # Tensors are (batch, head, position, ...), with positions of either the queries or the keys. The rest are scalars.
 _ROLES = {
     **dict.fromkeys(("query", "out", "logsumexp", "grad_out", "grad_out_", "attn_mask", "attn_bias"), "query"),
     **dict.fromkeys(("key", "value"), "key"),
 }
-_MASKS = ("attn_mask", "attn_bias")
-_BIAS_ALIGNMENT = 16
+MASKS = ("attn_mask", "attn_bias")
 
 
 def _flops(call: Call) -> float:
-    (*queries, width), (*_, keys, value_width) = call.arg("query").shape, call.arg("value").shape
-    forward = 2.0 * math.prod(queries) * keys * (width + value_width)
-    return forward * (2.5 if call.op in _BACKWARD else 1.0)
+    queries, keys = call.arg("query").shape[-2], call.arg("key").shape[-2]
+    band = Band(queries, keys, highest=0 if call.arg("is_causal") else None)
+    return attention_flops(call, band, call.op in BACKWARD)
+
+
+def attention_flops(call: Call, band: Band, is_backward: bool) -> float:
+    *lanes, _, width = call.arg("query").shape
+    forward = 2.0 * math.prod(lanes) * band.pairs(((0, band.queries),)) * (width + call.arg("value").shape[-1])
+    return forward * (2.5 if is_backward else 1.0)
 
 
 def _returns_terms(call: Call) -> bool:
@@ -69,7 +76,7 @@ def _terms(call: LocalCall, result: torch.Tensor, logsumexp: torch.Tensor) -> to
     logsumexp = logsumexp.flatten(2).narrow(2, 0, result.shape[2])
     peak, values = logsumexp.unsqueeze(-1), result.to(logsumexp.dtype)
     mass = torch.ones_like(peak)
-    masks = [call.arg(name) for name in call.whole.input_names if name in _MASKS]
+    masks = [call.arg(name) for name in call.whole.input_names if name in MASKS]
     if masks and call.layout("key").splits(2):
         mask = masks[0].expand(*masks[0].shape[:-1], call.arg("key").shape[2])
         highest = mask.amax(-1, keepdim=True)
@@ -108,27 +115,20 @@ def _run_kernel(call: LocalCall) -> Any:
         for name in call.whole.input_names
         if name in _ROLES and (name == "logsumexp" or call.arg(name).stride(-1) != 1)
     }
-    if call.whole.op == FORWARD[0] or call.whole.op == _BACKWARD[0]:
+    if call.whole.op == FORWARD[0] or call.whole.op == BACKWARD[0]:
         return call.run(**changes)
     if call.whole.has("max_q"):
         changes["max_q"], changes["max_k"] = call.arg("query").shape[2], call.arg("key").shape[2]
     if call.whole.has("compute_log_sumexp") and _returns_terms(call.whole):
         changes["compute_log_sumexp"] = True
-    if call.whole.op == _BACKWARD[2]:
+    if call.whole.op == BACKWARD[2]:
         changes["out"] = in_order(call.arg("out"), like=(4, 2, 3, 1))  # As its forward kernel wrote it.
     if call.whole.op in _EFFICIENT and (bias := changes.get("attn_bias", call.arg("attn_bias"))) is not None:
-        changes["attn_bias"] = _aligned(bias)
+        changes["attn_bias"] = aligned_bias(bias)
     return run_with_own_generator(call, changes) if needs_own_generator(call) else call.run(**changes)
 
 
-def _aligned(bias: torch.Tensor) -> torch.Tensor:
-    if all(stride * bias.dtype.itemsize % _BIAS_ALIGNMENT == 0 for stride in bias.stride()[:-1]):
-        return bias
-    keys = bias.shape[-1]
-    return torch.nn.functional.pad(bias, (0, _BIAS_ALIGNMENT - keys % _BIAS_ALIGNMENT)).narrow(-1, 0, keys)
-
-
-@rule(*FORWARD, *_BACKWARD, local=_local, flops=_flops)
+@rule(*FORWARD, *BACKWARD, local=_local, flops=_flops)
 def attention(call: Call) -> list[Factor]:
     if call.arg("dropout_p") and not call.draws_by_shard:
         raise NoRule("the kernel's dropout mask equals eager's only if it is drawn whole")
@@ -165,7 +165,7 @@ def attention(call: Call) -> list[Factor]:
     # A causal kernel counts positions from the start of its own queries, and the efficient one pads its statistics.
     if not call.arg("is_causal") and call.op not in _EFFICIENT:
         factors.append(factor(query.shape[2], Along(2), None))
-    if can_split_keys(call) and (call.op in _BACKWARD or _returns_terms(call)):
+    if can_split_keys(call) and (call.op in BACKWARD or _returns_terms(call)):
         factors.append(_keys(call))
     return factors
 
@@ -179,7 +179,7 @@ def can_split_keys(call: Call) -> bool:
 
 def _is_misreported(call: Call) -> bool:
     """Torch 2.11 traces the log-sum-exp as float32 whatever it is, so it can only be passed on untouched."""
-    statistics = call.arg("logsumexp") if call.op in _BACKWARD else call.outputs[0 if _returns_terms(call) else 1]
+    statistics = call.arg("logsumexp") if call.op in BACKWARD else call.outputs[0 if _returns_terms(call) else 1]
     return statistics.dtype.itemsize < call.arg("query").dtype.itemsize
 
 
@@ -189,7 +189,7 @@ def _keys(call: Call) -> Factor:
     def use(value: Value, name: str, lacking: Use) -> Use:
         if name in ("key", "value"):
             return Along(2)
-        return Along(value.ndim - 1) if name in _MASKS and value.shape[-1] == keys else lacking
+        return Along(value.ndim - 1) if name in MASKS and value.shape[-1] == keys else lacking
 
     inputs = tuple(use(value, name, REPLICATE) for value, name in zip(call.inputs, call.input_names, strict=True))
     if call.op in FORWARD:

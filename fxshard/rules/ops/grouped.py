@@ -16,7 +16,7 @@ import torch.nn.functional as F
 
 from fxshard.ir.graph import Call
 from fxshard.layout import Layout
-from fxshard.rules.factors import Factor, NoRule, labelled
+from fxshard.rules.factors import Along, Factor, NoRule, labelled
 from fxshard.rules.registry import RULES, LocalCall, Rule
 
 aten = torch.ops.aten
@@ -39,7 +39,14 @@ def _terms(call: Call) -> list[list[str]]:
 
 def grouped(call: Call) -> list[Factor]:
     inputs, outputs = ([[None if name == "_" else name for name in term] for term in side] for side in _terms(call))
-    return [dataclasses.replace(factor, most_runs=1) for factor in labelled(call, inputs, outputs)]
+    terms, factors = inputs + outputs, labelled(call, inputs, outputs)
+
+    def is_in_stretches(factor: Factor) -> bool:
+        """Experts and their tokens are. The other dims may be split by segment, as a fused gate and up projection."""
+        uses = zip(factor.inputs + factor.outputs, terms, strict=True)
+        return any(isinstance(use, Along) and term[use.dim] in ("e", "t") for use, term in uses)
+
+    return [dataclasses.replace(factor, most_runs=1) if is_in_stretches(factor) else factor for factor in factors]
 
 
 def _flops(call: Call) -> float:

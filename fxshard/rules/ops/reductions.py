@@ -9,7 +9,7 @@ import torch
 
 from fxshard.ir.graph import Call
 from fxshard.layout import SUM, Partial
-from fxshard.rules.factors import Factor, all_but, labelled, linear
+from fxshard.rules.factors import Factor, NoRule, all_but, labelled, linear
 from fxshard.rules.registry import LocalCall, rule
 
 aten, prims = torch.ops.aten, torch.ops.prims
@@ -36,6 +36,17 @@ def _reduction(call: Call, kind: Partial) -> list[Factor]:
 @rule(aten.sum.default, aten.sum.dim_IntList, prims.sum)
 def total(call: Call) -> list[Factor]:
     return _reduction(call, SUM) + (linear(call) if call.inputs[0].dtype == call.outputs[0].dtype else [])
+
+
+def _local_histogram(call: LocalCall) -> torch.Tensor:
+    return call.run() if call.arg("self").numel() else call.filled()
+
+
+@rule(aten.histc.default, local=_local_histogram)
+def histogram(call: Call) -> list[Factor]:
+    if call.arg("min") == call.arg("max"):
+        raise NoRule("its bins depend on the smallest and the largest element")
+    return labelled(call, [range(call.inputs[0].ndim)], [[None]])
 
 
 def _local_extremum(call: LocalCall) -> torch.Tensor:

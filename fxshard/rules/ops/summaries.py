@@ -38,7 +38,7 @@ def _has_no_lanes(tensor: torch.Tensor, dim: int) -> bool:
 
 def _widened(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     """As the kernels accumulate."""
-    return tensor.to(dtype).to(torch.promote_types(dtype, torch.float32) if dtype.is_floating_point else dtype)
+    return tensor.to(dtype).to(torch.promote_types(dtype, torch.float32 if dtype.is_floating_point else torch.int64))
 
 
 def _pairs(values: torch.Tensor, indices: torch.Tensor) -> torch.Tensor:

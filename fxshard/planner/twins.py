@@ -1,25 +1,46 @@
-"""Splits the backward of fused attention with dropout as its forward is, without which it would draw another mask."""
+"""Splits some backward calls as their forward is.
+
+Fused attention with dropout would otherwise draw another mask, and experts would not find the rows that they kept.
+"""
 
 from __future__ import annotations
 
 import dataclasses
 
+from fxshard.ir import ops
 from fxshard.ir.graph import Call, Graph
 from fxshard.layout import Layout, Split
 from fxshard.plan.graph_plan import Assignment
 from fxshard.rules import Along, AxisChoice, Strategy, analyse
 from fxshard.rules.ops.attention_dropout import paired_calls
-from fxshard.rules.strategies import choose, combine, pull
+from fxshard.rules.strategies import choose, combine, identify, pull
 
 
-def match_draws(graph: Graph, assignment: Assignment, device_type: str) -> Assignment:
+def match_twins(graph: Graph, assignment: Assignment, device_type: str) -> Assignment:
     """The solver nearly always has by itself, since backward reads what forward has left in those layouts."""
     strategies = dict(zip(graph.calls, assignment.calls, strict=True))
     for forward, backward in paired_calls(graph).items():
         layouts = dict(zip(forward.input_names, strategies[forward].inputs, strict=True))
         for call in backward:
             strategies[call] = _reading(call, layouts["query"], layouts["key"], device_type)
+    kept = {call.outputs[-1]: call for call in graph.calls if call.op == ops.experts}
+    for call in (call for call in graph.calls if call.op == ops.experts_backward):
+        twin = kept[call.arg("hidden")]
+        strategies[call] = _with_factors_of(call, twin, strategies[twin], device_type)
     return dataclasses.replace(assignment, calls=tuple(strategies.values()))
+
+
+def _with_factors_of(call: Call, twin: Call, twins: Strategy, device_type: str) -> Strategy:
+    choices = []
+    for placements in zip(*(layout.placements for layout in twins.inputs + twins.outputs), strict=True):
+        split = next(identify(twin, analyse(twin).factors, placements, device_type), None)
+        choice = choose(call, analyse(call).factors[split[0]], split[1], device_type) if split else None
+        choices.append(choice or AxisChoice.replicated(call))
+    strategy = combine(call, choices)
+    assert strategy is not None and strategy.inputs[-2:] == twins.outputs[-2:], (
+        f"{call.op} is not split as its forward is"
+    )
+    return strategy
 
 
 def _reading(call: Call, query: Layout, key: Layout, device_type: str) -> Strategy:

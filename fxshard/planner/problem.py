@@ -1,0 +1,72 @@
+"""What a search is given: a graph, what the caller fixes at its boundary, the costs and the memory."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+
+from fxshard.capture import Signature
+from fxshard.cost.model import CostModel
+from fxshard.ir.graph import PLAIN_BYTES, Graph, Output
+from fxshard.layout import Layout, Mesh
+from fxshard.options import Options
+from fxshard.plan.contents import Contents
+from fxshard.planner.memory import Budget
+from fxshard.planner.solver import Boundary
+
+
+@dataclass(frozen=True)
+class Problem:
+    graph: Graph
+    names: Sequence[str]  # Of its inputs.
+    boundary: Boundary
+    costs: CostModel
+    budget: Budget
+
+
+def boundary_of(
+    graph: Graph,
+    signature: Signature,
+    stored: Sequence[Layout | None],
+    options: Options,
+    mesh: Mesh,
+    spread: Collection[int] = (),
+) -> Boundary:
+    """`stored` has None for each root whose layout is the solver's to choose.
+
+    Large ones that `materialize` has `spread` over the ranks stay split, unless a limit says what a rank may hold.
+    """
+
+    def of_output(output: Output) -> Layout | None:
+        whole = Layout.replicated(output.value.shape, mesh.ndim)
+        if output.replaces is not None:
+            return (stored[output.replaces] or whole).reduced()
+        return whole if options.outputs == "plain" or output.visible_bytes <= PLAIN_BYTES else None
+
+    trained = (
+        index for index, root in enumerate(signature.roots) if root.is_parameter and graph.inputs[index].gradient
+    )
+    large = (index for index in spread if stored[index] is None and graph.inputs[index].value.nbytes > PLAIN_BYTES)
+    split = frozenset(large if options.memory_limit is None else ())
+    weights = frozenset(index for index, root in enumerate(signature.roots) if root.is_parameter)
+    return Boundary(tuple(stored), tuple(map(of_output, graph.outputs)), frozenset(trained), split, weights=weights)
+
+
+def budget_of(
+    options: Options,
+    device_bytes: float | None,
+    device_type: str,
+    earlier: Contents,
+    names: Sequence[str],
+    trains: bool,
+    pending_bytes: int,
+) -> Budget:
+    """For a graph whose inputs have `names`, after the graphs that `earlier` has planned."""
+    read_names, other_bytes = set(names), 0.0
+    for name, entry in earlier.stored.items():
+        other_bytes += entry.shard_bytes * (name not in read_names) * (1 + (entry.is_trained and trains))
+        if entry.is_trained and not (trains and name in read_names):
+            other_bytes += entry.layout.largest_numel * options.optimizer_state_bytes
+    limit = options.memory_limit or device_bytes
+    settings = (options.optimizer_state_bytes, round(other_bytes), options.fuse, device_type, pending_bytes)
+    return Budget(None if limit is None else int(limit), options.memory_limit is not None, *settings)
