@@ -60,6 +60,8 @@ def _parser() -> argparse.ArgumentParser:
     plan.add_argument("--memory-limit", help="for each rank, such as 60GiB (default: the device's)")
     plan.add_argument("--optimizer-state-bytes", type=float, help="for each trained element (default: 8)")
     plan.add_argument("--time-limit", type=float, help="seconds for each search (default: 600)")
+    plan.add_argument("--pipeline", metavar="AXIS", help="the mesh axis that holds stages, or auto")
+    plan.add_argument("--microbatches", type=_count, help="how many parts the batch is cut into (default: the fastest)")
     plan.add_argument("--save", type=Path, metavar="FILE", help="write the plan as JSON, for the option 'plan'")
     plan.add_argument("--html", type=Path, metavar="FILE", help="write a page that explains it")
     plan.add_argument("--code", type=Path, metavar="FILE", help="write the first rank's program")
@@ -112,7 +114,7 @@ def _job(flags: argparse.Namespace) -> Sequence[Any]:
 
 
 def _plan(flags: argparse.Namespace) -> None:
-    names = ("hardware", "memory_limit", "optimizer_state_bytes", "time_limit")
+    names = ("hardware", "memory_limit", "optimizer_state_bytes", "time_limit", "pipeline", "microbatches")
     options = {name: getattr(flags, name) for name in names if getattr(flags, name) is not None}
     with torch.set_grad_enabled(not flags.inference):
         plan = make_plan(*_job(flags), mesh=flags.mesh, **options)

@@ -10,7 +10,16 @@ from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
 import torch
-from pydantic import BeforeValidator, PlainValidator, StrictBool, StrictInt, TypeAdapter, ValidationError
+from pydantic import (
+    BeforeValidator,
+    Field,
+    PlainValidator,
+    StrictBool,
+    StrictInt,
+    StrictStr,
+    TypeAdapter,
+    ValidationError,
+)
 from torch.distributed.device_mesh import DeviceMesh
 
 from fxshard.errors import UsageError
@@ -22,6 +31,8 @@ _REMEDIES = {  # Where pydantic's own message does not say what to do.
     "fuse": "Use True or False.",
     "strict": "Use False or True.",
     "seed": "Use an int.",
+    "pipeline": "Name the mesh axis that holds the stages, or use 'auto'.",
+    "microbatches": "Use a positive int, or 'auto'.",
     "hardware": "Name a profile file, or a built-in one such as 'h100'.",
     "shardings": "Map name patterns to specs, as in {'*.q_proj.weight': ('tp', None)}.",
 }
@@ -76,6 +87,12 @@ class Options:
     time_limit: Annotated[float, _quantity("seconds")] = 600.0
     reduce_dtype: Annotated[torch.dtype | None, PlainValidator(_reduce_dtype)] = None
     plan: Any = None  # A `Plan`, or the path of one.
+    pipeline: StrictStr | None = None
+    microbatches: Annotated[StrictInt, Field(gt=0)] | Literal["auto"] = "auto"
+
+    @property
+    def cuts_batch(self) -> bool:
+        return self.microbatches != 1 and (self.pipeline is not None or self.microbatches != "auto")
 
     def to_compare(self) -> dict[str, str]:
         """What must be the same on every rank. Paths may differ, and the mesh is checked where it is made."""

@@ -59,6 +59,7 @@ def main():
     parser.add_argument("--fuse", action="store_true", help="generate fused kernels too (slow)")
     parser.add_argument("--skip", type=int, default=0, help="go on after this many programs of an earlier run")
     parser.add_argument("--stray", action="store_true", help="let one rank stray at a random point")
+    parser.add_argument("--pipeline", action="store_true", help="cut each into random stages and microbatches")
     parser.add_argument("--meshes", nargs="+", type=_mesh, default=MESHES, help="such as: 2 3 4 2x2")
     options = parser.parse_args()
     gc.set_threshold(50_000)
@@ -71,7 +72,7 @@ def main():
             if done <= options.skip:
                 continue
             stray = straying.draw_stray(case, options.seed) if options.stray else None
-            case = dataclasses.replace(case, fuse=options.fuse)
+            case = dataclasses.replace(case, fuse=options.fuse, mode="pipeline" if options.pipeline else case.mode)
             try:
                 if stray:
                     endings[stray.kind, straying.run(pool, case, stray)] += 1

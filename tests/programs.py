@@ -388,6 +388,8 @@ def check(case):
     program = define(case, fxshard, mesh)
     if case.mode != "eager":
         options = {"mesh": mesh, "fuse": case.fuse, "solver": case.mode, "seed": case.seed}
+        if case.mode == "pipeline":
+            options |= {"solver": "random", "pipeline": mesh.mesh_dim_names[0]}
         program = torch.compile(program, backend="fxshard", options=options)
     try:
         actual, bases = observe(case, program, place)

@@ -1,5 +1,6 @@
 """Random programs against eager. `scripts/test fuzz` runs many more."""
 
+import dataclasses
 from unittest import mock
 
 import pytest
@@ -16,6 +17,12 @@ def test_random_programs_equal_eager():
     for case in draw_cases(16, number=0):
         print(case, case.source, sep="\n")
         POOL.run(case.mesh, "tests.programs", "check", {"case": case})
+
+
+def test_random_programs_equal_eager_in_random_pipelines():
+    for case in draw_cases(10, number=1):
+        print(case, case.source, sep="\n")
+        POOL.run(case.mesh, "tests.programs", "check", {"case": dataclasses.replace(case, mode="pipeline")})
 
 
 @pytest.mark.ranks(2)

@@ -113,7 +113,7 @@ def to_graph(
         for desc, output in outputs.items():
             output.is_watched = _base(results[desc]) in read
             output.is_shared = not output.is_watched and output.replaces is None and _is_large(output.value)
-    _drop_unused(graph)
+    drop_unused(graph)
     return graph
 
 
@@ -122,11 +122,11 @@ def ready_to_plan(nested: Graph, symbols: Symbols, tiles_attention: bool) -> tup
     graph = inlined(nested)
     if tiles_attention:
         tile_long_attention(graph)
-        _drop_unused(graph)
+        drop_unused(graph)
     allow_splitting(graph)
     template = make_plain(graph, symbols)
     tabulate(graph, template.arguments)
-    _drop_unused(graph)
+    drop_unused(graph)
     return graph, template
 
 
@@ -164,7 +164,7 @@ def _read_by_backward(joint: GraphModule, forward_results: list[Node]) -> set[No
     return {_base(source) for node in backward for source in node.all_input_nodes if source in forward}
 
 
-def _drop_unused(graph: Graph) -> None:
+def drop_unused(graph: Graph) -> None:
     needed = {value for backward in (False, True) for _, value, _ in graph.results(backward)}
     kept = []
     for call in reversed(graph.calls):

@@ -119,11 +119,12 @@ class _Match:
             _require(self._item(ids, 0) is self._sort and _example(bias).ndim == 2)
             _require(adding in node.users and all(user >= adding for user in node.users if user is not adding))
         product = self._take(node, *_PRODUCTS)
-        _require(set(product.kwargs) <= {"offs"} and len(product.args) + len(product.kwargs) == 3)
-        rows, weight, ends = *product.args, *product.kwargs.values()
+        settings = {name: setting for name, setting in product.kwargs.items() if setting is not None}
+        _require(set(settings) <= {"offs"} and len(product.args) + len(settings) == 3)
+        rows, weight, ends = list[Any]([*product.args, *settings.values()])
         _require(self._ends in (None, ends) and _example(weight).ndim == 3)
         self._ends = ends
-        if _name(rows) == "to" and _example(rows).device == _example(rows.args[0]).device:  # type: ignore[union-attr]
+        if _name(rows) == "to" and _example(rows).device == _example(rows.args[0]).device:
             rows = self._take(rows, "to").args[0]
         return rows, weight, bias
 

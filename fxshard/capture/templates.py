@@ -8,7 +8,7 @@ import functools
 import torch
 
 from fxshard.ir.graph import Call, Graph, Value, map_leaves
-from fxshard.ir.sizes import Symbols, Template, has_formulas, hinted
+from fxshard.ir.sizes import Instance, Symbols, Template, has_formulas, hinted
 from fxshard.rules import Along, Factor, analyse
 from fxshard.rules.index_maps import Digit
 
@@ -44,6 +44,21 @@ def make_plain(graph: Graph, symbols: Symbols) -> Template:
     for edge in (*graph.inputs, *graph.outputs):
         vars(edge).update(hinted(map_leaves(Value, plain, vars(edge))))
     return template
+
+
+def fix_view_factors(graph: Graph, template: Template) -> None:
+    """As `make_plain` does, for the views that a later pass has added or resized."""
+    views = [call for call in graph.calls if call.op == torch.ops.aten.view.default and call in template.arguments]
+    instance = Instance(template, Symbols(template.hints)) if views else None
+    known: dict[str, tuple[Factor, ...]] = {}
+    for call in views:
+        assert instance is not None
+        if (key := repr([template.shapes.get(v, v.shape) for v in call.inputs + call.outputs])) not in known:
+            known[key] = tuple(
+                hinted(factor) for factor in analyse(instance.call(call)).factors if _has_fixed_runs(factor)
+            )
+        call.factors = known[key]
+        vars(call).pop("signature", None)
 
 
 def _has_fixed_runs(factor: Factor) -> bool:

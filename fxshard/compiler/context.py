@@ -18,7 +18,7 @@ _last_plan: Plan | None = None
 
 class CompileContext:
     def __init__(self, options: Options) -> None:
-        self.options, self.shardings = options, Shardings(options.shardings)
+        self.options, self.shardings = options, Shardings(options.shardings, waits_for_plan=bool(options.pipeline))
         self.graphs: dict[Hashable, Any] = {}
         self.plans: dict[Mesh, Plan] = {}
         self.has_traced = False  # Dynamo has, since the GPU's memory was last tidied.

@@ -21,30 +21,35 @@ from fxshard.capture.marks import MARKS
 from fxshard.compiler import cache
 from fxshard.compiler.context import CompileContext
 from fxshard.compiler.target import Target
+from fxshard.distributed.messages import Post
 from fxshard.distributed.pieces import Rank
 from fxshard.distributed.transport import transport_of
 from fxshard.distributed.world import World
-from fxshard.errors import ShardingError
+from fxshard.errors import ShardingError, UsageError
 from fxshard.ir.fingerprint import fingerprint
 from fxshard.ir.printing import graph_text
-from fxshard.ir.sizes import has_formulas
+from fxshard.ir.sizes import has_formulas, hinted
 from fxshard.ir.verifying import verify_graph
-from fxshard.layout import Layout, Mesh
+from fxshard.layout import REPLICATE, Layout, Mesh
 from fxshard.layout.spec import marked_layout
 from fxshard.lowering import LocalGraph, lift_splits, lower
-from fxshard.lowering.codegen import Halves, compile_halves, final_form, load_halves, uses_cuda_graphs
+from fxshard.lowering.codegen import Halves, compile_halves, compile_segment, final_form, load_halves, uses_cuda_graphs
 from fxshard.lowering.cpu.fusing import fusing_decompositions
 from fxshard.lowering.passes.pipelined_products import Fusion, apply_fusions, possible_fusions
+from fxshard.lowering.pipeline import lower_segments
+from fxshard.lowering.runner import Runner, unrolled
 from fxshard.options import Options
 from fxshard.plan import Assignment, GraphPlan
 from fxshard.plan.contents import Entry, StateSharding
+from fxshard.plan.pipeline import Segment
 from fxshard.plan.printing import schedule_text
 from fxshard.plan.verifying import verify_plan
 from fxshard.planner.assembly import assemble
 from fxshard.planner.deferring import defer_sums
-from fxshard.planner.planning import plan_graph, refuse_if_strict, warn_of_costly
+from fxshard.planner.planning import pipeline_of, plan_graph, refuse_if_strict, warn_of_costly
 from fxshard.planner.problem import Problem, boundary_of, budget_of
 from fxshard.planner.rivals import rivals_of
+from fxshard.tensor.shardings import spec_for
 
 _dumps = logging.getLogger("fxshard.stages")
 Lowered = tuple[LocalGraph, LocalGraph | None]
@@ -140,26 +145,50 @@ def solve(captured: Capture, roots: Roots, context: CompileContext, target: Targ
         layout or (context.saved.layout_of(name, graph_input.value.shape) if context.saved else None)
         for layout, name, graph_input in zip(roots.stored, roots.names, graph.inputs, strict=True)
     ]
+    pins = _open_pins(roots, stored, options, world.mesh) if options.pipeline else {}
+    stored = [pins.get(root, layout) for root, layout in enumerate(stored)]
     boundary = boundary_of(graph, roots.signature, stored, options, world.mesh, roots.spread)
+    boundary = replace(boundary, kept=frozenset(roots.kept), unstaged=frozenset(pins))
     if roots.serves_all_sizes:
         shapes = captured.template.shapes.items()
         changing = ((value, dim) for value, shape in shapes for dim, size in enumerate(shape) if has_formulas(size))
         boundary = replace(boundary, unsplit=frozenset(changing))
     earlier, trains = context.contents_on(world.mesh), graph.has_backward
     budget = budget_of(options, target.memory_bytes, target.device_type, earlier, roots.names, trains, pending_bytes)
-    problem = Problem(graph, roots.names, boundary, target.costs(options), budget)
+    problem = Problem(graph, roots.names, boundary, target.costs(options), budget, captured.template)
     # One rank plans for all, since ties may break differently.
-    _, (entry, *_) = world.together(
-        "planning", lambda: None if world.number else plan_graph(problem, options, context.saved), share=lambda e: e
+    own, (entry, *_) = world.together(
+        "planning",
+        lambda: None if world.number else plan_graph(problem, options, context.saved),
+        share=lambda entry: replace(entry, plan=None) if entry and entry.staging else entry,
     )
+    if entry.staging is not None:
+        entry.plan, _ = world.together("planning", lambda: own.plan if own else pipeline_of(problem, entry))
     plan, entry.find_rivals = entry.plan, functools.partial(rivals_of, problem)
-    if roots.defers_sums and graph.has_backward:
+    if roots.defers_sums and graph.has_backward and entry.staging is None:
         _, (plan, *_) = world.together(
             "planning", lambda: None if world.number else _deferring(problem, entry), share=lambda plan: plan
         )
     verify_plan(graph, plan, world.mesh)
     _dump("the plan", lambda: schedule_text(graph, plan, world.mesh, roots.names), world)
     return Planned(captured, roots, entry, plan, boundary.trained)
+
+
+def _open_pins(roots: Roots, stored: Sequence[Layout | None], options: Options, mesh: Mesh) -> dict[int, Layout]:
+    """With stages, `shardings` says how a weight is split within its stage, and the plan says which that is."""
+    pins = {}
+    for root in roots.kept:
+        name, shape = roots.names[root], roots.signature.roots[root].geometry.shape
+        if stored[root] is None and (spec := spec_for(name, options.shardings)) is not None:
+            pins[root] = marked_layout(spec, hinted(shape), mesh, name)
+            if (
+                options.pipeline in mesh.names
+                and pins[root].placements[mesh.names.index(options.pipeline)] != REPLICATE
+            ):
+                raise UsageError(
+                    f"{name}: spec {spec!r} names {options.pipeline!r}, the axis of the stages. Leave that out."
+                )
+    return pins
 
 
 def _deferring(problem: Problem, entry: Entry) -> GraphPlan:
@@ -182,8 +211,25 @@ def lower_for(planned: Planned, rank: Rank, options: Options) -> Lowered:
     return lower(graph, planned.plan, rank, planned.roots.signature.geometries, decompositions, template, shares)
 
 
+def segments_for(planned: Planned, rank: Rank, options: Options) -> dict[Segment, LocalGraph]:
+    """The same for a plan with stages or microbatches."""
+    graph, geometries = planned.captured.graph, planned.roots.signature.geometries
+    decompositions = fusing_decompositions() if options.fuse else None
+    return lower_segments(graph, planned.plan, rank, geometries, decompositions, planned.captured.template)
+
+
+def single_graph_for(planned: Planned, rank: Rank, options: Options) -> LocalGraph:
+    """One rank's forward, with any stages and microbatches unrolled."""
+    if planned.plan.pipeline is None:
+        return lower_for(planned, rank, options)[0]
+    graph, geometries = planned.captured.graph, planned.roots.signature.geometries
+    return unrolled(graph, planned.plan, rank, geometries, segments_for(planned, rank, options))
+
+
 def programs_of(planned: Planned, rank: Rank, options: Options) -> Callable[[], list[torch.fx.GraphModule]]:
     """For `Plan.code`. They are lowered again when asked for, since a warm start never has them."""
+    if planned.plan.pipeline is not None:
+        return lambda: [final_form(local, options) for local in segments_for(planned, rank, options).values()]
     return lambda: [final_form(half, options) for half in lower_for(planned, rank, options) if half is not None]
 
 
@@ -207,8 +253,14 @@ def generate(planned: Planned, key: str | None, options: Options, target: Target
 
 def _with_pipelined_products(planned: Planned, options: Options, world: World) -> Lowered | None:
     """None unless symmetric memory has been found to gain by that. Its workspace may move, which CUDA graphs forbid."""
-    gains = any(transport_of(name, is_cpu=False).thresholds.fuses_products for name in world.rank.group_names)
-    if not gains or world.device_type != "cuda" or planned.captured.template.hints or uses_cuda_graphs(options):
+    if (
+        world.device_type != "cuda"
+        or planned.captured.template.hints
+        or planned.plan.pipeline
+        or uses_cuda_graphs(options)
+    ):
+        return None
+    if not any(transport_of(name, is_cpu=False).thresholds.fuses_products for name in world.rank.group_names):
         return None
 
     def find() -> tuple[Lowered, list[tuple[LocalGraph, dict[int, Fusion]]]]:
@@ -227,6 +279,13 @@ def _generate_locally(
     graph, template = planned.captured.graph, planned.captured.template
     if template.hints:
         lift_splits(graph, planned.plan, template, world.device_type)
+    if (pipeline := planned.plan.pipeline) is not None:
+        segments = segments_for(planned, world.rank, options)
+        code = {segment: compile_segment(local, options) for segment, local in segments.items()}
+        template.guards += next((local.symbols.guards() for local in segments.values()), [])
+        group = "" if pipeline.axis is None else world.rank.group_names[pipeline.axis]
+        runner = Runner(graph, planned.plan, world.rank, code, template, Post(group, torch.device(world.device_type)))
+        return Halves(runner.forward, runner.backward if graph.has_backward else None)
     if key and (cache_keys := cache.recall(key)) and (halves := load_halves(cache_keys)):
         return halves
     forward, backward = lowered or lower_for(planned, world.rank, options)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import math
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import torch
@@ -40,7 +41,8 @@ class TransferInfo(NamedTuple):
 
 
 class Flow:
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, kept: Iterable[Value] = ()) -> None:
+        """`kept` are handed on beside the graph's results."""
         self._makers = {value: call for call in graph.calls for value in call.outputs}
         self._bucket_size = min(_LARGEST_BUCKET, max(1, len(graph.inputs) // 2))
         self._readers: dict[Value, list[Call]] = collections.defaultdict(list)
@@ -65,6 +67,7 @@ class Flow:
             if any(reader.op != aten.slice.Tensor for reader in self._readers[value])
         )
         self._results = {self.base(value) for backward in (False, True) for _, value, _ in graph.results(backward)}
+        self._results.update(map(self.base, kept))
 
         # Calls that nothing heavy waits for, and gradients that are complete but for elementwise calls.
         self.tail: set[Call] = set()

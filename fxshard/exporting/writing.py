@@ -122,7 +122,8 @@ class _Export:
 
     def _stored(self, index: int) -> Layout | None:
         root, name, world = self.call.roots[index], self.call.names[index], self.world
-        if (spec := spec_for(name, self.context.options.shardings)) is not None:
+        options = self.context.options
+        if not options.pipeline and (spec := spec_for(name, options.shardings)) is not None:
             return marked_layout(spec, tuple(root.shape), world.mesh, name)
         if isinstance(root, Wrapper):
             is_fixed = store_of(root).world.matches(world) and not store_of(root).is_provisional
@@ -174,7 +175,7 @@ class _Export:
     def _write_program(self, folder: Path, manifest: Manifest, number: int) -> None:
         graph, mesh = self.captured.graph, self.world.mesh
         rank = Rank(mesh, mesh.coordinate_of(number), self.world.rank.group_names)
-        local, _ = driver.lower_for(self.planned, rank, self.context.options)
+        local = driver.single_graph_for(self.planned, rank, self.context.options)
         module = runnable(local)
         # It also returns the inputs that it writes to, since torch cannot save a program with no result.
         inputs, output = module.graph.find_nodes(op="placeholder")[len(graph.constants) :], module.graph.output_node()

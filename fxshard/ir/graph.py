@@ -99,6 +99,7 @@ class Call:
     body: Graph | None = None
     block: int | None = None  # Once subgraphs are inlined: which copy of one the call belongs to.
     is_looped: bool = False  # It runs once for each microbatch.
+    stage: int | None = None  # In a pipeline, for one that draws by shard.
 
     @functools.cached_property
     def inputs(self) -> tuple[Value, ...]:

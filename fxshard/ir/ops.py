@@ -34,6 +34,13 @@ _library.define(f"experts_backward({_OF_EXPERTS}) -> Tensor[]")
 _WAY, _TAGS = "int[] held, int[] owners, str[] groups", (torch.Tag.needs_exact_strides,)
 _library.define(f"experts_of_shard({_EXPERTS}, {_WAY}) -> (Tensor, Tensor, Tensor)", tags=_TAGS)
 _library.define(f"experts_of_shard_backward({_OF_EXPERTS}, {_WAY}) -> Tensor[]", tags=_TAGS)
+# One microbatch's index of a dim, all microbatches' tensors stacked along a dim, and their sum or the like.
+_library.define("microbatch(Tensor self, int dim) -> Tensor")
+_library.define("stacked(Tensor self, int dim) -> Tensor")
+_library.define("total(Tensor self, str fold) -> Tensor")
+# `uniform` at the positions `index` of a dim that is `parts` times as long.
+_library.define("uniform_part(Tensor seed, Tensor index, int stream, int dim, int parts) -> Tensor")
+_library.define("add_product_(Tensor(a!) self, Tensor first, Tensor second) -> ()")
 # The two passes of a subgraph. `watched` are the tensors that its backward reads in eager.
 _library.define("block(int number, Tensor[] inputs) -> Tensor[]")
 _library.define("block_backward(int number, Tensor[] tangents, Tensor[] watched) -> Tensor[]")
@@ -43,6 +50,11 @@ _library.impl("fresh", torch.clone, "CompositeExplicitAutograd")
 # Does nothing. Since it claims to write, Inductor must finish the tensor in memory before anything after it reads it.
 _library.define("hold_(Tensor(a!) self) -> ()")
 _library.impl("hold_", lambda tensor: None, "CompositeExplicitAutograd")
+
+
+@torch.library.impl(_library, "add_product_", "CompositeExplicitAutograd")
+def _add_product(total: Tensor, first: Tensor, second: Tensor) -> None:
+    total.addmm_(first, second)
 
 
 # Not only a fake kernel, since tracing really runs ops on one-element constants.
@@ -92,6 +104,9 @@ uniform = torch.ops.fxshard.uniform.default
 attention_results = torch.ops.fxshard.attention_results.default
 tiled_attention = torch.ops.fxshard.tiled_attention.default
 tiled_attention_backward = torch.ops.fxshard.tiled_attention_backward.default
+microbatch, stacked = torch.ops.fxshard.microbatch.default, torch.ops.fxshard.stacked.default
+total, uniform_part = torch.ops.fxshard.total.default, torch.ops.fxshard.uniform_part.default
+add_product_ = torch.ops.fxshard.add_product_.default
 block = torch.fx.node.has_side_effect(torch.ops.fxshard.block.default)  # Its body may draw, or check.
 block_backward = torch.ops.fxshard.block_backward.default
 fresh = torch.ops.fxshard.fresh.default

@@ -48,6 +48,13 @@ class Split:
     def __hash__(self) -> int:
         return self._hash
 
+    def holders(self, shape: tuple[int, ...]) -> frozenset[int] | None:
+        """The coordinates that hold all of the dim, if the others hold none of it."""
+        whole = ranges.span(0, shape[self.dim])
+        if any(part and part != whole for part in self.parts):
+            return None
+        return frozenset(index for index, part in enumerate(self.parts) if part)
+
 
 Placement = Replicate | Partial | Split
 REPLICATE = Replicate()
@@ -147,13 +154,18 @@ class Layout:
         """Such as `bf16[8192@dp, 4096] partial(tp)`. Splits unlike `torch.chunk`'s show their sizes."""
         name = str(dtype).removeprefix("torch.")
         kind = name.rstrip("0123456789")
-        dims = ", ".join(self._describe_dim(dim, mesh) for dim in range(len(self.shape)))
+        inner, stages = self, ""
+        for axis, p in enumerate(self.placements):
+            if isinstance(p, Split) and self.shape[p.dim] > 1 < len(p.parts) and (holders := p.holders(self.shape)):
+                inner = inner.with_placement(axis, REPLICATE)
+                stages += f" on {mesh.names[axis]}={','.join(map(str, sorted(holders)))}"
+        dims = ", ".join(inner._describe_dim(dim, mesh) for dim in range(len(self.shape)))
         partial = "".join(
             f" partial({mesh.names[axis]}{'' if p == SUM else ', ' + p.op})"
             for axis, p in enumerate(self.placements)
             if isinstance(p, Partial)
         )
-        return f"{_SHORT_DTYPES.get(kind, kind)}{name[len(kind) :]}[{dims}]{partial}"
+        return f"{_SHORT_DTYPES.get(kind, kind)}{name[len(kind) :]}[{dims}]{partial}{stages}"
 
     def _describe_dim(self, dim: int, mesh: Mesh) -> str:
         size, splits = self.shape[dim], self.splits(dim)

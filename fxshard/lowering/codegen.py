@@ -34,7 +34,7 @@ from fxshard.lowering.chain import Compiled, Wiring, chained
 from fxshard.lowering.cpu import products
 from fxshard.lowering.cpu.static_buffers import with_static_buffers
 from fxshard.lowering.partition import Part, partition
-from fxshard.lowering.passes import in_place, overlap
+from fxshard.lowering.passes import accumulating, in_place, overlap
 from fxshard.lowering.passes.order import KeepOrder
 from fxshard.lowering.passes.sparse_sums import scatter_into_dense_terms
 from fxshard.lowering.trace import LocalGraph
@@ -61,7 +61,7 @@ class _LastPasses(CustomGraphPass):
 
     def uuid(self) -> Any:
         # Inductor's own cache key leaves out which inputs are donated.
-        files = (in_place.__file__, overlap.__file__, products.__file__)
+        files = (accumulating.__file__, in_place.__file__, overlap.__file__, products.__file__)
         return get_hash_for_files(files), tuple(self.donated), self.uses_onednn
 
 
@@ -128,6 +128,11 @@ def compile_halves(
         fused(forward, mode, static_input_idxs=sorted(static), **shared),
         fused(backward, mode, static_input_idxs=saved, is_backward=True, **shared) if backward else None,
     )
+
+
+def compile_segment(local: LocalGraph, options: Options) -> Compiled:
+    """Never as a CUDA graph, whose results the next microbatch would overwrite."""
+    return chained(*_in_parts(local, options.mode)) if options.fuse else _unfused(local)
 
 
 def _can_be_captured(graph: torch.fx.Graph) -> bool:
@@ -223,8 +228,11 @@ def _unfused(local: LocalGraph) -> Compiled:
 
 def runnable(local: LocalGraph) -> torch.fx.GraphModule:
     """The graph, ready to be run op by op."""
-    module = local.module
-    in_place.write_in_place(module.graph)
+    in_place.write_in_place(local.module.graph)
+    return with_reshapes(local.module)
+
+
+def with_reshapes(module: torch.fx.GraphModule) -> torch.fx.GraphModule:
     for node in module.graph.nodes:
         # A real kernel's result does not always have the strides of its fake one.
         if node.target in (aten.view.default, aten._unsafe_view.default):

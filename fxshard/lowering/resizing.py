@@ -35,8 +35,8 @@ class _Choice(NamedTuple):
 def lift_splits(graph: Graph, plan: GraphPlan, template: Template, device_type: str) -> None:
     """Fills in `template.splits`, and adds to its guards."""
     lifter = _Lifter(template, device_type)
-    pending = list(lifter.choices(_strategies(graph, plan)))
-    edges = [(edge.value, layout) for edge, layout in plan.assignment.result_layouts(graph).items()]
+    planned = [(graph, plan), *((part.graph, part.plan) for part in (plan.pipeline.segments if plan.pipeline else ()))]
+    pending = list(lifter.choices(itertools.chain(*itertools.starmap(_strategies, planned[bool(plan.pipeline) :]))))
     while pending:
         rest = [choice for choice in pending if not lifter.follow(choice)]
         if len(rest) == len(pending):
@@ -44,8 +44,11 @@ def lift_splits(graph: Graph, plan: GraphPlan, template: Template, device_type: 
             simplest = min(rest, key=lambda choice: sympy.count_ops(lifter.symbols.formulas(choice.factor.size)))
             lifter.guess(simplest.factor.size, simplest.parts)
         pending = rest
-    values = list(graph.numbering())
-    edges += [(values[move.value], layout) for move in plan.reshards for layout in (move.source, move.target)]
+    edges = list(plan.pipeline.layouts.items()) if plan.pipeline else []
+    for each_graph, each_plan in planned:
+        values = list(each_graph.numbering())
+        edges += [(edge.value, layout) for edge, layout in each_plan.assignment.result_layouts(each_graph).items()]
+        edges += [(values[move.value], side) for move in each_plan.reshards for side in (move.source, move.target)]
     for value, layout in edges:
         lifter.complete(value, layout)
     template.splits = {key: lifter.symbols.formulas(parts) for key, parts in lifter.known.items()}

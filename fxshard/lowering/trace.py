@@ -11,7 +11,7 @@ import torch
 
 from fxshard._torch.numbers import hint
 from fxshard._torch.operators import enable_python_dispatcher, torch_functions_skipped
-from fxshard._torch.tensors import storage_id
+from fxshard._torch.tensors import storage_id, tree_leaves
 from fxshard._torch.tracing import make_fx, nodes_added, source_deferred
 from fxshard.distributed.collectives import gathering, start
 from fxshard.distributed.pieces import Pieces, Rank
@@ -45,6 +45,11 @@ class LocalGraph:
     symbols: Symbols  # Both halves take these last.
     segments: dict[torch.fx.Node, int]  # If it has repeated blocks: how many of their borders precede a node.
 
+    @property
+    def returned(self) -> list[Geometry]:
+        nodes = tree_leaves(self.module.graph.output_node().args)
+        return [Geometry.of(node.meta["val"])._replace(offset=0) for node in nodes]
+
 
 def local_geometry(edge: Input | Output, layout: Layout, rank: Rank) -> Geometry:
     """How a rank stores its part of an input, an output, or the gradient or tangent of one."""
@@ -67,34 +72,7 @@ def lower(
     """
     template = template or Template()
     symbols, layouts = Symbols(template.hints), plan.assignment.result_layouts(graph)
-    values = {number: value for value, number in graph.numbering().items()}
-    saved, mode = [(values[number], layout) for number, layout in plan.saved], symbols.mode
-
-    def trace(is_backward: bool, held: list[Held], geometries: list[Geometry], targets: list[Input]) -> LocalGraph:
-        segments: dict[torch.fx.Node, int] = {}
-
-        def run(*inputs: Any) -> list[torch.Tensor]:
-            tensors, instance = inputs[: len(geometries)], Instance(template, Sizes(inputs[len(geometries) :]))
-            half = _Half(graph, plan, rank, is_backward, dict(zip(held, tensors, strict=False)), instance)
-            written = dict(zip(targets, tensors[len(tensors) - len(targets) :], strict=True))
-            with torch_functions_skipped():  # Tracing would note each call of a method, even of `stride`.
-                return half.run(written, tensors, [] if is_backward else saved, shares, segments)
-
-        devices = [value.device for value, _ in held] + [
-            graph_input.value.device for graph_input in targets if is_backward
-        ]
-        with mode:
-            inputs = [
-                *(geometry.empty(device) for geometry, device in zip(geometries, devices, strict=True)),
-                *symbols.numbers,
-            ]
-        with torch.no_grad(), enable_python_dispatcher(), source_deferred(True), mode:
-            module = make_fx(run, decomposition_table=decompositions, _allow_non_fake_inputs=True)(*inputs)
-        module.graph.eliminate_dead_code()
-        module.recompile()
-        is_random = any(call.is_random for call in graph.calls if call.is_backward == is_backward)
-        results = sum(kind != "write" for kind, *_ in graph.results(is_backward))
-        return LocalGraph(module, inputs, is_random, results, symbols, segments)
+    tracer = Tracer(graph, plan, rank, decompositions, template, symbols, shares)
 
     def stored_as(edge: Input | Output) -> Geometry:
         return local_geometry(edge, Instance(template, symbols).layout(edge.value, layouts[edge]), rank)
@@ -104,16 +82,52 @@ def lower(
         for graph_input, geometry in zip(graph.inputs, root_geometries, strict=True)
     }
     # Tracing would compute with a constant that it can see, and so run real collectives on some ranks.
-    held = starting_layouts(graph, plan, rank.mesh.ndim, is_backward=False)
-    forward = trace(False, held, [*map(Geometry.of, graph.constants.values()), *roots.values()], graph.inputs)
+    forward = tracer.forward([*map(Geometry.of, graph.constants.values()), *roots.values()])
     if not graph.has_backward:
         return forward, None
-    returned = forward.module.graph.output_node().args[0][len(graph.outputs) :]  # type: ignore[index]
-    geometries = [Geometry.of(node.meta["val"])._replace(offset=0) for node in returned]  # type: ignore[union-attr]
+    geometries = forward.returned[len(graph.outputs) :]
     geometries += [stored_as(output) for output in graph.outputs if output.tangent is not None]
     written = {graph_input: geometry for graph_input, geometry in roots.items() if graph_input.written_in_backward}
-    held = starting_layouts(graph, plan, rank.mesh.ndim, is_backward=True)
-    return forward, trace(True, held, geometries + list(written.values()), list(written))
+    return forward, tracer.half(True, geometries + list(written.values()), list(written))
+
+
+@dataclass
+class Tracer:
+    graph: Graph
+    plan: GraphPlan
+    rank: Rank
+    decompositions: dict[Any, Callable[..., Any]] | None
+    template: Template
+    symbols: Symbols
+    shares: bool
+
+    def forward(self, geometries: list[Geometry]) -> LocalGraph:
+        return self.half(False, geometries, self.graph.inputs)
+
+    def half(self, is_backward: bool, geometries: list[Geometry], targets: list[Input]) -> LocalGraph:
+        """`targets` are the inputs that come last among the tensors, and that it may write to."""
+        graph, plan, mode, values = self.graph, self.plan, self.symbols.mode, list(self.graph.numbering())
+        held = starting_layouts(graph, plan, self.rank.mesh.ndim, is_backward)
+        saved = [] if is_backward else [(values[number], layout) for number, layout in plan.saved]
+        segments: dict[torch.fx.Node, int] = {}
+
+        def run(*inputs: Any) -> list[torch.Tensor]:
+            tensors, instance = inputs[: len(geometries)], Instance(self.template, Sizes(inputs[len(geometries) :]))
+            half = _Half(graph, plan, self.rank, is_backward, dict(zip(held, tensors, strict=False)), instance)
+            written = dict(zip(targets, tensors[len(tensors) - len(targets) :], strict=True))
+            with torch_functions_skipped():  # Tracing would note each call of a method, even of `stride`.
+                return half.run(written, tensors, saved, self.shares, segments)
+
+        devices = [value.device for value, _ in held] + [edge.value.device for edge in targets if is_backward]
+        with mode:
+            inputs = [*map(Geometry.empty, geometries, devices), *self.symbols.numbers]
+        with torch.no_grad(), enable_python_dispatcher(), source_deferred(True), mode:
+            module = make_fx(run, decomposition_table=self.decompositions, _allow_non_fake_inputs=True)(*inputs)
+        module.graph.eliminate_dead_code()
+        module.recompile()
+        is_random = any(call.is_random for call in graph.calls if call.is_backward == is_backward)
+        results = sum(kind != "write" for kind, *_ in graph.results(is_backward))
+        return LocalGraph(module, inputs, is_random, results, self.symbols, segments)
 
 
 def _compact(tensor: torch.Tensor, strides: Sequence[int]) -> torch.Tensor:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 
@@ -104,6 +105,8 @@ class GraphPlan:
     gap: float = 0.0  # The share of its cost that a better plan could save at most.
     is_joint: bool = True  # If not, that is known only of plans that differ from this one on a single mesh axis.
     alternatives: dict[int, tuple[Layout, float]] = field(default_factory=dict)  # By input, with the seconds added.
+    pipeline: Any = None  # A `Pipeline`, whose segments then have all the calls and collectives.
+    staged_bytes: int = 0  # What a rank of one of its stages sends.
 
     def call_of(self, graph: Graph, action: int | Rerun) -> tuple[Call, Strategy]:
         number, strategy = (action, self.assignment.calls[action]) if isinstance(action, int) else action
@@ -113,7 +116,11 @@ class GraphPlan:
         return [action.bucket for action in self.actions[is_backward] if isinstance(action, Start)]
 
     def sends(self, is_backward: bool) -> bool:
-        return bool(self.buckets(is_backward)) or any(sent.is_backward == is_backward for sent in self.within_calls)
+        return (
+            self.pipeline is not None
+            or bool(self.buckets(is_backward))
+            or any(sent.is_backward == is_backward for sent in self.within_calls)
+        )
 
     @property
     def step_seconds(self) -> float:
@@ -122,7 +129,7 @@ class GraphPlan:
     @property
     def comm_bytes(self) -> int:
         sent: list[Bucket | WithinCall] = [*self.buckets(False), *self.buckets(True), *self.within_calls]
-        return sum(item.comm_bytes for item in sent)
+        return self.staged_bytes + sum(item.comm_bytes for item in sent)
 
 
 def gradient_layout(stored: Layout) -> Layout:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import difflib
+import itertools
 import os
 from typing import Any
 
@@ -83,9 +84,9 @@ class Plan:
     def code(self) -> str:
         """This rank's program for each graph, as Python with local shapes. After `make_plan`, the first rank's."""
         parts = [
-            f"# Graph {number}, {phase}\n{module.print_readable(print_output=False)}"
+            f"# Graph {number}, {module.meta.get('title', phase)}\n{module.print_readable(print_output=False)}"
             for number, entry in enumerate(self._contents.entries.values(), start=1)
-            for phase, module in zip(("forward", "backward"), entry.modules(), strict=False)
+            for phase, module in zip(itertools.cycle(("forward", "backward")), entry.modules())
         ]
         if not parts:
             raise ShardingError("this plan has lowered no graph. Pass a loaded one to make_plan as the option 'plan'.")

@@ -14,6 +14,12 @@ from fxshard.plan.graph_plan import GraphPlan, starting_layouts
 
 
 def schedule_text(graph: Graph, plan: GraphPlan, mesh: Mesh, input_names: Sequence[str]) -> str:
+    if plan.pipeline is not None:
+        return "\n".join(
+            f"stage {part.stage}, chunk {part.chunk}{', for each microbatch' * part.is_looped}:\n"
+            + schedule_text(part.graph, part.plan, mesh, [""] * len(part.graph.inputs))
+            for part in plan.pipeline.segments
+        )
     names, values = value_names(graph), list(graph.numbering())
     layouts = dict(itertools.chain(*(starting_layouts(graph, plan, mesh.ndim, back) for back in (True, False))))
     buckets = {bucket: f"#{number}" for number, bucket in enumerate(plan.buckets(False) + plan.buckets(True))}

@@ -12,6 +12,10 @@ from fxshard.plan.graph_plan import GraphPlan, Held, result_layouts, starting_la
 
 
 def verify_plan(graph: Graph, plan: GraphPlan, mesh: Mesh) -> None:
+    if plan.pipeline is not None:
+        for segment in {id(segment.plan): segment for segment in plan.pipeline.segments}.values():
+            verify_plan(segment.graph, segment.plan, mesh)
+        return
     for is_backward in (False, True) if graph.has_backward else (False,):
         _Pass(graph, plan, mesh, is_backward).verify()
 

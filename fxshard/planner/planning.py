@@ -7,6 +7,7 @@ import dataclasses
 import functools
 import hashlib
 import logging
+import math
 import time
 from collections.abc import Sequence
 from pathlib import Path
@@ -20,17 +21,29 @@ from fxshard.formats.cache import cache_folder, note_use, prune, source_digest
 from fxshard.formats.units import format_bytes
 from fxshard.ir.fingerprint import fingerprint as graph_fingerprint
 from fxshard.ir.garbage import collecting_seldom
-from fxshard.layout import Mesh
+from fxshard.ir.graph import PLAIN_BYTES, Graph
+from fxshard.layout import REPLICATE, Mesh
 from fxshard.options import Options
 from fxshard.plan import Assignment, Fallback, GraphPlan, files
 from fxshard.plan.contents import Contents, Entry
+from fxshard.plan.graph_plan import Staging
 from fxshard.plan.report import Memory, Report
 from fxshard.planner.assembly import assemble
 from fxshard.planner.memory import ALLOWANCES, Budget, Footprint
+from fxshard.planner.pipeline.assembly import Assembled
+from fxshard.planner.pipeline.reporting import report_on_pipeline
+from fxshard.planner.pipeline.search import (
+    checked_staging,
+    inner_boundary,
+    is_settled_on,
+    search_pipeline,
+    stage_axes,
+    staged_problem,
+)
 from fxshard.planner.problem import Problem
 from fxshard.planner.progress import Progress
 from fxshard.planner.reporting import report_on
-from fxshard.planner.solver import MemoryConstrainedSearch
+from fxshard.planner.solver import Boundary, MemoryConstrainedSearch
 from fxshard.rules import analyse
 from fxshard.rules.strategies import is_offered
 
@@ -41,7 +54,8 @@ _NOTICEABLE_SECONDS, _NOTICEABLE_SHARE = 2e-4, 0.05
 @collecting_seldom()
 def plan_graph(problem: Problem, options: Options, saved: Contents | None) -> Entry:
     started, fingerprint = time.perf_counter(), graph_fingerprint(problem.graph)
-    path = _cache_path(problem, fingerprint) if options.solver == "ilp" and problem.costs.mesh.size > 1 else None
+    axes, is_cached = stage_axes(problem, options), options.solver == "ilp" and problem.costs.mesh.size > 1
+    path = _cache_path(problem, fingerprint, options) if is_cached else None
     if (entry := _reused(problem, fingerprint, saved)) is None and saved is not None and saved.entries:
         _log.warning(
             "The saved plan has nothing that suits the graph %s, which is solved around its stored layouts.",
@@ -50,39 +64,77 @@ def plan_graph(problem: Problem, options: Options, saved: Contents | None) -> En
     entry = entry or _reused(problem, fingerprint, _cached(path))
     searching = 0.0
     if entry is None:
-        began = time.perf_counter()
-        search = MemoryConstrainedSearch(
-            problem.graph, problem.boundary, problem.costs, problem.budget, Progress(options.time_limit)
-        )
-        result = search.find(options.solver, options.seed)
-        searching = time.perf_counter() - began - search.assembly_seconds
-        report = report_on(problem, result.assignment, result.plan, result.footprint)
-        entry = Entry(report, fingerprint, result.assignment, result.plan.alternatives, plan=result.plan)
-        if path is not None and search.progress.seconds_left and not search.progress.is_cut_short:
+        began, progress = time.perf_counter(), Progress(options.time_limit)
+        entry, assembling = _searched(problem, axes, options, progress)
+        searching, entry.fingerprint = time.perf_counter() - began - assembling, fingerprint
+        if not progress.seconds_left and problem.costs.mesh.size > 1:
+            _log.warning("The search reached time_limit, so the plan may be slow or leave the model whole. Raise it.")
+        elif path is not None and not progress.is_cut_short:
             _store(Contents(problem.costs.mesh, entries={0: entry}), path)
+    if entry.staging is not None:
+        _warn_of_unstaged(problem, entry.staging, options)
     _check_memory(entry.report.memory, problem.budget)
     entry.report.timings.update(solve=searching, lower=time.perf_counter() - started - searching)
     return entry
 
 
+def _searched(
+    problem: Problem, axes: Sequence[int | None], options: Options, progress: Progress
+) -> tuple[Entry, float]:
+    """The fastest that fits of the plans with stages along `axes` and without. Also the seconds spent on assembling."""
+    entries, assembling = [], 0.0
+    is_optional = options.pipeline == "auto" and None not in axes and not any(is_settled_on(problem, at) for at in axes)
+    if not axes or is_optional:
+        search = MemoryConstrainedSearch(problem.graph, problem.boundary, problem.costs, problem.budget, progress)
+        result = search.find(options.solver, options.seed)
+        report = report_on(problem, result.assignment, result.plan, result.footprint)
+        entries.append(Entry(report, "", result.assignment, result.plan.alternatives, plan=result.plan))
+        assembling += search.assembly_seconds
+    for axis in axes:
+        done, result, seconds = search_pipeline(problem, axis, options, progress)
+        entries.append(
+            Entry(report_on_pipeline(done), "", result.assignment, staging=done.staged.staging, plan=done.plan)
+        )
+        assembling += seconds
+    limit = problem.budget.limit_bytes or math.inf
+    return min(entries, key=lambda e: (max(limit, _needed_bytes(e.report.memory)), e.report.step_seconds)), assembling
+
+
+def pipeline_of(problem: Problem, entry: Entry) -> GraphPlan:
+    """It holds the graph's own values, so each rank builds it from the first one's decisions."""
+    assert entry.staging is not None and entry.assignment is not None
+    return Assembled(staged_problem(problem, entry.staging), entry.assignment).plan
+
+
 def _reused(problem: Problem, fingerprint: str, contents: Contents | None) -> Entry | None:
-    graph, trained, budget = problem.graph, problem.boundary.trained, problem.budget
-    if contents is None:
-        return None
-    for entry in contents.entries.values():
+    for entry in contents.entries.values() if contents is not None else ():
+        assert contents is not None
         may_match = contents.is_version_1 or entry.fingerprint == fingerprint
-        if may_match and entry.assignment and _suits(entry.assignment, problem):
-            plan = assemble(graph, entry.assignment, problem.costs, trained, flow := Flow(graph))
-            plan.gap, plan.is_joint = entry.report.gap, entry.report.is_joint
-            report = report_on(problem, entry.assignment, plan, Footprint(graph, plan, flow, trained, budget))
-            if budget.limit_bytes is None or _needed_bytes(report.memory) <= budget.limit_bytes:
-                return Entry(report, fingerprint, entry.assignment, entry.alternatives, plan=plan)
+        if may_match and entry.assignment and (rebuilt := _rebuilt(problem, entry.assignment, entry.staging)):
+            plan, report = rebuilt
+            plan.gap, plan.is_joint, limit = entry.report.gap, entry.report.is_joint, problem.budget.limit_bytes
+            if limit is None or _needed_bytes(report.memory) <= limit:
+                report = dataclasses.replace(report, gap=plan.gap, is_joint=plan.is_joint)
+                return Entry(report, fingerprint, entry.assignment, entry.alternatives, entry.staging, plan=plan)
     return None
 
 
-def _suits(assignment: Assignment, problem: Problem) -> bool:
+def _rebuilt(problem: Problem, assignment: Assignment, staging: Staging | None) -> tuple[GraphPlan, Report] | None:
+    graph, trained = problem.graph, problem.boundary.trained
+    if staging is None:
+        if not _suits(assignment, graph, problem.boundary, problem.costs):
+            return None
+        plan = assemble(graph, assignment, problem.costs, trained, flow := Flow(graph))
+        return plan, report_on(problem, assignment, plan, Footprint(graph, plan, flow, trained, problem.budget))
+    staged = checked_staging(problem, staging)
+    if staged is None or not _suits(assignment, staged.graph, inner_boundary(staged), staged.costs):
+        return None
+    done = Assembled(staged, assignment)
+    return done.plan, report_on_pipeline(done)
+
+
+def _suits(assignment: Assignment, graph: Graph, boundary: Boundary, costs: CostModel) -> bool:
     """A file may have been edited, or made under other rules, so nothing in it is taken on trust."""
-    graph, boundary = problem.graph, problem.boundary
     edges = [edge.value for edge in graph.inputs] + [edge.value for edge in graph.outputs]
     layouts, calls = assignment.inputs + assignment.outputs, graph.calls
     if (len(assignment.inputs), len(layouts), len(assignment.calls)) != (len(graph.inputs), len(edges), len(calls)):
@@ -97,13 +149,15 @@ def _suits(assignment: Assignment, problem: Problem) -> bool:
     ):
         return False
     distinct = {(call.signature, strategy): call for call, strategy in zip(calls, assignment.calls, strict=True)}
-    device_type = problem.costs.device_type
+    device_type, used = costs.device_type, {*layouts, *(side for _, s in distinct for side in s.inputs + s.outputs)}
+    if costs.stage_axis is not None and any(layout.placements[costs.stage_axis] != REPLICATE for layout in used):
+        return False
     return all(
         is_offered(call, analyse(call).factors, strategy, device_type) for (_, strategy), call in distinct.items()
     )
 
 
-def _cache_path(problem: Problem, fingerprint: str) -> Path:
+def _cache_path(problem: Problem, fingerprint: str, options: Options) -> Path:
     costs, boundary, numbers = problem.costs, problem.boundary, problem.graph.numbering()
     custom = {call.signature: call for call in problem.graph.calls if getattr(call.op, "namespace", "aten") != "aten"}
     key = {
@@ -112,6 +166,11 @@ def _cache_path(problem: Problem, fingerprint: str) -> Path:
         "split draws": [call.draws_by_shard for call in problem.graph.calls if call.is_random],
         "layouts": (boundary.inputs, boundary.outputs, sorted(boundary.trained), sorted(boundary.split)),
         "whole dims": sorted((numbers[value], dim) for value, dim in boundary.unsplit if value in numbers),
+        "stages": (
+            options.pipeline,
+            options.microbatches,
+            *map(sorted, (boundary.weights, boundary.kept, boundary.unstaged)),
+        ),
         "mesh": costs.mesh.shape,
         "hardware": (costs.hardware, costs.device_type, costs.target_type, costs.threads > 1, costs.reduce_dtype),
         "options": dataclasses.astuple(problem.budget),
@@ -197,6 +256,20 @@ def warn_of_costly(plan: GraphPlan, costs: CostModel) -> None:
     for (op, reason, source), spent in seconds.items():
         if costs.mesh.size > 1 and spent > max(_NOTICEABLE_SECONDS, _NOTICEABLE_SHARE * plan.step_seconds):
             _warn_once(f"{source or 'fxshard'}: {op} runs whole on every rank, because {reason}. That is slow here.")
+
+
+def _warn_of_unstaged(problem: Problem, staging: Staging, options: Options) -> None:
+    if options.mode in ("reduce-overhead", "max-autotune"):
+        _warn_once("A graph runs without CUDA graphs, since it has stages or microbatches.")
+    graph, boundary, axis = problem.graph, problem.boundary, staging.axis
+    if axis is not None and not is_settled_on(problem, axis):
+        fixed = sorted(root for root in boundary.weights - boundary.unstaged if boundary.inputs[root] is not None)
+        sizes = [sum(graph.inputs[root].value.nbytes for root in roots) for roots in (fixed, boundary.weights)]
+        if len(fixed) > 1 and sizes[0] > max(PLAIN_BYTES, sizes[1] / 2):
+            _warn_once(
+                f"{problem.names[fixed[0]]} and {len(fixed) - 1} more weights are not put on stages, because their "
+                "layouts were fixed before. Leave them unmarked, or pin them with the option 'shardings'."
+            )
 
 
 @functools.cache

@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from fxshard.capture import Signature
 from fxshard.cost.model import CostModel
 from fxshard.ir.graph import PLAIN_BYTES, Graph, Output
+from fxshard.ir.sizes import Template
 from fxshard.layout import Layout, Mesh
 from fxshard.options import Options
 from fxshard.plan.contents import Contents
 from fxshard.planner.memory import Budget
 from fxshard.planner.solver import Boundary
+from fxshard.rules.registry import flops_of
 
 
 @dataclass(frozen=True)
@@ -22,6 +24,13 @@ class Problem:
     boundary: Boundary
     costs: CostModel
     budget: Budget
+    template: Template = field(default_factory=Template)
+
+    @property
+    def flops(self) -> float:
+        distinct = {call.signature: call for call in self.graph.calls}
+        each = {signature: flops_of(call) for signature, call in distinct.items()}
+        return sum(each[call.signature] for call in self.graph.calls)
 
 
 def boundary_of(

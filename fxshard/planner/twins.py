@@ -25,8 +25,8 @@ def match_twins(graph: Graph, assignment: Assignment, device_type: str) -> Assig
             strategies[call] = _reading(call, layouts["query"], layouts["key"], device_type)
     kept = {call.outputs[-1]: call for call in graph.calls if call.op == ops.experts}
     for call in (call for call in graph.calls if call.op == ops.experts_backward):
-        twin = kept[call.arg("hidden")]
-        strategies[call] = _with_factors_of(call, twin, strategies[twin], device_type)
+        if (twin := kept.get(call.arg("hidden"))) is not None:  # A pipeline's segment has only one of the two.
+            strategies[call] = _with_factors_of(call, twin, strategies[twin], device_type)
     return dataclasses.replace(assignment, calls=tuple(strategies.values()))
 
 

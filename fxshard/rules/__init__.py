@@ -14,6 +14,7 @@ from fxshard.rules.ops import (
     indexing,
     losses,
     matmul,
+    microbatches,
     pointwise,
     pooling,
     reductions,
@@ -27,8 +28,8 @@ from fxshard.rules.strategies import AxisChoice, Strategy
 
 # Importing these registers their rules.
 FAMILIES = (
-    attention, batched, convolution, experts, factories, flex_attention, grouped, indexing, losses, matmul, pointwise,
-    pooling, reductions, slices, summaries, tiled_attention, views,
+    attention, batched, convolution, experts, factories, flex_attention, grouped, indexing, losses, matmul,
+    microbatches, pointwise, pooling, reductions, slices, summaries, tiled_attention, views,
 )  # fmt: skip
 
 __all__ = [

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from fxshard._torch.numbers import cached, hint
 from fxshard.ir.graph import Call
@@ -13,9 +14,10 @@ from fxshard.layout import REPLICATE, Layout, Partial, Placement, Split, ranges
 from fxshard.layout.layout import part_sizes
 from fxshard.layout.ranges import Parts
 from fxshard.rules.factors import Along, Factor, Sends, Use, is_float8
-from fxshard.rules.index_maps import Dealt, Digit, IndexMap
+from fxshard.rules.index_maps import Dealt, Digit, IndexMap, Landing, Lookup
 
 _MOST_RUNS_IN_ALL = 1 << 16  # Over all parts of a split.
+_MOST_TABLE_PARTS = 128  # Each part reads all of a table.
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,11 @@ class Strategy:
     outputs: tuple[Layout, ...]
     share: float = 1.0
 
+    @staticmethod
+    def whole(call: Call, axes: int) -> Strategy:
+        reads, makes = (tuple(Layout.replicated(v.shape, axes) for v in side) for side in (call.inputs, call.outputs))
+        return Strategy(reads, makes)
+
 
 @cached(1 << 14)
 def push(through: IndexMap | None, parts: Parts) -> Parts | None:
@@ -48,20 +55,24 @@ def push(through: IndexMap | None, parts: Parts) -> Parts | None:
         return through.deal(len(parts))
     if isinstance(through, Digit) and hint(through.outer) * len(parts) > _MOST_RUNS_IN_ALL:
         return None
-    return _all_or_none([through.push(part) for part in parts])
+    if isinstance(through, Lookup | Landing) and len(parts) > _MOST_TABLE_PARTS:
+        return None
+    return _all_or_none(map(through.push, parts), len(parts))
 
 
 @cached(1 << 14)
 def pull(through: IndexMap | None, parts: Parts, roughly: bool = False) -> Parts | None:
     """The split of the factor that suits this split of a dim. `roughly` accepts a reshape that moves some elements."""
+    if isinstance(through, Lookup) and len(parts) > _MOST_TABLE_PARTS:
+        return None
     if roughly and isinstance(through, Digit) and through.outer == 1:
         return ranges.shared(tuple(map(through.rounded, parts)))
-    return parts if through is None else _all_or_none([through.pull(part) for part in parts])
+    return parts if through is None else _all_or_none(map(through.pull, parts), len(parts))
 
 
-def _all_or_none(parts: Sequence[ranges.Runs | None]) -> Parts | None:
-    present = tuple(part for part in parts if part is not None)
-    return ranges.shared(present) if len(present) == len(parts) else None
+def _all_or_none(parts: Iterator[Any], count: int) -> Parts | None:
+    present = tuple(itertools.takewhile(lambda part: part is not None, parts))
+    return ranges.shared(present) if len(present) == count else None
 
 
 def choose(call: Call, factor: Factor, parts: Parts, device_type: str) -> AxisChoice | None:

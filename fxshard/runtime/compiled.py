@@ -66,7 +66,7 @@ class CompiledGraph(DynamoGraph):
             if not all(type(n) is int for n in (*examples[position].shape, *examples[position].stride()))
         ]
         self.others = sorted(set(range(len(examples))) - set(self.tensors))
-        self.dimensions = Dimensions(examples)
+        self.dimensions = Dimensions(examples, context.options.cuts_batch)
         self.sized_graphs: dict[Hashable, _SizedGraph] = {}
         self._families: dict[Hashable, _SizedGraph] = {}  # The first of those that differ only in live symbols.
         self._resized: collections.deque[Hashable] = collections.deque()

@@ -27,7 +27,8 @@ FOR_ALL_SIZES = contextvars.ContextVar(
 class Dimensions:
     """The symbols of a Dynamo graph. Each is one of its arguments."""
 
-    def __init__(self, examples: Sequence[Any]) -> None:
+    def __init__(self, examples: Sequence[Any], fixes_batch: bool = False) -> None:
+        """Microbatches need to know the size of the batch, which is then never a symbol."""
         ints = {
             index: expression_of(example) for index, example in enumerate(examples) if isinstance(example, torch.SymInt)
         }
@@ -36,6 +37,9 @@ class Dimensions:
         self.derived = {index for index, expression in ints.items() if expression.free_symbols} - set(
             self._positions.values()
         )
+        tensors = (example for example in examples if fixes_batch and isinstance(example, torch.Tensor))
+        batch = [tensor.shape[0] for tensor in tensors if tensor.ndim > 1 and isinstance(tensor.shape[0], torch.SymInt)]
+        self._fixed = {self._positions.get(expression_of(size)) for size in batch}
         described = [
             (example.shape, example.stride()) if isinstance(example, torch.Tensor) else example for example in examples
         ]
@@ -46,7 +50,9 @@ class Dimensions:
 
     def live(self, args: Sequence[Any]) -> list[int]:
         """The positions of those that can stay symbols in this call."""
-        return sorted(index for index in self._positions.values() if args[index] >= _LEAST_SIZE)
+        return sorted(
+            index for index in self._positions.values() if args[index] >= _LEAST_SIZE and index not in self._fixed
+        )
 
     def generalised(self, signature: Signature, args: Sequence[Any]) -> Signature | None:
         """With formulas in the live symbols. `signature` must have one root for each tensor."""

@@ -66,7 +66,7 @@ def specialize(
         if root not in roots.kept
     ]
     # Ranks that run one graph under two plans must not take that for the same step.
-    plan_name = f"{zlib.crc32(repr(described(planned.plan.assignment)).encode()):08x}"[:4]
+    plan_name = f"{zlib.crc32(repr((described(planned.plan.assignment), entry.staging)).encode()):08x}"[:4]
     name = f"the graph {entry.fingerprint[:6]}.{plan_name} for ({', '.join(arguments[:4])})"
     program = Program(graph, planned.plan, halves, world, name)
     free = {root for root, layout in enumerate(roots.stored) if layout is None}

@@ -13,6 +13,8 @@ import torch
 from fxshard.capture.names import Names, module_paths
 from fxshard.distributed.world import World
 from fxshard.tensor.marking import store_as
+from fxshard.tensor.state import reopen
+from fxshard.tensor.storage import Wrapper, store_of
 
 _log = logging.getLogger("fxshard")
 
@@ -33,8 +35,9 @@ def warn_of_unmatched(specs: Sequence[tuple[str, Any]], names: Sequence[str]) ->
 
 
 class Shardings:
-    def __init__(self, specs: Sequence[tuple[str, Any]]) -> None:
-        self._specs = specs
+    def __init__(self, specs: Sequence[tuple[str, Any]], waits_for_plan: bool = False) -> None:
+        """If it `waits_for_plan`, a tensor whose layout is open gets its pin from the plan, together with its stage."""
+        self._specs, self._waits_for_plan = specs, waits_for_plan
         self._seen: weakref.WeakValueDictionary[int, torch.Tensor] = weakref.WeakValueDictionary()
 
     def apply(self, state: Mapping[int, torch.Tensor], names: Names, world: World) -> None:
@@ -44,6 +47,9 @@ class Shardings:
             warn_of_unmatched(self._specs, [*(names()[position] for position in new), *module_paths().values()])
         for position in new:
             name = names()[position]
-            if (spec := spec_for(name, self._specs)) is not None:
+            is_open = not isinstance(tensor := state[position], Wrapper) or store_of(tensor).is_provisional
+            if (spec := spec_for(name, self._specs)) is not None and self._waits_for_plan and is_open:
+                reopen(tensor)
+            elif spec is not None:
                 store_as(state[position], world, spec, name, is_state=True)
             self._seen[id(state[position])] = state[position]

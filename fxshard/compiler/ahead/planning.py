@@ -116,7 +116,7 @@ def plan_on(trace: Trace, mesh: Mesh, hardware: Hardware, options: Options) -> M
     for number, traced in enumerate(trace.graphs):
         stored = [_stored_layout(traced, root, contents, options) for root in range(len(traced.names))]
         roots, pending_bytes = (
-            driver.Roots(traced.signature, traced.names, stored),
+            driver.Roots(traced.signature, traced.names, stored, traced.state | traced.updated),
             sum(g.plan.saved_bytes for g in graphs),
         )
         graphs.append(planned := driver.solve(traced.captured, roots, context, target, pending_bytes))
@@ -135,9 +135,9 @@ def _stored_layout(traced: Traced, root: int, earlier: Contents, options: Option
     name, shape = traced.names[root], traced.signature.roots[root].geometry.shape
     if root in traced.sources:
         graph, output = traced.sources[root]
-        return earlier.entries[graph].assignment.outputs[output]  # type: ignore[union-attr]
+        return earlier.entries[graph].plan.assignment.outputs[output]  # type: ignore[union-attr]
     if root not in traced.state | traced.updated:
         return Layout.replicated(shape, earlier.mesh.ndim)
-    if root in traced.state and (spec := spec_for(name, options.shardings)) is not None:
+    if root in traced.state and not options.pipeline and (spec := spec_for(name, options.shardings)) is not None:
         return marked_layout(spec, shape, earlier.mesh, name)
     return earlier.layout_of(name, shape)

@@ -39,6 +39,10 @@ def _forget_unless_live(name: str) -> None:
         _TRANSPORTS.pop((name, is_cpu), None)
 
 
+def group_named(name: str) -> dist.ProcessGroup:
+    return _GROUPS[name]
+
+
 def transport_of(group_name: str, is_cpu: bool) -> Transport:
     """All ranks of the group must call it together, the first time."""
     if (transport := _TRANSPORTS.get((group_name, is_cpu))) is None:

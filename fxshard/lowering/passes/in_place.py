@@ -12,6 +12,7 @@ import torch
 from torch.fx import Graph, Node
 
 from fxshard._torch.operators import schema
+from fxshard.lowering.passes.accumulating import accumulate_in_place
 from fxshard.lowering.passes.overlap import (
     IN_PLACE,
     RESHAPES,
@@ -36,6 +37,7 @@ class _Chain:
 
 def write_in_place(graph: Graph) -> None:
     wait_before_writes(graph)
+    accumulate_in_place(graph)
     isolate_sources(graph)
     for copy in graph.find_nodes(op="call_function", target=aten.copy_.default):
         target, source = copy.args[:2]

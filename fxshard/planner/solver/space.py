@@ -44,6 +44,8 @@ class Boundary:
     split: frozenset[int] = frozenset()  # Open inputs that the innermost axis must split.
     unsplit: frozenset[tuple[Value, int]] = frozenset()  # Dims that it leaves whole, unless they arrive split.
     weights: frozenset[int] = frozenset()  # The inputs that are parameters.
+    kept: frozenset[int] = frozenset()  # Those that outlive a call.
+    unstaged: frozenset[int] = frozenset()  # Fixed ones that a pipeline may still leave on some stages only.
     in_flight: int = 1  # How many microbatches await their backward at once.
 
 
@@ -242,8 +244,7 @@ class Space:
         work = [0.0, 0.0]  # Of forward and of backward, on one device.
         for node, decision in zip(models, self.decisions, strict=True):
             if isinstance(node, Call):
-                reads, makes = (tuple(Layout.replicated(v.shape, mesh.ndim) for v in side) for side in _values(node))
-                whole = Strategy(reads, makes)
+                whole = Strategy.whole(node, mesh.ndim)
                 seconds = self.costs.work_seconds(node, analyses[node.signature], whole, self.flow.passes(node))
                 work[node.is_backward] += decision.repeats * seconds
         self.ideal_seconds = sum(work) / splitting.size  # With all work divided evenly, and nothing sent.

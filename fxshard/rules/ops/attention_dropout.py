@@ -60,12 +60,14 @@ def allow_splitting(graph: Graph) -> None:
 
 
 def needs_own_generator(call: LocalCall) -> bool:
-    return call.whole.op in _SLOTS and call.whole.draws_by_shard and not call.layout("query").is_replicated
+    is_drawn = call.whole.op in _SLOTS and call.whole.draws_by_shard
+    return is_drawn and (call.whole.stage is not None or not call.layout("query").is_replicated)
 
 
 def run_with_own_generator(call: LocalCall, changes: dict[str, Any]) -> list[torch.Tensor | None]:
     placements = zip(call.layout("query").placements, call.coordinate, strict=True)
     shard = [index if isinstance(placement, Split) else -1 for placement, index in placements]
+    shard += [] if call.whole.stage is None else [call.whole.stage]
     arguments = [changes.get(name, call.arg(name)) if call.whole.has(name) else None for name in _ARGUMENTS]
     made = dict(zip(_SLOTS[call.whole.op], attention_of_shard(call.whole.op.name(), shard, *arguments), strict=True))
     for position, slot in enumerate(call.whole.slots):

@@ -1,0 +1,45 @@
+"""Adds a product straight into the input that accumulates it, as a weight's gradient does over microbatches."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch.fx import Graph, Node
+
+from fxshard.ir import ops
+
+aten = torch.ops.aten
+
+
+def accumulate_in_place(graph: Graph) -> None:
+    """`total.copy_(total + a @ b)` would write the product, read it back, and copy the sum."""
+    for copy in graph.find_nodes(op="call_function", target=aten.copy_.default):
+        total, new = copy.args[:2]
+        if (
+            total.op != "placeholder"
+            or set(total.users) != {new, copy}
+            or len(new.users) > 1
+            or new.kwargs
+            or copy.users
+        ):
+            continue
+        if (factors := _factors(new, total)) is not None:
+            new.target, new.args, new.meta["val"] = ops.add_product_, (total, *factors), None
+            graph.erase_node(copy)
+
+
+def _factors(new: Node, total: Node) -> tuple[Any, ...] | None:
+    if new.target == aten.addmm.default and new.args[0] is total and total not in new.args[1:]:
+        return new.args[1:] if total.meta["val"].ndim == 2 else None
+    product: Any = new.args[1] if new.target == aten.add.Tensor and new.args[0] is total else None
+    if not isinstance(product, Node) or product.target != aten.mm.default or len(product.users) > 1:
+        return None
+    if product.meta["val"].dtype != total.meta["val"].dtype or repr(product.meta["val"].shape) != repr(
+        total.meta["val"].shape
+    ):
+        return None
+    factors = product.args
+    new.args = (total,)
+    new.graph.erase_node(product)
+    return factors

@@ -1,0 +1,1 @@
+"""Cuts a batch into microbatches and a graph into stages, and times their runs."""
