@@ -41,7 +41,9 @@ def llama(layers=6):
 
 
 def gpt2():
-    return small_gpt2(6, attn_pdrop=0.1, embd_pdrop=0.1, resid_pdrop=0.1, use_cache=False), tokens
+    model = small_gpt2(6, attn_pdrop=0.1, embd_pdrop=0.1, resid_pdrop=0.1, use_cache=False)
+    model.loss_type = "ForCausalLM"  # Otherwise transformers logs a warning, which ends the graph before the loss.
+    return model, tokens
 
 
 def t5():

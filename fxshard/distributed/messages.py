@@ -14,7 +14,8 @@ Wait = Callable[[], object]
 
 
 def _as_bytes(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.reshape(-1).view(torch.uint8)
+    """Of a dense tensor, whose dims of size 1 may have any stride."""
+    return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)
 
 
 class Post:

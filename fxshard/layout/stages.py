@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+import collections
+from collections.abc import Collection, Iterable
 
 from fxshard.layout import ranges
 from fxshard.layout.layout import REPLICATE, Layout, Split
@@ -21,6 +22,18 @@ def holders_of(layout: Layout, axis: int | None, stages: int) -> frozenset[int] 
     if axis is None or (placement := layout.placements[axis]) == REPLICATE:
         return frozenset(range(stages))
     return placement.holders(layout.shape) if isinstance(placement, Split) else None
+
+
+def fullest_bytes(sizes: Iterable[tuple[Layout, float]]) -> float:
+    """Their sum, on the stage where that is largest."""
+    everywhere, on_stage = 0.0, collections.defaultdict[int, float](float)
+    for layout, nbytes in sizes:
+        held = (p.holders(layout.shape) for p in layout.placements if isinstance(p, Split))
+        stages = next(filter(None, held), ())
+        everywhere += nbytes * (not stages)
+        for stage in stages:
+            on_stage[stage] += nbytes
+    return everywhere + max(on_stage.values(), default=0.0)
 
 
 def within_stage(layout: Layout, axis: int | None) -> Layout:

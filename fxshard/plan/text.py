@@ -9,6 +9,7 @@ import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from fxshard.formats.units import counted, format_bytes, format_seconds
+from fxshard.layout.stages import fullest_bytes
 from fxshard.plan.contents import Contents, StateSharding
 from fxshard.plan.report import Report, Rival
 
@@ -30,8 +31,8 @@ def lines_of(contents: Contents) -> Iterator[str]:
         yield f"Other meshes: {rivals_sentence(contents.other_meshes, seconds)}"
     if entries := contents.stored.values():
         whole = sum(math.prod(entry.layout.shape) * entry.dtype.itemsize for entry in entries)
-        held = sum(entry.shard_bytes for entry in entries)
-        yield f"\nStored: {format_bytes(held)} per rank, of {format_bytes(whole)}"
+        held = fullest_bytes((entry.layout, entry.shard_bytes) for entry in entries)
+        yield f"\nStored: {format_bytes(round(held))} per rank, of {format_bytes(whole)}"
         yield from _table((name, e.layout.describe(contents.mesh, e.dtype)) for name, _, e in merged(contents.stored))
     for number, entry in enumerate(contents.entries.values(), start=1):
         yield from _graph_lines(number, entry.report)

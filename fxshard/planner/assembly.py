@@ -44,6 +44,7 @@ def assemble(
         halos.widened,
     )
     plan, layouts, blocks = assembly.plan, assignment.result_layouts(graph), assembly.flow.blocks
+    lasts = {(block, call.is_backward): call for call, block in blocks.items()}
     gradient_layouts = assignment.gradient_layouts(graph, layouts)
     for index, graph_input in enumerate(graph.inputs):
         assembly.make(graph_input.value, layouts[graph_input])
@@ -72,7 +73,7 @@ def assemble(
                 assembly.run(number, call, assignment.calls[number])
                 if number in halos.reruns:
                     assembly.run(Rerun(number, halos.reruns[number]), call, halos.reruns[number])
-            if block is not None:
+            if block is not None and members[-1][1] is lasts[block, is_backward]:
                 assembly.deliver(results[block], gradients[block])
         assembly.block = None
         assembly.deliver(results[None], gradients[None])

@@ -10,6 +10,7 @@ from fxshard.cost.model import CostModel
 from fxshard.ir.graph import PLAIN_BYTES, Graph, Output
 from fxshard.ir.sizes import Template
 from fxshard.layout import Layout, Mesh
+from fxshard.layout.stages import fullest_bytes
 from fxshard.options import Options
 from fxshard.plan.contents import Contents
 from fxshard.planner.memory import Budget
@@ -71,11 +72,11 @@ def budget_of(
     pending_bytes: int,
 ) -> Budget:
     """For a graph whose inputs have `names`, after the graphs that `earlier` has planned."""
-    read_names, other_bytes = set(names), 0.0
+    read_names, sizes = set(names), list[tuple[Layout, float]]()
     for name, entry in earlier.stored.items():
-        other_bytes += entry.shard_bytes * (name not in read_names) * (1 + (entry.is_trained and trains))
+        sizes.append((entry.layout, entry.shard_bytes * (name not in read_names) * (1 + (entry.is_trained and trains))))
         if entry.is_trained and not (trains and name in read_names):
-            other_bytes += entry.layout.largest_numel * options.optimizer_state_bytes
+            sizes.append((entry.layout, entry.layout.largest_numel * options.optimizer_state_bytes))
     limit = options.memory_limit or device_bytes
-    settings = (options.optimizer_state_bytes, round(other_bytes), options.fuse, device_type, pending_bytes)
+    settings = (options.optimizer_state_bytes, round(fullest_bytes(sizes)), options.fuse, device_type, pending_bytes)
     return Budget(None if limit is None else int(limit), options.memory_limit is not None, *settings)

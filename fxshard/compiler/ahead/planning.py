@@ -24,6 +24,7 @@ from fxshard.options import Options, parse_mesh
 from fxshard.plan import Plan
 from fxshard.plan.contents import Contents, refuse_if_for_another
 from fxshard.plan.plan import contents_of
+from fxshard.plan.report import Rival
 from fxshard.planner.planning import (
     DoesNotFit,
     eager_entry,
@@ -32,6 +33,8 @@ from fxshard.planner.planning import (
 )
 from fxshard.planner.progress import Progress
 from fxshard.tensor.shardings import spec_for, warn_of_unmatched
+
+_STAGE_AXIS, _MOST_STAGES = "pp", 16
 
 
 def make_plan(
@@ -46,7 +49,7 @@ def make_plan(
         raise UsageError(f"make_plan: args is a {type(args).__name__}. Pass a tuple of the model's arguments.")
     on_cuda = any(tensor.is_cuda for tensor in leaves(torch.Tensor, (args, dict(kwargs or {}))))
     hardware = load_profile(parsed.hardware) if parsed.hardware else default_hardware("cuda" if on_cuda else "cpu")
-    meshes = _meshes(mesh, hardware) if type(mesh) is int else [shape_of(parse_mesh(mesh))]
+    meshes = _meshes(mesh, hardware, parsed.pipeline) if type(mesh) is int else [shape_of(parse_mesh(mesh))]
     if (saved := contents_of(parsed.plan)) is not None:  # A bad file is refused before the tracing.
         parsed = dataclasses.replace(parsed, plan=Plan(saved))
     if hasattr(model, "model_type") and not callable(model):
@@ -58,28 +61,50 @@ def make_plan(
     return plan_trace(trace, meshes, hardware, parsed, progress)
 
 
-def _meshes(devices: int, hardware: Hardware) -> list[Mesh]:
-    """One axis, and two for each size of the inner one that fits in a host."""
-    flat = Mesh.from_dict({"rank": devices})
-    sizes = [n for n in range(2, hardware.ranks_per_host + 1) if n < devices and devices % n == 0]
-    return [flat, *(Mesh((devices // inner, inner), ("outer", "inner")) for inner in sizes)]
+def _meshes(devices: int, hardware: Hardware, pipeline: str | None) -> list[Mesh]:
+    """Two axes for each size of the inner one that fits in a host, and one axis. Stages take a further one."""
+    per_host = hardware.ranks_per_host
+    sizes = [n for n in range(per_host, 1, -1) if n < devices and devices % n == 0]
+    shapes = [*({"outer": devices // inner, "inner": inner} for inner in sizes), {"rank": devices}]
+    staged = []
+    for stages in range(_MOST_STAGES, 1, -1) if pipeline else ():
+        ranks, inner = devices // stages, min(per_host, devices // stages)
+        if not devices % stages and not ranks % inner and (inner == per_host or devices <= per_host):
+            others = {name: size for name, size in (("outer", ranks // inner), ("inner", inner)) if size > 1}
+            staged.append({_STAGE_AXIS if pipeline == "auto" else str(pipeline): stages, **others})
+    shapes = [*shapes[:1], *staged, *shapes[1:]] if pipeline == "auto" else staged or shapes
+    return list(map(Mesh.from_dict, shapes))
 
 
 def plan_trace(trace: Trace, meshes: Sequence[Mesh], hardware: Hardware, options: Options, progress: Progress) -> Plan:
-    """On the fastest of `meshes` on which it fits."""
-    candidates, misfits = [], []
+    """On the fastest of `meshes` on which it fits. They share `time_limit`, and the likeliest come first."""
+    candidates, misfits, rivals, deadline = [], [], {}, Progress(options.time_limit)
     for mesh in meshes:
+        rivals[mesh] = Rival(str(mesh), None, 0, fits=True)
+        if candidates and not deadline.seconds_left:
+            continue
         progress.report(f"planning for the mesh {mesh}")
+        own = dataclasses.replace(options, time_limit=deadline.seconds_left)
+        if len(meshes) > 1 and options.pipeline == "auto":
+            own = dataclasses.replace(own, pipeline=_STAGE_AXIS if _STAGE_AXIS in mesh.names else None)
         try:
-            candidates.append(plan_on(trace, mesh, hardware, options))
+            candidates.append(plan_on(trace, mesh, hardware, own))
         except DoesNotFit as misfit:
             misfits.append(misfit)
+            rivals[mesh] = Rival(str(mesh), None, misfit.least_bytes, fits=False)
+        else:
+            seconds, peak = candidates[-1].plan.step_seconds, candidates[-1].plan.peak_bytes
+            rivals[mesh] = Rival(str(mesh), seconds, peak, fits=peak <= (hardware.memory_bytes or peak))
     if not candidates:
         raise min(misfits, key=lambda misfit: misfit.least_bytes)
     searched = {stage: sum(other.plan.timings[stage] for other in candidates) for stage in ("solve", "lower")}
-    plan, graphs, target = min(
-        candidates, key=lambda c: (max(c.plan.peak_bytes, hardware.memory_bytes or 1e30), c.plan.step_seconds)
-    )
+
+    def badness(candidate: MeshCandidate) -> tuple[float, float, int]:
+        plan = candidate.plan
+        return max(plan.peak_bytes, hardware.memory_bytes or 1e30), plan.step_seconds, len(plan.mesh)
+
+    plan, graphs, target = min(candidates, key=badness)
+    plan._contents.other_meshes = tuple(rival for mesh, rival in rivals.items() if mesh != target.world.mesh)
     warn_of_unmatched(options.shardings, [*trace.parameters, *plan._contents.stored])
     for planned in graphs:
         driver.diagnose(planned, options, target)

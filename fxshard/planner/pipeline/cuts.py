@@ -17,6 +17,7 @@ from fxshard.cost.flow import Flow
 from fxshard.cost.model import CostModel
 from fxshard.ir import ops
 from fxshard.ir.graph import Call, Graph, Value
+from fxshard.planner.pipeline.timetable import chain_seconds
 from fxshard.planner.schemes import weight_sources
 from fxshard.rules import Strategy
 from fxshard.rules.kinds import is_elementwise, is_heavy, is_view
@@ -138,22 +139,26 @@ class Cutter:
     def _measure(self, weights: Collection[int]) -> None:
         graph, costs, flow, count = self._graph, self._costs, Flow(self._graph), len(self._forward)
         self._ranks = int(np.prod([costs.mesh.shape[axis] for axis in costs.axes]))
-        seconds, held, changes = np.zeros(count + 1), np.zeros(count + 1), np.zeros(count + 2)
-        for call, place in self._places.items():
-            whole = Strategy.whole(call, 0)
-            runs = graph.microbatches if call.is_looped else 1
-            seconds[min(count, place + 1)] += runs * costs.of_call(call, whole, flow.passes(call)).seconds / self._ranks
-        for place, call in enumerate(self._forward):
-            for value in (value for value in call.outputs if self._readers[value]):
-                nbytes = value.nbytes * (graph.microbatches if call.is_looped and value not in graph.totals else 1)
-                changes[place + 1] += nbytes
-                changes[self._readers[value][-1] + 1] -= nbytes
+        seconds, held, changes = np.zeros((2, count + 1)), np.zeros(count + 1), np.zeros(count + 2)
+        places: dict[Value, list[int]] = {}  # Of its maker and its readers.
+        for number, call in enumerate(graph.calls):
+            if (place := self._places.get(call)) is None:
+                continue
+            cost = costs.of_call(call, Strategy.whole(call, 0), flow.passes(call)).seconds / self._ranks
+            seconds[int(number >= self._turn), min(count, place + 1)] += cost * (graph.microbatches if call.is_looped else 1)
+            places |= {value: [place] for value in call.outputs if graph.microbatches == 1 or (call.is_looped and value not in graph.totals)}
+            for value in self._reads(call) & places.keys():
+                places[value].append(place)
+        for value, users in places.items():
+            changes[min(users) + 1] += value.nbytes
+            changes[max(users) + 1] -= value.nbytes
         landmarks = {place for place, call in enumerate(self._forward) if is_heavy(call)}
         for value in (graph.inputs[root].value for root in weights):
             if readers := self._readers[value]:
                 landmarks.add(readers[0])
                 held[readers[0] + 1] += value.nbytes * (len(readers) == 1)  # A tied one may be on several stages.
-        self._seconds, self._held, self._widths = seconds.cumsum(), held.cumsum(), changes.cumsum()[:-1]
+        self._passes, self._held, self._widths = seconds.cumsum(1), held.cumsum(), changes.cumsum()[:-1]
+        self._seconds = self._passes.sum(0)
         gaps = itertools.pairwise(sorted(landmarks))
         inner = sorted((self._narrowest(first + 1, last) for first, last in gaps), key=lambda at: self._widths[at])
         self._candidates = np.array(sorted({0, *inner[:_MOST_PLACES], count}))
@@ -185,20 +190,19 @@ class Cutter:
         return [int(at[end]) for end in list(ends)[:0:-1]]
 
     def _message_seconds(self, widths: np.ndarray) -> np.ndarray:
-        """What they take from the computing, there and back."""
+        """What they take from each side's computing in a step."""
         assert self._costs.stage_axis is not None
         link, hardware = self._costs.hardware.pair(self._costs.stage_axis, self._costs.mesh.shape), self._costs.hardware
-        sending = widths / self._ranks / link.bytes_per_second + self._graph.microbatches * link.seconds * (widths > 0)
-        return 2 * (1 - hardware.overlap) * sending
+        sending = widths / self._ranks / link.bytes_per_second / 2 + link.seconds * (widths > 0)
+        return (1 - hardware.overlap) * self._graph.microbatches * sending
 
     def estimate(self, starts: Sequence[int], stages: int) -> tuple[float, float]:
         """The seconds of a step, and the most weights that a stage has as a multiple of its share."""
-        borders, rounds = np.array([0, *starts, len(self._forward)]), (len(starts) + 1) // stages
-        crossing = self._message_seconds(self._widths[borders])
-        seconds = np.diff(self._seconds[borders]) + (crossing[1:] + crossing[:-1]) / 2
-        busiest = seconds.reshape(rounds, stages).sum(0).max()
-        held = np.diff(self._held[borders]).reshape(rounds, stages).sum(0).max() * stages / max(1.0, self._held[-1])
-        return busiest + seconds.max() * (stages - 1) / self._graph.microbatches, held
+        borders, count = np.array([0, *starts, len(self._forward)]), self._graph.microbatches
+        held = np.diff(self._held[borders]).reshape(-1, stages).sum(0).max() * stages / max(1.0, self._held[-1])
+        forward, backward = (np.diff(self._passes[:, borders]) / count).tolist()
+        widths = (self._widths[borders[1:-1]] / self._ranks / (1 + any(backward))).tolist()
+        return chain_seconds(forward, backward, widths, stages, count, self._costs), held
 
     def following(self, holders: Mapping[int, Collection[int]], stages: int) -> list[int]:
         """The starts of chunks that take each call to a stage where its weights already are."""

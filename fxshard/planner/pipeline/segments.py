@@ -34,6 +34,7 @@ class _Group:
     is_looped: bool
     is_backward: bool
     is_returning: bool
+    barriers: int  # How often all microbatches have had to finish before it.
     draws: int = 0
     members: list[Placed] = field(default_factory=list)
     followers: dict[_Group, None] = field(default_factory=dict)
@@ -77,10 +78,11 @@ class Segmenter:
             needs = {self._homes[root] for root in roots if root in self._homes}
             finished = {self._homes[root] for root in roots if root in self._homes and root not in self._placer.looped}
             needs.update([last_draws[stage]] if is_shared_draw(call) and stage in last_draws else ())
-            kind = (placed.chunk, call.is_looped, call.is_backward, placed.is_returning)
+            barriers = max((need.barriers + (need.is_looped and need in finished) for need in needs), default=0)
+            kind = (placed.chunk, call.is_looped, call.is_backward, placed.is_returning, barriers)
             for group in by_kind[kind][-1:] if call.is_looped else by_kind[kind]:
                 news = {need for need in needs if need is not group and group not in need.followers}
-                if not (call.is_looped and group in finished) and not (news and group.leads_to(news)):
+                if not (news and group.leads_to(news)):
                     break
             else:
                 self._groups.append(group := _Group(*kind))

@@ -11,9 +11,13 @@ import itertools
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
+import torch
+
 from fxshard.cost.model import CostModel
-from fxshard.cost.timeline import Span
-from fxshard.ir.graph import Value
+from fxshard.cost.timeline import Span, Timeline
+from fxshard.ir.graph import Graph, Value
+from fxshard.layout import Layout
+from fxshard.plan import Assignment, GraphPlan
 from fxshard.plan.pipeline import Message, Pipeline, Port, Run, Segment
 from fxshard.planner.memory import held_bytes
 
@@ -54,6 +58,27 @@ def timetable(pipeline: Pipeline, holders: Mapping[Value, Iterable[int]], costs:
             break
     # More microbatches in flight hide a slow link, at a price in memory.
     return tables[-1] if tables[-1].seconds < 0.95 * tables[0].seconds else tables[0]
+
+
+def chain_seconds(
+    forward: Sequence[float], backward: Sequence[float], cut_bytes: Sequence[float], stages: int, microbatches: int, costs: CostModel
+) -> float:
+    """For chunks that take these times on a microbatch, and each hand one tensor on to the next and back."""
+    chunks = list(range(len(forward)))
+    chain = [(chunk, False, forward[chunk]) for chunk in chunks]
+    chain += [(chunk, True, backward[chunk]) for chunk in reversed(chunks) if any(backward)]
+    sizes = [*cut_bytes, 0, *reversed(cut_bytes)][: len(chain) - 1]
+    ports = [[Port(Value((round(nbytes),), torch.uint8, torch.device("cpu")), is_looped=True)] for nbytes in sizes]
+    segments = [
+        Segment(chunk % stages, chunk, True, False, is_returning, Graph(), _taking(seconds), reads, makes)
+        for (chunk, is_returning, seconds), reads, makes in zip(chain, [[], *ports], [*ports, []], strict=True)
+    ]
+    layouts = {port.value: Layout.replicated(port.value.shape, 0) for (port,) in ports}
+    return timetable(Pipeline(costs.stage_axis, stages, microbatches, segments, layouts, ([], [])), {}, costs).seconds
+
+
+def _taking(seconds: float) -> GraphPlan:
+    return GraphPlan(Assignment((), (), ()), timeline=Timeline(now=seconds))
 
 
 class _Flows:
