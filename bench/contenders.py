@@ -14,6 +14,7 @@ import torch.nn.functional as F
 import transformers
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
+from torch.distributed.pipelining import PipelineStage, Schedule1F1B
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, parallel
 from torch.nn.parallel import DistributedDataParallel
 
@@ -135,7 +136,51 @@ def tp(job: _Job, workload: Workload, mesh: DeviceMesh, options: dict[str, Any])
     return _step(job, torch.compile(lambda batch: _loss_over_split_classes(job.model(batch).logits, batch)))
 
 
-PEERS = {function.__name__: function for function in (single, ddp, fsdp2, tp)}
+class _Stage(torch.nn.Module):
+    """Some of a Llama's layers, with what comes before or after all of them. The last stage gives the loss."""
+
+    def __init__(self, model: Any, first: int, stop: int) -> None:
+        super().__init__()
+        self.layers, self.rotary = model.model.layers[first:stop], model.model.rotary_emb
+        self.embedding = None if first else model.model.embed_tokens
+        self.head = torch.nn.Sequential(model.model.norm, model.lm_head) if stop == len(model.model.layers) else None
+
+    def forward(self, hidden: torch.Tensor, ids: torch.Tensor | None = None) -> torch.Tensor:
+        hidden = hidden if self.embedding is None else self.embedding(hidden)
+        angles = self.rotary(hidden, torch.arange(hidden.shape[1], device=hidden.device)[None])
+        for layer in self.layers:
+            hidden = layer(hidden, position_embeddings=angles)
+        return hidden if self.head is None or ids is None else _loss(self.head(hidden), ids)
+
+
+def pipelining(job: _Job, workload: Workload, mesh: DeviceMesh, options: dict[str, Any]) -> Step:
+    """Two stages, cut at the layer that balances their products."""
+    model, rank, device = job.model, dist.get_rank(), job.model.device
+    layers = len(model.model.layers)
+    head = model.lm_head.weight.numel() / sum(p.numel() for p in model.model.layers[0].parameters())
+    cut = round((layers + head) / 2)
+    job.model = stage = _Stage(model, *((cut, layers) if rank else (0, cut)))
+    del model
+    schedule = Schedule1F1B(
+        PipelineStage(torch.compile(stage), rank, 2, device), options["microbatches"], loss_fn=lambda loss, _: loss
+    )
+    optimizer = torch.optim.AdamW(stage.parameters(), lr=1e-4, fused=True)
+
+    def step(batch: torch.Tensor) -> torch.Tensor:
+        losses: list[torch.Tensor] = []
+        if rank:
+            schedule.step(ids=batch, target=batch, losses=losses, return_outputs=False)
+        else:
+            schedule.step(batch, return_outputs=False)
+        optimizer.step()
+        optimizer.zero_grad()
+        # Results are averaged over the ranks, and only the last has a loss.
+        return 2 * torch.stack(losses).detach().mean() if rank else torch.zeros(())
+
+    return step
+
+
+PEERS = {function.__name__: function for function in (single, ddp, fsdp2, tp, pipelining)}
 CONTENDERS = {**PEERS, "fxshard": fxshard, "varied": varied}
 
 

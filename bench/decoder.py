@@ -31,7 +31,11 @@ class Scheme:
 
     def shardings(self) -> dict[str, Any]:
         stored, tp = self._stored or None, self._tp or None
-        return {"*norm.weight": (stored,), "*.row.weight": (stored, tp), "*.weight": (self._tp + self._stored or None, None)}
+        return {
+            "*norm.weight": (stored,),
+            "*.row.weight": (stored, tp),
+            "*.weight": (self._tp + self._stored or None, None),
+        }
 
     def _marked(self, tensor: torch.Tensor, *spec: tuple[str, ...]) -> torch.Tensor:
         return fxshard.mark_sharding(tensor, self.mesh, tuple(axes or None for axes in spec))
@@ -59,8 +63,12 @@ class Attention(nn.Module):
 
     def forward(self, hidden: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> torch.Tensor:
         normed = self.norm(hidden)
-        query, key, value = (self._scheme.within_layer(f(normed)).unflatten(2, (-1, self._head)).transpose(1, 2) for f in self.columns)
-        query, key = (x * cos + torch.cat([-x[..., self._head // 2 :], x[..., : self._head // 2]], -1) * sin for x in (query, key))
+        query, key, value = (
+            self._scheme.within_layer(f(normed)).unflatten(2, (-1, self._head)).transpose(1, 2) for f in self.columns
+        )
+        query, key = (
+            x * cos + torch.cat([-x[..., self._head // 2 :], x[..., : self._head // 2]], -1) * sin for x in (query, key)
+        )
         attended = F.scaled_dot_product_attention(query, key, value, is_causal=True, enable_gqa=True)
         return hidden + self._scheme.between_layers(self.row(attended.transpose(1, 2).flatten(2)))
 
@@ -92,7 +100,9 @@ def _selective_contexts() -> Any:
     products = {False: itertools.count(1), True: itertools.count(1)}
 
     def policy(context: Any, op: Any, *args: Any, **kwargs: Any) -> CheckpointPolicy:
-        is_kept = next(products[context.is_recompute]) % 2 if op == torch.ops.aten.mm.default else "attention" in str(op)
+        is_kept = (
+            next(products[context.is_recompute]) % 2 if op == torch.ops.aten.mm.default else "attention" in str(op)
+        )
         return CheckpointPolicy.MUST_SAVE if is_kept else CheckpointPolicy.PREFER_RECOMPUTE
 
     return create_selective_checkpoint_contexts(policy)

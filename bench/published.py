@@ -34,7 +34,7 @@ from fxshard.planner.solver.objective import Objective
 
 Run = dict[str, Any]
 _ASYNC_TP = 0.6  # The share of a gather or a scatter that its product hides.
-_HBM2E_SPEED = 0.7  # Of its products, at 500 W, against those of an H100 at 700 W.
+_HBM2E_SPEED = 0.63  # Of its products, at 500 W, against those of an H100 at 700 W.
 _WAYS = {  # For each axis, the way in which it splits attention: which dims of the queries and of the keys.
     "replicate": {(0, 0)}, "fsdp": {(0, 0)}, "tp": {(1, 1), (1, None)}, "cp": {(2, 2), (2, None)},
 }  # fmt: skip
@@ -44,15 +44,23 @@ def hardware_of(run: Run) -> Hardware:
     """The built-in profile of its GPU, with what the source says of the part and of the network."""
     name = next((name for name in BUILT_IN if name != "cpu" and name in run["gpu"].lower()), None)
     if name is None:
-        raise SystemExit(f"{run['name']}: there is no profile for {run['gpu']!r}. The built-in ones are {list(BUILT_IN)}.")
+        raise SystemExit(
+            f"{run['name']}: there is no profile for {run['gpu']!r}. The built-in ones are {list(BUILT_IN)}."
+        )
     hardware = BUILT_IN[name]
     changes: dict[str, Any] = {"product_overlap": _ASYNC_TP * run["async_tp"]}
     if name == "h100" and "hbm2e" in run["gpu"].lower():
-        speeds = {"flops_per_second": _HBM2E_SPEED, **dict.fromkeys(("memory_bytes_per_second", "optimizer_bytes_per_second"), 2400 / 3350)}
+        speeds = {
+            "flops_per_second": _HBM2E_SPEED,
+            **dict.fromkeys(("memory_bytes_per_second", "optimizer_bytes_per_second"), 2400 / 3350),
+        }
         changes |= {key: getattr(hardware, key) * share for key, share in speeds.items()}
     if (network := re.search(r"(\d+) Gbps network", run.get("gpu_note", ""))) and hardware.between_hosts:
         share = int(network[1]) / hardware.ranks_per_host / (200 if name == "a100" else 400)
-        timings = {way: dataclasses.replace(timing, bytes_per_second=timing.bytes_per_second * share) for way, timing in vars(hardware.between_hosts).items()}
+        timings = {
+            way: dataclasses.replace(timing, bytes_per_second=timing.bytes_per_second * share)
+            for way, timing in vars(hardware.between_hosts).items()
+        }
         changes["between_hosts"] = dataclasses.replace(hardware.between_hosts, **timings)
     return dataclasses.replace(hardware, memory_bytes=None, **changes)
 
@@ -87,7 +95,9 @@ def _held_to(run: Run) -> Iterator[None]:
             if "attention" in str(call.op):
                 query, key = (dims[call.input_names.index(name)] for name in ("query", "key"))
                 return sum((query[axis], key[axis]) not in allowed for axis, allowed in ways.items())
-            matrices = [read for read, value in zip(dims, call.inputs, strict=True) if value in weights and value.ndim > 1]
+            matrices = [
+                read for read, value in zip(dims, call.inputs, strict=True) if value in weights and value.ndim > 1
+            ]
             return sum((read[axis] is not None) != (axis in tensor_axes) for read in matrices for axis in ways)
 
         price = 10 * space.ideal_seconds * space.costs.mesh.size
@@ -122,7 +132,11 @@ def main() -> None:
     parser.add_argument("--runs", type=Path, default=Path(__file__).with_suffix(".json"), help="another file of runs")
     parser.add_argument("--plan", action="store_true", help="print each plan too")
     flags = parser.parse_args()
-    runs = [run for run in json.loads(flags.runs.read_bytes())["runs"] if any(name in run["name"] for name in flags.names or [""])]
+    runs = [
+        run
+        for run in json.loads(flags.runs.read_bytes())["runs"]
+        if any(name in run["name"] for name in flags.names or [""])
+    ]
     if not runs:
         parser.error(f"no run in {flags.runs} has such a name")
     errors, misses = [], 0

@@ -11,7 +11,7 @@ import os
 import statistics
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -19,8 +19,8 @@ import torch
 import torch.distributed as dist
 
 import fxshard
-from bench import contenders, meters
-from bench.workloads import BY_DEPTH, WORKLOADS
+from bench import contenders, hosts, meters
+from bench.workloads import BY_DEPTH, STAGED, WORKLOADS
 
 
 class Turn(NamedTuple):
@@ -39,9 +39,11 @@ class Prediction(NamedTuple):
 
 
 @contextlib.contextmanager
-def joined(rank: int, ranks: int, store: str) -> Iterator[torch.device]:
-    """One thread or one GPU for each rank, on loopback."""
-    os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
+def joined(rank: int, ranks: int, store: str, host: str | None = None) -> Iterator[torch.device]:
+    """One thread or one GPU for each rank, on loopback or on one of `hosts.two_hosts`."""
+    if host is not None:
+        hosts.enter(host)
+    os.environ.update(dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), hosts.INTERFACE if host else "lo"))
     torch.set_num_threads(1)
     device = torch.device("cuda", rank) if torch.cuda.is_available() else torch.device("cpu")
     if device.type == "cuda":
@@ -64,8 +66,8 @@ def timed(work: Callable[[], Any], device: torch.device) -> tuple[float, Any]:
 def _serve(rank: int, ranks: int, store: str, connection: Any, allocator: Path, core: int | None, *job: Any) -> None:
     if core is not None:
         os.sched_setaffinity(0, [core])
-    contender, workload, options = job[0], (WORKLOADS | BY_DEPTH)[job[1]], job[2]
-    with joined(rank, ranks, store) as device:
+    contender, workload, options = job[0], (WORKLOADS | BY_DEPTH | STAGED)[job[1]], job[2]
+    with joined(rank, ranks, store, job[3]) as device:
         take_peak = meters.peak_meter(device, allocator)
         take_checking = meters.checking_meter()
         mesh = dist.init_device_mesh(device.type, (ranks,))
@@ -109,7 +111,14 @@ class Team:
     """The ranks of one contender on one workload. Several `copies` of the job run side by side."""
 
     def __init__(
-        self, ranks: int, allocator: Path, contender: str, workload: str, options: dict[str, Any], copies: int = 1
+        self,
+        ranks: int,
+        allocator: Path,
+        contender: str,
+        workload: str,
+        options: dict[str, Any],
+        copies: int = 1,
+        hosts: Sequence[str] = (),
     ) -> None:
         context, self._folder = multiprocessing.get_context("spawn"), tempfile.TemporaryDirectory()
         self._connections, self._processes, self._copies = [], [], copies
@@ -119,7 +128,18 @@ class Team:
         for copy, rank in itertools.product(range(copies), range(ranks)):
             ours, theirs = context.Pipe()
             store, core = f"{self._folder.name}/store-{copy}", cores[rank] if pins else None
-            args = (rank, ranks, store, theirs, allocator, core, contender, workload, options)
+            args = (
+                rank,
+                ranks,
+                store,
+                theirs,
+                allocator,
+                core,
+                contender,
+                workload,
+                options,
+                hosts[rank] if hosts else None,
+            )
             self._connections.append(ours)
             self._processes.append(context.Process(target=_serve, args=args))
             self._processes[-1].start()

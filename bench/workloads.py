@@ -67,5 +67,6 @@ WORKLOADS = {
     "resnet50": Workload("forward", _resnet50, (8, 3, 224, 224), ("single", "ddp")),
     "vit": Workload("forward", _vit, (4, 3, 224, 224), ("single", "ddp")),
 }
+STAGED = {"train-deep": Workload("train", _llama(256, 8), (16, 128), ("pipelining",))}
 # For the time to compile.
 BY_DEPTH = {f"{layers}-layers": Workload("train", _llama(512, layers), (2, 64), ("single",)) for layers in (8, 24, 80)}

@@ -145,8 +145,14 @@ class Cutter:
             if (place := self._places.get(call)) is None:
                 continue
             cost = costs.of_call(call, Strategy.whole(call, 0), flow.passes(call)).seconds / self._ranks
-            seconds[int(number >= self._turn), min(count, place + 1)] += cost * (graph.microbatches if call.is_looped else 1)
-            places |= {value: [place] for value in call.outputs if graph.microbatches == 1 or (call.is_looped and value not in graph.totals)}
+            seconds[int(number >= self._turn), min(count, place + 1)] += cost * (
+                graph.microbatches if call.is_looped else 1
+            )
+            places |= {
+                value: [place]
+                for value in call.outputs
+                if graph.microbatches == 1 or (call.is_looped and value not in graph.totals)
+            }
             for value in self._reads(call) & places.keys():
                 places[value].append(place)
         for value, users in places.items():

@@ -61,7 +61,12 @@ def timetable(pipeline: Pipeline, holders: Mapping[Value, Iterable[int]], costs:
 
 
 def chain_seconds(
-    forward: Sequence[float], backward: Sequence[float], cut_bytes: Sequence[float], stages: int, microbatches: int, costs: CostModel
+    forward: Sequence[float],
+    backward: Sequence[float],
+    cut_bytes: Sequence[float],
+    stages: int,
+    microbatches: int,
+    costs: CostModel,
 ) -> float:
     """For chunks that take these times on a microbatch, and each hand one tensor on to the next and back."""
     chunks = list(range(len(forward)))
