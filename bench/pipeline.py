@@ -38,11 +38,13 @@ def compare(jobs: dict[str, tuple[str, dict[str, Any]]], turns: int, folder: Pat
     peaks = [max(turn.peak_bytes for turn in done) for done in timed.values()]
     for (name, done), peak in zip(timed.items(), peaks, strict=True):
         print(
-            f"{name}: {median_seconds(done) * 1e3:.0f} ms a step, {done[-1].sent_bytes / _MIB:.1f} MiB sent, peak {peak / _MIB:.0f} MiB"
+            f"{name}: {median_seconds(done) * 1e3:.0f} ms a step, {done[-1].sent_bytes / _MIB:.1f} MiB sent,",
+            f"peak {peak / _MIB:.0f} MiB",
         )
         if (plan := plans[name]) is not None:
             print(
-                f"  {plan.text.splitlines()[1]}\n  predicted: {plan.seconds * 1e3:.0f} ms, {plan.peak_bytes / _MIB:.0f} MiB"
+                f"  {plan.text.splitlines()[1]}\n",
+                f" predicted: {plan.seconds * 1e3:.0f} ms, {plan.peak_bytes / _MIB:.0f} MiB",
             )
     low, middle, high = speedups(*timed.values())
     print(f"{middle:.2f}x as fast (quartiles {low:.2f}x to {high:.2f}x), in {peaks[0] / peaks[1]:.2f}x the memory")

@@ -65,15 +65,15 @@ MASKS = {"causal": lambda numbers: None, "padded": padded, "packed": packed, "sl
 CASES = [(mask, way) for mask in MASKS for way in (None, "ring") if (mask, way) != ("finite", "ring")]
 
 
-def attention_case(mask, length=37, device="cpu", dtype=torch.float32):
+def attention_case(mask, length=37, dtype=torch.float32, key_heads=2):
     def attend(query, key, value, numbers):
         dense = MASKS[mask](numbers)
         return F.scaled_dot_product_attention(query, key, value, dense, is_causal=dense is None, enable_gqa=True)
 
-    shapes = [(2, 4, length, 8), (2, 2, length, 8), (2, 2, length, 8)]
-    tensors = [torch.randn(shape).to(device, dtype).requires_grad_() for shape in shapes]
+    shapes = [(2, 4, length, 8), *[(2, key_heads, length, 8)] * 2]
+    tensors = [torch.randn(shape).to(dtype).requires_grad_() for shape in shapes]
     # The first sequence starts with padding, whose queries see no key.
-    return attend, tensors, torch.stack([torch.arange(length) // 11, torch.arange(length) // 20 + 1]).to(device)
+    return attend, tensors, torch.stack([torch.arange(length) // 11, torch.arange(length) // 20 + 1])
 
 
 def with_gradients(function, tensors, *rest):

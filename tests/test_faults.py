@@ -111,6 +111,16 @@ def a_killed_rank(rank):
         function(x, torch.ones(2))
 
 
+def a_killed_stage(rank):
+    torch.manual_seed(0)
+    model = torch.nn.Sequential(*(torch.nn.Linear(8, 8) for _ in range(3)))
+    function = compiled(lambda x: model(x).sum(), MESH, hardware="cpu", pipeline="x", microbatches=2)
+    for step in range(6):
+        if (rank, step) == (1, 5):
+            os.kill(os.getpid(), signal.SIGKILL)
+        function(torch.ones(4, 8)).backward()
+
+
 LINE = r"at \S+test_faults\.py:\d+"
 FAULTS = {
     shapes: r"input y differs between ranks: torch.float32\[2\] on rank 0, torch.float32\[1\] on rank 1",
@@ -126,6 +136,7 @@ FAULTS = {
     one_rank_raises: "KeyError: 'no such batch'",
     a_compile_error: "no compiler",
     a_killed_rank: "another rank is gone",
+    a_killed_stage: "another rank is gone",
 }
 
 
@@ -150,7 +161,7 @@ def serve(job, rank, folder, ranks, shares):
         raise
 
 
-@pytest.mark.parametrize("job", FAULTS, ids=lambda job: job.__name__)
+@pytest.mark.parametrize("job", list(FAULTS)[:-1], ids=lambda job: job.__name__)
 @pytest.mark.sampled(2)
 def test_every_rank_ends_with_the_cause(tmp_path, job):
     check_ending(tmp_path, job)
@@ -164,6 +175,10 @@ def test_faults_end_any_number_of_ranks_over_either_transport(tmp_path, job, ran
     assert not [name for name in set(os.listdir("/dev/shm")) - before if not name.startswith("sem.")]
 
 
+def test_a_killed_stage_ends_the_others(tmp_path):
+    check_ending(tmp_path, a_killed_stage)
+
+
 def check_ending(tmp_path, job, ranks=3, shares="1"):
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload([__name__, "fxshard.backend"])
@@ -174,7 +189,7 @@ def check_ending(tmp_path, job, ranks=3, shares="1"):
         deadline = time.monotonic() + 120
         for rank, process in enumerate(processes):
             process.join(deadline - time.monotonic())
-            assert process.exitcode == (-signal.SIGKILL if (job, rank) == (a_killed_rank, 1) else 1)
+            assert process.exitcode == (-signal.SIGKILL if job in (a_killed_rank, a_killed_stage) and rank == 1 else 1)
             log = (tmp_path / f"{rank}.log").read_text()
             assert process.exitcode < 0 or re.search(FAULTS[job], log), log
     finally:

@@ -347,7 +347,7 @@ def test_the_command_plans_a_config_and_writes_its_files(tmp_path, capsys):
     printed = capsys.readouterr()
     assert printed.out.strip() == str(fxshard.Plan.load(tmp_path / "save")) and "tracing the model" in printed.err
     assert "bf16[4096@tp, 4096]" in printed.out and "gate_proj" in (tmp_path / "html").read_text()
-    assert "efficient_attention" in (tmp_path / "code").read_text()
+    assert "fxshard.attend" in (tmp_path / "code").read_text()
 
     (tmp_path / "job.py").write_text("import torch\ndef job(): return torch.nn.Linear(8, 8), (torch.empty(2, 8),)")
     with pytest.raises(SystemExit, match="no plan fits"):

@@ -1,6 +1,7 @@
 import collections
 import contextlib
 import random
+from unittest import mock
 
 import pytest
 import torch
@@ -17,7 +18,7 @@ pytestmark = pytest.mark.core
 
 def random_parts(generator, size, count):
     if generator.random() < 0.4:
-        return ranges.chunk(size, count)
+        return ranges.nested_chunks(size, [generator.choice([1, 1, 2]), count])[-1]
     owners = [generator.sample(range(count), generator.choice([1, 1, 1, 2])) for _ in range(size)]
     return tuple(ranges.normalize((i, i + 1) for i in range(size) if at in owners[i]) for at in range(count))
 
@@ -32,7 +33,13 @@ def random_layout(generator, shape, mesh, partials):
 
 
 @pytest.mark.ranks(3, (2, 2))
-def test_any_layout_becomes_any_other(mesh):
+@pytest.mark.parametrize("many_peers", [1, 8])
+def test_any_layout_becomes_any_other(mesh, many_peers):
+    with mock.patch("fxshard.distributed.stacks.MANY_PEERS", many_peers):
+        check_random_reshards(mesh)
+
+
+def check_random_reshards(mesh):
     """Uneven, empty, interleaved and overlapping shards, and partial values."""
     world, generator = world_for(mesh, torch.device("cpu")), random.Random(0)
     for _ in range(150):

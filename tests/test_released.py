@@ -13,7 +13,7 @@ from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_di
 import fxshard
 from fxshard import cli
 from fxshard.capture.marks import register_mark
-from fxshard.cost.hardware import BUILT_IN, load_profile
+from fxshard.cost.hardware import Timing, load_profile
 from tests.stored import program
 from tests.support import assert_identical, assert_same, local
 
@@ -35,7 +35,7 @@ def test_a_plan_with_pins_and_symbolic_sizes_is_reused_and_trains_as_eager_does(
     ):
         losses, _ = program.train(model, program.compiled(model, **options))
     assert_same((torch.tensor(losses), model.state_dict()), (torch.tensor(expected), reference.state_dict()))
-    assert str(fxshard.last_plan()).count("Graph ") == 2 and local(model.down.weight).shape == (7, 6)
+    assert str(fxshard.last_plan()).count(" sent per rank") == 2 and local(model.down.weight).shape == (7, 6)
 
 
 @pytest.mark.ranks(2)
@@ -54,7 +54,9 @@ def test_a_plan_made_after_other_marks_is_reused(mesh):
 
 
 def test_hardware_profiles_keep_their_figures():
-    assert load_profile(SAMPLES / "h100_profile.json") == BUILT_IN["h100"]
+    old = load_profile(SAMPLES / "h100_profile.json")
+    assert (old.flops_per_second, old.memory_bytes, old.device_type) == (0.7e12 * 67, 79 * 2**30, "cuda")
+    assert old.link(0, (64,)) == old.between_hosts and old.link(1, (8, 8)).all_gather == Timing(2e-5, 0.75e9 * 450)
     measured = load_profile(SAMPLES / "measured_profile.json")
     assert measured.device_type == "cpu" and measured.fresh_bytes_per_second and measured.links[0].all_reduce.seconds
 

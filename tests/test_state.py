@@ -141,7 +141,7 @@ def test_the_printed_plan(mesh):
     text = " ".join(str(plan).split())
     assert "{0,1}.0.weight f32[64@x, 32]" in text and "{0,1}.3.weight f32[32, 64@x]" in text
     assert "x all_reduce(x) f32[8, 32] partial(x) -> f32[8, 32]" in text and "sent per rank" in text
-    assert "aten.histc.default: it has no sharding rule" in text and "test_state.py:" in text
+    assert "aten.histc.default: its bins depend on" in text and "test_state.py:" in text
     assert plan.comm_bytes > 0 and plan.step_seconds > 0 and min(plan.timings.values()) > 0
 
 

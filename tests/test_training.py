@@ -235,7 +235,7 @@ def test_a_graph_break_gathers_nothing_large(mesh):
 @pytest.mark.ranks(2)
 def test_a_costly_fallback_warns_once_and_on_one_rank(mesh):
     def program(x):
-        return torch.histc(x, 8, -1, 1)
+        return torch.histc(x, 8)
 
     with mock.patch.object(logging.getLogger("fxshard"), "warning") as warning:
         compiled(program, mesh)(split(torch.randn(8), mesh))

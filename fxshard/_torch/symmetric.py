@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import importlib
 from typing import Any
 
@@ -23,6 +24,10 @@ def is_symmetric_op(op: Any) -> bool:
 
 def nvlink_peers() -> set[int]:
     """The indices of the GPUs that the current one has a link to. Raises `RuntimeError` if the driver cannot say."""
+    try:
+        ctypes.CDLL("libnvidia-ml.so.1")  # Torch would call into it unchecked, and some containers lack it.
+    except OSError as error:
+        raise RuntimeError("NVML is not installed") from error
     native: Any = torch._C
     links = native._distributed_c10d._detect_dma_connectivity(native._autograd.DeviceType.CUDA, "nvlink").matrix
     return {peer for peer, count in enumerate(links[torch.cuda.current_device()]) if count}

@@ -28,7 +28,7 @@ from fxshard.rules.registry import rule_for
 aten = torch.ops.aten
 _PRODUCTS = ("grouped_mm", "_grouped_mm", "grouped_mm_fallback")
 _CASTS = ("to", "float", "int")
-_HARMLESS = ("transpose", "permute", "empty_like")  # They may stand among the rest.
+_HARMLESS = ("transpose", "permute", "empty_like", "get_device_capability")  # They may stand among the rest.
 
 
 class _NoMatch(Exception):
@@ -233,7 +233,7 @@ def _recipe(function: Callable[..., Any], inputs: list[torch.Tensor]) -> str:
     graph.eliminate_dead_code()
     writer.operands = {node: number for number, node in enumerate(graph.find_nodes(op="placeholder"))}
     for node in graph.nodes:
-        if node.target == aten.detach.default:
+        if node.target in (aten.detach.default, aten.alias.default):
             node.replace_all_uses_with(node.args[0])
         elif node.op not in ("placeholder", "output"):
             if node.target == aten.logical_and_.default:  # The gradient of `clamp` has one.

@@ -67,7 +67,9 @@ class _Routing:
         owner, peers = _table((*owners, ranks), ids.device), torch.arange(ranks, device=ids.device)
         outgoing = _counts(ids, experts) * (owner[:experts] == peers[:, None])
         incoming = _exchange(outgoing, [1] * ranks, [1] * ranks, group)
-        sent, received = torch.stack([outgoing, incoming]).sum(2).tolist()
+        # Copied zeros stay zeros in a dry run whose kernels compute nothing, so that no rows travel there.
+        totals = _table((0,) * 2 * ranks, ids.device).clone().view(2, ranks)
+        sent, received = totals.add_(torch.stack([outgoing, incoming]).sum(2)).tolist()
         order = (owner[ids] * experts + ids).argsort(stable=True)
         self._hops.append(_Hop(order[: sum(sent)], len(ids), sent, received, group))
         each = torch.arange(experts, device=ids.device).repeat(ranks)
@@ -92,7 +94,8 @@ class _Routing:
 
     @functools.cached_property
     def _stretches(self) -> list[slice]:
-        return list(itertools.starmap(slice, itertools.pairwise([0, *self.ends.tolist()])))
+        ends = self.ends.tolist() if len(self.ids) else [0] * self._experts
+        return list(itertools.starmap(slice, itertools.pairwise([0, *ends])))
 
     def product(self, rows: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
         """Rows after the last expert's are left uninitialised."""

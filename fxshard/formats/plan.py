@@ -13,6 +13,12 @@ from fxshard.formats.layout_table import LayoutRows, PlacementRows
 from fxshard.formats.schema import Numbers, Schema, Whole
 
 VERSION = 3
+_NEW_IN_REPORTS = {**dict.fromkeys(("scheme", "times", "lanes", "stages"), True), "exchanges": {"__all__": {"modules"}}}
+ADDED_AFTER_VERSION_1 = {
+    "finds_blocks": True,
+    "other_meshes": True,
+    "graphs": {"__all__": {"staging": True, "rivals": True, "report": _NEW_IN_REPORTS}},
+}
 MOST_BYTES = 64 << 20
 
 

@@ -195,7 +195,7 @@ class Runner:
             layout = sized.layout(
                 edge.value, self._layouts[edge].reduced() if kind == "gradient" else self._layouts[edge]
             )
-            if (value := delivery.values.get(self._stage)) is None:
+            if (value := delivery.get(self._stage)) is None:
                 if kind != "write":
                     shape = layout.local_shape(self._rank.coordinate)
                     fresh.append(Geometry.dense(shape, edge.value.dtype, like=edge.strides).empty(edge.value.device))

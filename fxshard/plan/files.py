@@ -64,7 +64,7 @@ def save(contents: Contents, path: str | os.PathLike[str]) -> None:
         other_meshes=rival_rows(contents.other_meshes),
         **rows_of(layouts),
     )
-    data = file.encode(1, with_defaults=False) if contents.is_version_1 else file.encode(schema.VERSION)
+    data = file.encode(1, schema.ADDED_AFTER_VERSION_1) if contents.is_version_1 else file.encode(schema.VERSION)
     write_whole(path, data)
 
 

@@ -58,11 +58,7 @@ class Message(NamedTuple):
     slots: tuple[Slot, ...]
 
 
-class Delivery(NamedTuple):
-    """One result of a pass."""
-
-    values: dict[int, Value]  # For each stage that is to have it.
-    is_done: bool = False  # It is a write that its segment carries out in place.
+Delivery = dict[int, Value]  # One result of a pass, for each stage that is to have it.
 
 
 @dataclass
@@ -86,7 +82,7 @@ class Pipeline:
         ]
 
     def delivered(self, stage: int, is_backward: bool) -> list[Slot]:
-        return [(item.values[stage], None) for item in self.deliveries[is_backward] if stage in item.values]
+        return [(item[stage], None) for item in self.deliveries[is_backward] if stage in item]
 
 
 def touched(event: Run | Message) -> Iterator[Slot]:

@@ -31,15 +31,9 @@ from fxshard.plan.report import Memory, Report
 from fxshard.planner.assembly import assemble
 from fxshard.planner.memory import ALLOWANCES, Budget, Footprint
 from fxshard.planner.pipeline.assembly import Assembled
+from fxshard.planner.pipeline.posing import checked_staging, inner_boundary, is_settled_on, staged_problem
 from fxshard.planner.pipeline.reporting import report_on_pipeline
-from fxshard.planner.pipeline.search import (
-    checked_staging,
-    inner_boundary,
-    is_settled_on,
-    search_pipeline,
-    stage_axes,
-    staged_problem,
-)
+from fxshard.planner.pipeline.search import search_pipeline, stage_axes
 from fxshard.planner.problem import Problem
 from fxshard.planner.progress import Progress
 from fxshard.planner.reporting import report_on

@@ -65,3 +65,20 @@ def assert_all_ranks_match(calls):
         assert complete, f"the ranks would wait for ever in {list(heads)}"
         for queue in complete:
             queue.popleft()
+
+
+def assert_blocking_sends_end(calls):
+    """Even if each send and receive held its rank up until the peer had reached its half of it."""
+    queues = [collections.deque(of_rank) for of_rank in on_all_ranks(calls)]
+    while any(queues):
+        heads = [(queue, queue[0]) for queue in queues if queue]
+        pairs = [
+            (sender, receiver)
+            for sender, send in heads
+            for receiver, recv in heads
+            if send._replace(name="recv", rank=send.argument, argument=send.rank, outstanding=recv.outstanding) == recv
+            and send.name == "send"
+        ]
+        assert pairs, f"the ranks would wait for ever in {[head for _, head in heads]}"
+        for queue in pairs[0]:
+            queue.popleft()

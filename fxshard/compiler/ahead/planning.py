@@ -78,7 +78,7 @@ def _meshes(devices: int, hardware: Hardware, pipeline: str | None) -> list[Mesh
 
 def plan_trace(trace: Trace, meshes: Sequence[Mesh], hardware: Hardware, options: Options, progress: Progress) -> Plan:
     """On the fastest of `meshes` on which it fits. They share `time_limit`, and the likeliest come first."""
-    candidates, misfits, rivals, deadline = [], [], {}, Progress(options.time_limit)
+    candidates, misfits, rivals, deadline = list[MeshCandidate](), [], {}, Progress(options.time_limit)
     for mesh in meshes:
         rivals[mesh] = Rival(str(mesh), None, 0, fits=True)
         if candidates and not deadline.seconds_left:

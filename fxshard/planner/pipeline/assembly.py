@@ -15,7 +15,7 @@ from fxshard.layout import Layout
 from fxshard.layout.stages import holders_of, on_stages
 from fxshard.plan import Assignment, GraphPlan
 from fxshard.plan.graph_plan import Staging
-from fxshard.plan.pipeline import Delivery, Message, Pipeline, Segment
+from fxshard.plan.pipeline import Message, Pipeline, Segment
 from fxshard.planner.memory import held_bytes
 from fxshard.planner.pipeline.cuts import is_remade, turning_point
 from fxshard.planner.pipeline.footprint import StageFootprint
@@ -77,14 +77,12 @@ class Assembled:
                 writes |= {edge.value: new} if placer.makers[new].chunk % stages == stage else {}
         deliveries = (
             [
-                Delivery(
-                    {} if edge.value in writes and kind == "write" else copies, edge.value in writes and kind == "write"
-                )
+                {} if edge.value in writes and kind == "write" else copies
                 for (kind, _, edge), copies in zip(graph.results(backward=False), forward, strict=True)
             ],
-            list(map(Delivery, backward)),
+            backward,
         )
-        delivered = [pair for items in deliveries for item in items for pair in item.values.items()]
+        delivered = [pair for items in deliveries for item in items for pair in item.items()]
         segments = segmenter.segments(delivered, writes)
         self.pipeline = Pipeline(
             staged.staging.axis,

@@ -185,7 +185,8 @@ class Cutter:
         crossing = np.maximum(self._message_seconds(widths), _WIDTH_PRICE * share * widths / usual)
         seconds, held = (totals[at][None] - totals[at][:, None] for totals in (self._seconds, self._held))
         room = max(1.0, self._held[-1]) * (1 / chunks + _WEIGHT_SLACK / stages)
-        price = ((seconds + crossing[None] + crossing[:, None]) / share) ** _POWER
+        scale = share + 2 * self._message_seconds(np.array(usual))  # Slow links must not outweigh the weights' room.
+        price = ((seconds + crossing[None] + crossing[:, None]) / scale) ** _POWER
         price = np.where(np.tri(len(at), k=-1, dtype=bool), np.inf, price + 1e9 * np.maximum(0, held / room - 1))
         best, origins = price[0], []
         for _ in range(chunks - 1):

@@ -19,6 +19,7 @@ class StageFootprint(Holdings):
     ) -> None:
         """`inputs` and `trained` are those that the stage holds."""
         super().__init__(budget)
+        self.saved_bytes = 0
         self._pipeline, self._aliases = pipeline, dict[Segment, dict[int, int]]()
         self._live: dict[Slot, Allocation] = {
             (held[0], None): self._add(held_bytes(*held), _INPUT, held) for held in inputs
@@ -43,8 +44,6 @@ class StageFootprint(Holdings):
                     block.last = self._now
         self._update(trained, [*lasting, *self._live.values()])
         self._sum_up()
-
-    saved_bytes = 0
 
     def _make(self, slot: Slot, kind: str) -> Allocation:
         held = slot[0], self._pipeline.layouts[slot[0]]

@@ -146,12 +146,12 @@ class Placer:
         )
         is_view = (maker := self.makers.get(copy)) is not None and is_remade(maker.call)
         # Views are made anew in backward, but what forward has resharded of them can be kept.
-        key = (self._root(copy) if is_view else copy, value, layout, chunk % self._stages, is_again)
+        key = (self.root(copy) if is_view else copy, value, layout, chunk % self._stages, is_again)
         if key not in self._pins:
             self._pins[key] = self._pin(copy, layout, chunk)
         return self._pins[key]
 
-    def _root(self, value: Value) -> Value:
+    def root(self, value: Value) -> Value:
         while (maker := self.makers.get(value)) is not None and is_remade(maker.call):
             value = maker.call.inputs[0]
         return value

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import collections
-import dataclasses
 import logging
 import math
 import random
@@ -11,21 +10,30 @@ from collections.abc import Sequence
 
 from fxshard.cost.flow import Flow
 from fxshard.errors import UsageError
-from fxshard.ir import ops
-from fxshard.ir.graph import PLAIN_BYTES, Graph, Value
-from fxshard.layout.stages import holders_of, within_stage
+from fxshard.ir.graph import PLAIN_BYTES, Graph
 from fxshard.options import Options
 from fxshard.plan import Assignment, GraphPlan
 from fxshard.plan.graph_plan import Staging
 from fxshard.planner.assembly import assemble
 from fxshard.planner.memory import Footprint, Holdings
 from fxshard.planner.pipeline.assembly import Assembled, StagedProblem
-from fxshard.planner.pipeline.cuts import ANYWHERE, Cutter, movable_calls, turning_point
+from fxshard.planner.pipeline.cuts import ANYWHERE, Cutter, movable_calls
 from fxshard.planner.pipeline.linearity import why_backward_must_wait
-from fxshard.planner.pipeline.microbatches import Cut, Looped, loop_over_microbatches
+from fxshard.planner.pipeline.microbatches import Looped
+from fxshard.planner.pipeline.posing import (
+    batch_arguments,
+    batch_divisors,
+    inner_boundary,
+    is_settled_on,
+    looped,
+    open_weights,
+    placed_inputs,
+    staged_inputs,
+    staged_problem,
+)
 from fxshard.planner.problem import Problem
 from fxshard.planner.progress import Progress
-from fxshard.planner.solver import Boundary, MemoryConstrainedSearch
+from fxshard.planner.solver import MemoryConstrainedSearch
 from fxshard.planner.solver.memory_search import Candidate
 from fxshard.planner.solver.rematerializing import Rematerialization, list_rematerializations
 from fxshard.rules.kinds import is_heavy
@@ -55,114 +63,9 @@ def stage_axes(problem: Problem, options: Options) -> list[int | None]:
     ]
     if name != "auto":
         return axes or unstaged
-    return [axis for axis in axes if is_settled_on(problem, axis)] or [*axes[:1], *unstaged] * bool(
-        _open_weights(problem)
-    )
-
-
-def _open_weights(problem: Problem) -> list[int]:
-    boundary = problem.boundary
-    return [root for root in boundary.weights if boundary.inputs[root] is None or root in boundary.unstaged]
-
-
-def is_settled_on(problem: Problem, axis: int | None) -> bool:
-    """Whether an earlier graph has put most of the weights on stages."""
-    placed = _placed(problem, axis)
-    sizes = [(root in placed, problem.graph.inputs[root].value.nbytes) for root in problem.boundary.weights]
-    return 2 * sum(nbytes for is_placed, nbytes in sizes if is_placed) > sum(nbytes for _, nbytes in sizes) or (
-        bool(placed) and not _open_weights(problem)
-    )
-
-
-def _placed(problem: Problem, axis: int | None) -> dict[int, frozenset[int]]:
-    stages = 1 if axis is None else problem.costs.mesh.shape[axis]
-    fixed = ((root, holders_of(layout, axis, stages)) for root, layout in enumerate(problem.boundary.inputs) if layout)
-    return {root: holders for root, holders in fixed if holders and len(holders) < stages}
-
-
-def _staged_inputs(problem: Problem, axis: int | None) -> frozenset[int]:
-    """Weights, large state, and state that is written with what one stage computes."""
-    graph, boundary = problem.graph, problem.boundary
-    is_open = [
-        (layout is None or root in boundary.unstaged) and edge.value.ndim and edge.value.nbytes
-        for root, (edge, layout) in enumerate(zip(graph.inputs, boundary.inputs, strict=True))
-    ]
-    staged = {root for root, edge in enumerate(graph.inputs) if is_open[root] and edge.value.nbytes > PLAIN_BYTES}
-    staged |= (boundary.weights or set(range(len(graph.inputs)))) | _placed(problem, axis).keys()
-    free = {value for call in movable_calls(graph, staged) if not any(map(is_heavy, [call])) for value in call.outputs}
-    costly = {value for call in graph.calls for value in call.outputs} - free
-    for call in graph.calls:
-        costly.update(call.outputs if not costly.isdisjoint(call.inputs) else ())
-    written = (root for root, edge in enumerate(graph.inputs) if is_open[root] and edge.written in costly)
-    return frozenset(
-        root for root in (*staged, *written) if graph.inputs[root].value.ndim and graph.inputs[root].value.nbytes
-    )
-
-
-def _batch(problem: Problem, dim: int) -> dict[Value, Cut]:
-    """The arguments that have the batch along `dim`: its size is the commonest there, or else the first."""
-    arguments = [
-        edge.value
-        for root, edge in enumerate(problem.graph.inputs)
-        if root not in problem.boundary.kept | problem.boundary.weights
-    ]
-    is_fixed = [
-        value
-        for value in arguments
-        if value.ndim > dim and isinstance(problem.template.shapes.get(value, value.shape)[dim], int)
-    ]
-    sizes = collections.Counter(
-        value.shape[dim] for value in is_fixed if value.ndim > 1 or max(v.ndim for v in is_fixed) == 1
-    )
-    size = max(sizes, key=sizes.__getitem__, default=0)
-    return {value: Cut(dim) for value in is_fixed if value.shape[dim] == size > 0}
-
-
-def looped(problem: Problem, axis: int | None, count: int, dim: int) -> Looped:
-    graph, batch = problem.graph, _batch(problem, dim)
-    weights = [graph.inputs[root].value for root in problem.boundary.weights] or list(batch)
-    return loop_over_microbatches(graph, problem.template, count, batch, weights, problem.costs.mesh, axis)
-
-
-def staged_problem(problem: Problem, staging: Staging, graph: Graph | None = None) -> StagedProblem:
-    graph = graph or looped(problem, staging.axis, staging.microbatches, staging.batch_dim).graph
-    is_early = staging.microbatches > 1 and graph.has_backward and not why_backward_must_wait(problem.graph)
-    return StagedProblem(problem, graph, staging, _staged_inputs(problem, staging.axis), is_early)
-
-
-def checked_staging(problem: Problem, staging: Staging) -> StagedProblem | None:
-    """None unless one from a file suits the graph."""
-    is_axis = staging.axis is None or staging.axis in problem.costs.axes
-    if (
-        not is_axis
-        or staging.batch_dim not in (0, 1)
-        or staging.microbatches not in _divisors(problem, staging.batch_dim)
-    ):
-        return None
-    staged = staged_problem(problem, staging)
-    movable, calls = movable_calls(staged.graph, staged.staged), staged.graph.calls
-    chunks = dict(zip(calls, staging.chunks, strict=False))
-    homes = {value: chunk for call, chunk in chunks.items() for value in call.outputs}
-    is_valid = len(calls) == len(staging.chunks) and all(
-        (chunk == ANYWHERE if call in movable else chunk >= 0)
-        and (call.op != ops.experts_backward or homes[call.arg("hidden")] == chunk)
-        for call, chunk in chunks.items()
-    )
-    return staged if is_valid else None
-
-
-def inner_boundary(staged: StagedProblem) -> Boundary:
-    boundary, axis = staged.problem.boundary, staged.staging.axis
-    inputs, outputs = (
-        tuple(layout and within_stage(layout, axis) for layout in side) for side in (boundary.inputs, boundary.outputs)
-    )
-    alternates = (
-        staged.is_backward_early
-        or turning_point(staged.graph, boundary.weights) < len(staged.graph.calls) > 0 == staged.graph.has_backward
-    )
-    in_flight = min(staged.stages, staged.graph.microbatches) if alternates else staged.graph.microbatches
-    split = boundary.split if axis is None else frozenset[int]()
-    return dataclasses.replace(boundary, inputs=inputs, outputs=outputs, split=split, in_flight=in_flight)
+    if settled := [axis for axis in axes if is_settled_on(problem, axis)]:
+        return settled
+    return [*axes[:1], *unstaged] if open_weights(problem) else []
 
 
 class StagedSearch(MemoryConstrainedSearch):
@@ -215,16 +118,11 @@ def search_pipeline(
     return *min(results, key=lambda result: result[1].footprint.peak_bytes), spent
 
 
-def _divisors(problem: Problem, dim: int) -> list[int]:
-    size = next((value.shape[dim] for value in _batch(problem, dim)), 1)
-    return [count for count in range(1, size + 1) if not size % count]
-
-
 def _counts(problem: Problem, axis: int | None, options: Options, generator: random.Random | None) -> list[int]:
     """How many microbatches to try: the number that should be fastest, and then more, in case that does not fit."""
     if isinstance(options.microbatches, int):
         return [options.microbatches]
-    divisors, costs = _divisors(problem, 0), problem.costs.within_stages(axis)
+    divisors, costs = batch_divisors(problem, 0), problem.costs.within_stages(axis)
     if generator is not None:
         return [generator.choice(divisors)]
     graph, hardware, stages = problem.graph, costs.hardware, 1 if axis is None else costs.mesh.shape[axis]
@@ -257,12 +155,12 @@ def _looped_flops(graph: Graph) -> float:
 
 def _cut(problem: Problem, axis: int | None, wanted: int, generator: random.Random | None) -> StagedProblem:
     def attempt(dim: int) -> tuple[Looped, int, int]:
-        divisors = _divisors(problem, dim)
+        divisors = batch_divisors(problem, dim)
         count = next((count for count in divisors if count >= wanted), divisors[-1])
         return looped(problem, axis, count, dim), count, dim
 
     attempts = [attempt(0)]
-    if attempts[0][0].rejoined_bytes and _batch(problem, 1):  # Such as [sequence, batch, width].
+    if attempts[0][0].rejoined_bytes and batch_arguments(problem, 1):  # Such as [sequence, batch, width].
         attempts.append(attempt(1))
         if attempts[1][0].rejoined_bytes or _looped_flops(attempts[1][0].graph) < _looped_flops(attempts[0][0].graph):
             attempts.pop()
@@ -284,7 +182,7 @@ def chunks_of(
     problem: Problem, graph: Graph, axis: int | None, generator: random.Random | None, rounds: Sequence[int] = ()
 ) -> tuple[int, ...]:
     """`rounds` limits how many chunks each stage may have."""
-    staged = _staged_inputs(problem, axis)
+    staged = staged_inputs(problem, axis)
     if axis is None:
         movable = movable_calls(graph, staged)
         return tuple(ANYWHERE if call in movable else 0 for call in graph.calls)
@@ -293,7 +191,7 @@ def chunks_of(
     if generator is not None:
         return cutter.chunks(cutter.at_random(stages, generator))
     if is_settled_on(problem, axis):
-        return cutter.chunks(cutter.following(_placed(problem, axis), stages))
+        return cutter.chunks(cutter.following(placed_inputs(problem, axis), stages))
     blocks, may_interleave = len(set(Flow(graph).blocks.values())), not graph.microbatches % stages
     most = min(_MOST_ROUNDS, blocks // stages) if may_interleave else 1
     first, *others = (cutter.balanced(stages, count) for count in rounds or range(1, max(1, most) + 1))

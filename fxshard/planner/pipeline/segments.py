@@ -62,11 +62,6 @@ class Segmenter:
         self._planned: dict[Hashable, tuple[GraphPlan, int]] = {}
         self._group()
 
-    def _root(self, value: Value) -> Value:
-        while (maker := self._placer.makers.get(value)) is not None and is_remade(maker.call):
-            value = maker.call.inputs[0]
-        return value
-
     def _group(self) -> None:
         """Each call joins a group of its kind unless that would make two groups wait for each other."""
         by_kind: dict[Hashable, list[_Group]] = collections.defaultdict(list)
@@ -74,7 +69,7 @@ class Segmenter:
         for number, placed in enumerate(self._placer.placed, start=1):
             if is_remade(call := placed.call):
                 continue
-            roots, stage = list(map(self._root, call.inputs)), placed.chunk % self._stages
+            roots, stage = list(map(self._placer.root, call.inputs)), placed.chunk % self._stages
             needs = {self._homes[root] for root in roots if root in self._homes}
             finished = {self._homes[root] for root in roots if root in self._homes and root not in self._placer.looped}
             needs.update([last_draws[stage]] if is_shared_draw(call) and stage in last_draws else ())

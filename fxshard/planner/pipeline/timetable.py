@@ -94,7 +94,7 @@ class _Flows:
         # For a segment: those that it waits for, each with whether it needs all of their runs.
         self.needs: dict[Segment, dict[Segment, bool]] = collections.defaultdict(dict)
         self.sends: dict[Segment | int, dict[int, dict[Port, None]]] = collections.defaultdict(dict)
-        delivered = (pair for items in pipeline.deliveries for item in items for pair in item.values.items())
+        delivered = (pair for items in pipeline.deliveries for item in items for pair in item.items())
         wants = [
             (segment.stage, port.value, segment)
             for segment in pipeline.segments

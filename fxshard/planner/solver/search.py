@@ -80,6 +80,8 @@ def _improve(
         for number, (decision, option) in enumerate(zip(objective.space.decisions, chosen, strict=True))
     ]
     before = objective.total(chosen)
+    if not progress.seconds_left:
+        return Solution(chosen, before, objective.space.ideal_seconds)
     result, bound = minimise(objective, offered, before, progress)
     after = math.inf if result is None else objective.total(result)
     return Solution(result, after, bound) if result and after < before else Solution(chosen, before, bound)

@@ -17,7 +17,7 @@ from tests.test_launch import ROOT, run, torchrun
 
 
 def launch(function, ranks, folder):
-    script = f"from {__name__} import {function.__name__}\n{function.__name__}()\nprint('done ', end='')"
+    script = f"from {function.__module__} import {function.__name__}\n{function.__name__}()\nprint('done ', end='')"
     assert torchrun(sys.executable, script, folder, ranks=ranks).split() == ["done"] * ranks
 
 
