@@ -68,6 +68,7 @@ EXAMPLES = {
     **{f"with_{stack}.py": r"Final loss [0-2]\." for stack in ("trainer", "accelerate", "lightning")},
     "generate.py": "The same as in eager: True",
     "stencil.py": r"4096@rank.* is at 84\.\d next",
+    "stages.py": r"(?s)Scheme: PP 2.*1F1B.*Final loss [0-2]\.",
     "large_checkpoint.py": r"Next: ' four'. Rank 0 holds 5\d%",
 }
 

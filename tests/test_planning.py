@@ -63,7 +63,7 @@ def test_a_llama_is_planned_for_gpus_from_its_config_and_beats_the_usual_schemes
     mesh, model = Mesh.from_dict({"dp": 2, "tp": 8}), model_from_config(llama(1), torch.bfloat16)
     trace = trace_model(model, (), {**tokens, "use_cache": False}, "cuda", Progress())
     plan, *others = (
-        fxshard.Plan(plan_on(trace, mesh, BUILT_IN["h100"], Options.parse({"shardings": pins}), None))
+        plan_on(trace, mesh, BUILT_IN["h100"], Options.parse({"shardings": pins})).plan
         for pins in (None, *hand_written(mesh).values())
     )
     assert all(plan.step_seconds <= 1.001 * other.step_seconds for other in others)

@@ -69,7 +69,8 @@ def test_a_partial_maximum_keeps_nan(mesh):
 
 
 @pytest.mark.ranks(3, (2, 2))
-def test_every_collective_gives_the_same_for_any_bucket(mesh):
+@pytest.mark.parametrize("many_peers", [8, 1])
+def test_every_collective_gives_the_same_for_any_bucket(mesh, many_peers):
     world, generator, used = world_for(mesh, torch.device("cpu")), random.Random(0), collections.Counter()
     at, buckets = world.rank.coordinate, collections.defaultdict(list)
     for _ in range(400):
@@ -80,8 +81,9 @@ def test_every_collective_gives_the_same_for_any_bucket(mesh):
                 buckets[way, step.axis, dtype].append((step, torch.randint(0, 9, shape).to(dtype)))
     for (way, _, _), members in buckets.items():
         for bucket in (*([member] for member in members[:12]), members[:40]):
-            own = [Pieces(part_of(whole, step.source, at, world.mesh), step, world.rank) for step, whole in bucket]
-            with profiled() if len(bucket) > 1 else contextlib.nullcontext([]) as events:
+            watching = profiled() if len(bucket) > 1 else contextlib.nullcontext([])
+            with mock.patch("fxshard.distributed.stacks.MANY_PEERS", many_peers), watching as events:
+                own = [Pieces(part_of(whole, step.source, at, world.mesh), step, world.rank) for step, whole in bucket]
                 results = start(way, own, world.rank)()
             assert len(collectives_in(events)) == (len(bucket) > 1)
             for result, (step, whole) in zip(results, bucket, strict=True):
