@@ -191,6 +191,7 @@ class _Assembly:
         else:
             task.collective = collective = self.costs.cheapest_way(step, transfer_info)
             # Nothing urgent waits for a bucket of gradients to arrive.
+            task.axis = step.axis
             task.bucket_key = (collective, step.axis, dtype, value in self.flow.late)
             full_bytes = max(1.0, self.costs.bucket_bytes(collective, step.axis))
             task.fill = step.sent_by(collective) * dtype.itemsize / full_bytes

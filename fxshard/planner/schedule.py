@@ -18,7 +18,7 @@ from fxshard.layout import Collective
 from fxshard.plan.actions import Action, Bucket, Finish, Rerun, Start, Transfer
 
 _LOOKAHEAD = 16  # Tasks that may run out of turn while one waits for a collective.
-_MOST_IN_FLIGHT = 2  # Each bucket holds memory until it is awaited.
+_MOST_IN_FLIGHT = 2  # Along one axis. Each bucket holds memory until it is awaited.
 _MOST_SPANNED_BLOCKS = 8  # The code that packs a bucket grows with it.
 
 
@@ -33,6 +33,7 @@ class Task:
     # None if it cannot wait. Otherwise its large reads, which must not be kept alive by its waiting.
     may_wait: tuple[Hashable, ...] | None = None
     collective: Collective | None = None
+    axis: int = 0
     bucket_key: Hashable = None
     fill: float = 0.0  # As a share of a full bucket.
     block: int | None = None
@@ -89,7 +90,7 @@ class _Scheduler:
         self.spanning: dict[Hashable, list[Task]] = {}  # By key: what earlier blocks have left over.
         self.spanning_in_flight: dict[Hashable, list[Task]] = {}
         self.due: dict[int | None, list[list[Task]]] = collections.defaultdict(list)  # Spanning, by their first block.
-        self.prefetches: dict[Task, list[Task]] = {}  # For a bucket's first member, the bucket after it.
+        self.prefetches: dict[Task, list[list[Task]]] = collections.defaultdict(list)  # By the bucket before them.
         self._group_early()
 
     def _group_early(self) -> None:
@@ -113,7 +114,20 @@ class _Scheduler:
                     within.append(self.groups[task])
             self.open.clear()
         for groups in (within, *spanning.values()):
-            self.prefetches |= {group[0]: following for group, following in itertools.pairwise(groups)}
+            for group, following in itertools.pairwise(groups):
+                self.prefetches[group[0]].append(following)
+        # Within blocks each axis has a chain of its own, so that a slow one does not idle while a fast one works.
+        for axis in sorted({group[0].axis for group in within}):
+            own = [group for group in within if group[0].axis == axis and group[0].block is not None]
+            needed_together = [list(groups) for _, groups in itertools.groupby(own, key=self._first_heavy_reader)]
+            for groups, later in itertools.pairwise(needed_together):
+                self.prefetches[groups[-1][0]] += later
+
+    def _first_heavy_reader(self, group: list[Task]) -> Task:
+        task = group[0]
+        while not task.is_heavy and self.followers[task]:
+            task = self.followers[task][0]
+        return task
 
     def _add_to(self, group: list[Task], members: list[Task]) -> None:
         group += members
@@ -226,8 +240,8 @@ class _Scheduler:
             if task.collective:
                 group = self.groups[task]
                 self._start(group)
-                if group[0] in self.prefetches:
-                    self._start(self.prefetches[group[0]])
+                for following in self.prefetches.get(group[0], ()):
+                    self._start(following)
                 self._finish(group)
             else:
                 self._do(task)
@@ -268,8 +282,8 @@ class _Scheduler:
         self.actions.append(Start(self.buckets[first]))
         if is_counted and not first.is_early:
             self.in_flight.append(first)
-            if len(self.in_flight) > _MOST_IN_FLIGHT:
-                self._finish(self.groups[self.in_flight[0]])
+            if len(own := [task for task in self.in_flight if task.axis == first.axis]) > _MOST_IN_FLIGHT:
+                self._finish(self.groups[own[0]])
 
     def _finish(self, group: list[Task]) -> None:
         if group[0] in self.in_flight:

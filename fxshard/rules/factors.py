@@ -43,6 +43,12 @@ class Factor:
     band: Band | None = None  # Its indices are the queries of this, and so differ in their work.
 
     @property
+    def first_dim(self) -> tuple[int, int] | None:
+        """The first input that has it as a dim of its own, and that dim."""
+        uses = enumerate(self.inputs)
+        return next(((at, use.dim) for at, use in uses if isinstance(use, Along) and use.through is None), None)
+
+    @property
     def passes_partial(self) -> bool:
         """Whether this splits no dim, and only says that the op is linear."""
         return not any(isinstance(use, Along) for use in self.inputs + self.outputs)

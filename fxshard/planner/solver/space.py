@@ -288,7 +288,7 @@ class Space:
             for index, factor in enumerate(analysis.factors if call.pinned is None else ()):
                 if not factor.passes_partial:
                     yield from (
-                        AxisStrategy(index, factor.size, nested)
+                        AxisStrategy(index, factor.size, nested, factor.first_dim)
                         for nested in candidates.of(self._classes.of_factor(call, index))
                     )
                 elif may_get_partial:

@@ -27,6 +27,7 @@ class AxisStrategy(NamedTuple):
     target: int | None = None
     size: int = 0
     nestings: Nestings = ((),)
+    dim: Hashable = None  # It names what is split, if several factors split the same, as those of a ring and a gather.
 
 
 def _settled(per_axis: Sequence[AxisStrategy]) -> list[Parts]:
@@ -36,7 +37,7 @@ def _settled(per_axis: Sequence[AxisStrategy]) -> list[Parts]:
         outer = tuple(
             parts
             for parts, other in zip(chosen_parts, per_axis, strict=False)
-            if other.target == axis_strategy.target and parts
+            if parts and (other.dim or other.target) == (axis_strategy.dim or axis_strategy.target)
         )
         if outer and len(axis_strategy.nestings) > 1:
             chosen_parts.append(
