@@ -83,13 +83,11 @@ def experts() -> None:
     attention = {"hidden_size": 2048, "num_attention_heads": 32, "num_key_value_heads": 4, "head_dim": 128}
     mixture = {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768, "norm_topk_prob": True}
     qwen = transformers.Qwen3MoeConfig(num_hidden_layers=48, **attention, **mixture)
-    both = tuple(_GRID)
-    pins = {"EP 8 x FSDP 8": ("inner", "outer", None), "EP 64": (both, None, None)}
+    pins = {"EP 8 x FSDP 8": ("inner", "outer", None), "EP 64": (tuple(_GRID), None, None)}
     for name, config, ways in (("Mixtral 8x7B", transformers.MixtralConfig(), 1), ("Qwen3-30B-A3B", qwen, 2)):
         plan, _ = _plan(name, config, (64, 4096), _GRID)
         for way, spec in list(pins.items())[:ways]:
-            shardings = {"*.experts.*": spec, "*norm.weight": (both,), "*.weight": (both, None)}
-            pinned, _ = _plan(f"Pinned to {way}", config, (64, 4096), _GRID, shardings=shardings)
+            pinned, _ = _plan(f"Pinned to {way}", config, (64, 4096), _GRID, shardings={"*.experts.*": spec})
             print(f"{plan.step_seconds / pinned.step_seconds:.2f}x its time")
 
 

@@ -276,3 +276,18 @@ def test_a_call_that_stops_all_microbatches_is_named(caplog):
             microbatches=4,
         )
     assert "aten.sort.default needs the whole batch" in caplog.text
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("name", ["llama", "t5"])
+@pytest.mark.sampled(2)
+def test_a_checkpointed_layer_is_repeated_on_its_own_stage(mesh, name):
+    model, make_batch = MODELS[name]()
+    model.gradient_checkpointing_enable()
+    eager, batches = LossOf(copy.deepcopy(model)), [make_batch()]
+    with slow_arithmetic(), inductor_config.patch(fallback_random=True):
+        actual = train(staged(LossOf(model), mesh), model.parameters(), batches)
+        assert_same(actual, train(eager, eager.parameters(), batches))
+    if name == "llama":
+        activations = [value for value in sent_between_stages() if value.ndim > 1 and value.shape[0] != BATCH]
+        assert len(activations) == 4 * max(segment.chunk for segment in last_graph_plan().pipeline.segments)

@@ -35,6 +35,7 @@ from fxshard.planner.progress import Progress
 from fxshard.tensor.shardings import spec_for, warn_of_unmatched
 
 _STAGE_AXIS, _MOST_STAGES = "pp", 16
+_EXPLORING_SHARE = 0.2  # Of `time_limit`. After that only the two likeliest meshes are begun.
 
 
 def make_plan(
@@ -81,7 +82,8 @@ def plan_trace(trace: Trace, meshes: Sequence[Mesh], hardware: Hardware, options
     candidates, misfits, rivals, deadline = list[MeshCandidate](), [], {}, Progress(options.time_limit)
     for mesh in meshes:
         rivals[mesh] = Rival(str(mesh), None, 0, fits=True)
-        if candidates and not deadline.seconds_left:
+        is_late = len(rivals) > 2 and deadline.seconds_left < (1 - _EXPLORING_SHARE) * options.time_limit
+        if candidates and (is_late or not deadline.seconds_left):
             continue
         progress.report(f"planning for the mesh {mesh}")
         own = dataclasses.replace(options, time_limit=deadline.seconds_left)

@@ -9,7 +9,7 @@ import bisect
 import collections
 import itertools
 import random
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 
 import numpy as np
 
@@ -26,6 +26,7 @@ ANYWHERE = -1  # In place of a chunk: each stage that needs the call runs it for
 _MOST_PLACES = 1000  # At which a cut is considered.
 _POWER = 8  # Chunks' times are summed to this power, which favours the slowest and still evens out the rest.
 _WEIGHT_SLACK = 0.09  # Of a stage's share of the weights.
+_REPEATED_WIDTH = 16  # A cut within a checkpoint makes backward wait for the stage before it too.
 _WIDTH_PRICE = 0.02  # Of a chunk's time, for a cut of the usual width. It keeps cuts narrow on any link.
 
 
@@ -80,6 +81,8 @@ class Cutter:
                 )
             for value in read if call in self._places else ():
                 self._readers[value].append(self._places[call])
+        self._originals: dict[Call, Call] = {}  # For the calls that `checkpoint` repeats in backward.
+        self._weights = {graph.inputs[root].value for root in staged}
         self._attach_backward()
         self._measure(weights)
 
@@ -95,6 +98,7 @@ class Cutter:
         returning = [call for call in self._graph.calls[self._turn :] if call not in self._movable]
         gradients = dict.fromkeys(self._graph.arguments(backward=True), last)  # Each with the place of its maker.
         repeated: dict[Value, set[Value]] = {}  # What backward computes again, with what it does so from.
+        originals = {self._likeness(call): call for call in reversed(self._forward)}
         for call in returning:
             reads = self._reads(call)
             saved = set[Value]().union(*(repeated.get(value, {value}) for value in reads if value not in gradients))
@@ -103,6 +107,9 @@ class Cutter:
                 and gradients.keys().isdisjoint(reads)
                 and self._depends_on_forward_alone(reads, repeated)
             ):
+                if (original := originals.get(self._likeness(call))) is not None:
+                    self._originals[call], self._places[call] = original, self._places[original]
+                    saved = set(original.outputs)
                 repeated.update(dict.fromkeys(call.outputs, saved))
                 continue
             ceiling = min((gradients[value] for value in reads if value in gradients), default=last)
@@ -115,6 +122,16 @@ class Cutter:
             place = self._places.setdefault(call, next((wanted[v] for v in call.outputs if v in wanted), last))
             for value in self._reads(call):
                 wanted[value] = place
+
+    def _likeness(self, call: Call) -> Hashable:
+        """Equal for a call of forward and its repetition, whatever views and casts lie before them."""
+        reads = self._reads(call)
+        makers = {self._makers[value] for value in reads if value in self._makers} - self._movable
+        return (
+            call.op,
+            frozenset(self._originals.get(maker, maker) for maker in makers),
+            frozenset(reads & self._weights),
+        )
 
     def _depends_on_forward_alone(self, reads: set[Value], repeated: Collection[Value]) -> bool:
         makers = (self._makers.get(value) for value in reads if value not in repeated)
@@ -156,8 +173,9 @@ class Cutter:
             for value in self._reads(call) & places.keys():
                 places[value].append(place)
         for value, users in places.items():
-            changes[min(users) + 1] += value.nbytes
-            changes[max(users) + 1] -= value.nbytes
+            width = value.nbytes * (_REPEATED_WIDTH if self._makers[value] in self._originals else 1)
+            changes[min(users) + 1] += width
+            changes[max(users) + 1] -= width
         landmarks = {place for place, call in enumerate(self._forward) if is_heavy(call)}
         for value in (graph.inputs[root].value for root in weights):
             if readers := self._readers[value]:

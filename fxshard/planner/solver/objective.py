@@ -33,6 +33,8 @@ class Objective:
         price = self.price * edge.kept_share
         price = price if edge.origin != "activation" else min(price, self.space.recomputing_price)
         kept, made = (price * layout.largest_numel * edge.transfer_info.dtype.itemsize for layout in (target, source))
+        if edge.origin != "activation" and self.space.graph.microbatches > 1:
+            return kept / len(edge.keepers)
         return min(kept, self.of_move(edge, source, target) + made * (edge.origin != "input")) / len(edge.keepers)
 
     def of_edge(self, edge: Edge, chosen: Sequence[PricedStrategy]) -> float:

@@ -165,11 +165,13 @@ class Space:
         for (maker, slot), ports_read in readers.items():
             value, is_input = values[maker][1][slot], maker < len(self.graph.inputs)
             is_forward = is_input or (isinstance(nodes[maker], Call) and not in_backward[maker])
+            # What all microbatches read stays in each layout until the last is done.
+            is_lasting = self._runs(nodes[maker]) == 1
             keepers = tuple(
                 {
-                    (groups[node_number], p): None
-                    for node_number, p in ports_read
-                    if is_forward and in_backward[node_number]
+                    (groups[reader], p): None
+                    for reader, p in ports_read
+                    if is_forward and (in_backward[reader] or (is_lasting and self._runs(nodes[reader]) > 1))
                 }
             )
             ports, is_early = (
