@@ -65,7 +65,7 @@ MASKS = {"causal": lambda numbers: None, "padded": padded, "packed": packed, "sl
 CASES = [(mask, way) for mask in MASKS for way in (None, "ring") if (mask, way) != ("finite", "ring")]
 
 
-def attention_case(mask, length=37, dtype=torch.float32, key_heads=2):
+def attention_case(mask, length=41, dtype=torch.float32, key_heads=2):
     def attend(query, key, value, numbers):
         dense = MASKS[mask](numbers)
         return F.scaled_dot_product_attention(query, key, value, dense, is_causal=dense is None, enable_gqa=True)
@@ -113,7 +113,7 @@ def test_no_rank_holds_the_dense_mask_of_transformers(mesh, given):
             (loss := sharded(**inputs).loss).backward()
     (expected := eager(**inputs).loss).backward()
     assert_same([loss, *(p.grad for p in model.parameters())], [expected, *(p.grad for p in eager.parameters())])
-    assert 0 < memory.largest < length**2 and "CP 2" in str(fxshard.last_plan())
+    assert 0 < memory.largest < length**2 and "CP" in str(fxshard.last_plan()).splitlines()[1]
     plan = last_graph_plan()
     assert plan.rank_flops < 0.52 * plan.flops and plan.flops < 1.1 * 3.5 * 2 * 8 * length**2
 

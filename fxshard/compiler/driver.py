@@ -46,6 +46,7 @@ from fxshard.plan.printing import schedule_text
 from fxshard.plan.verifying import verify_plan
 from fxshard.planner.assembly import assemble
 from fxshard.planner.deferring import defer_sums
+from fxshard.planner.pipeline.search import stage_axes
 from fxshard.planner.planning import pipeline_of, plan_graph, refuse_if_strict, warn_of_costly
 from fxshard.planner.problem import Problem, boundary_of, budget_of
 from fxshard.planner.rivals import rivals_of
@@ -157,6 +158,7 @@ def solve(captured: Capture, roots: Roots, context: CompileContext, target: Targ
     budget = budget_of(options, target.memory_bytes, target.device_type, earlier, roots.names, trains, pending_bytes)
     problem = Problem(graph, roots.names, boundary, target.costs(options), budget, captured.template)
     # One rank plans for all, since ties may break differently.
+    stage_axes(problem, options)  # Every rank refuses a wrong axis by itself.
     own, (entry, *_) = world.together(
         "planning",
         lambda: None if world.number else plan_graph(problem, options, context.saved),
@@ -164,7 +166,7 @@ def solve(captured: Capture, roots: Roots, context: CompileContext, target: Targ
     )
     if entry.staging is not None:
         entry.plan, _ = world.together("planning", lambda: own.plan if own else pipeline_of(problem, entry))
-    plan, entry.find_rivals = entry.plan, functools.partial(rivals_of, problem)
+    plan, entry.find_rivals = entry.plan, functools.partial(rivals_of, problem, entry.staging is not None)
     if roots.defers_sums and graph.has_backward and entry.staging is None:
         _, (plan, *_) = world.together(
             "planning", lambda: None if world.number else _deferring(problem, entry), share=lambda plan: plan

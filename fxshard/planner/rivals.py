@@ -23,14 +23,15 @@ from fxshard.rules.kinds import is_elementwise
 
 _BREACH = 1e3  # Its price, in steps of all the work on one rank.
 _SEARCH_SECONDS = 60.0
+_MOST_CALLS_IN_STAGES = 10_000  # Schemes without stages take minutes to fit such a model into memory.
 # Whether the weights are stored split along an axis, and whether products read them split.
 _DDP, _FSDP, _TP = (False, False), (True, False), (True, True)
 
 
 @collecting_seldom()
-def rivals_of(problem: Problem) -> tuple[Rival, ...]:
+def rivals_of(problem: Problem, has_stages: bool) -> tuple[Rival, ...]:
     graph, boundary, costs = problem.graph, problem.boundary, problem.costs
-    if not boundary.trained or not (axes := costs.axes):
+    if not boundary.trained or not (axes := costs.axes) or (has_stages and len(graph.calls) > _MOST_CALLS_IN_STAGES):
         return ()
     inputs = tuple(None if root in boundary.weights else layout for root, layout in enumerate(boundary.inputs))
     boundary = dataclasses.replace(boundary, inputs=inputs, split=frozenset())
