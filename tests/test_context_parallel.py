@@ -52,7 +52,11 @@ def packed(numbers):
 
 def sliding(numbers):
     rows, columns, _ = masks(numbers)
-    return torch.zeros((), device=numbers.device).masked_fill((columns > rows) | (rows - columns >= 9), -math.inf)
+    return (columns <= rows) & (rows - columns < 9)
+
+
+def infinite(numbers):
+    return torch.zeros((), device=numbers.device).masked_fill(~sliding(numbers), -math.inf)
 
 
 def finite(numbers):
@@ -61,13 +65,14 @@ def finite(numbers):
     return torch.where(padded(numbers), (columns - rows) * slopes, torch.finfo(torch.float32).min)
 
 
-MASKS = {"causal": lambda numbers: None, "padded": padded, "packed": packed, "sliding": sliding, "finite": finite}
-CASES = [(mask, way) for mask in MASKS for way in (None, "ring") if (mask, way) != ("finite", "ring")]
+MASKS = {"causal": lambda numbers: None, "padded": padded, "packed": packed, "sliding": sliding}
+ADDITIVE = {"finite": finite, "infinite": infinite}  # They take no ring.
+CASES = [(mask, way) for mask in MASKS for way in (None, "ring")] + [(mask, None) for mask in ADDITIVE]
 
 
 def attention_case(mask, length=41, dtype=torch.float32, key_heads=2):
     def attend(query, key, value, numbers):
-        dense = MASKS[mask](numbers)
+        dense = (MASKS | ADDITIVE)[mask](numbers)
         return F.scaled_dot_product_attention(query, key, value, dense, is_causal=dense is None, enable_gqa=True)
 
     shapes = [(2, 4, length, 8), *[(2, key_heads, length, 8)] * 2]
@@ -96,6 +101,7 @@ def test_attention_splits_along_its_sequence(mesh, mask, way):
 
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize("given", ["attention_mask", "position_ids", "nothing"])
+@pytest.mark.sampled(3)
 def test_no_rank_holds_the_dense_mask_of_transformers(mesh, given):
     length, model = (
         4100,
@@ -119,7 +125,8 @@ def test_no_rank_holds_the_dense_mask_of_transformers(mesh, given):
 
 
 @pytest.mark.ranks(2)
-@pytest.mark.parametrize("way", [pytest.param(None, marks=pytest.mark.slow), "ring"])
+@pytest.mark.parametrize("way", [None, "ring"])
+@pytest.mark.slow
 def test_fused_code_serves_other_lengths(mesh, way):
     attend = attention_case("padded")[0]
     with short_is_long(), only(way), slow_arithmetic():

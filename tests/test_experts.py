@@ -121,7 +121,7 @@ def test_tokens_go_to_their_experts_and_back_and_no_further(mesh):
 @pytest.mark.ranks(3, (2, 2))
 @pytest.mark.parametrize("kind", ["mixtral", "gpt-oss"])
 @pytest.mark.parametrize("seed", range(6))
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(5)
 def test_any_plan_of_experts(mesh, kind, seed):
     layer, tokens = moe_layer(kind, top=2, experts=4), torch.randn(13, 32, requires_grad=True)
     eager, choices = copy.deepcopy(layer), torch.randint(3, (13, 2))

@@ -97,7 +97,7 @@ def sent_between_stages():
 @pytest.mark.ranks(2, 3, (2, 2))
 @pytest.mark.parametrize("name", MODELS)
 @pytest.mark.parametrize("only_loss", [False, True])
-@pytest.mark.sampled(5)
+@pytest.mark.sampled(9)
 def test_models_train_as_in_eager(mesh, name, only_loss):
     model, make_batch = MODELS[name]()
     model, stages = LossOf(model) if only_loss else model, mesh.shape[0]
@@ -212,6 +212,7 @@ def test_a_whole_step_in_one_graph_alternates(mesh):
 
 
 @pytest.mark.ranks(2)
+@pytest.mark.slow
 def test_fused_stages_serve_other_lengths_and_batches(mesh):
     model = mlp(2)
     eager = copy.deepcopy(model)
@@ -280,7 +281,7 @@ def test_a_call_that_stops_all_microbatches_is_named(caplog):
 
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize("name", ["llama", "t5"])
-@pytest.mark.sampled(2)
+@pytest.mark.slow
 def test_a_checkpointed_layer_is_repeated_on_its_own_stage(mesh, name):
     model, make_batch = MODELS[name]()
     model.gradient_checkpointing_enable()
