@@ -60,7 +60,29 @@ def best_choices(objective: Objective, progress: Progress, start: list[PricedStr
     offered = [list(dict.fromkeys(options)) for options in zip(*(result.chosen for result in ends), strict=True)]
     mixed = minimise(objective, offered, best.cost, progress)[0]
     is_better = mixed is not None and objective.total(mixed) < best.cost * (1 - _WORTHWHILE)
-    return _descend(objective, mixed, axes, progress) if mixed and is_better else best
+    best = _descend(objective, mixed, axes, progress) if mixed and is_better else best
+    return _with_axes_traded(objective, best, progress)
+
+
+def _with_axes_traded(objective: Objective, best: Solution, progress: Progress) -> Solution:
+    """Two axes may each have the dim of a stack of matrices that suits the other, and neither can move alone.
+
+    So such tensors and their views are searched on all axes at once, beside the last axis of their readers.
+    """
+    space, stored = objective.space, (best.chosen[group].makes[0] for group in objective.space.input_groups())
+    stacks = [layout for layout in stored if len(layout.shape) > 2]
+    sizes = {math.prod(s.shape) for s in stacks if sum(bool(s.splits(dim)) for dim in range(len(s.shape))) > 1}
+    if not sizes or not progress.seconds_left:
+        return best
+    offered = []
+    for decision, option in zip(space.decisions, best.chosen, strict=True):
+        is_stack = [math.prod(layout.shape) in sizes for layout in option.reads + option.makes]
+        free = space.costs.axes if all(is_stack) else space.costs.axes[-1:] * any(is_stack)
+        offered.append(decision.strategies.options([None if at in free else n for at, n in enumerate(option.pick)]))
+    traded = minimise(objective, offered, best.cost, progress)[0]
+    if traded is None or objective.total(traded) >= best.cost * (1 - _WORTHWHILE):
+        return best
+    return _descend(objective, traded, space.costs.axes, progress)
 
 
 def _improve(

@@ -45,6 +45,7 @@ def tried(mesh, fault=None):
         mock.patch.multiple(symmetric_trial, _ONE_SHOT_BYTES=(64, 4096), _WIDTH=16, _ROWS=(2,), **stand_ins),
         mock.patch.object(symmetric_memory, "symmetric_ops", lambda: mock.Mock(one_shot_all_reduce_out=summing)),
         mock.patch.dict(transport._TRANSPORTS),
+        mock.patch("fxshard.cost.model._flops_in_tiles", lambda _: 0.0),  # Any part of these products is one tile.
         symmetric._test_mode(),
     ):
         symmetric_trial.adopt_symmetric_memory(world)
@@ -106,7 +107,7 @@ def test_products_fuse_with_their_collectives_and_equal_eager(mesh, dim):
 
 @on_gpus
 def test_generated_code_sums_in_one_shot(mesh):
-    x, w = torch.randn(4, 8), torch.randn(8, 4)
+    x, w = torch.randn(4, 1 << 16), torch.randn(1 << 16, 4) / 256  # Gathering these would take longer.
     function = compiled(lambda x, w: (x @ w).tanh(), mesh, fuse=True, hardware="h100")
     with tried(mesh) as (_, one_shot):
         assert_same(on_cpu(function(split(x.cuda(), mesh, 1), split(w.cuda(), mesh))), (x @ w).tanh())
