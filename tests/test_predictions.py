@@ -6,9 +6,10 @@ from unittest import mock
 
 import pytest
 import torch
+import transformers
 
 import fxshard
-from bench import published
+from bench import cluster, published
 from bench.planning import run_on_fakes
 from fxshard.cost.hardware import BUILT_IN, load_profile, save_profile
 from fxshard.cost.timeline import Timeline
@@ -76,6 +77,11 @@ def test_a_plan_names_its_scheme_and_its_rivals(tmp_path):
     assert str(fxshard.Plan.load(tmp_path / "plan.json")) == str(plan)
 
 
+def test_a_rival_that_was_not_found_in_time_has_no_figure():
+    with mock.patch("fxshard.planner.rivals._SEARCH_SECONDS", 0.0):
+        assert "Beside it: DDP not searched; FSDP not searched" in str(meta_plan(mesh={"x": 2}))
+
+
 def test_a_plan_of_version_2_opens(tmp_path):
     (plan := meta_plan(layers=1)).save(path := tmp_path / "plan.json")
     newer = {key: value for key, value in ADDED_AFTER_VERSION_1.items() if key != "finds_blocks"}
@@ -105,3 +111,14 @@ def test_a_published_run_is_predicted(name):
         (run,) = (run for run in json.load(file)["runs"] if name in run["name"])
     lowest, highest = published.bounds_of(run)
     assert lowest < published.plan_of(run).step_seconds / run["step_seconds"] < highest
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore")
+def test_many_small_experts_are_stored_as_well_as_by_hand():
+    config = transformers.Qwen3MoeConfig(num_hidden_layers=6, num_experts=128, moe_intermediate_size=768, head_dim=128)
+    free, pinned = (
+        cluster._plan("", config, (64, 4096), {"outer": 8, "inner": 8}, shardings=shardings)[0]
+        for shardings in (None, {"*.experts.*": ("inner", "outer", None)})
+    )
+    assert free.step_seconds <= 1.005 * pinned.step_seconds and not free.fallbacks

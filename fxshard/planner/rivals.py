@@ -43,7 +43,10 @@ def rivals_of(problem: Problem, has_stages: bool) -> tuple[Rival, ...]:
     }
     weights, limit, rivals = weight_sources(graph, boundary.weights), problem.budget.limit_bytes, []
     for name, roles in schemes.items():
-        best = search.find_within(_breaches(roles, weights), _BREACH)
+        best = search.find_within(_breaches(roles, weights), _BREACH) if search.progress.seconds_left else None
+        if best is None or not search.progress.seconds_left:  # An unfinished search may not have reached the scheme.
+            rivals.append(Rival(name, None, 0, fits=True))
+            continue
         peak = best.footprint.peak_bytes
         rivals.append(Rival(name, best.plan.step_seconds, peak, limit is None or peak <= limit))
     return tuple(rivals)

@@ -26,6 +26,7 @@ _log = logging.getLogger("fxshard")
 _TYPICAL_COST = 1e3  # Seconds are scaled to this, well clear of the solver's absolute tolerances.
 _INTEGER_SECONDS = 60.0
 _LARGE_PROGRAM = 20_000
+_ROUNDING_GAP = 0.01  # Branching on a large program can take a minute to close less than this.
 
 Side = dict[Layout, list[int]]  # For each layout of a value, the x variables that give it.
 
@@ -80,6 +81,10 @@ class _Program:
             kinds = highspy.HighsVarType
             model.integrality_ = [kinds.kInteger] * integers + [kinds.kContinuous] * (len(costs) - integers)
             gap = 1e-6 if len(costs) < _LARGE_PROGRAM else 1e-3
+            if len(costs) >= _LARGE_PROGRAM:
+                near = _rounded(model, values, bound * (1 + _ROUNDING_GAP), progress)
+                if near is not None:
+                    return near, bound / scale
             highs = _run(model, time_limit=min(_INTEGER_SECONDS, progress.seconds_left), mip_rel_gap=gap)
             if highs.getModelStatus() in (highspy.HighsModelStatus.kOptimal, highspy.HighsModelStatus.kTimeLimit):
                 bound = max(bound, highs.getInfo().mip_dual_bound)
@@ -87,6 +92,17 @@ class _Program:
             if highs.getInfo().primal_solution_status == highspy.SolutionStatus.kSolutionStatusFeasible:
                 values = np.array(highs.getSolution().col_value[:integers])
         return values, bound / scale
+
+
+def _rounded(model: highspy.HighsLp, relaxed: np.ndarray, most: float, progress: Progress) -> np.ndarray | None:
+    """The best pick among the options that the relaxation uses, if it costs at most `most`."""
+    upper = np.array(model.col_upper_)
+    model.col_upper_ = np.concatenate([relaxed > 1e-6, upper[len(relaxed) :]])
+    highs = _run(model, time_limit=min(_INTEGER_SECONDS, progress.seconds_left), mip_rel_gap=1e-3)
+    model.col_upper_ = upper
+    is_found = highs.getInfo().primal_solution_status == highspy.SolutionStatus.kSolutionStatusFeasible
+    is_near = is_found and highs.getInfo().objective_function_value <= most
+    return np.array(highs.getSolution().col_value[: len(relaxed)]) if is_near else None
 
 
 def _run(model: highspy.HighsLp, **options: float) -> highspy.Highs:
