@@ -105,6 +105,9 @@ def stages() -> None:
     for name, layout in _PUBLISHED_LAYOUTS.items():
         _show(f"Layout: {name}", pinned := published.plan_of({**job, "virtual_stages": 2, **layout}))
         print(f"{plan.step_seconds / pinned.step_seconds:.2f}x its time")
+    mesh = {"pp": 8, "dp": 4, "cp": 2, "tp": 8}
+    fitted, _ = _plan("NeMo's mesh, made to fit", _llama(_405B), (256, 8192), mesh, pipeline="pp", microbatches=64)
+    print(f"{plan.step_seconds / fitted.step_seconds:.2f}x its time")
 
 
 def main() -> None:
