@@ -79,6 +79,7 @@ def test_a_split_batch_and_the_length_both_change(mesh):
     assert fxshard.last_plan().comm_bytes < 3 * sum(p.nbytes for p in model.parameters()) * mesh.size()
 
 
+@pytest.mark.slow
 @pytest.mark.ranks(2)
 def test_generation_with_the_growing_cache(mesh):
     model, prompt = small_llama(layers=1).eval(), torch.randint(3, 200, (1, 6))

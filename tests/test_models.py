@@ -137,6 +137,7 @@ def check_generation(model, prompt, mesh, positions, fuse):
             torch.testing.assert_close(tensor.full_tensor(), eager_tensor, rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.ranks(3)
 def test_generation_with_a_static_cache(mesh):
     with fast_links():

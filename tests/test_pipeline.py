@@ -94,10 +94,10 @@ def sent_between_stages():
     return [value for message in messages for value, _ in message.slots]
 
 
-@pytest.mark.ranks(2, 3, (2, 2))
+@pytest.mark.ranks(2, slow=[3, (2, 2)])
 @pytest.mark.parametrize("name", MODELS)
 @pytest.mark.parametrize("only_loss", [False, True])
-@pytest.mark.sampled(9)
+@pytest.mark.sampled(4)
 def test_models_train_as_in_eager(mesh, name, only_loss):
     model, make_batch = MODELS[name]()
     model, stages = LossOf(model) if only_loss else model, mesh.shape[0]

@@ -97,7 +97,8 @@ def test_gpt2_trains_with_dropout_under_autocast_and_a_grad_scaler(layers):
         assert torch.cuda.max_memory_allocated() < 1.01 * peak
 
 
-@pytest.mark.parametrize(("layers", "limit"), [(1, None), pytest.param(12, 7, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize(("layers", "limit"), [(1, None), (12, 7)])
 def test_bert_trains_with_dropout_on_64_ranks(layers, limit):
     with first_rank_of(64):
         config = transformers.BertConfig(num_hidden_layers=layers)
