@@ -18,6 +18,7 @@ from tests.support import (
     fast_links,
     last_graph_plan,
     local,
+    on_all_ranks,
     split,
 )
 
@@ -127,7 +128,7 @@ def test_any_plan_of_experts(mesh, kind, seed):
     eager, choices = copy.deepcopy(layer), torch.randint(3, (13, 2))
     sharded = compiled(layer, mesh, solver="random", seed=seed, strict=True)
     assert_same(run_layer(sharded, tokens, choices), run_layer(eager, tokens, choices))
-    assert "experts_of_shard" in fxshard.last_plan().code()
+    assert any(on_all_ranks("experts_of_shard" in fxshard.last_plan().code()))  # A rank's share may be empty.
 
 
 @pytest.mark.ranks(2)

@@ -69,7 +69,7 @@ def test_a_llama_is_planned_for_gpus_from_its_config_and_beats_the_usual_schemes
     assert all(plan.step_seconds <= 1.001 * other.step_seconds for other in others)
     assert plan.peak_bytes < others[0].peak_bytes and plan.gap < 0.02 and plan.fallbacks == []
     assert graph_plans(plan)[0].rank_flops == pytest.approx(graph_plans(plan)[0].flops / 16, rel=0.01)
-    assert any("_efficient_attention_backward" in str(call.op) for call in trace.graphs[0].captured.graph.calls)
+    assert any("tiled_attention_backward" in str(call.op) for call in trace.graphs[0].captured.graph.calls)
     assert all(parameter.is_meta for parameter in model.parameters())
 
 
@@ -90,7 +90,8 @@ def test_a_gpu_plan_has_the_flash_kernel_where_there_is_no_mask():
 def test_a_number_of_devices_gets_the_best_mesh():
     job = {"rows": 8192, "layers": 1, "width": 8192, "hardware": "h100"}
     plan = meta_plan(16, **job)
-    assert len(plan.mesh) == 2 and plan.step_seconds < meta_plan({"all": 16}, **job).step_seconds
+    shapes = [meta_plan(mesh, **job).step_seconds for mesh in ({"all": 16}, {"x": 2, "y": 8}, {"x": 4, "y": 4})]
+    assert plan.step_seconds == pytest.approx(min(shapes)) and plan.step_seconds < max(shapes)
 
 
 def test_out_of_time_the_search_gives_a_valid_plan_and_its_gap():
