@@ -40,11 +40,11 @@ def test_the_programs_notice_a_broken_runtime(mesh, fault):
             programs.check(case)
 
 
-def case(bases, *calls, body, grad=(), mesh=(2,), seed=0, fuse=False):
+def case(bases, *calls, body, grad=(), mesh=(2,), seed=0, fuse=False, mode="random"):
     """`bases` pairs shapes with specs, and `grad` numbers those that need a gradient."""
     shapes, specs = zip(*bases, strict=True)
     source = "\n    ".join([f"def program({', '.join('xyz'[: len(calls[0])])}):", *body.split("; ")])
-    return Case(shapes, specs, calls, source, tuple(at in grad for at in range(len(bases))), mesh, "random", seed, fuse)
+    return Case(shapes, specs, calls, source, tuple(at in grad for at in range(len(bases))), mesh, mode, seed, fuse)
 
 
 FOUND = {
@@ -106,6 +106,11 @@ FOUND = {
     "a gradient is written into a view that an earlier graph made": case(
         [((4, 3), None), ((4, 3), (0, None))], ("b[0]", "b[1]"), grad=[1],
         body="v = x[:, 1:]; torch._dynamo.graph_break(); v.add_(y[:, :2]); return []",
+    ),
+    "a result's gradient arrives on another stage than its backward runs on": case(
+        [((5,), (0,)), ((1, 1, 6), (0, None, None))], ("b[0][1:2:1]",), ("b[1].as_strided((1,), (1,), 0)",),
+        grad=[0, 1], mesh=(3,), seed=401, mode="pipeline",
+        body="v = x.reshape(-1); torch._foreach_sub_([v], 0.25); v[v < 0.123] = 0.75; return []",
     ),
 }  # fmt: skip
 

@@ -94,7 +94,8 @@ class Assembled:
             staged.is_backward_early,
         )
         self._output_holders = [frozenset(copies) for copies in forward[: len(graph.outputs)]]
-        self.table: Timetable = timetable(self.pipeline, self._starting_holders(), staged.costs)
+        tangents = {edge.tangent for edge in graph.outputs if edge.tangent}
+        self.table: Timetable = timetable(self.pipeline, self._starting_holders(), staged.costs, tangents)
         self.pipeline.events = self.table.events
         self.footprints = list(map(self._footprint, range(stages)))
         self.plan = self._plan()

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import collections
 import itertools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -37,9 +37,11 @@ class _Stalled(Exception):
     """A call needs all microbatches at once."""
 
 
-def timetable(pipeline: Pipeline, holders: Mapping[Value, Iterable[int]], costs: CostModel) -> Timetable:
-    """`holders` has the stages of the inputs that only some have."""
-    flows = _Flows(pipeline, holders)
+def timetable(
+    pipeline: Pipeline, holders: Mapping[Value, Iterable[int]], costs: CostModel, tangents: Collection[Value] = ()
+) -> Timetable:
+    """`holders` has the stages of the inputs and `tangents` that only some have."""
+    flows = _Flows(pipeline, holders, () if pipeline.is_backward_early else tangents)
     passes = [
         [s for s in pipeline.segments if (s.is_backward and not pipeline.is_backward_early) == late]
         for late in (False, True)
@@ -89,11 +91,13 @@ def _taking(seconds: float) -> GraphPlan:
 class _Flows:
     """Who waits for whom, and what is sent."""
 
-    def __init__(self, pipeline: Pipeline, holders: Mapping[Value, Iterable[int]]) -> None:
+    def __init__(self, pipeline: Pipeline, holders: Mapping[Value, Iterable[int]], late: Collection[Value]) -> None:
+        """`late` are the arguments that only come with the call of backward."""
         makers = {port.value: (segment, port) for segment in pipeline.segments for port in segment.results}
         # For a segment: those that it waits for, each with whether it needs all of their runs.
         self.needs: dict[Segment, dict[Segment, bool]] = collections.defaultdict(dict)
-        self.sends: dict[Segment | int, dict[int, dict[Port, None]]] = collections.defaultdict(dict)
+        # After a segment, or as a stage begins forward or backward.
+        self.sends: dict[Segment | tuple[int, bool], dict[int, dict[Port, None]]] = collections.defaultdict(dict)
         delivered = (pair for items in pipeline.deliveries for item in items for pair in item.items())
         wants = [
             (segment.stage, port.value, segment)
@@ -110,7 +114,7 @@ class _Flows:
                 if maker.stage != stage:
                     self.sends[maker].setdefault(stage, {})[Port(value, port.is_looped)] = None
             elif value in holders and stage not in holders[value]:
-                self.sends[min(holders[value])].setdefault(stage, {})[Port(value)] = None
+                self.sends[min(holders[value]), value in late].setdefault(stage, {})[Port(value)] = None
         # Draws keep their order.
         for stage in range(pipeline.stages):
             drawing = [s for s in pipeline.segments if s.stage == stage and s.draws]
@@ -213,8 +217,8 @@ class _Play:
 
     def run(self, is_backward: bool) -> None:
         events, timed = self._table.events[is_backward], list[tuple[float, int, list[Run | Message]]]()
-        for stage in () if is_backward else self._stages:
-            for receiver, ports in self._flows.sends[stage].items():
+        for stage in self._stages:
+            for receiver, ports in self._flows.sends[stage, is_backward].items():
                 events.append(Message(stage, receiver, tuple(port.slot(None) for port in ports)))
                 self._clocks[receiver] = max(self._clocks[receiver], self._send(stage, receiver, list(ports)))
         upcoming = [self._next(stage) for stage in self._stages]
