@@ -25,26 +25,33 @@ def _run(rank: int, store: str, flags: Any) -> None:
     with joined(rank, 2, store) as device:
         torch.manual_seed(0)
         tensors = [torch.randn(1, 1, flags.tokens, flags.width).to(device).requires_grad_() for _ in range(3)]
-        compiled, ratios = torch.compile(_attend, backend="fxshard"), []
+        compiled, ratios, floors = torch.compile(_attend, backend="fxshard"), [], []
 
         def step(function: Any) -> list[torch.Tensor]:
             result = function(*tensors)
             return [result, *torch.autograd.grad(result.square().sum(), tensors)]
 
-        for _ in range(_WARM_TURNS + flags.turns):
+        def on_both(function: Any) -> tuple[float, list[torch.Tensor]]:
             dist.barrier()
-            seconds, results = timed(lambda: step(compiled), device)
+            seconds, results = timed(lambda: step(function), device)
             slowest = torch.tensor(seconds, device=device)
             dist.all_reduce(slowest, dist.ReduceOp.MAX)
+            return slowest.item(), results
+
+        for _ in range(_WARM_TURNS + flags.turns):
+            (side_by_side, _), (split, results) = on_both(_attend), on_both(compiled)
             results = [t.full_tensor() if isinstance(t, fxshard.ShardedTensor) else t for t in results]
             if not rank:  # The other rank sleeps meanwhile.
                 alone, expected = timed(lambda: step(_attend), device)
                 torch.testing.assert_close(results, expected, rtol=1e-4, atol=1e-4)
-                ratios.append(slowest.item() / alone)
+                ratios.append(split / alone)
+                floors.append(side_by_side / 2 / alone)
         if not rank:
             low, middle, high = statistics.quantiles(ratios[_WARM_TURNS:], method="inclusive")
             print(str(fxshard.last_plan()).splitlines()[1])
             print(f"The slower rank takes {middle:.2f} of one process's time (quartiles {low:.2f} to {high:.2f}).")
+            floor = statistics.median(floors[_WARM_TURNS:])
+            print(f"A perfect split would take {floor:.2f}, going by two eager processes side by side.")
 
 
 def main() -> None:

@@ -72,7 +72,7 @@ def test_a_plan_names_its_scheme_and_its_rivals(tmp_path):
     assert "DP 8" in scheme and "recomputed" in scheme
     assert all(word in step for word in ("compute", "exposed communication", "optimizer"))
     assert all(name in rivals for name in ("DDP", "FSDP", "Megatron")) and "outer=2" in meshes
-    assert "layers.*.*" in str(plan) and "within a host" in plan.to_html()
+    assert "layers.*.{" in str(plan) and "within a host" in plan.to_html()
     plan.save(tmp_path / "plan.json")
     assert str(fxshard.Plan.load(tmp_path / "plan.json")) == str(plan)
 

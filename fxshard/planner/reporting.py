@@ -63,7 +63,8 @@ def count_collectives(runs: Iterable[Runs]) -> int:
 
 
 def _generic(name: str) -> str:
-    return re.sub(r"(?<![^.])\d+(?=\.)", "*", name)
+    """Without its place in a named list: `layers.3.1.bias` is `layers.*.1.bias`."""
+    return re.sub(r"([^.\d]\d*\.)\d+(?=\.)", r"\1*", name)
 
 
 def module_names(problem: Problem) -> dict[Value, str]:
