@@ -94,7 +94,7 @@ class Assembled:
             staged.is_backward_early,
         )
         self._output_holders = [frozenset(copies) for copies in forward[: len(graph.outputs)]]
-        tangents = {edge.tangent for edge in graph.outputs if edge.tangent}
+        tangents = graph.arguments(backward=True)
         self.table: Timetable = timetable(self.pipeline, self._starting_holders(), staged.costs, tangents)
         self.pipeline.events = self.table.events
         self.footprints = list(map(self._footprint, range(stages)))

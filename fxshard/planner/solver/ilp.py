@@ -80,16 +80,15 @@ class _Program:
         if np.abs(values - values.round()).max() > 1e-6:
             kinds = highspy.HighsVarType
             model.integrality_ = [kinds.kInteger] * integers + [kinds.kContinuous] * (len(costs) - integers)
-            gap = 1e-6 if len(costs) < _LARGE_PROGRAM else 1e-3
             if len(costs) >= _LARGE_PROGRAM:
                 near = _rounded(model, values, bound * (1 + _ROUNDING_GAP), progress)
                 if near is not None:
                     return near, bound / scale
-            highs = _run(model, time_limit=min(_INTEGER_SECONDS, progress.seconds_left), mip_rel_gap=gap)
+            highs = _branch(model, progress)
             if highs.getModelStatus() in (highspy.HighsModelStatus.kOptimal, highspy.HighsModelStatus.kTimeLimit):
                 bound = max(bound, highs.getInfo().mip_dual_bound)
             # Every pick of options is a valid plan, so rounding serves if time ran out before any was found.
-            if highs.getInfo().primal_solution_status == highspy.SolutionStatus.kSolutionStatusFeasible:
+            if _has_solution(highs):
                 values = np.array(highs.getSolution().col_value[:integers])
         return values, bound / scale
 
@@ -98,11 +97,19 @@ def _rounded(model: highspy.HighsLp, relaxed: np.ndarray, most: float, progress:
     """The best pick among the options that the relaxation uses, if it costs at most `most`."""
     upper = np.array(model.col_upper_)
     model.col_upper_ = np.concatenate([relaxed > 1e-6, upper[len(relaxed) :]])
-    highs = _run(model, time_limit=min(_INTEGER_SECONDS, progress.seconds_left), mip_rel_gap=1e-3)
+    highs = _branch(model, progress)
     model.col_upper_ = upper
-    is_found = highs.getInfo().primal_solution_status == highspy.SolutionStatus.kSolutionStatusFeasible
-    is_near = is_found and highs.getInfo().objective_function_value <= most
+    is_near = _has_solution(highs) and highs.getInfo().objective_function_value <= most
     return np.array(highs.getSolution().col_value[: len(relaxed)]) if is_near else None
+
+
+def _branch(model: highspy.HighsLp, progress: Progress) -> highspy.Highs:
+    gap = 1e-6 if model.num_col_ < _LARGE_PROGRAM else 1e-3
+    return _run(model, time_limit=min(_INTEGER_SECONDS, progress.seconds_left), mip_rel_gap=gap)
+
+
+def _has_solution(highs: highspy.Highs) -> bool:
+    return highs.getInfo().primal_solution_status == highspy.SolutionStatus.kSolutionStatusFeasible
 
 
 def _run(model: highspy.HighsLp, **options: float) -> highspy.Highs:
