@@ -198,6 +198,18 @@ def test_the_integer_search_has_its_own_time_however_long_the_relaxation_took():
     assert spent == [0.0, 0.0] and values.sum() == pytest.approx(2) and bound == pytest.approx(2)
 
 
+@pytest.mark.parametrize(("fixed_cost", "cost", "bound"), [(100.0, 102.0, 101.5), (1.0, 2.8, 2.8)])
+def test_a_large_program_is_rounded_only_where_that_is_near_the_bound(fixed_cost, cost, bound):
+    program = ilp._Program()
+    *corners, centre, fixed = program.variables([1.0, 1.0, 1.0, 1.8, fixed_cost])
+    program.constrain([fixed], (), 1.0, 1.0)
+    for pair in itertools.combinations(corners, 2):  # The centre is the best pick, but the relaxation takes halves.
+        program.constrain([*pair, centre], (), 1.0, 3.0)
+    with mock.patch.object(ilp, "_LARGE_PROGRAM", 0):
+        values, found_bound = program.solve(5, 1000.0, Progress(60))
+    assert (values @ program.costs, found_bound) == pytest.approx((cost, bound))
+
+
 def test_the_flops_of_a_custom_op_that_runs_whole_are_counted():
     @torch.library.custom_op("test::heavy", mutates_args=())
     def heavy(x: torch.Tensor) -> torch.Tensor:
