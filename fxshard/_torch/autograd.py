@@ -27,20 +27,16 @@ def has_tangents(values: Iterable[Any]) -> bool:
     return forward_ad._current_level >= 0 and any(forward_ad.unpack_dual(t).tangent is not None for t in tensors)
 
 
-def autocast_settings() -> list[dict[str, Any]]:
-    """Arguments of `torch.autocast` that would bring back its present state."""
-    return [
-        {"device_type": device, "enabled": torch.is_autocast_enabled(device), "dtype": torch.get_autocast_dtype(device)}
-        for device in ("cpu", "cuda")
-    ]
+def gradient_dtype(tensor: torch.Tensor) -> torch.dtype | None:
+    """The `grad_dtype` that a leaf has been given, or None if its gradient has its own dtype or any."""
+    wanted = tensor.grad_dtype if tensor.is_leaf else None
+    return None if wanted is tensor.dtype else wanted
 
 
-def backward_autocast(settings: list[dict[str, Any]]) -> Any:
-    """Makes AOTAutograd trace backward under `settings`, where it would take those of forward."""
-    config = torch._functorch.config
-    changed = [wanted for wanted, present in zip(settings, autocast_settings(), strict=True) if wanted != present]
-    is_due = changed and config.backward_pass_autocast == "same_as_forward"
-    return config.patch(backward_pass_autocast=changed if is_due else config.backward_pass_autocast)
+def copy_gradient_dtype(source: torch.Tensor, target: torch.Tensor) -> None:
+    """Both are leaves. A `grad_dtype` that was never set stays so, and goes on following the tensor's dtype."""
+    if (wanted := source.grad_dtype) is not source.dtype:
+        target.grad_dtype = wanted
 
 
 def reattach_hooks(tensor: torch.Tensor) -> None:

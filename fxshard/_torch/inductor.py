@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 import ast
-import atexit
 import concurrent.futures
 import functools
 import importlib
-import sys
 import types
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -58,39 +56,6 @@ def never_reuse_what_is_sent(scheduled: Sequence[Any]) -> None:
         if is_collective(getattr(node, "node", None)):
             names = [read.name for read in node.read_writes.reads]
             V.graph.never_reuse_buffers.update(names + [node.scheduler.mutation_real_name.get(n, n) for n in names])
-
-
-def cuda_graph_settings() -> dict[str, Any]:
-    """What a forward and its backward share, so that Inductor records them into one pool of memory."""
-    from torch._inductor.cudagraph_utils import BoxedDeviceIndex
-    from torch._inductor.utils import BoxedBool
-
-    return {"cudagraphs": BoxedBool(True), "boxed_forward_device_index": BoxedDeviceIndex(None)}
-
-
-@functools.cache
-def release_cuda_graphs_before_shutdown() -> None:
-    """NCCL waits, for ever, to destroy a communicator that a CUDA graph has captured (pytorch#115388).
-
-    `destroy_process_group` has no hook, so this goes ahead of its first step, and of the interpreter's exit.
-    """
-    from torch._inductor.cudagraph_trees import reset_cudagraph_trees
-
-    group_type: Any = torch.distributed.ProcessGroup
-    shutdown = group_type.shutdown
-
-    def release_and_shut_down(group: Any) -> None:
-        if sys._getframe(1).f_locals.get("pg") is torch.distributed.group.WORLD:  # Other groups may come and go.
-            reset_cudagraph_trees()
-        shutdown(group)
-
-    group_type.shutdown = release_and_shut_down
-    atexit.register(reset_cudagraph_trees)
-
-
-def can_capture_any_generator() -> bool:
-    """Before torch 2.14, a CUDA graph must be told in advance of each generator but the default one."""
-    return torch.__version__ >= "2.14"  # It compares as a version.
 
 
 def _run_joint_passes(module: torch.fx.GraphModule) -> None:

@@ -23,6 +23,8 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils._mode_utils import no_dispatch
 
+from fxshard._torch.ambient import Ambient
+
 __all__ = [
     "FakeTensor",
     "FakeTensorMode",
@@ -119,15 +121,21 @@ def is_cacheable(module: torch.fx.GraphModule) -> bool:
     return not torch.compiler.config.force_disable_caches
 
 
+def capture_settings() -> Any:
+    """A context for AOTAutograd.
+
+    Backward is traced without autocast, as eager runs it, and so follows the dtypes that each op had in forward. A
+    `triton_op` stays one op, which a rule can split.
+    """
+    return torch._functorch.config.patch(backward_pass_autocast="off", decompose_custom_triton_ops=False)
+
+
 def dispatch_state() -> Any:
     """The settings that decide which ops a call of torch's becomes, and that a graph may switch as it runs."""
-    cuda = torch.backends.cuda
-    kernels = (cuda.flash_sdp_enabled, cuda.mem_efficient_sdp_enabled, cuda.cudnn_sdp_enabled, cuda.math_sdp_enabled)
     return (
-        (torch.is_grad_enabled(), torch.are_deterministic_algorithms_enabled()),
-        [(torch.is_autocast_enabled(device), torch.get_autocast_dtype(device)) for device in ("cpu", "cuda")],
-        [is_enabled() for is_enabled in kernels],
-        (torch.is_inference_mode_enabled(), torch.get_default_device(), torch._C._get_sdp_priority_order()),
+        (torch.is_grad_enabled(), torch.is_inference_mode_enabled(), torch.are_deterministic_algorithms_enabled()),
+        Ambient.now()._replace(function_modes=()),
+        torch.get_default_device(),
     )
 
 

@@ -18,6 +18,25 @@ def default_store() -> Any:
     return torch.distributed.distributed_c10d._get_default_store()
 
 
+def abort_process_groups() -> None:
+    """Ends all of them at once, without waiting for their work."""
+    torch.distributed.distributed_c10d._abort_process_group()
+
+
+def around_shutdown(around: Callable[[Callable[[], None]], None]) -> None:
+    """Hands `around` each group's shutdown when the default group is destroyed, for which torch has no hook."""
+    group_type: Any = torch.distributed.ProcessGroup
+    original = group_type.shutdown
+
+    def shutdown(group: Any) -> None:
+        if torch.distributed.group.WORLD in (sys._getframe(1).f_locals.get("pg"), None):
+            around(lambda: original(group))
+        else:  # Other groups may come and go.
+            original(group)
+
+    group_type.shutdown = shutdown
+
+
 def timeout_seconds_of(group: Any) -> float:
     """What its CPU backend was made with."""
     return group._get_backend(torch.device("cpu")).options._timeout.total_seconds()

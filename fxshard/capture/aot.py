@@ -14,9 +14,16 @@ import torch
 import torch.fx.traceback
 from torch.utils.checkpoint import CheckpointPolicy
 
-from fxshard._torch.autograd import autocast_settings, backward_autocast, saved_hooks_paused, views_replayed_in_backward
+from fxshard._torch.ambient import Ambient, Neutral
+from fxshard._torch.autograd import saved_hooks_paused, views_replayed_in_backward
 from fxshard._torch.operators import OpOverload, TorchDispatchMode, enable_python_dispatcher, schema
-from fxshard._torch.tracing import aot_function, min_cut_rematerialization_partition, source_deferred, tracing_with
+from fxshard._torch.tracing import (
+    aot_function,
+    capture_settings,
+    min_cut_rematerialization_partition,
+    source_deferred,
+    tracing_with,
+)
 from fxshard.capture.blocks import Blocks, Body
 from fxshard.capture.convert import TracedHalves, ready_to_plan, to_graph
 from fxshard.capture.experts import with_routed_experts
@@ -153,7 +160,7 @@ class _Tracer:
     ) -> None:
         self._tiles_attention = tiles_attention
         self._resolve_mark, self._symbols, self._hints = resolve_mark, Symbols(hints), hints
-        self._blocks, self._autocast = Blocks(self._symbols, self._body), autocast_settings()
+        self._blocks = Blocks(self._symbols, self._body)
 
     def capture(self, module: torch.fx.GraphModule, signature: Signature, has_blocks: bool) -> Capture:
         symbols = self._symbols
@@ -164,7 +171,8 @@ class _Tracer:
             self._blocks.is_complete = True
             nested, trace = self._trace(module, signature)
         verify_graph(nested)
-        graph, template = ready_to_plan(nested, symbols, self._tiles_attention)
+        with Neutral():
+            graph, template = ready_to_plan(nested, symbols, self._tiles_attention)
         if self._hints and symbols.are_all_fixed:
             raise Uncapturable("it needs to know its sizes")
         template.guards += symbols.guards()
@@ -175,8 +183,7 @@ class _Tracer:
         """None if a call of the subgraph would differ from the block in its aliasing, its writes or its grad mode."""
         try:
             find_mutations(module, Sizes(self._hints).of(signature))
-            with backward_autocast(self._autocast):  # The block may lie inside a `with autocast`.
-                graph, trace = self._trace(module, signature)
+            graph, trace = self._trace(module, signature)
         except Uncapturable as reason:
             _log.info("Each copy of a repeated block is traced and compiled by itself, because %s.", reason)
             return None
@@ -200,7 +207,7 @@ class _Tracer:
         roots, sizes = inputs[: len(signature.roots)], Sizes(inputs[len(signature.roots) :])
         run = TracedRun(module, Signature(signature.roots, sizes.of(signature.arguments)), roots, self._blocks)
         histories = [root.grad_fn for root in roots]
-        with torch.set_grad_enabled(torch.is_grad_enabled()), _KeepStrides():
+        with torch.set_grad_enabled(torch.is_grad_enabled()), Ambient.now().installed(), _KeepStrides():
             values = run.results()
             leaves_grad_enabled = torch.is_grad_enabled()
         pairs = enumerate(zip(roots, histories, strict=True))
@@ -213,6 +220,9 @@ class _Tracer:
         symbols, traces = self._symbols, list[_Trace]()
 
         def pure(*inputs: Any) -> list[torch.Tensor]:
+            for tensor, root in zip(inputs, signature.roots, strict=False):
+                if root.gradient_dtype is not None and tensor.is_leaf:  # AOTAutograd's copies have lost it.
+                    tensor.grad_dtype = root.gradient_dtype
             traces.append(self._run(module, signature, inputs))
             return traces[-1].results.fresh
 
@@ -229,6 +239,7 @@ class _Tracer:
             stack.enter_context(torch.fx.traceback.preserve_node_meta())
             stack.enter_context(views_replayed_in_backward(True))
             stack.enter_context(source_deferred(True))
+            stack.enter_context(capture_settings())
             stack.enter_context(_torchs_limits())
             try:
                 traced(*roots, *symbols.numbers)
@@ -236,7 +247,8 @@ class _Tracer:
                 halves = done.halves
         trace, bodies = traces[-1], [body.graph for body in self._blocks.calls]
         facts = (trace.results.visible_bytes, trace.unrecorded, self._resolve_mark, symbols, bodies)
-        return to_graph(halves, symbols.of(signature), *facts), trace
+        with Neutral():
+            return to_graph(halves, symbols.of(signature), *facts), trace
 
 
 @contextlib.contextmanager

@@ -25,10 +25,13 @@ class Root:
     requires_grad: bool = False
     is_leaf: bool = True
     is_parameter: bool = False
+    gradient_dtype: torch.dtype | None = None  # Unless it is the tensor's own.
 
     def fake(self) -> torch.Tensor:
         """To be called under a fake mode."""
         tensor = self.geometry.empty(self.device)
+        if self.gradient_dtype is not None:
+            tensor.grad_dtype = self.gradient_dtype
         if self.is_leaf or not self.requires_grad:
             return tensor.requires_grad_(self.requires_grad)
         with torch.enable_grad():

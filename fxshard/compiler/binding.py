@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from fxshard._torch.autograd import gradient_dtype
 from fxshard._torch.tensors import storage_ids, view_base
 from fxshard.capture import Constant, Root, Signature, View
 from fxshard.capture.signature import Tracking
@@ -53,7 +54,8 @@ def _describe(root: torch.Tensor) -> Root:
     base = view_base(root)
     # A view of a leaf is no more writable than the leaf.
     is_leaf = root.is_leaf or (base is not None and base.is_leaf and base.requires_grad)
-    return Root(Geometry.of(root)._replace(offset=0), root.device, root.requires_grad, is_leaf, is_parameter)
+    geometry = Geometry.of(root)._replace(offset=0)
+    return Root(geometry, root.device, root.requires_grad, is_leaf, is_parameter, gradient_dtype(root))
 
 
 def bind(args: Sequence[Any], tensors: Sequence[int], written: Collection[int], whole_storage: bool = False) -> Binding:

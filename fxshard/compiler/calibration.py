@@ -17,14 +17,14 @@ from typing import Any
 import torch
 
 from fxshard._torch import pages
+from fxshard._torch.ambient import Neutral
 from fxshard._torch.autograd import autograd_skipped
-from fxshard._torch.operators import autocast_disabled
 from fxshard._torch.tracing import real_tensors
 from fxshard.compiler.symmetric_trial import adopt_symmetric_memory
 from fxshard.cost.hardware import Hardware, Link, Timing, default_hardware, load_profile, save_profile
 from fxshard.cost.model import FRESH_BYTES, OPTIMIZER_BLOCK_BYTES, has_all_gather
 from fxshard.distributed import transport
-from fxshard.distributed.watchdog import backend_names
+from fxshard.distributed.launch import backend_names
 from fxshard.distributed.world import World
 from fxshard.errors import UsageError
 from fxshard.formats import profile
@@ -62,7 +62,13 @@ def hardware_for(world: World) -> Hardware:
 
 @contextlib.contextmanager
 def _measuring() -> Iterator[None]:
-    with real_tensors(), torch.inference_mode(False), torch.no_grad(), autocast_disabled(), autograd_skipped():
+    with (
+        real_tensors(),
+        torch.inference_mode(False),
+        torch.no_grad(),
+        Neutral(default_dtype=torch.float32),
+        autograd_skipped(),
+    ):
         yield
 
 
@@ -72,8 +78,7 @@ def device_bytes(world: World) -> int | None:
         return int(_USABLE_SHARE * torch.cuda.get_device_properties(torch.cuda.current_device()).total_memory)
     if not hasattr(os, "sysconf"):
         return None
-    sharing = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-    return int(_USABLE_SHARE * os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") / sharing)
+    return int(_USABLE_SHARE * os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") / world.ranks_on_host)
 
 
 def _cache_path(world: World) -> Path:
@@ -91,7 +96,7 @@ def _cache_path(world: World) -> Path:
 
 def _without_measuring(world: World, path: Path) -> Hardware | None:
     # Ranks that take turns on a core would time the scheduler, and the plan would then shun every collective.
-    if world.device_type == "cpu" and int(os.environ.get("LOCAL_WORLD_SIZE", 1)) > (os.cpu_count() or 1):
+    if world.device_type == "cpu" and world.ranks_on_host > (os.cpu_count() or 1):
         return default_hardware("cpu")
     try:
         return load_profile(path)

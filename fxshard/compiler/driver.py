@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 
-from fxshard._torch.inductor import release_cuda_graphs_before_shutdown, warm_up_cpp_compiler
+from fxshard._torch.inductor import warm_up_cpp_compiler
 from fxshard.capture import Capture, Signature, capture
 from fxshard.capture.marks import MARKS
 from fxshard.compiler import cache
@@ -97,10 +97,11 @@ def compile_graph(
     if context.options.fuse and target.device_type == "cpu":
         warm_up_cpp_compiler()
     captured, seconds = trace(module, key, roots, meshes, target.world, context.finds_blocks)
-    planned = solve(captured, roots, context, target, pending_bytes)
-    planned.entry.report.timings["trace"] = seconds
-    diagnose(planned, context.options, target)
-    return planned, generate(planned, key, context.options, target)
+    with target.world.neutral():
+        planned = solve(captured, roots, context, target, pending_bytes)
+        planned.entry.report.timings["trace"] = seconds
+        diagnose(planned, context.options, target)
+        return planned, generate(planned, key, context.options, target)
 
 
 def trace(
@@ -238,8 +239,6 @@ def programs_of(planned: Planned, rank: Rank, options: Options) -> Callable[[], 
 def generate(planned: Planned, key: str | None, options: Options, target: Target) -> Halves:
     """This rank's code, from Inductor's cache if it is there."""
     started, world, template = time.perf_counter(), target.world, planned.captured.template
-    if world.device_type == "cuda" and world.mesh.size > 1 and uses_cuda_graphs(options):
-        release_cuda_graphs_before_shutdown()
     settings = (target.hardware, world.rank, options.mode, options.reduce_dtype, planned.plan.assignment.deferred)
     key = key and cache.key_of(key, planned.entry.fingerprint, described(planned.entry.assignment), *settings)
     if lowered := _with_pipelined_products(planned, options, world):
@@ -286,7 +285,7 @@ def _generate_locally(
         code = {segment: compile_segment(local, options) for segment, local in segments.items()}
         template.guards += next((local.symbols.guards() for local in segments.values()), [])
         group = "" if pipeline.axis is None else world.rank.group_names[pipeline.axis]
-        runner = Runner(graph, planned.plan, world.rank, code, template, Post(group, torch.device(world.device_type)))
+        runner = Runner(graph, planned.plan, world.rank, code, template, Post(group, world.device))
         return Halves(runner.forward, runner.backward if graph.has_backward else None)
     if key and (cache_keys := cache.recall(key)) and (halves := load_halves(cache_keys)):
         return halves
@@ -296,7 +295,8 @@ def _generate_locally(
             _dump(f"the first rank's {name}", functools.partial(half.module.print_readable, False), world)
     constants, tangents = len(graph.constants), [output for output in graph.outputs if output.tangent is not None]
     static = [*range(constants), *(constants + root for root in planned.roots.static)]
-    halves = compile_halves(forward, backward, options, static, list(map(tangents.index, graph.side_outputs)))
+    spare = list(map(tangents.index, graph.side_outputs))
+    halves = compile_halves(forward, backward, options, static, spare, world.watchdog)
     template.guards += forward.symbols.guards()
     if key and halves.cache_keys:
         cache.remember(key, halves.cache_keys)

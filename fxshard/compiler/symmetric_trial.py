@@ -15,9 +15,9 @@ import torch
 from fxshard._torch.symmetric import nvlink_peers, rendezvous, symmetric_buffer, symmetric_ops
 from fxshard.compiler import cache
 from fxshard.distributed import transport
+from fxshard.distributed.launch import backend_names
 from fxshard.distributed.transport import Thresholds, Transport, segments
 from fxshard.distributed.transport.symmetric_memory import BUFFER_BYTES, DTYPES, SymmetricMemory
-from fxshard.distributed.watchdog import backend_names
 from fxshard.distributed.world import World
 from fxshard.ir.graph import leaves
 

@@ -38,6 +38,7 @@ class TransferInfo(NamedTuple):
     siblings: int = 1  # Slices of the same tensor, which share one halo if they are shifted.
     is_gradient: bool = False  # Of an input, and complete but for elementwise calls.
     is_early: bool = False  # It is at hand long before it is read, as a weight is.
+    gradient_dtype: torch.dtype | None = None  # Of the gradient that it becomes, if that is wider than itself.
 
 
 class Flow:
@@ -72,8 +73,10 @@ class Flow:
         # Calls that nothing heavy waits for, and gradients that are complete but for elementwise calls.
         self.tail: set[Call] = set()
         self.late: set[Value] = set()
+        self._gradient_dtypes = {edge.gradient: edge.gradient.dtype for edge in graph.inputs if edge.gradient}
         for call in reversed(graph.calls):
             readers = [r for value in call.outputs for r in self._readers[value] if r.is_backward == call.is_backward]
+            self._note_gradient_dtypes(call)
             # What a block hands on is urgent even in the last copy, which then stays like the others.
             if call in self.blocks and any(self.blocks.get(reader) != call.block for reader in readers):
                 continue
@@ -81,6 +84,14 @@ class Flow:
                 self.tail.add(call)
             if call.is_backward:
                 self.late.update(value for value in call.outputs if all(map(self._is_last, self._readers[value])))
+
+    def _note_gradient_dtypes(self, call: Call) -> None:
+        """Under autocast a weight's gradient is computed in 16 bits, and only then cast to the weight's dtype."""
+        if call.is_backward and is_elementwise(call):
+            for dtype in [self._gradient_dtypes[value] for value in call.outputs if value in self._gradient_dtypes]:
+                for value in call.inputs:
+                    if self._gradient_dtypes.get(value, value.dtype).itemsize <= dtype.itemsize:
+                        self._gradient_dtypes[value] = dtype
 
     def _follow(self, call: Call) -> None:
         for value in call.inputs:
@@ -117,6 +128,7 @@ class Flow:
         maker = self._makers.get(value)
         bucket_size = self._bucket_size if value in self.early or value in self.late else 1
         siblings = max(1, self._slice_counts[self._sliced[value]]) if value in self._sliced else 1
+        gradient_dtype = self._gradient_dtypes.get(value, value.dtype)
         return TransferInfo(
             value.dtype,
             bucket_size,
@@ -124,6 +136,9 @@ class Flow:
             siblings,
             value in self.late,
             value in self.early,
+            gradient_dtype
+            if gradient_dtype.itemsize > value.dtype.itemsize and not gradient_dtype.is_complex
+            else None,
         )
 
     def _is_in_memory(self, value: Value) -> bool:

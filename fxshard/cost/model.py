@@ -213,12 +213,14 @@ class CostModel:
         return sending + (seconds - sending) / transfer_info.siblings
 
     def wire_dtype(self, step: Step, transfer_info: TransferInfo) -> torch.dtype:
-        """`reduce_dtype` is for sums of finished gradients, and widens any other sum of 16-bit numbers."""
+        """A gradient is summed in its own dtype or in `reduce_dtype`, which also widens other sums of 16 bits."""
         is_sum = (
             step.kind != "local" and step.source.placements[step.axis] == SUM and transfer_info.dtype.is_floating_point
         )
-        if self.reduce_dtype is None or not is_sum:
+        if not is_sum:
             return transfer_info.dtype
+        if self.reduce_dtype is None:
+            return transfer_info.gradient_dtype or transfer_info.dtype
         is_wider = transfer_info.dtype.itemsize == 2 < self.reduce_dtype.itemsize
         return self.reduce_dtype if transfer_info.is_gradient or is_wider else transfer_info.dtype
 

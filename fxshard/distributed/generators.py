@@ -17,14 +17,22 @@ def first_ranks_generators(world: World, device_types: Collection[str] | None = 
         yield
         return
     kinds = sorted({"cpu", world.device_type} if device_types is None else device_types)
-    modules = [torch if kind == "cpu" else torch.get_device_module(kind) for kind in kinds]
-    states = [module.get_rng_state() for module in modules]
+    generators = [default_generator(kind, world) for kind in kinds]
+    states = [generator.get_state() for generator in generators]
     firsts = world.from_first_on_host(torch.cat(states)).split(list(map(len, states)))
-    differing = [row for row in zip(modules, states, firsts, strict=True) if not row[1].equal(row[2])]
-    for module, _, first in differing:
-        module.set_rng_state(first.clone())
+    differing = [row for row in zip(generators, states, firsts, strict=True) if not row[1].equal(row[2])]
+    for generator, _, first in differing:
+        generator.set_state(first.clone())
     try:
         yield
     finally:
-        for module, state, _ in differing:
-            module.set_rng_state(state)
+        for generator, state, _ in differing:
+            generator.set_state(state)
+
+
+def default_generator(device_type: str, world: World) -> torch.Generator:
+    """That of the world's own GPU, whichever is current in this thread."""
+    if device_type == "cpu":
+        return torch.default_generator
+    torch.cuda.init()
+    return torch.cuda.default_generators[torch.cuda.current_device() if world.gpu is None else world.gpu]

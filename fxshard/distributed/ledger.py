@@ -16,7 +16,6 @@ import logging
 import os
 import pickle
 import sys
-import time
 from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -24,15 +23,15 @@ from typing import NamedTuple
 import torch.distributed as dist
 
 from fxshard._torch.training import before_distributed_checkpoints
+from fxshard.distributed.board import polls
 from fxshard.distributed.digests import Digest, checksum, finite
-from fxshard.distributed.tallies import KEPT_WINDOWS, SharedTally, StoreTally, fastest_tally
+from fxshard.distributed.tallies import KEPT_WINDOWS, Tallies
 from fxshard.distributed.watchdog import Watchdog
 from fxshard.errors import ShardingError
 
 _log = logging.getLogger("fxshard")
 _STEPS_IN_WINDOW = 3
 _FEWEST_ENTRIES, _MOST_ENTRIES, _MOST_LOCAL_KEYS = 4, 1024, 4096
-_WINDOWS_IN_STORE = 4  # After so many, a job is long enough for a faster tally to pay.
 _EXIT_SECONDS = 5.0
 SAME_EVERYWHERE = (
     "A plain tensor must be the same on every rank: seed them alike, or wrap each rank's own data with "
@@ -111,13 +110,12 @@ class Ledger:
 
     def __init__(self, watchdog: Watchdog) -> None:
         self._watchdog, self._store = watchdog, dist.PrefixStore("ledger", watchdog.store)
-        self._ranks, self._me = watchdog.ranks, dist.get_rank()
+        self._ranks, self._me = watchdog.ranks, watchdog.me
         self._open, self._kinds, self._length = _Window(0), set[Hashable](), _FEWEST_ENTRIES
         self._closed, self._posted = collections.deque[_Window](), collections.deque[_Window]()
         self._keys: collections.deque[list[str]] = collections.deque()  # In the store, for each window that was read.
         self._identity, self._is_settled, self._local_count = (0, 0), False, 0
-        self._has_gpu, self._counters = False, StoreTally(watchdog, self._store)
-        self._later_tally: StoreTally | SharedTally | None = None
+        self._has_gpu, self._tallies = False, Tallies(watchdog, self._store)
         self.last_looks: list[Callable[[], None]] = []  # They note what calls look at only now and then.
         atexit.register(self._end)
 
@@ -165,22 +163,16 @@ class Ledger:
         with self._watchdog.using_store():
             while len(self._closed) > unposted:
                 self._posted.append(window := self._closed.popleft())
-                self._tally_of(window).post(window.number, window.checksum)
+                self._tallies.of(window.number).post(window.number, window.checksum)
             while len(self._posted) > unread:
                 if fault := self._read(self._posted.popleft()):
                     self._closed.clear()
                     self._posted.clear()
                     raise ShardingError(f"{fault} The results of the last few steps are not to be trusted.")
 
-    def _tally_of(self, window: _Window) -> StoreTally | SharedTally:
-        if window.number < _WINDOWS_IN_STORE:
-            return self._counters
-        self._later_tally = self._later_tally or fastest_tally(self._watchdog, self._store, self._counters)
-        return self._later_tally
-
     def _read(self, window: _Window) -> str | None:
         keys, fault, kinds = [], None, window.kinds
-        if not self._tally_of(window).is_alike(window.number, window.checksum):
+        if not self._tallies.of(window.number).is_alike(window.number, window.checksum):
             keys = [f"{window.number} {name}" for name in ("first", "fault", "faults")]
             fault, kinds = self._compare_entries(window, *keys)
         if kinds:
@@ -202,8 +194,8 @@ class Ledger:
             ranks = self._ranks[0], self._me
             if fault := next(first.differences(window, ranks), None) or first.surplus(window, ranks):
                 self._store.compare_set(fault_key, "", fault)
-        self._counters.add(sum_key, bool(fault))
-        return self._store.get(fault_key).decode() if self._counters.sum_of_all(sum_key) else None, first.kinds
+        (counters := self._tallies.in_store).add(sum_key, bool(fault))
+        return self._store.get(fault_key).decode() if counters.sum_of_all(sum_key) else None, first.kinds
 
     def _end(self) -> None:
         """Ranks may end at any time, so each leaves its entries behind, and the last one is sure to see them all."""
@@ -235,10 +227,15 @@ class Ledger:
         return None
 
     def _left_by(self, ranks: Sequence[int], seconds: float) -> dict[int, list[_Window]]:
-        keys, deadline = {rank: f"end {rank}" for rank in ranks}, time.monotonic() + seconds
-        while keys and not self._store.check(list(keys.values())) and time.monotonic() < deadline:
-            time.sleep(0.01)
-        return {rank: pickle.loads(self._store.get(key)) for rank, key in keys.items() if self._store.check([key])}
+        keys = {rank: f"end {rank}" for rank in ranks}
+        for waited in polls(len(self._ranks)) if keys else ():
+            if self._store.check(list(keys.values())):
+                break
+            if waited > seconds:
+                keys = {rank: key for rank, key in keys.items() if self._store.check([key])}
+                break
+        posts = self._store.multi_get(list(keys.values())) if keys else ()
+        return dict(zip(keys, map(pickle.loads, posts), strict=True))
 
 
 def _summed(local: dict[int, list[Entry]]) -> dict[int, list[Entry]]:

@@ -1,4 +1,4 @@
-"""Tells whether all ranks have the same checksum for a window of the ledger. Posting one waits for nobody."""
+"""Tells whether all ranks have the same checksum in each of a series of windows. Posting one waits for nobody."""
 
 from __future__ import annotations
 
@@ -15,6 +15,7 @@ RANK_BITS = 16  # A counter's lowest bits count the ranks that have added to it.
 KEPT_WINDOWS = 4  # A rank that has posted a window has read all but the three before it.
 _RING = 2 * KEPT_WINDOWS
 _CHECKSUM_BITS = 32
+_WINDOWS_IN_STORE = 4  # After so many, a job is long enough for a faster tally to pay.
 
 
 class StoreTally:
@@ -44,7 +45,7 @@ class StoreTally:
         self._read.append(key := f"{window} sum")
         if len(self._read) > KEPT_WINDOWS:
             oldest = self._read.popleft()
-            if dist.get_rank() == self._watchdog.ranks[0]:
+            if self._watchdog.me == self._watchdog.ranks[0]:
                 self._store.delete_key(oldest)
         return self.sum_of_all(key) == checksum * len(self._watchdog.ranks)
 
@@ -53,7 +54,7 @@ class SharedTally:
     """For ranks on one host. Each round trip to the store would take a noticeable share of a decoding step."""
 
     def __init__(self, watchdog: Watchdog, segment: segments.Segment) -> None:
-        self._watchdog, self._segment, self._me = watchdog, segment, watchdog.ranks.index(dist.get_rank())
+        self._watchdog, self._segment, self._me = watchdog, segment, watchdog.ranks.index(watchdog.me)
         words, ranks = memoryview(segment.memory).cast("Q"), len(watchdog.ranks)  # A word is written all at once.
         self._rows = [words[row * ranks :][:ranks] for row in range(_RING)]
 
@@ -70,9 +71,23 @@ def _stamp(window: int) -> int:
     return window % (1 << 31) + 1
 
 
-def fastest_tally(watchdog: Watchdog, store: dist.Store, plain: StoreTally) -> StoreTally | SharedTally:
+class Tallies:
+    """Chooses the tally for each window."""
+
+    def __init__(self, watchdog: Watchdog, store: dist.Store) -> None:
+        self._watchdog, self._store, self.in_store = watchdog, store, StoreTally(watchdog, store)
+        self._fastest: StoreTally | SharedTally | None = None
+
+    def of(self, window: int) -> StoreTally | SharedTally:
+        if window < _WINDOWS_IN_STORE:
+            return self.in_store
+        self._fastest = self._fastest or _fastest_tally(self._watchdog, self._store, self.in_store)
+        return self._fastest
+
+
+def _fastest_tally(watchdog: Watchdog, store: dist.Store, plain: StoreTally) -> StoreTally | SharedTally:
     """All ranks must call it, and only once."""
-    me, segment = watchdog.ranks.index(dist.get_rank()), None
+    me, segment = watchdog.ranks.index(watchdog.me), None
     if not me:
         with contextlib.suppress(OSError):
             segment = segments.Segment.create(8 * _RING * len(watchdog.ranks)) if segments.is_wanted() else None

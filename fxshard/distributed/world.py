@@ -1,8 +1,7 @@
-"""A mesh bound to real processes, and the few ways in which they compare notes."""
+"""Process groups for a mesh, and helpers to gather or broadcast Python objects across its ranks."""
 
 from __future__ import annotations
 
-import atexit
 import functools
 import math
 import os
@@ -14,10 +13,21 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
+from fxshard._torch.ambient import Neutral
 from fxshard.distributed import transport
+from fxshard.distributed.ending import destroy_at_exit, guard_endings
+from fxshard.distributed.launch import (
+    Hosts,
+    backend_names,
+    gloo_connecting_late,
+    gpu_name,
+    join,
+    shared_gpu_message,
+    uses_nccl,
+)
 from fxshard.distributed.ledger import Ledger, ledger_of
 from fxshard.distributed.pieces import Rank
-from fxshard.distributed.watchdog import Alone, Watchdog, backend_names, user_line, watchdog_of
+from fxshard.distributed.watchdog import Alone, Watchdog, user_line, watchdog_of
 from fxshard.errors import ShardingError, UsageError
 from fxshard.formats.layout_table import dtype_name
 from fxshard.layout import Layout, Mesh
@@ -31,6 +41,7 @@ class World:
     device_type: str
     rank: Rank
     ranks: tuple[int, ...]  # Global ranks, in the mesh's row-major order.
+    gpu: int | None = None  # The index of this rank's.
 
     @staticmethod
     def described(mesh: Mesh, device_type: str) -> World:
@@ -45,6 +56,19 @@ class World:
     def number(self) -> int:
         """This rank's place in the mesh's row-major order."""
         return sum(offset * math.prod(self.mesh.shape[axis + 1 :]) for axis, offset in enumerate(self.rank.coordinate))
+
+    @property
+    def device(self) -> torch.device:
+        return torch.device(self.device_type) if self.gpu is None else torch.device(self.device_type, self.gpu)
+
+    @property
+    def ranks_on_host(self) -> int:
+        """The most that share one host, those outside the mesh included where the launcher tells."""
+        return max(self.watchdog.hosts.most_ranks, int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
+
+    def neutral(self) -> Neutral:
+        """A context for fxshard's own work, in which this rank's GPU is the current one in any thread."""
+        return Neutral(self.gpu)
 
     @functools.cached_property
     def watchdog(self) -> Watchdog | Alone:
@@ -72,11 +96,11 @@ class World:
         axes = [axis for axis, size in enumerate(self.mesh.shape) if size > 1]
         return [self.device_mesh.get_group(axis) for axis in reversed(axes) if self.device_mesh is not None]
 
-    def gather(self, mine: Any, what: str, detail: Callable[[], str] = str) -> list[Any]:
+    def gather(self, mine: Any, what: str, detail: Callable[[], str] = str, meets: bool = False) -> list[Any]:
         """Every rank's object, in the order of `ranks`. `what` and `detail` complete "rank 0 ..." in errors."""
         gathered = [mine]
         # The backend's own threads write to the buffers.
-        with self.watchdog.step(what, user_line(), detail), torch.inference_mode(False):
+        with self.watchdog.step(what, user_line(), detail, meets=meets), self.neutral(), torch.inference_mode(False):
             for group in self._groups():
                 parts: list[Any] = [None] * group.size()
                 dist.all_gather_object(parts, gathered, group=group)
@@ -92,8 +116,8 @@ class World:
     def from_first(self, tensor: torch.Tensor) -> torch.Tensor:
         """The first rank's values of a tensor that has one shape on all."""
         what = f"takes the first rank's {dtype_name(tensor.dtype)}{list(tensor.shape)}"
-        with self.watchdog.step(what, user_line()), torch.inference_mode(False):
-            copy = tensor.detach().to(self.device_type, memory_format=torch.contiguous_format, copy=True)
+        with self.watchdog.step(what, user_line()), self.neutral(), torch.inference_mode(False):
+            copy = tensor.detach().to(self.device, memory_format=torch.contiguous_format, copy=True)
             for group in self._groups():
                 dist.broadcast(copy.view(-1).view(torch.uint8), group=group, group_src=0)
         return copy.to(tensor.device)
@@ -106,20 +130,25 @@ class World:
             return torch.frombuffer(bytearray(self.watchdog.from_first(data.numpy().tobytes())), dtype=torch.uint8)
 
     def together(
-        self, what: str, work: Callable[[], _Result], share: Callable[[_Result], Any] = lambda _: None
+        self,
+        what: str,
+        work: Callable[[], _Result],
+        share: Callable[[_Result], Any] = lambda _: None,
+        is_brief: bool = False,
     ) -> tuple[_Result, list[Any]]:
         """Runs `work`, which must not communicate, and raises on every rank if it fails on any.
 
-        Returns its result, and what `share` makes of each rank's.
+        Returns its result, and what `share` makes of each rank's. Ranks that are done wait on the host, unless the
+        work `is_brief` and a round trip to the store would cost more.
         """
         try:
             with self.watchdog.working():
                 result = work()
                 shared = share(result)
         except Exception as error:
-            self.gather((f"{type(error).__name__}: {error}", None), f"is done with {what}")
+            self.gather((f"{type(error).__name__}: {error}", None), f"is done with {what}", meets=not is_brief)
             raise
-        reports = self.gather((None, shared), f"is done with {what}")
+        reports = self.gather((None, shared), f"is done with {what}", meets=not is_brief)
         for rank, (problem, _) in zip(self.ranks, reports, strict=True):
             if problem is not None:
                 raise ShardingError(f"{what} failed on rank {rank}: {problem}")
@@ -130,31 +159,64 @@ _WORLDS: dict[Any, tuple[Any, World]] = {}
 
 
 def world_for(mesh: DeviceMesh | Mesh | None, device: torch.device) -> World:
-    """`mesh`, or all ranks if it is None. Under `torchrun` this makes a process group if there is none."""
-    if isinstance(mesh, DeviceMesh):
-        if id(mesh) not in _WORLDS:
-            _make_current(device)
-            _WORLDS[id(mesh)] = mesh, _bind(mesh)
-        return _WORLDS[id(mesh)][1]
-    _join(device)
-    size = dist.get_world_size() if dist.is_initialized() else 1
-    mesh = mesh or _default_mesh(size)
+    """`mesh`, or all ranks if it is None. Under a launcher this makes a process group if there is none."""
+    device = torch.device("cuda", torch.cuda.current_device()) if device == torch.device("cuda") else device
+    with Neutral(), torch.inference_mode(False):
+        world = _given_world(mesh, device) if isinstance(mesh, DeviceMesh) else _whole_world(mesh, device)
+    if device.type == "cuda" and world.gpu not in (None, device.index):
+        raise UsageError(
+            f"rank {dist.get_rank()} has its part of the mesh {world.mesh} on {world.device}, but this tensor is on "
+            f"{device}. Call torch.cuda.set_device(int(os.environ['LOCAL_RANK'])) in each thread, before .cuda()."
+        )
+    return world
+
+
+def _given_world(mesh: DeviceMesh, device: torch.device) -> World:
+    if id(mesh) not in _WORLDS:
+        if mesh.get_coordinate() is None:
+            raise UsageError(f"mesh: rank {dist.get_rank()} is not in {mesh}. Use a mesh only on its own ranks.")
+        if mesh.device_type == "cuda":
+            device = device if device.type == "cuda" else torch.device("cuda", torch.cuda.current_device())
+            _claim_gpu(device, tuple(mesh.mesh.flatten().tolist()), backend_names(mesh.get_group(0)).get("cuda", ""))
+        _WORLDS[id(mesh)] = mesh, _bind(mesh, device)
+    return _WORLDS[id(mesh)][1]
+
+
+def _whole_world(mesh: Mesh | None, device: torch.device) -> World:
+    if join(device):
+        destroy_at_exit(_WORLDS.clear)
+    ranks = tuple(range(dist.get_world_size() if dist.is_initialized() else 1))
+    watchdog, size = _watchdog(ranks), len(ranks)
+    mesh = mesh or _default_mesh(size, watchdog.hosts)
     key, group = (mesh, device.type), dist.group.WORLD
     if is_new := key not in _WORLDS or _WORLDS[key][0] is not group:
-        with watchdog_of(tuple(range(size))).step(f"makes the mesh {mesh} of {device.type} devices", user_line()):
+        with watchdog.step(f"makes the mesh {mesh} of {device.type} devices", user_line()):
             pass
     if mesh.size != size:
         remedy = f"Start {mesh.size} ranks with torchrun, or give axis sizes that multiply to {size}."
         raise UsageError(f"mesh: {mesh} needs {mesh.size} ranks, but the job has {size}. {remedy}")
-    if is_new:
-        if dist.is_initialized():
-            _make_current(device)
-            with torch.inference_mode(False):
-                world = _bind(_device_mesh(mesh, device.type))
-        else:
-            world = World(None, device.type, Rank(mesh, (0,) * mesh.ndim, ()), (0,))
-        _WORLDS[key] = group, world
+    if is_new and not dist.is_initialized():
+        _WORLDS[key] = group, World(None, device.type, Rank(mesh, (0,) * mesh.ndim, ()), (0,))
+    elif is_new:
+        if device.type == "cuda":
+            _claim_gpu(device, ranks, backend_names().get("cuda", "nccl"))
+        _WORLDS[key] = group, _bind(_device_mesh(mesh, device.type), device)
     return _WORLDS[key][1]
+
+
+def _watchdog(ranks: tuple[int, ...]) -> Watchdog | Alone:
+    if uses_nccl():
+        guard_endings()  # Ahead of the watchdog, whose own handler at exit then runs first.
+    return watchdog_of(ranks)
+
+
+def _claim_gpu(device: torch.device, ranks: tuple[int, ...], backend: str) -> None:
+    """Refuses ranks that share a GPU, before NCCL would. Then makes it current, for the program's own collectives."""
+    if isinstance(watchdog := _watchdog(ranks), Watchdog) and "nccl" in backend:
+        mine = (gpu_name(device.index), device.index, torch.cuda.device_count())
+        if fault := watchdog.summarised("names its GPU", mine, functools.partial(shared_gpu_message, watchdog.ranks)):
+            raise UsageError(fault)
+    torch.cuda.set_device(device)
 
 
 def _device_mesh(mesh: Mesh, device_type: str) -> DeviceMesh:
@@ -162,59 +224,13 @@ def _device_mesh(mesh: Mesh, device_type: str) -> DeviceMesh:
     backends: Any = None
     if device_type in ("cpu", "cuda") and device_type not in backend_names():
         backends = dict.fromkeys(range(mesh.ndim), dist.get_default_backend_for_device(device_type))
-    return init_device_mesh(device_type, mesh.shape, mesh_dim_names=mesh.names, backend_override=backends)
+    with gloo_connecting_late(device_type == "cuda" and uses_nccl()):
+        return init_device_mesh(device_type, mesh.shape, mesh_dim_names=mesh.names, backend_override=backends)
 
 
-def own_device(wanted: torch.device | str | None) -> torch.device:
-    """By default, and for "cuda" with no index, the GPU that `torchrun` means this process to have."""
-    device = torch.device(wanted or ("cuda" if torch.cuda.is_available() else "cpu"))
-    if device.type != "cuda" or device.index is not None:
-        return device
-    return torch.device(
-        "cuda", int(os.environ.get("LOCAL_RANK", torch.cuda.current_device())) % torch.cuda.device_count()
-    )
-
-
-def is_alone() -> bool:
-    """Whether there is no process group, and `torchrun` did not start this process."""
-    return not dist.is_initialized() and not {"RANK", "WORLD_SIZE", "MASTER_ADDR"} <= os.environ.keys()
-
-
-def job_size() -> int:
-    return dist.get_world_size() if dist.is_initialized() else 1 if is_alone() else int(os.environ["WORLD_SIZE"])
-
-
-def _make_current(device: torch.device) -> None:
-    """NCCL sends objects from the current GPU, which `model.to(device)` leaves as the first one on every rank."""
-    if device.type == "cuda" and device.index is not None:
-        torch.cuda.set_device(device)
-
-
-def _join(device: torch.device) -> None:
-    if dist.is_initialized() or is_alone():
-        return
-    _make_current(device)
-    backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() and dist.is_nccl_available() else "gloo"
-    restarts = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")  # Each host has a count of its own.
-    if restarts != "0" and os.environ.get("LOCAL_WORLD_SIZE") == os.environ["WORLD_SIZE"]:
-        # The store outlives a restart, and gloo would hang on the addresses that dead ranks have left in it.
-        store, rank, size = next(dist.rendezvous("env://"))
-        dist.init_process_group(backend, store=dist.PrefixStore(restarts, store), rank=rank, world_size=size)
-    else:
-        dist.init_process_group(backend)
-    atexit.register(_leave)
-
-
-def _leave() -> None:
-    _WORLDS.clear()
-    if dist.is_initialized():
-        dist.destroy_process_group()
-
-
-def _default_mesh(size: int) -> Mesh:
-    per_host = int(os.environ.get("LOCAL_WORLD_SIZE", size))
-    if 1 < per_host < size and size % per_host == 0:
-        return Mesh((size // per_host, per_host), ("host", "rank"))
+def _default_mesh(size: int, hosts: Hosts) -> Mesh:
+    if hosts.is_even and 1 < hosts.most_ranks < size:
+        return Mesh((size // hosts.most_ranks, hosts.most_ranks), ("host", "rank"))
     return Mesh((size,), ("rank",))
 
 
@@ -224,10 +240,8 @@ def shape_of(mesh: DeviceMesh | Mesh) -> Mesh:
     return Mesh(tuple(mesh.shape), mesh.mesh_dim_names or tuple(map(str, range(mesh.ndim))))
 
 
-def _bind(device_mesh: DeviceMesh) -> World:
-    coordinate = device_mesh.get_coordinate()
-    if coordinate is None:
-        raise UsageError(f"mesh: rank {dist.get_rank()} is not in {device_mesh}. Use a mesh only on its own ranks.")
+def _bind(device_mesh: DeviceMesh, device: torch.device) -> World:
+    coordinate, ranks = device_mesh.get_coordinate() or (), tuple(device_mesh.mesh.flatten().tolist())
     axes = range(device_mesh.ndim)
     groups = [device_mesh.get_group(axis) for axis in axes]
     if any(group.rank() != index for group, index in zip(groups, coordinate, strict=True)):
@@ -235,4 +249,7 @@ def _bind(device_mesh: DeviceMesh) -> World:
     for group in groups:
         transport.register(group)
     rank = Rank(shape_of(device_mesh), tuple(coordinate), tuple(group.group_name for group in groups))
-    return World(device_mesh, device_mesh.device_type, rank, tuple(device_mesh.mesh.flatten().tolist()))
+    _watchdog(ranks)
+    return World(
+        device_mesh, device_mesh.device_type, rank, ranks, device.index if device_mesh.device_type == "cuda" else None
+    )

@@ -16,7 +16,8 @@ from fxshard._torch.operators import collectives
 from fxshard.compiler.binding import bind
 from fxshard.distributed import transport
 from fxshard.distributed.consistency import require_same
-from fxshard.distributed.world import World, own_device, world_for
+from fxshard.distributed.launch import own_device
+from fxshard.distributed.world import World, world_for
 from fxshard.errors import UsageError
 from fxshard.exporting import interface
 from fxshard.exporting.interface import geometry_in
@@ -25,7 +26,7 @@ from fxshard.formats.export import NAME, VERSION, Interface
 from fxshard.formats.layout_table import layouts_in, pick
 from fxshard.formats.schema import validating
 from fxshard.ir.geometry import Geometry, copy_in_order, in_order, same_strides, with_strides
-from fxshard.ir.graph import PLAIN_BYTES
+from fxshard.ir.graph import PLAIN_BYTES, leaves
 from fxshard.ir.ops import dispatches
 from fxshard.layout import Layout
 from fxshard.options import parse_mesh
@@ -68,6 +69,20 @@ def load_exported(
         return world.together("load_exported", lambda: Exported(folder, manifest, world, target))[0]
 
 
+def _default_dtype_of(graph: torch.fx.Graph) -> torch.dtype:
+    """The one that it was traced under, as shown by an op that makes floats without being given any or a dtype."""
+    for node in graph.nodes:
+        given = [source.meta.get("val") for source in node.all_input_nodes]
+        is_told = leaves(torch.dtype, (node.args, node.kwargs)) or any(
+            tensor.is_floating_point() or tensor.is_complex() for tensor in leaves(torch.Tensor, given)
+        )
+        if getattr(node.target, "namespace", "") == "aten" and not is_told:
+            for made in leaves(torch.Tensor, node.meta.get("val")):
+                if made.is_floating_point():
+                    return made.dtype
+    return torch.float32
+
+
 class Exported:
     """Call it as the exported model was called, with tensors of the same shapes. Its writes reach them."""
 
@@ -102,7 +117,8 @@ class Exported:
         )
         self._check: CallCheck | None = None
         by_shard = bool(module.graph.find_nodes(op="call_function", target=attention_of_shard))
-        self._run = Half(lambda inputs: module(*inputs), draws_on, world, f"runs {self._name}", draws_by_shard=by_shard)
+        settings: dict[str, Any] = {"draws_by_shard": by_shard, "default_dtype": _default_dtype_of(self.program.graph)}
+        self._run = Half(lambda inputs: module(*inputs), draws_on, world, f"runs {self._name}", **settings)
 
     @property
     def signature(self) -> list[ProgramInput]:

@@ -23,8 +23,9 @@ from fxshard.compiler.context import CompileContext
 from fxshard.compiler.driver import Roots
 from fxshard.compiler.target import Target
 from fxshard.distributed.consistency import take_first_ranks
+from fxshard.distributed.launch import is_alone
 from fxshard.distributed.pieces import Rank
-from fxshard.distributed.world import World, is_alone, shape_of, world_for
+from fxshard.distributed.world import World, shape_of, world_for
 from fxshard.errors import Uncapturable, UsageError
 from fxshard.exporting import interface
 from fxshard.exporting.interface import geometry_row

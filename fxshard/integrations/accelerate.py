@@ -16,8 +16,9 @@ from accelerate.utils import DistributedType, DynamoBackend, broadcast_object_li
 from torch.utils.data import DataLoader
 
 from fxshard._torch.compiling import replace_call, uncompiled
+from fxshard.distributed.launch import job_size
 from fxshard.distributed.watchdog import user_line
-from fxshard.distributed.world import job_size, world_for
+from fxshard.distributed.world import world_for
 from fxshard.errors import UsageError
 from fxshard.integrations.checkpoints import gathered, load_state_late, whole_state_dict
 from fxshard.integrations.loaders import global_batches, share_generators

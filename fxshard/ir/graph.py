@@ -181,6 +181,7 @@ class Graph:
     literals: set[Value] = field(default_factory=set)  # The constants that nothing outside the graph can change.
     seed: Value | None = None  # Of the random numbers that are keyed by position.
     streams: int = 0  # How many draws use that seed.
+    default_dtype: torch.dtype = field(default_factory=torch.get_default_dtype)  # Of `div` on integers and the like.
     microbatches: int = 1
     totals: set[Value] = field(default_factory=set)  # What looped calls make of all microbatches together.
 

@@ -11,10 +11,9 @@ import torch
 
 from fxshard._torch import pages
 from fxshard._torch.autograd import is_graph_retained
+from fxshard._torch.cuda_graphs import can_capture_any_generator, cuda_graph_settings, vote_for_eager
 from fxshard._torch.inductor import (
     CustomGraphPass,
-    can_capture_any_generator,
-    cuda_graph_settings,
     get_hash_for_files,
     has_inductor_setting,
     inductor_compile,
@@ -28,6 +27,8 @@ from fxshard._torch.operators import collectives, is_collective
 from fxshard._torch.symmetric import is_symmetric_op
 from fxshard._torch.tensors import storage_id, tree_leaves
 from fxshard.distributed import transport
+from fxshard.distributed.ballots import deciding_together
+from fxshard.distributed.watchdog import Alone, Watchdog
 from fxshard.ir.graph import SMALL_BYTES
 from fxshard.ir.ops import dispatches
 from fxshard.lowering.chain import Compiled, Wiring, chained
@@ -103,7 +104,8 @@ def compile_halves(
     backward: LocalGraph | None,
     options: Options,
     static: Collection[int],
-    spare_tangents: Collection[int] = (),
+    spare_tangents: Collection[int],
+    watchdog: Watchdog | Alone,
 ) -> Halves:
     """`static` are forward's inputs that keep their address from call to call, which CUDA graphs need not copy.
 
@@ -124,9 +126,17 @@ def compile_halves(
     shared = {**cuda_graph_settings(), "is_inference": backward is None}
     fixed = {node for position, node in enumerate(graph.find_nodes(op="placeholder")) if position in static}
     saved = [position for position, node in enumerate(returned[forward.results :]) if node in fixed]
+
+    def captured(local: LocalGraph, **settings: Any) -> Compiled:
+        if not any(is_collective(node.target) for node in local.module.graph.nodes):
+            return fused(local, mode, **shared, **settings)
+        with inductor_config.patch(graph_partition=False):  # The ranks decide once for each call.
+            compiled = fused(local, mode, **shared, **settings)
+        return deciding_together(transport.carry_generated(compiled, before=vote_for_eager), watchdog)
+
     return Halves(
-        fused(forward, mode, static_input_idxs=sorted(static), **shared),
-        fused(backward, mode, static_input_idxs=saved, is_backward=True, **shared) if backward else None,
+        captured(forward, static_input_idxs=sorted(static)),
+        captured(backward, static_input_idxs=saved, is_backward=True) if backward else None,
     )
 
 

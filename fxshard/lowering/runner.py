@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 
+from fxshard._torch.ambient import Neutral
 from fxshard._torch.autograd import is_graph_retained
 from fxshard._torch.tensors import storage_id
 from fxshard._torch.tracing import make_fx
@@ -294,7 +295,7 @@ def unrolled(
     geometries = list(map(Geometry.of, graph.constants.values()))
     for edge, whole in zip(graph.inputs, root_geometries, strict=True):
         geometries.append(whole if layouts[edge].is_replicated else local_geometry(edge, layouts[edge], rank))
-    with torch.no_grad(), symbols.mode:
+    with Neutral(default_dtype=graph.default_dtype), torch.no_grad(), symbols.mode:
         inputs = [geometry.empty(value.device) for geometry, value in zip(geometries, values, strict=True)]
         module = make_fx(lambda *tensors: runner.forward(list(tensors)), _allow_non_fake_inputs=True)(*inputs)
     return LocalGraph(module, inputs, any(call.is_random for call in graph.calls), len(graph.outputs), symbols, {})

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from fxshard._torch.ambient import Neutral
 from fxshard._torch.numbers import hint
 from fxshard._torch.operators import enable_python_dispatcher, torch_functions_skipped
 from fxshard._torch.tensors import storage_id, tree_leaves
@@ -121,7 +122,8 @@ class Tracer:
         devices = [value.device for value, _ in held] + [edge.value.device for edge in targets if is_backward]
         with mode:
             inputs = [*map(Geometry.empty, geometries, devices), *self.symbols.numbers]
-        with torch.no_grad(), enable_python_dispatcher(), source_deferred(True), mode:
+        neutral = Neutral(default_dtype=graph.default_dtype)
+        with neutral, torch.no_grad(), enable_python_dispatcher(), source_deferred(True), mode:
             module = make_fx(run, decomposition_table=self.decompositions, _allow_non_fake_inputs=True)(*inputs)
         module.graph.eliminate_dead_code()
         module.recompile()

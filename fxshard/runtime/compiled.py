@@ -13,6 +13,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from fxshard._torch.ambient import Ambient
 from fxshard._torch.autograd import has_tangents
 from fxshard._torch.dynamo import has_static_address, outermost_module
 from fxshard._torch.inductor import inductor_config
@@ -154,6 +155,12 @@ class _SizedGraph:
         return other
 
     def __call__(self, args: Sequence[Any]) -> Any:
+        if self.device.type != "cuda":
+            return self._run(args)
+        with torch.cuda.device(self.device):  # Each thread has a current device of its own.
+            return self._run(args)
+
+    def _run(self, args: Sequence[Any]) -> Any:
         graph = self.graph
         names = _once(lambda: argument_names(graph.sources, args))
         steady = self.steady if self.steady and self.steady.matches(args) else None
@@ -404,8 +411,13 @@ class _SizedGraph:
             if world not in self.eager_checks:
                 self.eager_checks[world] = CallCheck("a graph op by op", args, names(), world, state=self.state)
             self._enter(self.eager_checks[world], args, world)
-        with first_ranks_generators(world):
-            return self.graph.module(*args)
+        ambient = Ambient.now()
+        try:
+            with first_ranks_generators(world):
+                return self.graph.module(*args)
+        except BaseException:
+            ambient.install()  # In a graph, a `with` is two calls, of which the second has not run.
+            raise
 
 
 def _once(find: Names) -> Names:

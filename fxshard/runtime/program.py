@@ -8,14 +8,14 @@ import dataclasses
 import functools
 import weakref
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
 
+from fxshard._torch.ambient import Neutral
 from fxshard._torch.autograd import autograd_skipped, is_graph_retained, release_saved_tensors, saved_unchecked
 from fxshard._torch.dynamo import without_dynamo
-from fxshard._torch.operators import autocast_disabled
 from fxshard._torch.tensors import version
 from fxshard.distributed.digests import checksum
 from fxshard.distributed.generators import first_ranks_generators
@@ -57,15 +57,16 @@ class Half:
     what: str | None  # As all ranks call it, if it communicates.
     sizes: tuple[int, ...] = ()
     draws_by_shard: bool = False
+    default_dtype: torch.dtype = field(default_factory=torch.get_default_dtype)  # That it was captured under.
 
     def __call__(self, inputs: list[Any]) -> Sequence[torch.Tensor]:
         inputs += self.sizes
-        with first_ranks_generators(self.world, self.draws_on) if self.draws_on else _NOTHING:
+        generators = first_ranks_generators(self.world, self.draws_on) if self.draws_on else _NOTHING
+        with Neutral(self.world.gpu, self.default_dtype), generators:
             if self.draws_by_shard:
                 SHARD_GENERATORS.reseed()
             step = self.world.watchdog.step(self.what) if self.what else _NOTHING
-            # Autocast has already had its effect, in the trace. The collectives' autograd kernels are slow Python.
-            with step, torch.no_grad(), autocast_disabled(), autograd_skipped():
+            with step, torch.no_grad(), autograd_skipped():  # The collectives' autograd kernels are slow Python.
                 return self.compiled(inputs)
 
 

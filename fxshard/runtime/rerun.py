@@ -14,14 +14,14 @@ from typing import Any
 
 import torch
 
-from fxshard._torch.autograd import autocast_settings
+from fxshard._torch.ambient import Ambient, Neutral
 from fxshard._torch.inductor import inductor_config
 from fxshard._torch.tensors import is_transformed, version
 from fxshard.capture import Signature
 from fxshard.capture.interpreter import Run
 from fxshard.capture.marks import Pins
 from fxshard.capture.results import sort_results
-from fxshard.distributed.generators import first_ranks_generators
+from fxshard.distributed.generators import default_generator, first_ranks_generators
 from fxshard.distributed.world import World
 from fxshard.errors import ShardingError
 from fxshard.ir.graph import SMALL_BYTES, Graph
@@ -80,8 +80,8 @@ class Rerun:
         self, module: torch.fx.GraphModule, signature: Signature, graph: Graph, world: World, draws_on: frozenset[str]
     ) -> None:
         self._module, self._signature, self._graph, self._world = module, signature, graph, world
-        self._autocast, self._written, self._has_warned = autocast_settings(), _written_roots(graph), False
-        self._generators = [torch if kind == "cpu" else torch.get_device_module(kind) for kind in sorted(draws_on)]
+        self._ambient, self._written, self._has_warned = Ambient.now(), _written_roots(graph), False
+        self._generators = [default_generator(kind, world) for kind in sorted(draws_on)]
         roots = dict(enumerate(signature.roots))
         self._held = [number for number, root in roots.items() if root.is_parameter and number not in self._written]
         self._saved = sorted(roots.keys() - self._written.keys() - set(self._held))
@@ -96,7 +96,7 @@ class Rerun:
         if any(tensor.is_inference() for tensor in others):
             return None
         others += [roots[number].clone() for number in self._copied]
-        states = [module.get_rng_state() for module in self._generators] if inductor_config.fallback_random else None
+        states = [each.get_state() for each in self._generators] if inductor_config.fallback_random else None
         saved = _Keep.apply(_anchor(), *others) if others else None
         return KeptInputs(self, held, list(map(version, held)), saved, states)
 
@@ -115,7 +115,8 @@ class Rerun:
         if not pairs:
             return [None] * len(inputs)
         ends, directions = zip(*pairs, strict=True)
-        made = iter(torch.autograd.grad(ends, wanted, directions, create_graph=creates_graph, allow_unused=True))
+        with Neutral(default_dtype=self._ambient.default_dtype):
+            made = iter(torch.autograd.grad(ends, wanted, directions, create_graph=creates_graph, allow_unused=True))
         return [next(made) if tensor.requires_grad else None for tensor in inputs]
 
     def _roots(self, kept: KeptInputs) -> list[torch.Tensor]:
@@ -144,12 +145,10 @@ class Rerun:
     @contextlib.contextmanager
     def _as_in_forward(self, kept: KeptInputs) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
-            for settings, present in zip(self._autocast, autocast_settings(), strict=True):
-                if settings != present:
-                    stack.enter_context(torch.autocast(**settings))
-            for module, state in zip(self._generators, kept.generator_states or (), strict=False):
-                stack.callback(module.set_rng_state, module.get_rng_state())
-                module.set_rng_state(state)
+            stack.enter_context(self._ambient.installed())
+            for generator, state in zip(self._generators, kept.generator_states or (), strict=False):
+                stack.callback(generator.set_state, generator.get_state())
+                generator.set_state(state)
             if self._generators:
                 stack.enter_context(first_ranks_generators(self._world))
             yield

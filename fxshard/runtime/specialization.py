@@ -57,7 +57,8 @@ def specialize(
     world: World,
 ) -> Specialization:
     """Every rank must call this together."""
-    target = Target.of_ranks(world, context.options)
+    with world.neutral():
+        target = Target.of_ranks(world, context.options)
     planned, halves = compile_graph(module, key, roots, meshes, context, target, pending_bytes())
     captured, entry, graph = planned.captured, planned.entry, planned.captured.graph
     arguments = [

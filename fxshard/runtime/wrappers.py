@@ -7,7 +7,7 @@ import sys
 import torch
 
 from fxshard._torch.compiling import active_ddp_module
-from fxshard.distributed.world import job_size
+from fxshard.distributed.launch import job_size
 from fxshard.errors import UsageError
 
 

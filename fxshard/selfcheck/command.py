@@ -7,7 +7,6 @@ import importlib.metadata
 import itertools
 import logging
 import math
-import os
 import platform
 import time
 from collections.abc import Iterator
@@ -15,9 +14,10 @@ from collections.abc import Iterator
 import torch
 import torch.distributed as dist
 
-from fxshard.distributed.watchdog import backend_names, list_ranks
-from fxshard.distributed.world import World, own_device, world_for
-from fxshard.errors import ShardingError, UsageError
+from fxshard.distributed.launch import backend_names, own_device
+from fxshard.distributed.watchdog import list_ranks
+from fxshard.distributed.world import World, world_for
+from fxshard.errors import ShardingError
 from fxshard.formats.units import counted
 from fxshard.kernels.library import is_used_on
 from fxshard.selfcheck import collectives, dropout, jobs, kernels
@@ -29,11 +29,6 @@ _log = logging.getLogger("fxshard")
 def check_machine() -> None:
     """Every rank must call this together. It raises on all of them if a result is not eager's on any."""
     started, device = time.monotonic(), own_device(None)
-    if device.type == "cuda" and (ranks := int(os.environ.get("LOCAL_WORLD_SIZE", 1))) > torch.cuda.device_count():
-        raise UsageError(
-            f"this host has {counted(torch.cuda.device_count(), 'GPU')} for {ranks} ranks, and NCCL cannot share one. "
-            "Lower --nproc-per-node, or set CUDA_VISIBLE_DEVICES= to check the CPU."
-        )
     world = world_for(None, device)
 
     def say(text: str) -> None:

@@ -134,7 +134,9 @@ def _wholes(results: Any, specs: Any, written: Sequence[int], world: World) -> l
             parse_spec(spec, r.ndim, world.mesh, "local_map: out_specs") for r, spec in zip(results, specs, strict=True)
         ]
 
-    all_parsed, reports = world.together("local_map", parsed, share=lambda _: [tuple(r.shape) for r in results])
+    all_parsed, reports = world.together(
+        "local_map", parsed, share=lambda _: [tuple(r.shape) for r in results], is_brief=True
+    )
     wholes = []
     for number, (local, (axes, partial)) in enumerate(zip(results, all_parsed, strict=True)):
         shapes = dict(zip(world.mesh.coordinates(), (report[number] for report in reports), strict=True))

@@ -147,6 +147,7 @@ def from_local(local: torch.Tensor, mesh: Any, spec: Spec) -> ShardedTensor:
         "from_local",
         lambda: parse_spec(spec, local.ndim, world.mesh, "from_local"),
         share=lambda parsed: (tuple(local.shape), (local.dtype, local.ndim, parsed), local.stride()),
+        is_brief=True,
     )
     for rank, (_, kind, _) in zip(world.ranks, reports, strict=True):
         if kind != reports[0][1]:

@@ -15,7 +15,7 @@ from torch.distributed import tensor as dtensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from fxshard._torch.autograd import gradient_hooks, reattach_hooks
+from fxshard._torch.autograd import copy_gradient_dtype, gradient_hooks, reattach_hooks
 from fxshard._torch.dynamo import KnownToDynamo, without_dynamo
 from fxshard._torch.operators import allow_split_points, handle_higher_order_ops, no_torch_function
 from fxshard._torch.tensors import (
@@ -70,7 +70,8 @@ class ShardedTensor(Wrapper, metaclass=KnownToDynamo):
             return args[0]._alias(args[0]._store.geometry)
         kwargs = kwargs or {}
         first = args[0] if args and isinstance(args[0], cls) else leaves(cls, (args, kwargs))[0]
-        return run_recorded(lambda: eager.dispatch(cls, func, args, kwargs), func, args, kwargs, first._store.world)
+        with (world := first._store.world).neutral():
+            return run_recorded(lambda: eager.dispatch(cls, func, args, kwargs), func, args, kwargs, world)
 
     @without_dynamo
     def to_local(self) -> torch.Tensor:
@@ -163,6 +164,7 @@ class ShardedTensor(Wrapper, metaclass=KnownToDynamo):
         plain = value.detach().requires_grad_(self.requires_grad)
         plain.__class__ = torch.nn.Parameter if is_parameter else torch.Tensor
         plain.__dict__.update({key: item for key, item in vars(self).items() if key not in OWN_ATTRIBUTES})
+        copy_gradient_dtype(self, plain)
         swap_tensors(self, plain)
         reattach_hooks(self)
         if gradient is not None:
@@ -363,7 +365,7 @@ class _ToLocal(torch.autograd.Function):
     def forward(ctx: Any, tensor: ShardedTensor, layout: Layout, is_copy: bool = False) -> torch.Tensor:
         world = store_of(tensor).world
         ctx.layout, ctx.world = layout.reduced(), world
-        with recorded_if_sending("gathers or reshards a tensor", history_of(tensor), world):
+        with world.neutral(), recorded_if_sending("gathers or reshards a tensor", history_of(tensor), world):
             local = shard_of(tensor, world).to(layout, world)
         if is_copy:
             is_alias = storage_id(local) == storage_id(store_of(tensor).local)

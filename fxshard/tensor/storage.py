@@ -36,7 +36,7 @@ class LocalShard(NamedTuple):
         if layout == self.layout:
             return self.local
         what = _describe_move(self.layout, layout, world.mesh, self.local.dtype)
-        with world.watchdog.step(what, user_line()) if what else contextlib.nullcontext():
+        with world.neutral(), world.watchdog.step(what, user_line()) if what else contextlib.nullcontext():
             return redistribute(self.local, self.layout, layout, world.rank)
 
 

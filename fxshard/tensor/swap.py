@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from fxshard._torch.autograd import reattach_hooks
+from fxshard._torch.autograd import copy_gradient_dtype, reattach_hooks
 from fxshard._torch.tensors import (
     has_live_aliases,
     is_held_by_autograd,
@@ -105,6 +105,8 @@ def _replace(tensor: torch.Tensor, convert: Any, convert_gradient: Any) -> None:
             mark_as_parameter(new)
         elif is_parameter:
             new.__class__ = torch.nn.Parameter
+        if is_leaf:
+            copy_gradient_dtype(tensor, new)
         swap_tensors(tensor, new)
         if is_leaf:
             reattach_hooks(tensor)

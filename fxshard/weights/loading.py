@@ -16,8 +16,9 @@ from torch.distributed.device_mesh import DeviceMesh
 from fxshard._torch.dynamo import without_dynamo
 from fxshard._torch.tensors import storage_id
 from fxshard.capture.names import describe_parameters, plain_name
+from fxshard.distributed.launch import own_device
 from fxshard.distributed.ledger import live_ledgers, settle_among
-from fxshard.distributed.world import own_device, world_for
+from fxshard.distributed.world import world_for
 from fxshard.errors import UsageError
 from fxshard.formats.units import listed
 from fxshard.ir.geometry import Geometry

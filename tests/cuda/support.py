@@ -23,7 +23,7 @@ def first_rank_of(size):
         mock.patch("fxshard.distributed.world.watchdog_of", lambda _: watchdog),
     ):
         dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=size)
-        watchdog = Watchdog((0,), dist.HashStore())  # It has no rank to wait for, but makes the digests.
+        watchdog = Watchdog((0,), dist.HashStore(), 0)  # It has no rank to wait for, but makes the digests.
         try:
             yield
         finally:

@@ -107,6 +107,10 @@ def carry_graph(module: torch.fx.GraphModule) -> torch.fx.GraphModule:
     return module
 
 
-def carry_generated(compiled: Any) -> Any:
-    """The same for what Inductor has compiled."""
-    return with_operators(compiled, _STAND_INS)
+def carry_generated(compiled: Any, before: Callable[[], None] | None = None) -> Any:
+    """The same for what Inductor has compiled. `before` is called ahead of each collective."""
+
+    def preceded(function: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
+        return function if before is None else lambda *args, **kwargs: (before(), function(*args, **kwargs))[1]
+
+    return with_operators(compiled, {op: preceded(function) for op, function in _STAND_INS.items()})

@@ -1,0 +1,100 @@
+"""Inductor's CUDA graph trees, which decide at each call whether to run eagerly, to record or to replay."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import sys
+import threading
+from collections.abc import Callable
+from typing import Any, Protocol
+
+import torch
+
+_TREES = "torch._inductor.cudagraph_trees"
+EAGER, RECORDING = -1, -2  # A replay is named by the call that recorded it, counted from 0.
+
+
+class Ballot(Protocol):
+    """For one call, which all ranks must run in the same way."""
+
+    number: int
+
+    def is_shared(self, way: int) -> bool:
+        """Tells the other ranks how this one means to run the call, and returns whether all mean the same."""
+
+
+class _Voting(threading.local):
+    ballot: Ballot | None = None
+
+
+_voting = _Voting()
+
+
+def cuda_graph_settings() -> dict[str, Any]:
+    """What a forward and its backward share, so that Inductor records them into one pool of memory."""
+    from torch._inductor.cudagraph_utils import BoxedDeviceIndex
+    from torch._inductor.utils import BoxedBool
+
+    return {"cudagraphs": BoxedBool(True), "boxed_forward_device_index": BoxedDeviceIndex(None)}
+
+
+def can_capture_any_generator() -> bool:
+    """Before torch 2.14, a CUDA graph must be told in advance of each generator but the default one."""
+    return torch.__version__ >= "2.14"  # It compares as a version.
+
+
+def release_cuda_graphs() -> None:
+    if (trees := sys.modules.get(_TREES)) is not None:
+        trees.reset_cudagraph_trees()
+
+
+def call_with_ballot(compiled: Callable[[Any], Any], inputs: Any, ballot: Ballot) -> Any:
+    """Inductor records or replays only if `ballot` finds that all ranks would. Otherwise the call runs eagerly."""
+    _consult_ballots()
+    _voting.ballot = ballot
+    try:
+        return compiled(inputs)
+    finally:
+        vote_for_eager()
+
+
+def vote_for_eager() -> None:
+    """Before each collective of generated code. If no vote has been cast by then, no graph is involved."""
+    if (ballot := _take_ballot()) is not None:
+        ballot.is_shared(EAGER)
+
+
+def _take_ballot() -> Ballot | None:
+    ballot, _voting.ballot = _voting.ballot, None
+    return ballot
+
+
+@functools.cache
+def _consult_ballots() -> None:
+    """Wraps the two methods in which the manager acts on its decision. Without a ballot they do what they did."""
+    trees: Any = importlib.import_module(_TREES)
+    record, replay = trees.CUDAGraphTreeManager.record_function, trees.CUDAGraphTreeManager.execute_node
+
+    def record_function(manager: Any, inputs: Any, function: Any) -> Any:
+        if (ballot := _take_ballot()) is not None and not ballot.is_shared(RECORDING):
+            return manager.run_eager(inputs, function)
+        results = record(manager, inputs, function)
+        if ballot is not None:
+            manager.current_node.fxshard_call = ballot.number
+        return results
+
+    def execute_node(manager: Any, node: Any, inputs: Any) -> Any:
+        if (ballot := _take_ballot()) is None or ballot.is_shared(node.fxshard_call):
+            return replay(manager, node, inputs)
+        # The node stays alive for its results, but is never offered again, so all ranks record at a later call.
+        function = node.wrapped_function.id
+        (manager.roots if manager.current_node is None else manager.current_node.children)[function].remove(node)
+        manager.roots.setdefault(None, []).append(node)
+        if manager.path_state == trees.ExecutionState.EXECUTION:
+            manager.try_end_curr_execution()
+            if manager.current_node is not None:
+                manager.apply_checkpoint_execution_state_in_allocator()
+        return manager.run_eager(inputs, function)
+
+    trees.CUDAGraphTreeManager.record_function, trees.CUDAGraphTreeManager.execute_node = record_function, execute_node
