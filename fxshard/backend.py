@@ -11,6 +11,7 @@ from fxshard._torch.compiling import around_forwarded_methods, module_of, on_tor
 from fxshard._torch.dynamo import compile_call_site, source_of
 from fxshard._torch.guards import accept_as_subclass
 from fxshard._torch.tracing import tracing_state
+from fxshard._torch.triton import share_constants
 from fxshard.capture.repeats import structure
 from fxshard.compiler.context import CompileContext
 from fxshard.options import Options
@@ -35,6 +36,7 @@ def compile_graph(
     if owner is not None:
         owner.fxshard_context = context
 
+    share_constants(module)
     accept_as_subclass(module, example_inputs, ShardedTensor)
     # Dynamo traces a frame again once other inputs have become ShardedTensors, and perhaps on one rank only when a
     # Python value changes. If the graph is the same, the first trace serves, and the ranks stay in step.

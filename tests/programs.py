@@ -1,4 +1,4 @@
-"""Random programs of views, writes, shifts, reductions and products on aliased arguments, checked against eager.
+"""Random programs of views, writes, shifts, reductions and products on aliased arguments, in nested autocast regions.
 
 Hypothesis draws a `Case` of plain data. Each step is tried in eager mode as it is drawn, so only valid programs remain.
 The program becomes Python source, which Dynamo traces as it would a user's.
@@ -20,6 +20,8 @@ from tests.support import whole
 
 SIZES = st.sampled_from([4, 3, 5, 2, 6, 1, 7, 9])
 KINDS = ["write", "write", "write", "window", "view", "view", "shift", "compute", "compute", "mark", "break"]
+KINDS += ["enter autocast", "enter autocast", "leave autocast"]
+AUTOCASTS = ["torch.bfloat16", "torch.float16", "enabled=False"]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,6 +35,7 @@ class Case:
     mode: str  # "eager" runs the program without compiling it. Otherwise the solver.
     seed: int
     fuse: bool = False
+    autocast: torch.dtype | None = None  # Around each call.
 
 
 def draw_slice(draw, size):
@@ -199,6 +202,12 @@ def draw_computation(draw, values, name):
     return draw(st.sampled_from(forms))
 
 
+def draw_rounding(draw, values, name):
+    """A float32 product that only permutes. It rounds as autocast says, and alike in any order of sums."""
+    size = values[name].shape[-1]
+    return f"{name}.float() @ torch.eye({size}, dtype=torch.float32).roll({draw(st.integers(0, size - 1))}, 0)"
+
+
 def draw_spec(draw, ndim, mesh):
     spec = [[] for _ in range(ndim)]
     for axis in draw(st.permutations(range(len(mesh)))):
@@ -270,10 +279,29 @@ def cases(draw, meshes, modes=("random", "random", "random", "ilp", "eager")):
 
     values = {f"v{at}_": eval(expression, {"b": bases, "torch": torch}) for at, expression in enumerate(calls[0])}
     header, lines = f"def program({', '.join(values)}):", []
-    for _ in range(draw(st.integers(1, 7))):
+    depth, rounded = 0, []
+    for _ in range(draw(st.integers(1, 8))):
         name, new = draw(st.sampled_from(sorted(values, reverse=True))), f"v{len(values)}_"
         kind = draw(st.sampled_from(KINDS))
         if kind in ("window", "shift") and not (values[name].ndim and values[name].numel()):
+            continue
+        if kind.endswith("autocast"):
+            if kind == "enter autocast":
+                lines.append("    " * depth + f"with torch.autocast('cpu', {draw(st.sampled_from(AUTOCASTS))}):")
+            depth = depth + 1 if kind == "enter autocast" else max(0, depth - 1)
+            product = f"low{len(rounded)}"  # It is returned too, so that its dtype is compared.
+            line = (
+                f"{product} = {draw_rounding(draw, values, name)}; "
+                if values[name].ndim and values[name].numel()
+                else ""
+            )
+            line += f"{new} = {product}.double()" if line else "pass"
+            if is_valid(line, values) and values.pop(product, None) is not None:
+                rounded.append(f"{product}.detach()")
+                lines.append("    " * depth + line)
+            else:
+                values.pop(product, None)
+                lines.append("    " * depth + "pass")
             continue
         if kind == "write":
             line = draw_write(draw, values, name)
@@ -293,10 +321,11 @@ def cases(draw, meshes, modes=("random", "random", "random", "ilp", "eager")):
         else:
             line = "torch._dynamo.graph_break()"
         if is_valid(line, values):
-            lines.append(line)
+            lines.append("    " * depth + line)
     returned = draw(st.lists(st.sampled_from(sorted(values, reverse=True)), max_size=3))
-    source = "\n    ".join([header, *lines, f"return [{', '.join(returned)}]"])
-    return Case(shapes, specs, calls, source, needs_grad, mesh, mode, draw(st.integers(0, 1000)))
+    source = "\n    ".join([header, *lines, f"return [{', '.join(returned + rounded)}]"])
+    autocast = draw(st.sampled_from([None, torch.bfloat16, torch.float16])) if rounded else None
+    return Case(shapes, specs, calls, source, needs_grad, mesh, mode, draw(st.integers(0, 1000)), autocast=autocast)
 
 
 def observe(case, program, place=lambda number, tensor: tensor):
@@ -305,7 +334,8 @@ def observe(case, program, place=lambda number, tensor: tensor):
     seen, outputs = {}, []
     for number, call in enumerate(case.calls):
         args = [eval(expression, {"b": bases, "torch": torch}) for expression in call]
-        results = program(*args)
+        with torch.autocast("cpu", case.autocast, enabled=case.autocast is not None):
+            results = program(*args)
         outputs += results
         seen[f"call {number}"] = {
             "outputs": whole(results),

@@ -15,7 +15,7 @@ import fxshard
 from fxshard.compiler import driver
 from fxshard.runtime import specialization
 from tests.models import small_gpt2, small_llama
-from tests.support import assert_same, compiled, fast_links, local, split, whole
+from tests.support import LiveBytes, assert_same, compiled, fast_links, local, split, whole
 
 
 @contextlib.contextmanager
@@ -165,3 +165,29 @@ def test_writes_and_the_size_of_results_follow_the_sizes(mesh):
             assert_same([fresh, given[0]], [expected[0], x])
             assert isinstance(fresh, fxshard.ShardedTensor) == (rows > 10)
         at_most(1)
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("microbatches", [1, pytest.param(2, marks=pytest.mark.slow)])
+def test_memory_limit_holds_at_sizes_that_were_not_planned(mesh, microbatches):
+    model = torch.nn.Sequential(*(layer for _ in range(6) for layer in (torch.nn.Linear(64, 64), torch.nn.Tanh())))
+    limit, peaks, plans = 3 << 20, [], []
+    options = {"mesh": mesh, "fuse": False, "memory_limit": limit, "microbatches": microbatches}
+    run = torch.compile(lambda x: model(x).square().mean(), backend="fxshard", options=options)
+
+    def step(length):
+        x = torch.randn(4, length, 64)
+        torch._dynamo.mark_dynamic(x, 1)
+        run(x).backward()
+        model.zero_grad()
+
+    with fast_links(), mock.patch.object(driver, "solve", wraps=driver.solve) as solves:
+        for length in (64, 128, 640, 650, 96):
+            step(length)
+            with LiveBytes() as live:
+                step(length)
+            peaks.append(live.peak)
+            plans.append(solves.call_count)
+        with pytest.raises(fxshard.ShardingError, match="no plan fits"):
+            step(1 << 14)
+    assert max(peaks) <= limit and plans == [1, 1, 2, 2, 2], (peaks, plans)

@@ -98,7 +98,7 @@ def test_cross_entropy_never_gathers_the_logits(mesh, settings, chunked):
     function = compiled(loss, mesh, strict=True)
     with (
         mock.patch("fxshard.capture.losses.CHUNKED_BYTES", 1 if chunked else 1 << 30),
-        mock.patch("fxshard.kernels.linear_cross_entropy.CHUNK_ELEMENTS", 10_000),
+        mock.patch.multiple("fxshard.kernels.linear_cross_entropy", CHUNK_ELEMENTS=10_000, FEWEST_CLASSES=16),
         assuming(lambda device: with_links(1e-6, 1e9)),
     ):
         actual, expected = losses_and_gradients(function, sharded, target), losses_and_gradients(loss, plain, target)

@@ -1,4 +1,4 @@
-"""Cross-entropy in Triton. Each kernel reads the logits once."""
+"""Cross-entropy in Triton. Each kernel reads the logits once, and one build serves any `width` of their rows."""
 
 import torch
 import triton
@@ -18,7 +18,7 @@ def _statistics(
     picked: tl.tensor,
     total: tl.tensor,
     row_stride: tl.tensor,
-    CLASSES: tl.constexpr,
+    width: tl.tensor,
     BLOCK: tl.constexpr,
 ) -> None:
     row = tl.program_id(0).to(tl.int64)
@@ -27,9 +27,9 @@ def _statistics(
     # Each lane keeps its own peak, so that the loop needs no reduction.
     peaks, masses = tl.full([BLOCK], -float("inf"), wide), tl.zeros([BLOCK], wide)
     totals = tl.zeros([BLOCK], total.dtype.element_ty)
-    for start in range(0, CLASSES, BLOCK):
+    for start in range(0, width, BLOCK):
         classes = start + tl.arange(0, BLOCK).to(tl.int64)
-        inside = classes < CLASSES
+        inside = classes < width
         scores = tl.load(logits + classes, inside, other=0.0).to(wide)
         if smoothing is not None:
             totals += scores.to(totals.dtype) * tl.load(smoothing + classes, inside, other=0.0).to(totals.dtype)
@@ -42,7 +42,7 @@ def _statistics(
     tl.store(terms + 2 * row, peak)
     tl.store(terms + 2 * row + 1, tl.sum(masses * tl.exp(peaks - tl.where(peak == -float("inf"), 0.0, peak)), 0))
     label = tl.load(target + row)
-    tl.store(picked + row, tl.load(logits + label, (label >= 0) & (label < CLASSES), other=0.0).to(wide))
+    tl.store(picked + row, tl.load(logits + label, (label >= 0) & (label < width), other=0.0).to(wide))
     tl.store(total + row, tl.sum(totals, 0))
 
 
@@ -57,19 +57,19 @@ def _gradient(
     of_total: tl.tensor,
     result: tl.tensor,
     row_stride: tl.tensor,
-    CLASSES: tl.constexpr,
+    width: tl.tensor,
     BLOCK: tl.constexpr,
 ) -> None:
-    program, blocks = tl.program_id(0).to(tl.int64), (CLASSES + BLOCK - 1) // BLOCK
+    program, blocks = tl.program_id(0).to(tl.int64), (width + BLOCK - 1) // BLOCK
     row, classes = program // blocks, program % blocks * BLOCK + tl.arange(0, BLOCK)
-    inside = classes < CLASSES
+    inside = classes < width
     wide: tl.constexpr = peak.dtype.element_ty
     scores = tl.load(logits + row * row_stride + classes, inside, other=0.0).to(wide)
     values = tl.exp(scores - tl.load(peak + row)) * tl.load(of_mass + row)
     values += tl.where(classes == tl.load(target + row), tl.load(of_picked + row), 0.0)
     if smoothing is not None:
         values += tl.load(of_total + row).to(wide) * tl.load(smoothing + classes, inside, other=0.0).to(wide)
-    tl.store(result + row * CLASSES + classes, values.to(result.dtype.element_ty), inside)
+    tl.store(result + row * width + classes, values.to(result.dtype.element_ty), inside)
 
 
 def _prepared(logits: torch.Tensor, *vectors: torch.Tensor | None) -> list[torch.Tensor | None]:

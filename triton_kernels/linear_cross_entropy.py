@@ -10,15 +10,27 @@ from torch.nn.functional import linear
 
 from fxshard.kernels.cross_entropy import Statistics, empty_statistics, gradient_op, statistics_op, wide
 from fxshard.kernels.library import define
+from fxshard.kernels.softmax_merge import softmax_merge
 
 CHUNK_ELEMENTS = 1 << 25
+# Each chunk reads all rows, and in backward adds to their gradient. With this many classes, that costs little.
+FEWEST_CLASSES = 8192
 Gradients = tuple[torch.Tensor, torch.Tensor | None, torch.Tensor]
 
 
-def _chunks(size: int, width: int) -> Iterator[slice]:
-    step = max(1, CHUNK_ELEMENTS // width)
-    step = step - step % 16 or step  # Products are fastest on aligned sizes.
-    return (slice(start, start + step) for start in range(0, size, step))
+def classes_in_chunk(rows: int) -> int:
+    """Chunks divide the classes, so each pass reads each row of the weight, and writes its gradient, just once."""
+    fitting = max(1, CHUNK_ELEMENTS // max(1, rows))
+    return max(FEWEST_CLASSES, 1 << (fitting.bit_length() - 1))
+
+
+def _chunks(classes: int, rows: int) -> Iterator[slice]:
+    step = classes_in_chunk(rows)
+    return (slice(start, start + step) for start in range(0, classes, step))
+
+
+def _part(vector: torch.Tensor | None, classes: slice) -> torch.Tensor | None:
+    return None if vector is None else vector[classes]
 
 
 def statistics(
@@ -29,10 +41,14 @@ def statistics(
     smoothing: torch.Tensor | None,
 ) -> Statistics:
     """Those of `linear(hidden, weight, bias)`."""
-    chunks = _chunks(len(hidden), len(weight))
-    parts = [statistics_op(linear(hidden[rows], weight, bias), target[rows], smoothing) for rows in chunks]
-    terms, picked, total = map(torch.cat, zip(*parts, strict=True))
-    return terms, picked, total
+    parts = []
+    for classes in _chunks(len(weight), len(hidden)):
+        own = torch.where(target < classes.stop, target - classes.start, -1)
+        parts.append(
+            statistics_op(linear(hidden, weight[classes], _part(bias, classes)), own, _part(smoothing, classes))
+        )
+    terms, picked, totals = zip(*parts, strict=True)
+    return softmax_merge(terms), torch.stack(picked).sum(0), torch.stack(totals).sum(0)
 
 
 def gradients(
@@ -47,17 +63,17 @@ def gradients(
     of_total: torch.Tensor,
     for_weight: bool,
 ) -> Gradients:
-    """Of `hidden`, `weight` and `bias`. Chunks of classes write each part of the weight's gradient just once."""
+    """Of `hidden`, `weight` and `bias`."""
     of_hidden, of_weight, of_bias = _empty_gradients(hidden, weight, for_weight)
     total = torch.zeros_like(of_hidden, dtype=wide(hidden.dtype))
     for classes in _chunks(len(weight), len(hidden)):
-        own_bias, own_smoothing = (vector if vector is None else vector[classes] for vector in (bias, smoothing))
-        logits = linear(hidden, weight[classes], own_bias)
+        logits, own_smoothing = linear(hidden, weight[classes], _part(bias, classes)), _part(smoothing, classes)
         logits = gradient_op(logits, target - classes.start, own_smoothing, peak, of_mass, of_picked, of_total)
         total += logits @ weight[classes]
         of_bias[classes] = 0 if bias is None else logits.sum(0)
         if of_weight is not None:
             torch.mm(logits.t(), hidden, out=of_weight[classes])
+        del logits  # Or it would live beside the next chunk's two.
     return of_hidden.copy_(total), of_weight, of_bias
 
 

@@ -25,7 +25,8 @@ class Ballot(Protocol):
 
 
 class _Voting(threading.local):
-    ballot: Ballot | None = None
+    ballot: Ballot | None = None  # Until the vote is cast.
+    is_disputed = False
 
 
 _voting = _Voting()
@@ -57,6 +58,7 @@ def call_with_ballot(compiled: Callable[[Any], Any], inputs: Any, ballot: Ballot
         return compiled(inputs)
     finally:
         vote_for_eager()
+        _voting.is_disputed = False
 
 
 def vote_for_eager() -> None:
@@ -72,29 +74,36 @@ def _take_ballot() -> Ballot | None:
 
 @functools.cache
 def _consult_ballots() -> None:
-    """Wraps the two methods in which the manager acts on its decision. Without a ballot they do what they did."""
+    """Wraps the methods that accept a recorded graph and that record a new one. Without a ballot they are as before."""
     trees: Any = importlib.import_module(_TREES)
-    record, replay = trees.CUDAGraphTreeManager.record_function, trees.CUDAGraphTreeManager.execute_node
+    record, check = trees.CUDAGraphTreeManager.record_function, trees.CUDAGraphNode.check_invariants
+    refusal = trees.CheckInvariantStatus.StaticInputIdxMismatch, lambda: "another rank cannot replay it"
+
+    def would_replay(node: Any, inputs: Any) -> bool:
+        """A check that succeeds lets go of the inputs, which an eager run would still need."""
+        dying, node.expected_dead_indices_after_graph = node.expected_dead_indices_after_graph, []
+        try:
+            return check(node, list(inputs))[0] == trees.CheckInvariantStatus.SUCCESS
+        finally:
+            node.expected_dead_indices_after_graph = dying
+
+    def check_invariants(node: Any, inputs: Any) -> Any:
+        if _voting.is_disputed or getattr(node, "fxshard_call", 0) is None:
+            return refusal
+        if (ballot := _voting.ballot) is not None and would_replay(node, inputs):
+            _voting.ballot, _voting.is_disputed = None, not ballot.is_shared(node.fxshard_call)
+            if _voting.is_disputed:
+                node.fxshard_call = None  # It is never replayed again, so all ranks record at a later call.
+                return refusal
+        return check(node, inputs)
 
     def record_function(manager: Any, inputs: Any, function: Any) -> Any:
-        if (ballot := _take_ballot()) is not None and not ballot.is_shared(RECORDING):
+        ballot = _take_ballot()
+        if _voting.is_disputed or (ballot is not None and not ballot.is_shared(RECORDING)):
             return manager.run_eager(inputs, function)
         results = record(manager, inputs, function)
         if ballot is not None:
             manager.current_node.fxshard_call = ballot.number
         return results
 
-    def execute_node(manager: Any, node: Any, inputs: Any) -> Any:
-        if (ballot := _take_ballot()) is None or ballot.is_shared(node.fxshard_call):
-            return replay(manager, node, inputs)
-        # The node stays alive for its results, but is never offered again, so all ranks record at a later call.
-        function = node.wrapped_function.id
-        (manager.roots if manager.current_node is None else manager.current_node.children)[function].remove(node)
-        manager.roots.setdefault(None, []).append(node)
-        if manager.path_state == trees.ExecutionState.EXECUTION:
-            manager.try_end_curr_execution()
-            if manager.current_node is not None:
-                manager.apply_checkpoint_execution_state_in_allocator()
-        return manager.run_eager(inputs, function)
-
-    trees.CUDAGraphTreeManager.record_function, trees.CUDAGraphTreeManager.execute_node = record_function, execute_node
+    trees.CUDAGraphTreeManager.record_function, trees.CUDAGraphNode.check_invariants = record_function, check_invariants

@@ -172,7 +172,7 @@ class _Tracer:
             nested, trace = self._trace(module, signature)
         verify_graph(nested)
         with Neutral():
-            graph, template = ready_to_plan(nested, symbols, self._tiles_attention)
+            graph, template = ready_to_plan(nested, signature, symbols, self._tiles_attention)
         if self._hints and symbols.are_all_fixed:
             raise Uncapturable("it needs to know its sizes")
         template.guards += symbols.guards()
@@ -220,9 +220,6 @@ class _Tracer:
         symbols, traces = self._symbols, list[_Trace]()
 
         def pure(*inputs: Any) -> list[torch.Tensor]:
-            for tensor, root in zip(inputs, signature.roots, strict=False):
-                if root.gradient_dtype is not None and tensor.is_leaf:  # AOTAutograd's copies have lost it.
-                    tensor.grad_dtype = root.gradient_dtype
             traces.append(self._run(module, signature, inputs))
             return traces[-1].results.fresh
 

@@ -11,7 +11,6 @@ from typing import Any
 import torch
 from torch.fx import GraphModule
 
-from fxshard._torch.autograd import gradient_dtype
 from fxshard._torch.operators import is_inside_functorch
 from fxshard._torch.tensors import storage_id
 from fxshard._torch.tracing import dispatch_state, real_tensors
@@ -20,7 +19,7 @@ from fxshard.capture.signature import Constant, Root, Signature, View
 from fxshard.errors import Uncapturable
 from fxshard.ir import ops
 from fxshard.ir.geometry import Geometry
-from fxshard.ir.graph import Graph, Input, Value
+from fxshard.ir.graph import Graph, Input, Output
 from fxshard.ir.sizes import Symbols
 
 _tracing = threading.local()
@@ -91,7 +90,7 @@ def _signature(args: Sequence[Any], numbers: dict[int, Any], parameters: Collect
         if isinstance(arg, torch.Tensor) and id(arg) not in numbers:
             geometry, is_parameter = Geometry.of(arg)._replace(offset=0), id(arg) in parameters
             arguments.append(View(len(roots)))
-            roots.append(Root(geometry, arg.device, arg.requires_grad, is_parameter, is_parameter, gradient_dtype(arg)))
+            roots.append(Root(geometry, arg.device, arg.requires_grad, is_parameter, is_parameter))
         else:
             arguments.append(Constant(numbers[id(arg)], True) if id(arg) in numbers else Constant(arg))
     return Signature(tuple(roots), tuple(arguments))
@@ -119,8 +118,8 @@ class _Call(torch.autograd.Function):
         return None, *(None if edge.gradient is None else next(gradients) for edge in ctx.graph.inputs)
 
 
-def _empty(edge: Input, value: Value) -> torch.Tensor:
-    return Geometry.dense(value.shape, value.dtype, like=edge.strides).empty(value.device)
+def _empty(edge: Input | Output) -> torch.Tensor:
+    return Geometry.dense(edge.value.shape, edge.value.dtype, like=edge.strides).empty(edge.value.device)
 
 
 @torch.library.register_fake("fxshard::block")
@@ -128,10 +127,9 @@ def _fake_forward(number: int, roots: Sequence[torch.Tensor]) -> list[torch.Tens
     graph = _tracing.calls[number].graph
     strides = ((output.value, output.strides) for output in graph.outputs)
     outputs = [Geometry(value.shape, stride, 0, value.dtype).empty(value.device) for value, stride in strides]
-    return outputs + [_empty(edge, edge.value) for edge in graph.inputs if edge.written is not None]
+    return outputs + [_empty(edge) for edge in graph.inputs if edge.written is not None]
 
 
 @torch.library.register_fake("fxshard::block_backward")
 def _fake_backward(number: int, tangents: Sequence[torch.Tensor], watched: Any) -> list[torch.Tensor]:
-    edges = _tracing.calls[number].graph.inputs
-    return [_empty(edge, edge.gradient) for edge in edges if edge.gradient is not None]
+    return [_empty(edge) for edge in _tracing.calls[number].graph.inputs if edge.gradient is not None]

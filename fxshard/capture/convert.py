@@ -21,6 +21,7 @@ from fxshard.capture.rewrites import REWRITES, read_view, write_view
 from fxshard.capture.signature import Signature
 from fxshard.capture.tables import tabulate
 from fxshard.capture.templates import make_plain
+from fxshard.capture.wide_gradients import widen_gradients
 from fxshard.errors import Uncapturable
 from fxshard.ir import ops
 from fxshard.ir.builder import Builder
@@ -117,9 +118,12 @@ def to_graph(
     return graph
 
 
-def ready_to_plan(nested: Graph, symbols: Symbols, tiles_attention: bool) -> tuple[Graph, Template]:
+def ready_to_plan(
+    nested: Graph, signature: Signature, symbols: Symbols, tiles_attention: bool
+) -> tuple[Graph, Template]:
     """Flat, with plain sizes, and with the indices that are known in advance."""
     graph = inlined(nested)
+    widen_gradients(graph, signature.roots)
     if tiles_attention:
         tile_long_attention(graph)
         drop_unused(graph)

@@ -55,8 +55,8 @@ class _Watcher(TorchDispatchMode):
 
 @saved_hooks_paused()
 def find_mutations(module: torch.fx.GraphModule, signature: Signature) -> Mutations:
-    pins, watcher, ambient = Pins(emits=False), _Watcher(), Ambient.now()
-    with new_fake_mode(), torch.set_grad_enabled(torch.is_grad_enabled()), ambient.installed():
+    pins, watcher = Pins(emits=False), _Watcher()
+    with new_fake_mode(), torch.set_grad_enabled(torch.is_grad_enabled()), Ambient.now().installed():
         with torch.inference_mode(False):  # Inference tensors have no versions.
             roots = [root.fake() for root in signature.roots]
         run = Run(module, signature, roots, pins)
@@ -68,8 +68,6 @@ def find_mutations(module: torch.fx.GraphModule, signature: Signature) -> Mutati
                 run.results()
         except DataDependentErrors as error:
             raise Uncapturable("a size or a Python number in it depends on data") from error
-        if Ambient.now()._replace(function_modes=()) != ambient._replace(function_modes=()):
-            raise Uncapturable("it switches autocast or another of torch's settings, and does not switch it back")
     if any((Geometry.of(arg), storage_id(arg)) != before[position] for position, arg in tensors.items()):
         raise Uncapturable("it changes the shape or the storage of an argument")
     for argument, tensor in zip(signature.arguments, run.arguments, strict=True):

@@ -30,8 +30,6 @@ class Root:
     def fake(self) -> torch.Tensor:
         """To be called under a fake mode."""
         tensor = self.geometry.empty(self.device)
-        if self.gradient_dtype is not None:
-            tensor.grad_dtype = self.gradient_dtype
         if self.is_leaf or not self.requires_grad:
             return tensor.requires_grad_(self.requires_grad)
         with torch.enable_grad():

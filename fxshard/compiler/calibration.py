@@ -20,7 +20,7 @@ from fxshard._torch import pages
 from fxshard._torch.ambient import Neutral
 from fxshard._torch.autograd import autograd_skipped
 from fxshard._torch.tracing import real_tensors
-from fxshard.compiler.symmetric_trial import adopt_symmetric_memory
+from fxshard.compiler.symmetric_verdicts import adopt_symmetric_memory
 from fxshard.cost.hardware import Hardware, Link, Timing, default_hardware, load_profile, save_profile
 from fxshard.cost.model import FRESH_BYTES, OPTIMIZER_BLOCK_BYTES, has_all_gather
 from fxshard.distributed import transport
@@ -35,7 +35,10 @@ _log = logging.getLogger("fxshard")
 _MEASURING = "measures the hardware"
 _KNOWN: weakref.WeakKeyDictionary[World, Hardware] = weakref.WeakKeyDictionary()
 _MIB = 1 << 20
-_USABLE_SHARE = 0.95
+_GPU_BYTES: weakref.WeakKeyDictionary[World, int] = weakref.WeakKeyDictionary()
+_USABLE_SHARE = 0.95  # Of a host's memory.
+_GPU_RESERVE_BYTES = 768 * _MIB  # For the code of kernels and libraries, which CUDA loads at their first use.
+_GPU_ROUNDING_BYTES = 256 * _MIB  # So that the next start finds its plan in the cache.
 _METHOD = 6  # In the cache's key, so that a change in how to measure takes effect.
 _LEAST_ROUNDS, _CPU_SECONDS = 5, 3.0
 
@@ -73,12 +76,28 @@ def _measuring() -> Iterator[None]:
 
 
 def device_bytes(world: World) -> int | None:
-    """What one rank's tensors may take of its device."""
+    """What one rank's tensors may take of its device. All ranks must call this together."""
     if world.device_type == "cuda":
-        return int(_USABLE_SHARE * torch.cuda.get_device_properties(torch.cuda.current_device()).total_memory)
+        if world not in _GPU_BYTES:
+            _GPU_BYTES[world] = min(world.gather(_gpu_bytes(world), "reads its free memory"))
+        return _GPU_BYTES[world]
     if not hasattr(os, "sysconf"):
         return None
     return int(_USABLE_SHARE * os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") / world.ranks_on_host)
+
+
+def _gpu_bytes(world: World) -> int:
+    """NCCL takes its buffers, which can be gigabytes, when it first uses each kind of connection."""
+    with _measuring(), world.watchdog.step("connects its communicators"):
+        for group, ranks in zip(world.rank.group_names, world.mesh.shape, strict=False):
+            if ranks > 1:
+                sample = torch.zeros(ranks, device=world.device)
+                transport.wait_tensor(transport.all_gather_into_tensor(sample[:1], ranks, group))
+                transport.wait_tensor(transport.Transport(group).all_reduce(sample))
+                transport.wait_tensor(transport.all_to_all_single(sample, [1] * ranks, [1] * ranks, group))
+        torch.cuda.synchronize(world.gpu)
+    usable = torch.cuda.mem_get_info(world.gpu)[0] + torch.cuda.memory_reserved(world.gpu) - _GPU_RESERVE_BYTES
+    return max(1, usable // _GPU_ROUNDING_BYTES) * _GPU_ROUNDING_BYTES
 
 
 def _cache_path(world: World) -> Path:
@@ -152,7 +171,7 @@ class _Probe:
         )
 
     def _ones(self, *shape: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:
-        return torch.ones(shape, dtype=dtype, device=self.world.device_type)
+        return torch.ones(shape, dtype=dtype, device=self.world.device)
 
     def _typical(self, samplers: list[_Sampler]) -> dict[_Sampler, float]:
         """The mean over rounds of the slowest rank's time, whose pace a step keeps, without the outliers.

@@ -46,6 +46,7 @@ from fxshard.plan.printing import schedule_text
 from fxshard.plan.verifying import verify_plan
 from fxshard.planner.assembly import assemble
 from fxshard.planner.deferring import defer_sums
+from fxshard.planner.peaks import Peaks
 from fxshard.planner.pipeline.search import stage_axes
 from fxshard.planner.planning import pipeline_of, plan_graph, refuse_if_strict, warn_of_costly
 from fxshard.planner.problem import Problem, boundary_of, budget_of
@@ -69,6 +70,7 @@ class Roots:
     static: Collection[int] = ()  # Those that keep their address, which CUDA graphs need not copy.
     defers_sums: bool = False  # Whole weights get each rank's own term of their gradient.
     serves_all_sizes: bool = False  # A split of a dim that changes would suit only sizes that are large enough.
+    has_outgrown: bool = False  # An earlier plan of this graph needs too much memory at these sizes.
 
 
 @dataclass(frozen=True)
@@ -78,6 +80,7 @@ class Planned:
     entry: Entry
     plan: GraphPlan
     trained: frozenset[int]  # Roots.
+    peaks: Peaks
 
     def stored(self, root: int) -> StateSharding:
         dtype, layout = self.captured.graph.inputs[root].value.dtype, self.plan.assignment.inputs[root]
@@ -157,6 +160,10 @@ def solve(captured: Capture, roots: Roots, context: CompileContext, target: Targ
         boundary = replace(boundary, unsplit=frozenset(changing))
     earlier, trains = context.contents_on(world.mesh), graph.has_backward
     budget = budget_of(options, target.memory_bytes, target.device_type, earlier, roots.names, trains, pending_bytes)
+    has_pool = (
+        target.device_type == "cuda" and uses_cuda_graphs(options) and not (options.pipeline or options.cuts_batch)
+    )
+    budget = replace(budget, has_cuda_graphs=has_pool, leaves_headroom=roots.has_outgrown)
     problem = Problem(graph, roots.names, boundary, target.costs(options), budget, captured.template)
     # One rank plans for all, since ties may break differently.
     stage_axes(problem, options)  # Every rank refuses a wrong axis by itself.
@@ -174,7 +181,7 @@ def solve(captured: Capture, roots: Roots, context: CompileContext, target: Targ
         )
     verify_plan(graph, plan, world.mesh)
     _dump("the plan", lambda: schedule_text(graph, plan, world.mesh, roots.names), world)
-    return Planned(captured, roots, entry, plan, boundary.trained)
+    return Planned(captured, roots, entry, plan, boundary.trained, Peaks(problem, entry, plan))
 
 
 def _open_pins(roots: Roots, stored: Sequence[Layout | None], options: Options, mesh: Mesh) -> dict[int, Layout]:

@@ -28,7 +28,11 @@ class Target:
             hardware = hardware_for(world)
         else:  # Ranks must agree on the costs, since those decide what shares a collective.
             _, (hardware, *_) = world.together("reading the hardware profile", lambda: load_profile(name), lambda p: p)
-        return Target(world, hardware, hardware.memory_bytes or device_bytes(world), world.device_type)
+        # A profile may describe a smaller GPU, but cannot know what NCCL and other processes have taken of this one.
+        present = device_bytes(world) if world.device_type == "cuda" or not hardware.memory_bytes else None
+        return Target(
+            world, hardware, min(filter(None, (hardware.memory_bytes, present)), default=None), world.device_type
+        )
 
     def costs(self, options: Options) -> CostModel:
         stands_in_for = self.device_type if self.is_described else None

@@ -117,6 +117,9 @@ class Flow:
         readers = self._readers[value]  # Of an input, a constant or a tangent.
         return any(self.blocks.get(reader) != self.blocks.get(readers[0]) for reader in readers)
 
+    def maker(self, value: Value) -> Call | None:
+        return self._makers.get(value)
+
     def base(self, value: Value) -> Value:
         """What `value` is a view of, or itself."""
         return self._bases.get(value, value)

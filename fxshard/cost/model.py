@@ -16,9 +16,9 @@ from fxshard.ir.graph import SMALL_BYTES, Call, Value
 from fxshard.layout import REPLICATE, SUM, Collective, Layout, Mesh, Split, Step, ranges, route
 from fxshard.layout.layout import part_sizes
 from fxshard.rules import Analysis, Strategy, analyse
-from fxshard.rules.kinds import is_elementwise
+from fxshard.rules.kinds import is_elementwise, is_exact
 from fxshard.rules.ops import attention
-from fxshard.rules.registry import flops_of
+from fxshard.rules.registry import flops_of, scratch_of
 from fxshard.rules.strategies import Sending
 
 aten = torch.ops.aten
@@ -135,6 +135,8 @@ class CostModel:
         traffic = [(count, layout.largest_numel * value.dtype.itemsize) for value, layout, count in tensors]
         seconds = self._memory_seconds(sum(count * nbytes for count, nbytes in traffic))
         seconds += sum(self._mapping_seconds(nbytes) for count, nbytes in traffic[len(call.inputs) :] if count >= 1)
+        scratch = scratch_of(call, strategy.inputs)
+        seconds += self._memory_seconds(scratch.moved_bytes) + scratch.launches * self.hardware.dispatch_seconds
         if self.wants_alignment and call.op in _PRODUCTS:
             operands = zip(traffic, strategy.inputs + strategy.outputs, strict=True)
             seconds += self._memory_seconds(sum(2 * nbytes * _misaligned(layout) for (_, nbytes), layout in operands))
@@ -162,7 +164,7 @@ class CostModel:
         On CUDA many kernels add with atomics, and each rank tunes its own reductions. CPUs use atomics to scatter.
         """
         if self.target_type == "cuda":
-            return bool(call.inputs) and not is_elementwise(call)
+            return not (is_elementwise(call) or is_exact(call))
         return self.threads > 1 and call.op in _SCATTERED_SUMS
 
     def agreeing_steps(self, layout: Layout, axes: Collection[int]) -> tuple[Step, ...]:

@@ -10,8 +10,9 @@ from typing import Any
 import torch
 from torch.fx import GraphModule
 
+from fxshard._torch.triton import functional_launch, portable
 from fxshard.ir import ops
-from fxshard.ir.graph import Graph, Value
+from fxshard.ir.graph import Graph, Value, leaves
 from fxshard.layout import Layout, Partial, Split
 
 _FORM = "fxshard graph 2"  # Saved plans hold these hashes, so any change to the text takes a new number.
@@ -31,6 +32,8 @@ def canonical_lines(graph: Graph) -> Iterator[str]:
             return f"%{numbers[argument]}"
         if isinstance(argument, list | tuple):
             return f"[{', '.join(map(text, argument))}]"
+        if isinstance(argument, dict) and leaves(Value, argument):  # The arguments of a Triton kernel, by name.
+            return f"{{{', '.join(f'{name}={text(item)}' for name, item in argument.items())}}}"
         return _constant_text(argument)
 
     yield _FORM
@@ -39,7 +42,8 @@ def canonical_lines(graph: Graph) -> Iterator[str]:
     for call in graph.calls:
         # A mark's number depends on what its process has compiled before.
         args = [text(call.args[0]), _layout_text(call.pinned)] if call.op is ops.pin else map(text, call.args)
-        kwargs = (f"{name}={text(argument)}" for name, argument in sorted(call.kwargs.items()))
+        named = portable(call.kwargs) if call.op is functional_launch else call.kwargs
+        kwargs = (f"{name}={text(argument)}" for name, argument in sorted(named.items()))
         yield f"{call.op}({', '.join([*args, *kwargs])})" + " at any size" * (call.factors is not None)
     for is_backward in (False, True):
         yield from (f"{kind} {text(value)}" for kind, value, _ in graph.results(is_backward))

@@ -11,6 +11,7 @@ from typing import Any, Literal
 import torch
 
 from fxshard._torch.operators import OpOverload, schema
+from fxshard._torch.triton import functional_launch, kernel_name
 from fxshard.layout import Layout
 
 # A promise: fresh outputs up to this size are plain tensors, and only larger arguments are ever sharded unasked.
@@ -123,6 +124,11 @@ class Call:
             self.factors,
             self.draws_by_shard,
         )
+
+    @property
+    def name(self) -> str:
+        """Of the op, for messages."""
+        return kernel_name(self.kwargs) if self.op is functional_launch else str(self.op)
 
     @property
     def is_random(self) -> bool:

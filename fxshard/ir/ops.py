@@ -1,4 +1,4 @@
-"""The operators that fxshard adds to graphs. Lowering replaces all but `fresh`, `hold_` and those of a shard."""
+"""The operators that fxshard adds to graphs. Lowering replaces all but the copies, `hold_` and those of a shard."""
 
 from __future__ import annotations
 
@@ -47,6 +47,8 @@ _library.define("block_backward(int number, Tensor[] tangents, Tensor[] watched)
 # A copy that Inductor can neither remove nor fuse, for values that a write must not reach.
 _library.define("fresh(Tensor self) -> Tensor")
 _library.impl("fresh", torch.clone, "CompositeExplicitAutograd")
+# The same with given strides, which may leave gaps or repeat elements.
+_library.define("restrided(Tensor self, int[] strides) -> Tensor")
 # Does nothing. Since it claims to write, Inductor must finish the tensor in memory before anything after it reads it.
 _library.define("hold_(Tensor(a!) self) -> ()")
 _library.impl("hold_", lambda tensor: None, "CompositeExplicitAutograd")
@@ -55,6 +57,14 @@ _library.impl("hold_", lambda tensor: None, "CompositeExplicitAutograd")
 @torch.library.impl(_library, "add_product_", "CompositeExplicitAutograd")
 def _add_product(total: Tensor, first: Tensor, second: Tensor) -> None:
     total.addmm_(first, second)
+
+
+@torch.library.impl(_library, "restrided", "CompositeExplicitAutograd")
+def _restrided(tensor: Tensor, strides: Sequence[int]) -> Tensor:
+    result = tensor.new_empty_strided(tensor.shape, strides)
+    distinct = tuple(slice(None if stride else 1) for stride in strides)
+    result[distinct].copy_(tensor[distinct])
+    return result
 
 
 # Not only a fake kernel, since tracing really runs ops on one-element constants.
@@ -109,5 +119,5 @@ total, uniform_part = torch.ops.fxshard.total.default, torch.ops.fxshard.uniform
 add_product_ = torch.ops.fxshard.add_product_.default
 block = torch.fx.node.has_side_effect(torch.ops.fxshard.block.default)  # Its body may draw, or check.
 block_backward = torch.ops.fxshard.block_backward.default
-fresh = torch.ops.fxshard.fresh.default
+fresh, restrided = torch.ops.fxshard.fresh.default, torch.ops.fxshard.restrided.default
 hold_ = torch.ops.fxshard.hold_.default

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from fxshard.errors import InternalError
 from fxshard.ir.graph import Call, Graph, Value
 from fxshard.ir.sizes import hinted
@@ -27,7 +29,8 @@ def verify_graph(graph: Graph) -> None:
         for kind, value, edge in graph.results(is_backward):
             if value not in defined:
                 raise InternalError("capture", f"nothing makes the {kind} {_describe(value)}")
-            if _describe(value) != _describe(edge.value):
+            is_widened = kind == "gradient" and value.dtype.itemsize > edge.value.dtype.itemsize  # By `grad_dtype`.
+            if _describe(replace(value, dtype=edge.value.dtype) if is_widened else value) != _describe(edge.value):
                 raise InternalError("capture", f"the {kind} {_describe(value)} is for {_describe(edge.value)}")
 
 

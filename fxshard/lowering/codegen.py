@@ -232,8 +232,16 @@ def final_form(local: LocalGraph, options: Options) -> torch.fx.GraphModule:
 
 
 def _unfused(local: LocalGraph) -> Compiled:
-    module = transport.carry_graph(runnable(local))
-    return lambda inputs: module.forward(*inputs)
+    """The graph takes its inputs out of the list, so that each is freed after its last use, as the plan assumes."""
+    graph = (module := runnable(local)).graph
+    placeholders, first = graph.find_nodes(op="placeholder"), next(iter(graph.nodes))
+    with graph.inserting_before(first):
+        inputs = graph.placeholder("inputs")
+        for node in reversed(placeholders):
+            node.replace_all_uses_with(graph.call_method("pop", (inputs,)))
+    for node in placeholders:
+        graph.erase_node(node)
+    return transport.carry_graph(module).forward
 
 
 def runnable(local: LocalGraph) -> torch.fx.GraphModule:

@@ -22,7 +22,7 @@ from fxshard.plan.graph_plan import (
     gradient_layout,
     result_layouts,
 )
-from fxshard.planner.drift import Drift
+from fxshard.planner.drift import Drift, agreed_results, decisive_values
 from fxshard.planner.halos import find_halos
 from fxshard.planner.schedule import Task, schedule
 from fxshard.planner.twins import match_twins
@@ -31,9 +31,14 @@ from fxshard.rules.kinds import is_heavy
 
 
 def assemble(
-    graph: Graph, assignment: Assignment, costs: CostModel, trained: Collection[int] = (), flow: Flow | None = None
+    graph: Graph,
+    assignment: Assignment,
+    costs: CostModel,
+    trained: Collection[int] = (),
+    flow: Flow | None = None,
+    is_segment: bool = False,
 ) -> GraphPlan:
-    """`trained` are the inputs that an optimizer will update."""
+    """`trained` are the inputs that an optimizer will update. In a segment, pins already make the replicas agree."""
     halos = find_halos(graph, match_twins(graph, assignment, costs.device_type), costs)
     assignment = halos.assignment
     assembly = _Assembly(
@@ -45,7 +50,8 @@ def assemble(
     )
     plan, layouts, blocks = assembly.plan, assignment.result_layouts(graph), assembly.flow.blocks
     lasts = {(block, call.is_backward): call for call, block in blocks.items()}
-    gradient_layouts = assignment.gradient_layouts(graph, layouts)
+    if not is_segment:
+        assembly.decisive, assembly.agreed = decisive_values(graph), agreed_results(graph, trained, assembly.flow)
     for index, graph_input in enumerate(graph.inputs):
         assembly.make(graph_input.value, layouts[graph_input])
         plan.optimizer_seconds += costs.state_seconds(graph_input.value, layouts[graph_input], index in trained)
@@ -56,13 +62,10 @@ def assemble(
             if is_backward and output.tangent is not None:
                 assembly.make(output.tangent, gradient_layout(layouts[output]))
         # A block brings the results that it has made into their layouts, so that its copies stay alike.
-        results, gradients = collections.defaultdict(list), collections.defaultdict(list)
+        results = collections.defaultdict(list)
         makers = {v: block for call, block in blocks.items() if call.is_backward == is_backward for v in call.outputs}
         for value, layout in result_layouts(graph, assignment, is_backward):
             results[makers.get(value)].append((value, layout))
-        for edge in (graph.inputs[root] for root in sorted(trained) if is_backward):
-            assert edge.gradient is not None
-            gradients[makers.get(edge.gradient)].append((edge.gradient, gradient_layouts[edge]))
         calls = ((number, call) for number, call in enumerate(graph.calls) if call.is_backward == is_backward)
         for block, run in itertools.groupby(calls, key=lambda member: blocks.get(member[1])):
             members, assembly.block = list(run), None
@@ -74,9 +77,9 @@ def assemble(
                 if number in halos.reruns:
                     assembly.run(Rerun(number, halos.reruns[number]), call, halos.reruns[number])
             if block is not None and members[-1][1] is lasts[block, is_backward]:
-                assembly.deliver(results[block], gradients[block])
+                assembly.deliver(results[block])
         assembly.block = None
-        assembly.deliver(results[None], gradients[None])
+        assembly.deliver(results[None])
         assembly.end_pass()
     return plan
 
@@ -100,6 +103,7 @@ class _Assembly:
         self._costs_of: dict[int | Rerun, CallCost] = {}
         self._values = list(self.numbers)
         self._drift, self._prepared_bytes = Drift(costs), collections.Counter[Call]()
+        self.decisive, self.agreed = set[Value](), set[Value]()  # See `planner/drift.py`.
 
     def make(self, value: Value, layout: Layout) -> None:
         self._at_hand.setdefault(value, {})[layout] = self.is_backward
@@ -128,12 +132,12 @@ class _Assembly:
             if self.flow.comes_from_outside(value):
                 self._prepared_bytes[call] += self.need(value, layout)
 
-    def deliver(self, results: Sequence[Held], gradients: Sequence[Held]) -> None:
-        """`gradients` are those of the results that an optimizer will use."""
+    def deliver(self, results: Sequence[Held]) -> None:
         for value, layout in results:
             self.need(value, layout)
-        for value, layout in gradients:
-            self._make_replicas_agree(value, layout)
+        for value, layout in results:
+            if value in self.agreed:
+                self._make_replicas_agree(value, layout)
 
     def _make_replicas_agree(self, value: Value, layout: Layout) -> None:
         if steps := self.costs.agreeing_steps(layout, self._drift.axes_of((value, layout))):
@@ -220,13 +224,16 @@ class _Assembly:
         if call in self.flow.tail:
             task.may_wait = tuple(held for held in reads if held[0].nbytes > SMALL_BYTES)
         self._add(task)
+        for value, layout in makes:
+            if value in self.decisive:
+                self._make_replicas_agree(value, layout)
 
         cost = self._costs_of[work] = self.costs.of_call(call, strategy, self.flow.passes(call))
         analysis, flops, number = cost.analysis, cost.flops, work if isinstance(work, int) else work.number
         self.plan.within_calls += [WithinCall(number, sending, self.is_backward) for sending, _ in cost.sendings]
         if analysis.rule is None:
             largest = max((value.nbytes for value in call.inputs + call.outputs), default=0)
-            self.plan.fallbacks.append(Fallback(str(call.op), analysis.reason, comm_bytes, largest, call.source))
+            self.plan.fallbacks.append(Fallback(call.name, analysis.reason, comm_bytes, largest, call.source))
             self.plan.fallback_arithmetic_seconds.append(self.costs.arithmetic_seconds(call))
         self.plan.flops += flops * (call.is_backward == self.is_backward)
         self.plan.rank_flops += flops * strategy.share

@@ -6,8 +6,9 @@ A step is forward, backward and the optimizer's update, with gradients set to No
 from __future__ import annotations
 
 import collections
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -19,6 +20,7 @@ from fxshard.plan.actions import Bucket, Finish, Rerun, Start, Transfer
 from fxshard.plan.graph_plan import GraphPlan, Held, gradient_layout, result_layouts
 from fxshard.plan.report import KINDS
 from fxshard.rules.kinds import is_elementwise, is_heavy, is_view
+from fxshard.rules.registry import scratch_of
 
 _INPUT, _OPTIMIZER, _OTHER, _GRADIENT, _SAVED, _GATHERED, _BUFFER, _TEMPORARY, _PENDING, _MARGIN = KINDS
 ALLOWANCES = (_PENDING, _MARGIN)  # The search makes room for these where it can, but they alone refuse no plan.
@@ -26,6 +28,7 @@ _WORKSPACE_BYTES = 66 << 20  # cuBLAS's on an H100, for the threads of forward a
 _MARGIN_SHARE = 0.03  # CUDA's allocator rounds blocks up, and Inductor fuses not quite as assumed here.
 # What CUDA's allocator reserves, as a multiple of what it hands out. Freed blocks may not fit later sizes.
 _RESERVED_RATIO = 1.2
+_HEADROOM = 1.25
 
 
 @dataclass(frozen=True)
@@ -37,10 +40,17 @@ class Budget:
     is_fused: bool = True
     device_type: str = "cpu"
     pending_bytes: int = 0  # What other graphs have saved for their backward.
+    has_cuda_graphs: bool = False
+    leaves_headroom: bool = False  # The sizes have outgrown an earlier plan, and may go on growing.
+
+    @property
+    def aim_bytes(self) -> int | None:
+        """What the search tries to stay under. It takes the least peak if it cannot."""
+        return self.target_bytes and int(self.target_bytes / (_HEADROOM if self.leaves_headroom else 1))
 
     @property
     def target_bytes(self) -> int | None:
-        """The peak to aim at. When the device itself is full, the allocator gives back what it does not use."""
+        """The peak that is safe. When the device itself is full, the allocator gives back what it does not use."""
         if self.limit_bytes is None or not self.is_asked_for or self.device_type != "cuda":
             return self.limit_bytes
         return int(self.limit_bytes / _RESERVED_RATIO)
@@ -57,6 +67,7 @@ class Allocation:
     held: Held | None = None
     is_moved: bool = False
     is_product: bool = False
+    grows_with: Held | None = None  # For a buffer that holds no one tensor.
 
 
 def held_bytes(value: Value, layout: Layout) -> int:
@@ -90,15 +101,21 @@ class Holdings:
         for block in lasting:
             block.last = self._now
 
-    def _sum_up(self) -> None:
-        changes = np.zeros((len(KINDS), self._now + 2), dtype=np.int64)
+    def timelines(self, row_of: Callable[[Allocation], int], rows: int) -> np.ndarray:
+        """Returns the bytes that are held, by row and tick."""
+        changes = np.zeros((rows, self._now + 2), dtype=np.int64)
         for block in self.blocks:
-            row = changes[KINDS.index(block.kind)]
+            row = changes[row_of(block)]
             row[block.first] += block.nbytes
             row[block.last + 1] -= block.nbytes
-        self.timeline = changes.cumsum(1)[:, :-1]  # Bytes by kind and tick.
-        if self._budget.device_type == "cuda":
-            self.timeline[KINDS.index(_MARGIN)] = _WORKSPACE_BYTES + _MARGIN_SHARE * self.timeline.sum(0)
+        return changes.cumsum(1)[:, :-1]
+
+    def margin_bytes(self, held_bytes: Any) -> Any:
+        return (_WORKSPACE_BYTES + _MARGIN_SHARE * held_bytes) * (self._budget.device_type == "cuda")
+
+    def _sum_up(self) -> None:
+        self.timeline = self.timelines(lambda block: KINDS.index(block.kind), len(KINDS))  # Bytes by kind and tick.
+        self.timeline[KINDS.index(_MARGIN)] = self.margin_bytes(self.timeline.sum(0))
         self.peak_tick = int(self.timeline.sum(0).argmax())
         self.peak_bytes = int(self.timeline[:, self.peak_tick].sum())
 
@@ -111,6 +128,7 @@ class Footprint(Holdings):
         self._in_flight: dict[Bucket, list[Allocation]] = {}
         self._reusing: list[tuple[Allocation, frozenset[Allocation]]] = []
         self.saved: list[Allocation] = []
+        self._tangents: list[Allocation] = []
 
         layouts = plan.assignment.result_layouts(graph)
         lasting = [self._allocate((graph_input.value, layouts[graph_input]), _INPUT) for graph_input in graph.inputs]
@@ -127,13 +145,29 @@ class Footprint(Holdings):
                 for output in graph.outputs
                 if output.tangent is not None
             }
+            self._tangents += tangents.values()
             lasting += self._run_pass(is_backward=True)
             for output in tangents.keys() - graph.side_outputs:  # Autograd holds them until backward returns.
                 tangents[output].last = self._now
         pending.last = self._now
         self._update(weights, lasting)
         self._reuse_dying_inputs()
+        if budget.has_cuda_graphs:
+            self._keep_pool()
         self._sum_up()
+
+    def _keep_pool(self) -> None:
+        """CUDA graphs keep all that their passes allocate, also while the optimizer runs, and copy their tangents."""
+
+        def is_pooled(block: Allocation) -> bool:
+            return block.kind not in (_INPUT, _OPTIMIZER, _OTHER, _PENDING) and block.first < self._now
+
+        held = self.timelines(lambda block: int(is_pooled(block)), 2)[1]
+        largest = max(filter(is_pooled, self.blocks), key=lambda block: block.nbytes, default=None)
+        self._add(held.max() - held[-1], _TEMPORARY).grows_with = largest.held if largest else None
+        for tangent in self._tangents:
+            copy = self._add(tangent.nbytes, _TEMPORARY, tangent.held)
+            copy.first, copy.last = tangent.first, self._now - 1
 
     def _allocate(self, held: Held, kind: str) -> Allocation:
         block = self._add(held_bytes(*held), kind, held)
@@ -208,6 +242,8 @@ class Footprint(Holdings):
 
     def _call(self, call: Call, reads: list[Held], makes: list[Held], in_memory: set[Held]) -> None:
         blocks = self._read(reads)
+        if scratch_bytes := scratch_of(call, [layout for _, layout in reads]).held_bytes:
+            self._add(scratch_bytes, _TEMPORARY).grows_with = reads[0]
         fuses = self._budget.is_fused and not is_heavy(call) and (is_elementwise(call) or not call.inputs)
         for held in makes:
             if is_view(call) or (fuses and held not in in_memory):
@@ -245,6 +281,8 @@ class Footprint(Holdings):
             sizes["in"] += round((received if is_direct else step.target.largest_numel) * itemsize)
         packed = 0 if _is_sent_as_it_is(bucket) or bucket.collective == "all_reduce" else sizes["out"]
         self._in_flight[bucket] = [self._add(packed, _BUFFER), self._add(sizes["in"], _BUFFER)]
+        for buffer in self._in_flight[bucket]:
+            buffer.grows_with = max(map(self._source, bucket.transfers), key=lambda held: held_bytes(*held))
 
     def _finish(self, bucket: Bucket) -> None:
         packed, received = self._in_flight.pop(bucket)

@@ -9,8 +9,12 @@ from typing import Any
 import torch
 
 from fxshard._torch.tensors import tree_leaves
-from fxshard.ir.geometry import in_order
-from fxshard.ir.graph import Call, Value, map_leaves
+from fxshard._torch.triton import functional_launch
+from fxshard.errors import Uncapturable
+from fxshard.ir import ops
+from fxshard.ir.geometry import Geometry, in_order
+from fxshard.ir.graph import Call, Value, leaves, map_leaves
+from fxshard.ir.sizes import hinted
 from fxshard.layout import Coordinate
 from fxshard.rules import Analysis, LocalCall, Strategy
 from fxshard.rules.registry import Gather
@@ -28,7 +32,8 @@ def execute(
 ) -> list[torch.Tensor]:
     """Local outputs from local inputs that are laid out as `strategy` says. `op` may name the call's in-place form."""
     if analysis.rule is None and len(call.input_strides) == len(inputs):
-        inputs = [in_order(tensor, strides) for tensor, strides in zip(inputs, call.input_strides, strict=True)]
+        arrange = _with_exact_strides if call.op is functional_launch else in_order
+        inputs = [arrange(tensor, strides) for tensor, strides in zip(inputs, call.input_strides, strict=True)]
     remaining = iter(inputs)
     args, kwargs = map_leaves(Value, lambda _: next(remaining), (call.args, call.kwargs))
     with_locals = dataclasses.replace(call, op=op or call.op, args=args, kwargs=kwargs)
@@ -50,3 +55,12 @@ def execute(
                 f"the rule for {call.op} made {tensor.dtype}{list(tensor.shape)}, not {value.dtype}{list(shape)}"
             )
     return outputs
+
+
+def _with_exact_strides(tensor: torch.Tensor, strides: Sequence[int]) -> torch.Tensor:
+    """A Triton kernel has been told them as plain numbers."""
+    if Geometry(hinted(tuple(tensor.shape)), tuple(strides), 0, tensor.dtype).is_dense:
+        return in_order(tensor, strides)
+    if leaves(torch.SymInt, tuple(tensor.shape)):
+        raise Uncapturable("a Triton kernel reads a view with gaps, whose strides must be known")
+    return ops.restrided(tensor, list(strides))

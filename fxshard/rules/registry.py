@@ -6,7 +6,7 @@ import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.utils.flop_counter import flop_registry
@@ -74,6 +74,14 @@ class LocalCall:
         return self.local.op(*args, **kwargs)
 
 
+class Scratch(NamedTuple):
+    """What one rank's part of a call needs besides its inputs and outputs."""
+
+    held_bytes: int = 0
+    moved_bytes: int = 0  # To and from memory.
+    launches: int = 0
+
+
 @dataclass(frozen=True)
 class Rule:
     factors: Callable[[Call], list[Factor]]
@@ -81,6 +89,7 @@ class Rule:
     flops: Callable[[Call], float] | None  # For ops that are bound by arithmetic and do not fuse.
     is_view: bool
     sendings: Callable[[Call, Strategy], Iterable[Sending]] | None = None
+    scratch: Callable[[Call, Sequence[Layout]], Scratch] | None = None  # From the layouts of its inputs.
 
 
 RULES: dict[Any, Rule] = {}
@@ -104,11 +113,12 @@ def rule(
     flops: Callable[[Call], float] | None = None,
     is_view: bool = False,
     sendings: Callable[[Call, Strategy], Iterable[Sending]] | None = None,
+    scratch: Callable[[Call, Sequence[Layout]], Scratch] | None = None,
 ) -> Callable[[Callable[[Call], list[Factor]]], Callable[[Call], list[Factor]]]:
     """Registers a function that lists the factors of a call. `local` computes one rank's part."""
 
     def register(factors: Callable[[Call], list[Factor]]) -> Callable[[Call], list[Factor]]:
-        RULES.update(dict.fromkeys(overloads(*ops), Rule(factors, local, flops, is_view, sendings)))
+        RULES.update(dict.fromkeys(overloads(*ops), Rule(factors, local, flops, is_view, sendings, scratch)))
         return factors
 
     return register
@@ -145,6 +155,11 @@ def flops_of(call: Call) -> float:
         return float(formula(*args, **kwargs, out_val=outputs[0] if len(outputs) == 1 else outputs))
     except (RuntimeError, NotImplementedError):  # It needs values.
         return 0.0
+
+
+def scratch_of(call: Call, layouts: Sequence[Layout]) -> Scratch:
+    known = rule_for(call.op)
+    return Scratch() if known is None or known.scratch is None else known.scratch(call, layouts)
 
 
 @dataclass(frozen=True)

@@ -323,9 +323,14 @@ class _SizedGraph:
         may_generalise = self.live and not binding.pattern and len(self.setbacks) < _MOST_SETBACKS
         if may_generalise and (general := graph.dimensions.generalised(signature, args)):
             sizes = tuple(args[position] for position in self.live)
+            has_outgrown = not all(known.specialization.peaks.fits(sizes) for _, known in self.dynamic_specializations)
             try:
                 symbolic = dataclasses.replace(
-                    roots, signature=general, hints=sizes, serves_all_sizes=FOR_ALL_SIZES.get()
+                    roots,
+                    signature=general,
+                    hints=sizes,
+                    serves_all_sizes=FOR_ALL_SIZES.get(),
+                    has_outgrown=has_outgrown,
                 )
                 dynamic = DynamicSpecialization(
                     specialize(graph.module, None, symbolic, meshes, graph.context, world), general

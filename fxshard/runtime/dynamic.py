@@ -93,10 +93,10 @@ class DynamicSpecialization:
     def at_sizes(
         self, numbers: Sequence[int], signature: Signature, stored: Sequence[Layout | None]
     ) -> Specialization | None:
-        """For a call with `signature`, unless the specialization has assumed something that is not so there."""
+        """For a call with `signature`, unless this has assumed something that fails there, or needs too much memory."""
         specialization, sizes = self.specialization, Sizes(numbers)
         graph, template = specialization.captured.graph, specialization.captured.template
-        if not guards_hold(template.guards, numbers):
+        if not (guards_hold(template.guards, numbers) and specialization.peaks.fits(numbers)):
             return None
         roots = [
             sizes.of(r) if g.value in template.shapes or has_formulas(r.geometry) else r

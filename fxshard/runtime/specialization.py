@@ -18,6 +18,7 @@ from fxshard.distributed.world import World
 from fxshard.formats.layout_table import dtype_name
 from fxshard.layout import Layout, Mesh
 from fxshard.plan.contents import Entry
+from fxshard.planner.peaks import Peaks
 from fxshard.runtime.checking import CallCheck
 from fxshard.runtime.program import CallInfo, Program, pending_bytes
 from fxshard.tensor.sharded import ShardedTensor
@@ -32,6 +33,7 @@ class Specialization:
     free: Collection[int]  # The roots whose layouts the plan chose.
     trained: Collection[int]
     results: Sequence[Result]
+    peaks: Peaks
     small: Sequence[int] = ()  # Outputs that must be plain at these sizes, whatever the plan says.
     calls: list[int] = field(default_factory=lambda: [0])  # One count, for all sizes.
     checks: list[CallCheck] = field(default_factory=list)  # One for all sizes, once there has been a call.
@@ -72,5 +74,5 @@ def specialize(
     program = Program(graph, planned.plan, halves, world, name)
     free = {root for root, layout in enumerate(roots.stored) if layout is None}
     return Specialization(
-        captured, entry, program, planned.plan.assignment.inputs, free, planned.trained, captured.results
+        captured, entry, program, planned.plan.assignment.inputs, free, planned.trained, captured.results, planned.peaks
     )

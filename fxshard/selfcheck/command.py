@@ -20,7 +20,7 @@ from fxshard.distributed.world import World, world_for
 from fxshard.errors import ShardingError
 from fxshard.formats.units import counted
 from fxshard.kernels.library import is_used_on
-from fxshard.selfcheck import collectives, dropout, jobs, kernels
+from fxshard.selfcheck import collectives, dropout, jobs, kernels, symmetric_memory
 from fxshard.selfcheck.findings import HEADER, Check, Finding, line_of, worst
 
 _log = logging.getLogger("fxshard")
@@ -41,6 +41,7 @@ def check_machine() -> None:
         kernels.checks(device),
         dropout.checks(world, device),
         jobs.checks(world, device),
+        symmetric_memory.checks(world),  # Last, since it ends the process if it hangs.
     )
     verdicts = {}
     for check in checks:

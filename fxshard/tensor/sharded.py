@@ -30,6 +30,7 @@ from fxshard._torch.tensors import (
 )
 from fxshard._torch.tracing import FakeTensor, real_tensors
 from fxshard._torch.training import allow_foreach, convert_through_data, gather_in_state_dicts
+from fxshard._torch.triton import around_launches, in_place_launch
 from fxshard.distributed.digests import checksum
 from fxshard.distributed.watchdog import user_line
 from fxshard.distributed.world import World
@@ -45,6 +46,7 @@ from fxshard.tensor.history import history_of, record_plain, recorded_if_sending
 from fxshard.tensor.optimizers import StateFollower, step_on_shards
 from fxshard.tensor.saving import plain_twin
 from fxshard.tensor.storage import LocalShard, ShardedStorage, Snapshot, Wrapper, is_root, layout_of, shard_of, store_of
+from fxshard.tensor.user_kernels import launch_whole
 
 aten = torch.ops.aten
 _DETACH = aten.detach.default
@@ -249,6 +251,8 @@ def _real_token(dtype: torch.dtype, device: torch.device) -> torch.Tensor:
 def _run_higher_order(op: Any, *args: Any, **kwargs: Any) -> Any:
     if op in CONTROL_FLOW:
         return CONTROL_FLOW[op](*args, **kwargs)
+    if op is in_place_launch:
+        return launch_whole(op, *args, **kwargs)
     args, kwargs = map_leaves(ShardedTensor, lambda tensor: eager.gathered_for(op, tensor), (args, kwargs))
     return op(*args, **kwargs)
 
@@ -312,6 +316,7 @@ def _introduce_to_torch() -> StateFollower:
     convert_through_data(ShardedTensor)
     gather_in_state_dicts(ShardedTensor, ShardedTensor.full_tensor)
     handle_higher_order_ops(ShardedTensor, _run_higher_order)
+    around_launches(launch_whole)
     _LIBRARIES.append(allow_split_points())
     register_optimizer_step_pre_hook(_before_step)
     register_optimizer_step_pre_hook(follower := StateFollower(laid_out))

@@ -8,22 +8,41 @@ import torch
 import torch.distributed as dist
 
 from fxshard.distributed.watchdog import Watchdog
+from fxshard.distributed.world import World
 from tests.null_gpu import nccl
 from tests.null_gpu.stubs import counted
 from tests.support import on_all_ranks
 
 
+class _AnsweringStore(dist.Store):
+    """Has whatever an absent first rank would have put there, which is only NCCL's ids."""
+
+    def set(self, key, value):
+        pass
+
+    def get(self, key):
+        return bytes(128)
+
+    def check(self, keys):
+        return False
+
+
+_STORE = _AnsweringStore()  # Torch does not keep it alive.
+
+
 @contextlib.contextmanager
-def first_rank_of(size):
-    """Makes this process rank 0 of a job over ProcessGroupNCCL, whose other ranks do not exist."""
+def one_rank_of(size, rank=0):
+    """Makes this process one rank of a job over ProcessGroupNCCL, whose other ranks do not exist."""
     torch.compiler.reset()
     torch.cuda.empty_cache()
     with (
         mock.patch.object(nccl, "is_alone", True),
+        mock.patch.object(World, "number", 0),  # It does the first rank's work too, such as planning.
         mock.patch("fxshard.distributed.world.watchdog_of", lambda _: watchdog),
     ):
-        dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=size)
-        watchdog = Watchdog((0,), dist.HashStore(), 0)  # It has no rank to wait for, but makes the digests.
+        dist.init_process_group("nccl", store=_STORE, rank=rank % size, world_size=size)
+        # It has no rank to wait for, but makes the digests.
+        watchdog = Watchdog((rank % size,), dist.HashStore(), rank % size)
         try:
             yield
         finally:

@@ -11,10 +11,14 @@ By default kernels compute nothing. With `--interpret` they do, on the CPU. Timi
     nccl.cpp       NCCL's entry points, which hand each call to nccl.py
     stubs.py       the stubs' counters and hooks, from Python
     nccl.py        lists NCCL's calls, and carries them out over gloo
+    matching.py    matches each of those with its peers'
+    races.cpp      follows the collectives in flight
+    races.py       checks each kernel's memory against those
+    contracts.py   what the real attention and matmul kernels need of their arguments
     cudnn.py       shape functions in place of cuDNN
-    aten.py        --interpret: ATen's CUDA kernels, by their CPU twins
+    aten.py        checks ATen's CUDA kernels, and with --interpret runs their CPU twins
     attention.py   --interpret: the fused attention kernels, which have no twins
-    triton.py      --interpret: Triton kernels, in Triton's interpreter
+    triton.py      checks Triton kernels, and with --interpret runs them in Triton's interpreter
 """
 
 import importlib
@@ -31,5 +35,5 @@ def attach():
     """`import torch` calls this through an entry point, so that programs need no change."""
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Warning only once for all operators")  # That a kernel is replaced.
-        for name in ["nccl", "cudnn", "aten"] + ["triton"] * (mode() == "interpret"):
+        for name in ("nccl", "cudnn", "aten", "triton"):
             importlib.import_module(f"{__name__}.{name}").install()

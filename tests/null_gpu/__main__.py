@@ -12,7 +12,7 @@ import tempfile
 from pathlib import Path
 
 HERE, SITE = Path(__file__).resolve().parent, Path(sysconfig.get_path("purelib"))
-SOURCES = [HERE / "cuda.cpp", HERE / "nccl.cpp"]
+SOURCES = [HERE / "cuda.cpp", HERE / "nccl.cpp", HERE / "races.cpp"]
 INCLUDES = [f"-I{SITE / name / 'include'}" for name in ("nvidia/cu13", "nvidia/nccl", "triton/backends/nvidia")]
 STUBBED = re.compile(r"(__cudaGet|cuda[A-Z]|cu[A-Z]|nccl|cublas)\w+")
 LEFT_REAL = re.compile(r"cuFile|\w*(GetError(String|Name)|GetVersion)$")

@@ -1,4 +1,4 @@
-"""Gives ATen's CUDA kernels their values.
+"""Checks each of ATen's CUDA kernels for races and against its contract, and with `--interpret` gives it its values.
 
 The real kernel is called first. It checks the arguments, allocates the results and advances the generator. The CPU's
 kernel then fills the results in.
@@ -11,7 +11,7 @@ import threading
 import torch
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
-from tests.null_gpu import attention, mode
+from tests.null_gpu import attention, contracts, mode, races
 from tests.null_gpu.stubs import LIBRARY, enqueue, on_host
 
 aten = torch.ops.aten
@@ -24,9 +24,10 @@ _GENERIC = ("copy_",)
 # The real kernels of these read results back, call libraries that have no stub, or wrap a number on the device, which
 # torch cannot hand to a Python kernel.
 _CPU_ONLY = re.compile(r"_?linalg_(?!vector_norm|cross)|_fft_|lu_|_?cholesky|triangular|geqrf|ormqr|histc|pow\.Scalar")
-_ALWAYS = ["aten::gt.Tensor"]  # `all_gather_object` finds the longest pickle on the device.
+_ALWAYS = (aten.gt.Tensor,)  # `all_gather_object` finds the longest pickle on the device.
 _WITHOUT_TWIN = (aten._fused_rms_norm.default, aten._fused_rms_norm_backward.default)
 _DATA_DEPENDENT = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}
+_INTERPRETS = mode() == "interpret"
 _inside = threading.local()
 
 
@@ -63,6 +64,21 @@ def _seed_source(kwargs, device):
 def _run(op, kernel, *args, **kwargs):
     if getattr(_inside, "active", False):
         return _call_real(op, kernel, args, kwargs)
+    contracts.check(op, args, kwargs)
+    if races.in_flight():
+        races.check_arguments(op, args, kwargs)
+    if _INTERPRETS or op in _ALWAYS or op == aten.pow.Scalar:
+        results = _interpret(op, kernel, args, kwargs)
+    else:
+        results = _call_real(op, kernel, args, kwargs)
+    if races.in_flight():
+        races.check(op, results, is_write=True)
+    return results
+
+
+def _interpret(op, kernel, args, kwargs):
+    if op == aten.pow.Scalar and not _INTERPRETS:
+        return torch.full((), args[0], device=args[1].device).pow(args[1])
     tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor) and leaf.is_cuda]
     is_masked = op.overloadpacket in (aten.index, aten._index_put_impl_) and any(
         index is not None and index.dtype in (torch.bool, torch.uint8) for index in args[1]
@@ -111,7 +127,7 @@ def _run_on_cpu_alone(op, device, args, kwargs):
 
 def install():
     has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
-    for name in torch._C._dispatch_get_all_op_names() if mode() == "interpret" else _ALWAYS:
+    for name in torch._C._dispatch_get_all_op_names():
         namespace, _, local_name = name.partition("::")
         if namespace != "aten" or _LEFT_ALONE.match(packet := local_name.partition(".")[0]):
             continue

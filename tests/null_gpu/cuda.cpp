@@ -11,14 +11,16 @@
 #include <functional>
 #include <map>
 #include <mutex>
+#include <random>
 #include <set>
+#include <sstream>
 #include <vector>
 
 #include "stubs.h"
 
 namespace {
 
-constexpr int DEVICES = 8, CUDA_13 = 13000;
+constexpr int DEVICES = 8, CUDA_13 = 13000, CUBLAS_INVALID_VALUE = 7;
 constexpr size_t MEMORY_BYTES = 85029158912;
 constexpr size_t PAGE_BYTES = 4096;
 
@@ -57,14 +59,19 @@ Handle new_handle() {
     return reinterpret_cast<Handle>(state().last_handle += 16);
 }
 
-// -1 for host memory.
-int device_of(const void* pointer) {
-    std::lock_guard guard(state().lock);
-    auto after = state().allocations.upper_bound(static_cast<const char*>(pointer));
-    if (after == state().allocations.begin()) return -1;
-    const auto& [start, allocation] = *std::prev(after);
-    return pointer < start + allocation.bytes ? allocation.device : -1;
+// The host's numbers of the devices that this process sees.
+const std::vector<int>& visible_devices() {
+    static const auto* devices = [] {
+        const char* listed = std::getenv("CUDA_VISIBLE_DEVICES");
+        std::istringstream text(listed ? listed : "0,1,2,3,4,5,6,7");
+        auto* numbers = new std::vector<int>;
+        for (int number; text >> number && 0 <= number && number < DEVICES; text.ignore()) numbers->push_back(number);
+        return numbers;
+    }();
+    return *devices;
 }
+
+Range range(const void* start, size_t bytes) { return {static_cast<const char*>(start), bytes}; }
 
 // Small copies carry what programs read back, such as tokens and pickles. Large ones would only fill the host's memory.
 bool is_carried_out(size_t bytes) {
@@ -131,6 +138,17 @@ long null_gpu_counters[COUNTERS];
 
 void count(Counter counter) { __atomic_add_fetch(&null_gpu_counters[counter], 1, __ATOMIC_RELAXED); }
 
+int this_thread_device() { return current_device; }
+void take_memory(int device, long bytes) { state().used_bytes[device] += bytes; }
+
+int device_of(const void* pointer) {
+    std::lock_guard guard(state().lock);
+    auto after = state().allocations.upper_bound(static_cast<const char*>(pointer));
+    if (after == state().allocations.begin()) return -1;
+    const auto& [start, allocation] = *std::prev(after);
+    return pointer < start + allocation.bytes ? allocation.device : -1;
+}
+
 void retain_in_capture(const void* resource) {
     if (state().capture) state().capture->retained.insert(resource);
 }
@@ -151,24 +169,26 @@ int null_gpu_is_capturing() { return state().capture != nullptr; }
 void null_gpu_enqueue(void (*work)()) { enqueue(state().capture, work); }
 int null_gpu_captured_so_far() { return state().capture ? state().capture->work.size() : 0; }
 int null_gpu_has_context(int device) { return state().has_context[device]; }
+int null_gpu_physical_device(int device) { return visible_devices()[device]; }
 void null_gpu_count_product() { count(PRODUCTS); }
 
 // Devices.
 
-cudaError_t cudaGetDeviceCount(int* devices) { return *devices = DEVICES, cudaSuccess; }
+cudaError_t cudaGetDeviceCount(int* devices) { return *devices = visible_devices().size(), cudaSuccess; }
 cudaError_t cudaGetDevice(int* device) { return *device = current_device, cudaSuccess; }
 cudaError_t cudaDriverGetVersion(int* version) { return *version = CUDA_13, cudaSuccess; }
 cudaError_t cudaRuntimeGetVersion(int* version) { return *version = CUDA_13, cudaSuccess; }
 cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr name, int) { return *value = attribute(name), cudaSuccess; }
 
 cudaError_t cudaSetDevice(int device) {
-    if (device < 0 || device >= DEVICES) return cudaErrorInvalidDevice;
+    if (device < 0 || device >= int(visible_devices().size())) return cudaErrorInvalidDevice;
     current_device = device;
     return cudaSuccess;
 }
 
-cudaError_t cudaGetDeviceProperties(cudaDeviceProp* properties, int) {
+cudaError_t cudaGetDeviceProperties(cudaDeviceProp* properties, int device) {
     *properties = {};
+    properties->uuid.bytes[15] = 1 + visible_devices()[device];
     std::strcpy(properties->name, "NVIDIA H100 80GB HBM3");
     properties->totalGlobalMem = MEMORY_BYTES;
     properties->major = attribute(cudaDevAttrComputeCapabilityMajor);
@@ -207,6 +227,7 @@ cudaError_t cudaMalloc(void** pointer, size_t bytes) {
 }
 
 cudaError_t cudaFree(void* pointer) {
+    await_stream(ALL_STREAMS);  // The real one waits for the device.
     std::lock_guard guard(state().lock);
     if (auto entry = state().allocations.extract(static_cast<char*>(pointer))) {
         munmap(pointer, entry.mapped().bytes + PAGE_BYTES);
@@ -236,6 +257,7 @@ cudaError_t cudaPointerGetAttributes(cudaPointerAttributes* attributes, const vo
 
 cudaError_t cudaMemcpyAsync(void* target, const void* source, size_t bytes, cudaMemcpyKind kind,
                             cudaStream_t stream) {
+    if (is_racing("a copy", stream, range(source, bytes), range(target, bytes))) return cudaErrorIllegalState;
     if (kind == cudaMemcpyDeviceToHost) count(COPIES_TO_HOST);
     if (kind == cudaMemcpyHostToDevice) count(COPIES_TO_DEVICE);
     if (is_carried_out(bytes)) enqueue(is_captured(stream), [=] { std::memmove(target, source, bytes); });
@@ -248,15 +270,22 @@ cudaError_t cudaMemcpy(void* target, const void* source, size_t bytes, cudaMemcp
 }
 
 cudaError_t cudaMemsetAsync(void* target, int value, size_t bytes, cudaStream_t stream) {
+    if (is_racing("a memset", stream, {}, range(target, bytes))) return cudaErrorIllegalState;
     if (is_carried_out(bytes)) enqueue(is_captured(stream), [=] { std::memset(target, value, bytes); });
     return cudaSuccess;
 }
 
-// Streams and events. All work is done when it is queued, so there is never anything to wait for.
+// Streams and events. All work is done when it is queued, but a collective counts as in flight until it is awaited.
 
-cudaError_t cudaDeviceSynchronize() { return synchronize(state().capture); }
-cudaError_t cudaStreamSynchronize(cudaStream_t stream) { return synchronize(is_captured(stream)); }
-cudaError_t cudaEventSynchronize(cudaEvent_t event) { return synchronize(is_captured(event)); }
+cudaError_t cudaDeviceSynchronize() { return await_stream(ALL_STREAMS), synchronize(state().capture); }
+cudaError_t cudaStreamSynchronize(cudaStream_t stream) { return await_stream(stream), synchronize(is_captured(stream)); }
+cudaError_t cudaEventQuery(cudaEvent_t event) { return query_event(event) ? cudaSuccess : cudaErrorNotReady; }
+cudaError_t cudaEventDestroy(cudaEvent_t event) { return forget_event(event), cudaSuccess; }
+
+cudaError_t cudaEventSynchronize(cudaEvent_t event) {
+    return await_event(event, ALL_STREAMS), synchronize(is_captured(event));
+}
+
 cudaError_t cudaStreamCreate(cudaStream_t* stream) { return *stream = new_handle<cudaStream_t>(), cudaSuccess; }
 cudaError_t cudaStreamCreateWithFlags(cudaStream_t* stream, unsigned) { return cudaStreamCreate(stream); }
 cudaError_t cudaStreamCreateWithPriority(cudaStream_t* stream, unsigned, int) { return cudaStreamCreate(stream); }
@@ -265,7 +294,7 @@ cudaError_t cudaEventCreate(cudaEvent_t* event) { return *event = new_handle<cud
 cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, unsigned) { return cudaEventCreate(event); }
 
 cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
-    return set_captured(event, is_captured(stream)), cudaSuccess;
+    return note_event(event, stream), set_captured(event, is_captured(stream)), cudaSuccess;
 }
 
 cudaError_t cudaEventRecordWithFlags(cudaEvent_t event, cudaStream_t stream, unsigned) {
@@ -273,13 +302,15 @@ cudaError_t cudaEventRecordWithFlags(cudaEvent_t event, cudaStream_t stream, uns
 }
 
 cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned) {
+    await_event(event, stream);
     if (is_captured(event)) set_captured(stream, true);
     return cudaSuccess;
 }
 
-// Long, so that autotuning is content with few runs.
+// Long, so that autotuning is content with few runs. Each GPU has times of its own, and so picks other kernels.
 cudaError_t cudaEventElapsedTime(float* milliseconds, cudaEvent_t, cudaEvent_t) {
-    return *milliseconds = 20, cudaSuccess;
+    static std::minstd_rand noise(7919 * (1 + visible_devices()[current_device]));
+    return *milliseconds = 20 + noise() % 1000 / 100.0, cudaSuccess;
 }
 
 // CUDA graphs.
@@ -372,7 +403,7 @@ cudaError_t cudaGetDriverEntryPointByVersion(const char* name, void** function, 
 // The driver, through which Triton's kernels are loaded and launched.
 
 CUresult cuDriverGetVersion(int* version) { return *version = CUDA_13, CUDA_SUCCESS; }
-CUresult cuDeviceGetCount(int* devices) { return *devices = DEVICES, CUDA_SUCCESS; }
+CUresult cuDeviceGetCount(int* devices) { return *devices = visible_devices().size(), CUDA_SUCCESS; }
 CUresult cuDeviceGet(CUdevice* device, int ordinal) { return *device = ordinal, CUDA_SUCCESS; }
 CUresult cuCtxGetDevice(CUdevice* device) { return *device = current_device, CUDA_SUCCESS; }
 CUresult cuCtxGetCurrent(CUcontext* context) { return *context = reinterpret_cast<CUcontext>(16), CUDA_SUCCESS; }
@@ -421,6 +452,21 @@ int cublasCreate_v2(void** handle) { return *handle = new_handle<void*>(), 0; }
 int cublasLtMatmulDescCreate(void** handle) { return cublasCreate_v2(handle); }
 int cublasLtMatrixLayoutCreate(void** handle) { return cublasCreate_v2(handle); }
 int cublasLtMatmulPreferenceCreate(void** handle) { return cublasCreate_v2(handle); }
+
+// Matrices are stored by columns, and a transposed one has the other dim as its leading one.
+int cublasGemmEx(void*, int is_a_turned, int is_b_turned, int m, int n, int k, const void*, const void* a, int, int lda,
+                 const void* b, int, int ldb, const void*, void* c, int, int ldc) {
+    count(PRODUCTS);
+    bool is_here = device_of(c) == current_device &&
+                   (!k || (device_of(a) == current_device && device_of(b) == current_device));
+    bool has_room = lda >= (is_a_turned ? k : m) && ldb >= (is_b_turned ? n : k) && ldc >= m;
+    return is_here && has_room ? 0 : CUBLAS_INVALID_VALUE;
+}
+
+int cublasSgemm_v2(void* handle, int is_a_turned, int is_b_turned, int m, int n, int k, const void* alpha, const void* a,
+                   int lda, const void* b, int ldb, const void* beta, void* c, int ldc) {
+    return cublasGemmEx(handle, is_a_turned, is_b_turned, m, n, k, alpha, a, 0, lda, b, 0, ldb, beta, c, 0, ldc);
+}
 
 int cublasLtMatmulAlgoGetHeuristic(void*, void*, void*, void*, void*, void*, void*, int, void*, int* algorithms) {
     return *algorithms = 1, 0;

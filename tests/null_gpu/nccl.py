@@ -1,30 +1,37 @@
 """Lists the calls that ProcessGroupNCCL makes, and carries them out over gloo on loopback.
 
-Without `--interpret` only integers travel, which are what pickles and sizes are made of, and barriers.
+Without `--interpret` only integers travel, which are what pickles and sizes are made of, and barriers. It refuses two
+ranks on one GPU and calls that do not match, and blocks in a shutdown for as long as a call of this rank is unmatched.
 """
 
 import atexit
 import ctypes
 import functools
 import os
+import sys
 import tempfile
+import time
 import traceback
+import zlib
+from pathlib import Path
 from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
 
 from tests.null_gpu import mode
+from tests.null_gpu.matching import Logs
 from tests.null_gpu.stubs import LIBRARY, enqueue, memory_at
 
 # In the order of ncclDataType_t and ncclRedOp_t.
 DTYPES = "int8 uint8 int32 uint32 int64 uint64 float16 float32 float64 bfloat16".split()  # noqa: SIM905
 REDUCTIONS = (torch.sum, torch.prod, torch.amax, torch.amin, torch.mean)
 MOST_BYTES = 16 << 20  # That travel without --interpret, as for copies.
+HANG_SECONDS = 60
 
 
 class Communicator(ctypes.Structure):
-    _fields_ = (("id", ctypes.c_long), ("size", ctypes.c_int), ("rank", ctypes.c_int), ("splits", ctypes.c_int))
+    _fields_ = (("id", ctypes.c_long), *((name, ctypes.c_int) for name in ("size", "rank", "splits", "device")))
 
 
 class Call(NamedTuple):
@@ -40,14 +47,34 @@ class Call(NamedTuple):
 
 calls: list[Call] = []
 is_alone = False  # This process plays one rank of many, whose peers all send what it sends.
-_groups, _pending = {}, []
+_groups, _logs, _pending = {}, {}, []
 
 
 def _join(communicator):
-    if not is_alone and communicator.size > 1:
-        path = os.path.join(tempfile.gettempdir(), f"null-gpu-nccl-{communicator.id}")
-        store = dist.FileStore(path, communicator.size)  # The last rank to let go of it removes the file.
-        _groups[communicator.id] = dist.ProcessGroupGloo(store, communicator.rank, communicator.size)
+    if is_alone or communicator.size == 1:
+        return
+    place = communicator.rank, communicator.size
+    path = Path(tempfile.gettempdir(), f"null-gpu-nccl-{communicator.id}")
+    _logs[communicator.id] = Logs(logs := path.with_suffix(".logs"), *place)
+    store = dist.FileStore(str(path), communicator.size)  # The last rank to let go of it removes the file.
+    options = dist.ProcessGroupGloo._Options()
+    options._devices = [dist.ProcessGroupGloo.create_device(interface="lo", lazy_init=False)]
+    _groups[communicator.id] = dist.ProcessGroupGloo(store, *place, options)
+    host = zlib.crc32(os.environ.get("NCCL_HOSTID", "").encode())
+    own = torch.tensor([host, LIBRARY.null_gpu_physical_device(communicator.device)], device="cpu")
+    gpus = _from_all(communicator.id, communicator.size, own)
+    logs.unlink(missing_ok=True)  # All have mapped it.
+    if len(gpus.unique(dim=0)) < len(gpus) and os.environ.get("NCCL_MULTI_RANK_GPU_ENABLE") != "1":
+        raise RuntimeError("null GPU: Duplicate GPU detected among the ranks of one communicator.")
+
+
+def _finish(communicator):
+    deadline = time.monotonic() + HANG_SECONDS
+    while communicator.id in _logs and _logs[communicator.id].has_unmatched():
+        if time.monotonic() > deadline:
+            print("null GPU: NCCL would hang here, since no peer has matched a call.", file=sys.stderr, flush=True)
+            os._exit(70)
+        time.sleep(0.01)
 
 
 def _split(parent, address, colour, key):
@@ -112,6 +139,8 @@ def _handle(name, communicator, sent_at, received_at, count, dtype, argument):
         _join(communicator)
     elif name == "split":
         _split(communicator, received_at, dtype, argument)
+    elif name == "finish":
+        _finish(communicator)
     elif name == "group_end":
         if _pending:
             enqueue(functools.partial(_exchange, _pending.copy()))
@@ -120,6 +149,8 @@ def _handle(name, communicator, sent_at, received_at, count, dtype, argument):
         place = communicator.id, communicator.size, communicator.rank
         outstanding = torch._C._distributed_c10d._get_work_registry_size()
         calls.append(call := Call(name, *place, count, getattr(torch, DTYPES[dtype]), argument, outstanding))
+        if communicator.id in _logs:
+            _logs[communicator.id].add(call)
         if _travels(call) and name in ("send", "recv"):
             _pending.append((call, sent_at or received_at))
         elif _travels(call):

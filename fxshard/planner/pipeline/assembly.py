@@ -16,6 +16,7 @@ from fxshard.layout.stages import holders_of, on_stages
 from fxshard.plan import Assignment, GraphPlan
 from fxshard.plan.graph_plan import Staging
 from fxshard.plan.pipeline import Message, Pipeline, Segment
+from fxshard.planner.drift import agreed_results
 from fxshard.planner.memory import held_bytes
 from fxshard.planner.pipeline.cuts import is_remade, turning_point
 from fxshard.planner.pipeline.footprint import StageFootprint
@@ -66,8 +67,8 @@ class Assembled:
         for output, layout in zip(graph.outputs, problem.boundary.outputs, strict=True):
             is_everywhere = layout is None and (not output.value.ndim or output.replaces is not None)
             wanted[output] = frozenset(range(stages)) if is_everywhere else staged.fixed_holders(layout)
-        trained = [graph.inputs[root] for root in problem.boundary.trained]
-        forward, backward = (placer.place(is_backward, wanted, set(trained)) for is_backward in (False, True))
+        agreed = agreed_results(graph, problem.boundary.trained, staged.flow)
+        forward, backward = (placer.place(is_backward, wanted, agreed) for is_backward in (False, True))
 
         segmenter = Segmenter(placer, stages, staged.costs, copier, staged.flow, problem.budget)
         writes: dict[Value, Value] = {}

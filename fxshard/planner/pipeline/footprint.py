@@ -64,7 +64,9 @@ class StageFootprint(Holdings):
             elif port.dim is None:
                 block = self._make(port.slot(index), kind if segment.is_looped or segment.is_returning else _GATHERED)
                 fresh += block.nbytes
-        self._add(max(0, segment.transient_bytes - fresh), _TEMPORARY)
+        made = [(port.slot(index)[0], self._pipeline.layouts[port.slot(index)[0]]) for port in segment.makes]
+        transient = self._add(max(0, segment.transient_bytes - fresh), _TEMPORARY)
+        transient.grows_with = max(made, key=lambda held: held_bytes(*held), default=None)
 
     def _aliases_of(self, segment: Segment) -> dict[int, int]:
         """For each result that is only a view of an input, the places of the two."""

@@ -12,7 +12,7 @@ from fxshard.ir.rewriting import Copier
 from fxshard.layout import Layout, route
 from fxshard.plan import Assignment
 from fxshard.plan.graph_plan import gradient_layout, result_layouts
-from fxshard.planner.drift import Drift
+from fxshard.planner.drift import Drift, decisive_values
 from fxshard.planner.pipeline.cuts import ANYWHERE, is_remade, is_shared_draw
 from fxshard.rules import Strategy
 
@@ -55,11 +55,15 @@ class Placer:
         self._released = {value for value, number in numbers.items() if number in assignment.released}
         self._released.update(value for number in self._repeated for value in graph.calls[number].inputs)
         self._drift, self._is_backward, self._is_returning = Drift(costs), False, False
+        self._decisive = decisive_values(graph)
 
     def place(
-        self, is_backward: bool, holders: Mapping[Input | Output, Collection[int] | None], trained: Collection[Input]
+        self, is_backward: bool, holders: Mapping[Input | Output, Collection[int] | None], agreed: Collection[Value]
     ) -> list[dict[int, Value]]:
-        """For each result of the pass, its value on the stages that hold it. None leaves that to where it is made."""
+        """For each result of the pass, its value on the stages that hold it. None leaves that to where it is made.
+
+        The replicas of the `agreed` results get the same bits.
+        """
         graph, self._is_backward = self._graph, is_backward
         for number, (call, chunk) in enumerate(zip(graph.calls, self._chunks, strict=True)):
             if call.is_backward == is_backward:
@@ -71,14 +75,14 @@ class Placer:
                         self._copy(number, stage)
         delivered = []
         results = zip(graph.results(is_backward), result_layouts(graph, self._assignment, is_backward), strict=True)
-        for (kind, _, edge), (value, layout) in results:
+        for (_, _, edge), (value, layout) in results:
             home, stages = self._home(value), holders[edge]
             stages = sorted(stages or (range(self._stages) if home is None else [home % self._stages]))
             copies = {}
             for stage in stages:
                 chunk = stage if home is None else home
                 copies[stage] = self._in_memory(self._read(value, layout, chunk), chunk)
-                if kind == "gradient" and edge in trained:
+                if value in agreed:
                     copies[stage] = self._agreed(copies[stage], chunk)
             delivered.append(copies)
         return delivered
@@ -125,7 +129,7 @@ class Placer:
         self.origins.update(zip(outputs, call.outputs, strict=True))
         stage = chunk % self._stages if call.draws_by_shard else None
         self._add(self._copier.call(call, inputs, outputs, is_backward=self._is_backward, stage=stage), strategy, chunk)
-        return outputs
+        return [self._agreed(copy, chunk) if self.origins[copy] in self._decisive else copy for copy in outputs]
 
     def _add(self, call: Call, strategy: Strategy, chunk: int) -> None:
         self.placed.append(placed := Placed(call, strategy, chunk, self._is_returning))
@@ -174,11 +178,11 @@ class Placer:
             self._pins[key] = self._pin(value, self.layouts[value], chunk)
         return self._pins[key]
 
-    def _agreed(self, gradient: Value, chunk: int) -> Value:
-        """See `planner/drift.py`."""
-        layout = self.layouts[gradient]
-        steps = self._costs.agreeing_steps(layout, self._drift.axes_of((gradient, layout)))
-        if steps and (gradient, "agreed") not in self._pins:
+    def _agreed(self, value: Value, chunk: int) -> Value:
+        """Returns a copy whose replicas have the same bits. `planner/drift.py` says why."""
+        layout = self.layouts[value]
+        steps = self._costs.agreeing_steps(layout, self._drift.axes_of((value, layout)))
+        if steps and (value, "agreed") not in self._pins:
             terms = [step.target for step in steps if step.kind == "local"][-1]
-            self._pins[gradient, "agreed"] = self._pin(self._pin(gradient, terms, chunk), layout, chunk)
-        return self._pins.get((gradient, "agreed"), gradient)
+            self._pins[value, "agreed"] = self._pin(self._pin(value, terms, chunk), layout, chunk)
+        return self._pins.get((value, "agreed"), value)

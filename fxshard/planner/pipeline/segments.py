@@ -156,7 +156,7 @@ class Segmenter:
         if key not in self._planned:
             flow = Flow(graph, kept=saved)
             flow.late, flow.early = late, flow.early & early
-            plan = assemble(graph, assignment, self._costs, (), flow)
+            plan = assemble(graph, assignment, self._costs, (), flow, is_segment=True)
             plan.saved = [(numbers[value], layouts[value]) for value in saved]
             given = sum(held_bytes(edge.value, layouts[edge.value]) for edge in graph.inputs)
             self._planned[key] = plan, Footprint(graph, plan, flow, (), self._budget).peak_bytes - given

@@ -67,7 +67,7 @@ class MemoryConstrainedSearch:
 
     def find(self, solver: str, seed: int) -> Candidate:
         """If nothing fits, the plan that needs least."""
-        is_random, limit = solver == "random", self.budget.target_bytes
+        is_random, limit = solver == "random", self.budget.aim_bytes
         self._may_tie = not is_random
         self.progress.report(f"{len(self.graph.calls)} calls come to {len(self.space.decisions)} decisions")
         free = Objective(self.space, hiding=self._hiding)
@@ -87,7 +87,7 @@ class MemoryConstrainedSearch:
 
     def find_within(self, breaches: Callable[[Decision, PricedStrategy], float], price: float) -> Candidate:
         """The fastest of the plans with the fewest breaches of a scheme. `price` is in steps on a single rank."""
-        seconds, limit = price * self.space.ideal_seconds * self.costs.mesh.size, self.budget.target_bytes
+        seconds, limit = price * self.space.ideal_seconds * self.costs.mesh.size, self.budget.aim_bytes
         objective = Objective(self.space, penalty=lambda *choice: seconds * breaches(*choice))
         chosen = None
         for _ in range(2):  # Until the last axis has been searched, penalties drown all other costs.

@@ -128,7 +128,7 @@ class Space:
         ends = _ends(graph, boundary, costs.mesh.ndim)
         nodes: list[Call | _End] = [*ends[: len(graph.inputs)], *graph.calls, *ends[len(graph.inputs) :]]
         self._unsplit, self._in_flight = boundary.unsplit, boundary.in_flight
-        self._drifting = drifting_values(graph, boundary.trained, costs)
+        self._drifting = drifting_values(graph, boundary.trained, costs, self.flow)
         self._innermost = max(costs.axes, default=None)
         self._connect(nodes, may_tie)
         heavy = filter(is_heavy, graph.calls)

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from fxshard._torch.attention import aligned_bias
+from fxshard._torch.attention import aligned_bias, is_aligned
 from fxshard.ir import ops
 from fxshard.ir.geometry import in_order
 from fxshard.ir.graph import Call, Value
@@ -117,6 +117,11 @@ def _run_kernel(call: LocalCall) -> Any:
     }
     if call.whole.op == FORWARD[0] or call.whole.op == BACKWARD[0]:
         return call.run(**changes)
+    for name in (name for name in call.whole.input_names if name in _ROLES and name not in MASKS):
+        # A part of a bucket may start anywhere. Inductor would remove a plain copy that changes only the address.
+        tensor = changes.get(name, call.arg(name))
+        if not is_aligned(tensor.view(-1) if name == "logsumexp" else tensor):
+            changes[name] = ops.fresh(tensor)
     if call.whole.has("max_q"):
         changes["max_q"], changes["max_k"] = call.arg("query").shape[2], call.arg("key").shape[2]
     if call.whole.has("compute_log_sumexp") and _returns_terms(call.whole):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -11,11 +12,11 @@ import torch
 from fxshard._torch.operators import assert_async
 from fxshard.ir.graph import Call
 from fxshard.kernels import cross_entropy, library
-from fxshard.kernels.linear_cross_entropy import linear_gradients_op, linear_statistics_op
-from fxshard.layout import SOFTMAX, SUM
+from fxshard.kernels.linear_cross_entropy import classes_in_chunk, linear_gradients_op, linear_statistics_op
+from fxshard.layout import SOFTMAX, SUM, Layout
 from fxshard.layout.local import locate
 from fxshard.rules.factors import Factor, labelled
-from fxshard.rules.registry import LocalCall, rule
+from fxshard.rules.registry import LocalCall, Scratch, rule
 
 _LABELS: dict[str, list[str | None]] = {
     "logits": ["row", "class"],
@@ -47,18 +48,30 @@ def _flops(call: Call) -> float:
     return 2.0 * products * call.arg("hidden").shape[0] * math.prod(call.arg("weight").shape)
 
 
+def _scratch(call: Call, layouts: Sequence[Layout]) -> Scratch:
+    """The chunks of logits, the rows that each of them reads again, and in backward the sum of the rows' gradient."""
+    (rows, width), (classes, _) = (layout.largest_shape for layout in layouts[:2])
+    chunk, dtype = min(classes, classes_in_chunk(rows)), call.arg("hidden").dtype
+    chunks, narrow, wide = -(-classes // max(1, chunk)), dtype.itemsize, cross_entropy.wide(dtype).itemsize
+    if call.op == linear_statistics_op:
+        return Scratch(rows * chunk * narrow, rows * narrow * (2 * classes + chunks * width), 5 * chunks)
+    held = rows * (max(2 * chunk, chunk + width) * narrow + width * wide)
+    moved = rows * (5 * classes * narrow + chunks * width * (4 * narrow + 2 * wide)) + classes * width * narrow
+    return Scratch(held, moved, 7 * chunks)
+
+
 def _factors(call: Call, results: list[list[str | None]]) -> list[Factor]:
     inputs = [_LABELS.get(name, ["row"]) for name in call.input_names]
     return labelled(call, inputs, [results[slot] for slot in call.slots])
 
 
 @rule(cross_entropy.statistics_op, local=_local)
-@rule(linear_statistics_op, local=_local, flops=_flops)
+@rule(linear_statistics_op, local=_local, flops=_flops, scratch=_scratch)
 def statistics(call: Call) -> list[Factor]:
     factors = _factors(call, [["row", None], ["row"], ["row"]])
     return [dataclasses.replace(f, outputs=(SOFTMAX, SUM, SUM)) if SUM in f.outputs else f for f in factors]
 
 
-@rule(linear_gradients_op, local=_local, flops=_flops)
+@rule(linear_gradients_op, local=_local, flops=_flops, scratch=_scratch)
 def gradients(call: Call) -> list[Factor]:
     return _factors(call, [_LABELS[name] for name in ("hidden", "weight", "bias")])

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import threading
 from unittest import mock
 
 import pytest
@@ -11,10 +12,11 @@ import torch.distributed._symmetric_memory as symmetric
 import torch.nn.functional as F
 
 import fxshard
-from fxshard.compiler import symmetric_trial
+from fxshard.compiler import cache, symmetric_verdicts
 from fxshard.distributed import transport
 from fxshard.distributed.transport import Thresholds, symmetric_memory
 from fxshard.distributed.world import world_for
+from fxshard.selfcheck import symmetric_memory as trial
 from tests.cuda.interpret.test_values import on_cpu, on_gpus
 from tests.cuda.support import assert_all_ranks_match
 from tests.null_gpu import nccl
@@ -22,7 +24,7 @@ from tests.support import assert_same, compiled, fast_links, split
 
 
 @contextlib.contextmanager
-def tried(mesh, fault=None):
+def tried(mesh, fault=None, is_checked=True):
     """Gives the group's transport, and the mock of the one-shot all-reduce."""
 
     def one_shot(term, op, group, total):
@@ -39,17 +41,20 @@ def tried(mesh, fault=None):
         return 1.0 if is_symmetric == (fault == "slow") else 0.5 + 0.5 * (fault == "level")
 
     world, summing = world_for(mesh, torch.device("cuda")), mock.Mock(wraps=one_shot)
-    stand_ins = {"symmetric_buffer": buffer, "rendezvous": mock.Mock(), "_seconds": seconds}
-    stand_ins["nvlink_peers"] = lambda: set() if fault == "no link" else {0, 1}
+    stand_ins = {"_seconds": seconds, "nvlink_peers": lambda: set() if fault == "no link" else {0, 1}}
     with (
-        mock.patch.multiple(symmetric_trial, _ONE_SHOT_BYTES=(64, 4096), _WIDTH=16, _ROWS=(2,), **stand_ins),
+        mock.patch.multiple(trial, _ONE_SHOT_BYTES=(64, 4096), _WIDTH=16, _ROWS=(2,), **stand_ins),
+        mock.patch.multiple(symmetric_verdicts, symmetric_buffer=buffer, rendezvous=mock.Mock()),
         mock.patch.object(symmetric_memory, "symmetric_ops", lambda: mock.Mock(one_shot_all_reduce_out=summing)),
         mock.patch.dict(transport._TRANSPORTS),
         mock.patch("fxshard.cost.model._flops_in_tiles", lambda _: 0.0),  # Any part of these products is one tile.
         symmetric._test_mode(),
     ):
-        symmetric_trial.adopt_symmetric_memory(world)
-        summing.reset_mock()
+        if is_checked:
+            assert trial.try_it(world).note.startswith("used" if fault in (None, "wrong") else "not used")
+            summing.reset_mock()
+        symmetric_verdicts.adopt_symmetric_memory(world)
+        assert not summing.call_count  # A job tries nothing.
         yield transport.transport_of(world.rank.group_names[0], is_cpu=False), summing
 
 
@@ -62,6 +67,25 @@ def test_it_serves_only_where_it_is_right_and_faster(mesh, fault):
         for count in (8, 7, 2048):  # Only the first is small and aligned.
             assert transport.wait_tensor(link.all_reduce(torch.ones(count).cuda())).tolist() == [2] * count
         assert one_shot.call_count == (fault is None)
+
+
+@on_gpus
+def test_a_job_uses_nccl_where_fxshard_check_has_not_run(mesh):
+    with tried(mesh, is_checked=False) as (link, _):
+        assert type(link) is transport.Transport and not symmetric_verdicts.rendezvous.called
+
+
+@on_gpus
+def test_a_trial_that_hangs_ends_the_check_and_revokes_the_verdict(mesh):
+    def hang(_):
+        ended.wait(30)
+        raise SystemExit(1)
+
+    world, ended = world_for(mesh, torch.device("cuda")), threading.Event()
+    with tried(mesh), mock.patch.object(trial, "_SECONDS", 0.1), mock.patch.object(trial._Trial, "thresholds", hang):
+        with mock.patch("os._exit", lambda status: ended.set()), pytest.raises(SystemExit):
+            trial.try_it(world)
+        assert ended.is_set() and cache.recall(symmetric_verdicts.verdict_key(world, 0)) == Thresholds()
 
 
 def watched(name):

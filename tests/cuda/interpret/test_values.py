@@ -68,7 +68,7 @@ def test_pretrained_smollm2_equals_eager_in_loss_and_gradients(mesh):
 
 @pytest.mark.slow
 def test_the_interpreted_demo_equals_eager():
-    assert "-> ' Paris' on cuda" in run(ROOT / "scripts/demo", "--interpret", cwd=ROOT)
+    assert "Trained on cuda, interpreted" in run(ROOT / "scripts/demo", "--interpret", cwd=ROOT)
 
 
 @on_gpus

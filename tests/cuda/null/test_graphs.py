@@ -1,4 +1,4 @@
-"""Smaller programs, as one rank of 8 sees them."""
+"""Smaller programs, as the last rank of 8 sees them, whose offsets and sizes are the odd ones."""
 
 import logging
 from unittest import mock
@@ -11,7 +11,7 @@ from torch._inductor.utils import run_and_get_code
 
 import fxshard
 from fxshard.compiler import driver
-from tests.cuda.support import first_rank_of, steady
+from tests.cuda.support import one_rank_of, steady
 from tests.null_gpu.stubs import counted
 from tests.support import compiled, fast_links, last_graph_plan, local
 
@@ -20,7 +20,7 @@ MESH = {"rank": 8}
 
 @pytest.fixture(autouse=True)
 def job():
-    with first_rank_of(8), fast_links():
+    with one_rank_of(8, rank=-1), fast_links():
         yield
 
 

@@ -8,7 +8,7 @@ import transformers
 
 import fxshard
 from fxshard.plan.actions import Finish, Start
-from tests.cuda.support import first_rank_of, on_gpu, steady
+from tests.cuda.support import on_gpu, one_rank_of, steady
 from tests.support import graph_plans, local
 
 GIB = 1 << 30
@@ -67,7 +67,7 @@ def most_in_flight(graphs):
     ],
 )
 def test_llama_trains(layers, limit):
-    with first_rank_of(8):
+    with one_rank_of(8):
         options = {"memory_limit": limit and limit * GIB, "optimizer_state_bytes": 4}
         Training(lambda: llama_8b(layers), (8, 4096), **options).check(8, most_flops=1.4 if limit else 1.05)
         assert limit is None or torch.cuda.max_memory_reserved() <= limit * GIB
@@ -75,7 +75,7 @@ def test_llama_trains(layers, limit):
 
 @pytest.mark.parametrize("layers", [1, pytest.param(12, marks=pytest.mark.slow)])
 def test_gpt2_trains_with_dropout_under_autocast_and_a_grad_scaler(layers):
-    with first_rank_of(8):
+    with one_rank_of(8, rank=-1):
         config = transformers.GPT2Config(n_layer=layers)
         training = Training(lambda: transformers.GPT2LMHeadModel(config), (64, 1024), torch.float16)
         _, calls = training.check(8)
@@ -100,7 +100,7 @@ def test_gpt2_trains_with_dropout_under_autocast_and_a_grad_scaler(layers):
 @pytest.mark.slow
 @pytest.mark.parametrize(("layers", "limit"), [(1, None), (12, 7)])
 def test_bert_trains_with_dropout_on_64_ranks(layers, limit):
-    with first_rank_of(64):
+    with one_rank_of(64):
         config = transformers.BertConfig(num_hidden_layers=layers)
         options = {"mesh": {"host": 8, "rank": 8}, "memory_limit": limit and limit * GIB, "fuse": layers > 1}
         Training(lambda: transformers.BertForMaskedLM(config), (1024, 512), torch.bfloat16, **options).check(64, 1.4)
@@ -109,7 +109,7 @@ def test_bert_trains_with_dropout_on_64_ranks(layers, limit):
 
 @pytest.mark.parametrize("length", [64, pytest.param(4096, marks=pytest.mark.slow)], ids=["small cache", "split cache"])
 def test_decoding_with_a_static_cache_is_one_cuda_graph_a_token(length):
-    with first_rank_of(8), torch.no_grad():
+    with one_rank_of(8), torch.no_grad():
         model = on_gpu(lambda: llama_8b(1)).eval()
         cache, token = transformers.StaticCache(model.config, length), torch.tensor([[5]]).cuda()
         model(token, past_key_values=cache)

@@ -1,51 +1,96 @@
-"""Tries symmetric memory beside NCCL on the job's own GPUs, and adopts what is both right and faster."""
+"""Tries symmetric memory beside NCCL on this machine's GPUs, and notes for later jobs what is right and faster."""
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import logging
 import math
+import os
 import platform
 import statistics
+import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 
-from fxshard._torch.symmetric import nvlink_peers, rendezvous, symmetric_buffer, symmetric_ops
+from fxshard._torch.symmetric import nvlink_peers, symmetric_ops
 from fxshard.compiler import cache
+from fxshard.compiler.symmetric_verdicts import connect, is_allowed, verdict_key
 from fxshard.distributed import transport
-from fxshard.distributed.launch import backend_names
-from fxshard.distributed.transport import Thresholds, Transport, segments
-from fxshard.distributed.transport.symmetric_memory import BUFFER_BYTES, DTYPES, SymmetricMemory
-from fxshard.distributed.world import World
+from fxshard.distributed.transport import Thresholds, Transport
+from fxshard.distributed.transport.symmetric_memory import BUFFER_BYTES, DTYPES
+from fxshard.distributed.world import World, world_for
+from fxshard.formats.units import format_bytes
 from fxshard.ir.graph import leaves
+from fxshard.layout import Mesh
+from fxshard.selfcheck.findings import Check, Finding
 
 _log = logging.getLogger("fxshard")
 _WHAT = "tries symmetric memory"
+_SECONDS = 60.0
 _ONE_SHOT_BYTES = (4 << 10, 32 << 10, 256 << 10, BUFFER_BYTES)
 _WIDTH, _ROWS = 4096, (128, 512, 2048)  # For each rank.
 _ROUNDS, _REPEATS, _LEAST_GAIN = 5, 4, 1.03
 _Pair = tuple[Callable[[], Any], Callable[[], Any]]  # By NCCL, and by symmetric memory.
 
 
-def adopt_symmetric_memory(world: World) -> None:
-    """Every rank must call this together. The verdict is kept for the next job on these GPUs."""
-    for axis, name in enumerate(world.rank.group_names):
-        try:
-            if world.mesh.shape[axis] > 1 and _is_linked(world, axis):
-                transport.use(_Trial(world, axis).best(), is_cpu=False)
-        except RuntimeError as error:
-            if getattr(world.watchdog, "has_failed", False):
-                raise
-            if not world.number:
-                _log.warning("The group %s uses NCCL alone, since symmetric memory failed: %s", name, error)
+def checks(world: World) -> Iterator[Check]:
+    """For each number of neighbouring GPUs that can make up a mesh's innermost axis."""
+    per_host = world.mesh.shape[-1]
+    for ranks in range(2, per_host + 1) if world.device_type == "cuda" else ():
+        if per_host % ranks == 0:
+            mesh = world.mesh if ranks == per_host else Mesh((world.mesh.size // ranks, ranks), ("groups", "rank"))
+            yield Check(f"symmetric memory among {ranks} GPUs", functools.partial(_try_on, mesh, world.device))
+
+
+def _try_on(mesh: Mesh, device: torch.device) -> Finding:
+    return try_it(world_for(mesh, device))
+
+
+def try_it(world: World) -> Finding:
+    """Along the last axis. Whatever goes wrong here, jobs then use NCCL, so that alone fails no check."""
+    axis = world.mesh.ndim - 1
+    cache.remember(key := verdict_key(world, axis), Thresholds())  # This is what stays if the trial never ends.
+    if not _is_linked(world, axis):
+        return Finding(0.0, 0.0, note="not used: NVLink does not join them, or it is switched off")
+    try:
+        with _deadline():
+            thresholds = _Trial(world, axis).thresholds()
+    except RuntimeError as error:
+        if getattr(world.watchdog, "has_failed", False):
+            raise
+        return Finding(0.0, 0.0, note=f"not used: {str(error)[:200]}")
+    cache.remember(key, thresholds)
+    uses = [f"sums up to {format_bytes(thresholds.most_one_shot_bytes)}"] * bool(thresholds.most_one_shot_bytes)
+    for kind, least in (("gathers", thresholds.least_gathered_bytes), ("scatters", thresholds.least_scattered_bytes)):
+        uses += [f"{kind} from {format_bytes(least)}"] if least < math.inf else []
+    return Finding(
+        0.0, 0.0, note=f"used for {', '.join(uses)}" if uses else "not used: it is not both right and faster"
+    )
+
+
+@contextlib.contextmanager
+def _deadline() -> Iterator[None]:
+    """Nothing can interrupt a kernel that waits for a peer, so the process has to end."""
+
+    def give_up() -> None:
+        _log.critical("fxshard: symmetric memory did not answer within %g s. Jobs here will use NCCL alone.", _SECONDS)
+        os._exit(1)
+
+    (timer := threading.Timer(_SECONDS, give_up)).start()
+    try:
+        yield
+    finally:
+        timer.cancel()
 
 
 def _is_linked(world: World, axis: int) -> bool:
     """Whether NVLink joins all ranks of every group along `axis`."""
     try:
-        peers = nvlink_peers() if segments.is_wanted() and "nccl" in backend_names().get("cuda", "nccl") else set()
+        peers = nvlink_peers() if is_allowed() else set()
     except RuntimeError:
         peers = set()
     place = (*world.rank.coordinate[:axis], *world.rank.coordinate[axis + 1 :])
@@ -74,29 +119,10 @@ class _Trial:
         self.world, self.axis, self.ranks = world, axis, world.mesh.shape[axis]
         self.group, self.ops = world.rank.group_names[axis], symmetric_ops()
         self.generator = torch.Generator().manual_seed(world.number)
-        earlier = transport.transport_of(self.group, is_cpu=False)  # A CUDA graph may have captured its buffer.
-        buffer = self._together(
-            lambda: earlier.buffer if isinstance(earlier, SymmetricMemory) else symmetric_buffer(BUFFER_BYTES)
-        )
-        self._together(lambda: rendezvous(buffer, self.group))
-        self.nccl, self.symmetric = Transport(self.group), SymmetricMemory(self.group, buffer, Thresholds(BUFFER_BYTES))
+        self.nccl, self.symmetric = Transport(self.group), connect(world, self.group, Thresholds(BUFFER_BYTES))
 
-    def _together(self, work: Callable[[], Any]) -> Any:
-        return self.world.together("setting up symmetric memory", work)[0]
-
-    def best(self) -> Transport:
-        device = torch.cuda.get_device_properties(torch.cuda.current_device())
-        machines = self.world.gather((platform.node(), device.name, str(device.uuid)), _WHAT)
-        key = cache.key_of("symmetric memory", machines, self.world.mesh.shape, self.axis)
-        if (thresholds := self.world.gather(cache.recall(key), _WHAT)[0]) is None:
-            thresholds = Thresholds(
-                self._most_one_shot_bytes(), *map(self._least_bytes, (self._gathers, self._scatters))
-            )
-            if not self.world.number:
-                cache.remember(key, thresholds)
-                _log.info("Symmetric memory along %s: %s.", self.world.mesh.names[self.axis], thresholds)
-        self.symmetric.thresholds = thresholds
-        return self.symmetric
+    def thresholds(self) -> Thresholds:
+        return Thresholds(self._most_one_shot_bytes(), *map(self._least_bytes, (self._gathers, self._scatters)))
 
     def _most_one_shot_bytes(self) -> int:
         def sums(tensor: torch.Tensor) -> _Pair:

@@ -1,0 +1,1 @@
+"""`scripts/gpu-report`. The command itself needs only the standard library."""

@@ -1,0 +1,52 @@
+"""Launches of a user's Triton kernel. A graph names the kernel and its constants by places in a process's tables."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import sys
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch._higher_order_ops import triton_kernel_wrap
+
+_TABLE = triton_kernel_wrap.kernel_side_table
+in_place_launch = triton_kernel_wrap.triton_kernel_wrapper_mutation
+functional_launch = triton_kernel_wrap.triton_kernel_wrapper_functional
+
+
+def _function(launch: Mapping[str, Any]) -> Any:
+    kernel = _TABLE.get_kernel(launch["kernel_idx"])
+    while not hasattr(kernel, "src"):  # It is tuned.
+        kernel = kernel.fn
+    return kernel
+
+
+def kernel_name(launch: Mapping[str, Any]) -> str:
+    return f"the Triton kernel {_function(launch).__name__}"
+
+
+def portable(launch: Mapping[str, Any]) -> dict[str, Any]:
+    """The arguments of a launch, with what the places stand for, which is the same in every process."""
+    constants = sorted(_TABLE.get_constant_args(launch["constant_args_idx"]).items())
+    source = hashlib.sha256(_function(launch).src.encode()).hexdigest()[:16]
+    return {**launch, "kernel_idx": source, "constant_args_idx": constants}
+
+
+def share_constants(module: torch.fx.GraphModule) -> None:
+    """Gives launches with equal constants one place. Dynamo takes a new one each time, which hides that they repeat."""
+    for inner in (each for each in module.modules() if isinstance(each, torch.fx.GraphModule)):
+        if launches := inner.graph.find_nodes(op="call_function", target=in_place_launch):
+            firsts = {repr(constants): place for place, constants in reversed(_TABLE.constant_args.items())}
+            for node in launches:
+                constants = _TABLE.get_constant_args(node.kwargs["constant_args_idx"])
+                node.update_kwarg("constant_args_idx", firsts[repr(constants)])
+            inner.recompile()
+
+
+def around_launches(around: Callable[..., Any]) -> None:
+    """Makes `kernel[grid](...)` call `around(launch, ...)`. Triton reads addresses, and asks no tensor subclass."""
+    if (jit := sys.modules.get("triton.runtime.jit")) is not None:  # Torch imports it if it is installed.
+        with_grid = jit.KernelInterface.__getitem__
+        jit.KernelInterface.__getitem__ = lambda kernel, grid: functools.partial(around, with_grid(kernel, grid))
