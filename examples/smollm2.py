@@ -29,7 +29,8 @@ if gpus:
     if gpus < int(os.environ.get("LOCAL_WORLD_SIZE", 1)):
         torch.distributed.init_process_group("gloo")  # NCCL does not let ranks share a card.
 
-model = AutoModelForCausalLM.from_pretrained(NAME, dtype=torch.float32).to(device).train()
+# Transformers would otherwise download kernels of its own, and run them.
+model = AutoModelForCausalLM.from_pretrained(NAME, dtype=torch.float32, use_kernels=False).to(device).train()
 tokens = AutoTokenizer.from_pretrained(NAME)(TEXT, return_tensors="pt").input_ids.to(device)
 positions = FIRST_POSITION + torch.arange(tokens.shape[1], device=device)[None]
 eager, optimizer = copy.deepcopy(model), torch.optim.AdamW(model.parameters(), lr=1e-5)

@@ -19,7 +19,6 @@ folder, rank, ranks = Path(sys.argv[1]), int(os.environ["RANK"]), int(os.environ
 device = torch.device("cuda", int(os.environ["LOCAL_RANK"])) if torch.cuda.is_available() else torch.device("cpu")
 if device.type == "cuda":
     torch.cuda.set_device(device)
-torch.distributed.init_process_group()
 
 torch.manual_seed(0)
 sizes = {"hidden_size": 256, "intermediate_size": 768, "num_attention_heads": 4, "num_hidden_layers": 1}
@@ -28,7 +27,7 @@ optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)
 compiled = torch.compile(model, backend="fxshard")
 
 rows = (torch.randint(512, (64, 1)) + torch.arange(64)) % 512  # The task is to count.
-sampler = DistributedSampler(rows)
+sampler = DistributedSampler(rows, ranks, rank)
 
 
 def state():
@@ -52,4 +51,3 @@ for epoch in range(done, 3):
     dcp.save(state(), checkpoint_id=folder / str(epoch + 1))
     if rank == 0:
         print(f"Epoch {epoch + 1}: loss {loss.item():.3f}")
-torch.distributed.destroy_process_group()

@@ -28,7 +28,10 @@ def _require_vectors(op, name, tensor, rows_only=True):
 
 def _attention(op, named):
     query, key, is_backward = named["query"], named["key"], "out" in named
-    for name in (name for name in (*_OF_HEADS, "attn_bias") if named.get(name) is not None):
+    # Torch pads a mask only for the kernel that it calls efficient, and hands cuDNN any.
+    for name in (
+        name for name in _OF_HEADS + ("attn_bias",) * ("efficient" in op.name()) if named.get(name) is not None
+    ):
         if name not in ("grad_out", "grad_out_") or named[name].is_contiguous():  # ATen copies any other.
             _require_vectors(op, name, named[name])
     for name in ("query", "value"):
