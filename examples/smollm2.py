@@ -33,6 +33,9 @@ if gpus:
 model = AutoModelForCausalLM.from_pretrained(NAME, dtype=torch.float32, use_kernels=False).to(device).train()
 tokens = AutoTokenizer.from_pretrained(NAME)(TEXT, return_tensors="pt").input_ids.to(device)
 positions = FIRST_POSITION + torch.arange(tokens.shape[1], device=device)[None]
+torch.manual_seed(0)
+for weight in model.parameters():  # They were saved in bfloat16, to which autocast would round small updates back.
+    weight.data *= 1 + (torch.rand(weight.shape) - 0.5).to(device) / 256
 eager, optimizer = copy.deepcopy(model), torch.optim.AdamW(model.parameters(), lr=1e-5)
 compiled = torch.compile(model, backend="fxshard", options={"hardware": "h100"} if NULL_GPU else None)
 

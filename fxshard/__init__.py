@@ -14,11 +14,12 @@ from fxshard.runtime.calls import BEFORE_TRAINING as _BEFORE_TRAINING
 from fxshard.tensor.accumulation import no_sync
 from fxshard.tensor.local_map import local_map
 from fxshard.tensor.marking import clear_sharding, from_local, mark_sharding
+from fxshard.tensor.saving import guard_saves as _guard_saves
 from fxshard.tensor.sharded import ON_USE as _ON_USE
 from fxshard.tensor.sharded import ShardedTensor
 from fxshard.weights import full_state_dict, materialize
 
-_ON_USE.append(_adapting.adapt_libraries)
+_ON_USE.extend([_adapting.adapt_libraries, _guard_saves])
 _BEFORE_TRAINING.append(_input_hooks.skip_needless_input_hooks)
 
 __all__ = [

@@ -31,6 +31,7 @@ _REMEDIES = {  # Where pydantic's own message does not say what to do.
     "fuse": "Use True or False.",
     "strict": "Use False or True.",
     "seed": "Use an int.",
+    "verify": "Use the number of calls to verify, such as 2.",
     "pipeline": "Name the mesh axis that holds the stages, or use 'auto'.",
     "microbatches": "Use a positive int, or 'auto'.",
     "hardware": "Name a profile file, or a built-in one such as 'h100'.",
@@ -80,6 +81,7 @@ class Options:
     strict: StrictBool = False
     outputs: Literal["auto", "plain"] = "auto"
     check_inputs: Literal["auto", "first", "always"] = "auto"
+    verify: Annotated[StrictInt, Field(ge=0)] = 0
     solver: Literal["ilp", "random"] = "ilp"
     seed: StrictInt = 0
     memory_limit: Annotated[float, _quantity("bytes", may_be_zero=False)] | None = None

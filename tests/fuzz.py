@@ -14,12 +14,13 @@ from hypothesis import HealthCheck, Phase, given, seed, settings
 
 from tests import programs, straying
 from tests.ranks import Pool
+from tests.surroundings import surrounded
 
 MESHES = [*[(2,)] * 10, (3,), (2, 2)]  # Mostly the cheapest to run.
 PROGRAMS_PER_POOL = 500  # Ranks that have compiled thousands of programs grow large and slow.
 
 
-def draw_cases(count, number, meshes=MESHES, accepts=bool):
+def draw_cases(count, number, meshes=MESHES, accepts=bool, dress=lambda case: case):
     """`count` different programs that eager accepts."""
     seen, batch = set(), []
 
@@ -28,6 +29,7 @@ def draw_cases(count, number, meshes=MESHES, accepts=bool):
     )
     @given(programs.cases(meshes))
     def collect(case):
+        case = dress(case)
         # Hypothesis varies its examples a little at a time. Those that differ only in their numbers count as one.
         key = re.sub(r"[-\d]", "", case.source.rpartition("return")[0])
         if (
@@ -60,6 +62,7 @@ def main():
     parser.add_argument("--skip", type=int, default=0, help="go on after this many programs of an earlier run")
     parser.add_argument("--stray", action="store_true", help="let one rank stray at a random point")
     parser.add_argument("--pipeline", action="store_true", help="cut each into random stages and microbatches")
+    parser.add_argument("--surroundings", action="store_true", help="add random modes, threads, forks, hooks and views")
     parser.add_argument("--meshes", nargs="+", type=_mesh, default=MESHES, help="such as: 2 3 4 2x2")
     options = parser.parse_args()
     gc.set_threshold(50_000)
@@ -68,7 +71,10 @@ def main():
         accepts = (
             (lambda case: straying.is_defined(case, straying.draw_stray(case, options.seed))) if options.stray else bool
         )
-        for done, case in enumerate(draw_cases(options.programs, options.seed, options.meshes, accepts), start=1):
+        dress = surrounded if options.surroundings else lambda case: case
+        for done, case in enumerate(
+            draw_cases(options.programs, options.seed, options.meshes, accepts, dress), start=1
+        ):
             if done <= options.skip:
                 continue
             stray = straying.draw_stray(case, options.seed) if options.stray else None

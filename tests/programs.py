@@ -17,6 +17,7 @@ from fxshard.capture.writes import written_tensors
 from fxshard.ir.graph import leaves
 from tests.ranks import device_mesh
 from tests.support import whole
+from tests.surroundings import Hooked, Surroundings
 
 SIZES = st.sampled_from([4, 3, 5, 2, 6, 1, 7, 9])
 KINDS = ["write", "write", "write", "window", "view", "view", "shift", "compute", "compute", "mark", "break"]
@@ -36,6 +37,7 @@ class Case:
     seed: int
     fuse: bool = False
     autocast: torch.dtype | None = None  # Around each call.
+    surroundings: frozenset = frozenset()  # See tests/surroundings.py.
 
 
 def draw_slice(draw, size):
@@ -331,11 +333,15 @@ def cases(draw, meshes, modes=("random", "random", "random", "ilp", "eager")):
 def observe(case, program, place=lambda number, tensor: tensor):
     """All that a caller can see."""
     originals, bases = make_bases(case.shapes, case.needs_grad, place)
-    seen, outputs = {}, []
-    for number, call in enumerate(case.calls):
-        args = [eval(expression, {"b": bases, "torch": torch}) for expression in call]
+    seen, outputs, around = {}, [], Surroundings(case.surroundings, program, originals, bases)
+
+    def run(*args):
         with torch.autocast("cpu", case.autocast, enabled=case.autocast is not None):
-            results = program(*args)
+            return program(*args)
+
+    for number, call in enumerate(case.calls):
+        args = [around.disguised(eval(expression, {"b": bases, "torch": torch})) for expression in call]
+        results = around.call(run, args)
         outputs += results
         seen[f"call {number}"] = {
             "outputs": whole(results),
@@ -348,7 +354,8 @@ def observe(case, program, place=lambda number, tensor: tensor):
         sum(losses).backward()
         trained = itertools.compress(originals, case.needs_grad)
         seen["gradients"] = [torch.zeros(t.shape, dtype=t.dtype) if t.grad is None else whole(t.grad) for t in trained]
-    with torch.no_grad():
+    with torch.inference_mode("inference mode" in case.surroundings), torch.no_grad():
+        seen |= around.afterwards()
         for number, tensor in enumerate([*bases, *outputs]):
             tensor.add_(1.0)
             seen[f"after write {number}"] = whole([*bases, *outputs])
@@ -358,7 +365,7 @@ def observe(case, program, place=lambda number, tensor: tensor):
 def define(case, library, mesh):
     names = {"torch": torch, "fxshard": library, "mesh": mesh, "__name__": __name__}
     exec(case.source, names)
-    return names["program"]
+    return Hooked(names["program"]) if "module hook" in case.surroundings else names["program"]
 
 
 class RejectsUndefined(TorchDispatchMode):

@@ -19,7 +19,8 @@ import torch.distributed as dist
 
 import fxshard
 from fxshard.distributed import board, launch
-from fxshard.distributed.ledger import Entry, Ledger
+from fxshard.distributed.entries import Entry
+from fxshard.distributed.ledger import Ledger
 from fxshard.distributed.roll_call import roll_call
 from fxshard.distributed.watchdog import Watchdog
 from fxshard.distributed.world import world_for

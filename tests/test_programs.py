@@ -11,10 +11,17 @@ from tests import programs
 from tests.conftest import POOL
 from tests.fuzz import draw_cases
 from tests.programs import Case
+from tests.surroundings import surrounded
 
 
 def test_random_programs_equal_eager():
     for case in draw_cases(16, number=0):
+        print(case, case.source, sep="\n")
+        POOL.run(case.mesh, "tests.programs", "check", {"case": case})
+
+
+def test_random_programs_equal_eager_in_random_surroundings():
+    for case in draw_cases(16, number=2, dress=surrounded):
         print(case, case.source, sep="\n")
         POOL.run(case.mesh, "tests.programs", "check", {"case": case})
 

@@ -16,7 +16,9 @@ import torch.fx.experimental._config
 from torch._dynamo.eval_frame import OptimizedModule
 from torch._dynamo.utils import counters
 
-_ALLOW_SIDE_EFFECTS = torch._dynamo.config._make_closure_patcher(skip_fwd_side_effects_in_bwd_under_checkpoint=True)
+_SETTINGS = torch._dynamo.config._make_closure_patcher(
+    skip_fwd_side_effects_in_bwd_under_checkpoint=True, skip_nnmodule_hook_guards=False
+)
 AroundCalls = Callable[[], AbstractContextManager[Any]]
 
 
@@ -74,9 +76,9 @@ def own_copy(function: Any) -> types.FunctionType:
 
 
 @contextlib.contextmanager
-def side_effects_in_checkpoints() -> Iterator[None]:
-    """Dynamo would leave a checkpointed layer uncompiled if it so much as changes a dict, or logs."""
-    undo = _ALLOW_SIDE_EFFECTS()
+def dynamo_settings() -> Iterator[None]:
+    """Dynamo would ignore a hook that is added later, and not compile a checkpointed layer that changes a dict."""
+    undo = _SETTINGS()
     try:
         yield
     finally:

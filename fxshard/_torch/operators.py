@@ -117,3 +117,12 @@ def grouped_product(first: torch.Tensor, second: torch.Tensor, ends: torch.Tenso
     if not (first.is_cuda and first.dtype == torch.bfloat16 and is_aligned and is_plain):
         return None
     return torch._grouped_mm(first, second, ends) if torch.cuda.get_device_capability(first.device) >= (8, 0) else None
+
+
+@functools.cache
+def scratch_arguments(op: OpOverload) -> frozenset[int | str]:
+    """By position and by name: what a library's forward kernel has left for its backward, and has not filled."""
+    named = enumerate(argument.name for argument in schema(op).arguments)
+    return frozenset(
+        key for at, name in named if name in ("workspace", "reserve", "reserveSpace") for key in (at, name)
+    )

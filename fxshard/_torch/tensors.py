@@ -5,11 +5,12 @@ from __future__ import annotations
 import functools
 import re
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
 import torch._dynamo
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_map_only, tree_unflatten
 
 __all__ = ["tree_flatten", "tree_leaves", "tree_map", "tree_map_only", "tree_unflatten"]
@@ -45,12 +46,27 @@ def in_memory(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.contiguous()
 
 
+def lazy_signs(tensor: torch.Tensor) -> tuple[bool, bool]:
+    """Whether it stands for the conjugate, and for the negative, of what its memory holds."""
+    return torch._C.TensorBase.is_conj(tensor), torch._C.TensorBase.is_neg(tensor)
+
+
+def set_lazy_signs(tensor: torch.Tensor, signs: tuple[bool, bool]) -> None:
+    torch._C._set_conj(tensor, signs[0])
+    torch._C._set_neg(tensor, signs[1])
+
+
 def view_base(tensor: torch.Tensor) -> torch.Tensor | None:
     return tensor._base
 
 
 def version(tensor: torch.Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
+
+
+def reserve_storage_id(tensor: torch.Tensor) -> object:
+    """While the result lives, no later storage gets this one's id. It keeps none of the tensor's memory."""
+    return StorageWeakRef(tensor.untyped_storage())
 
 
 def write_stamp(tensor: torch.Tensor) -> tuple[int, int]:
@@ -110,6 +126,16 @@ def swap_tensors(first: torch.Tensor, second: torch.Tensor) -> None:
     first.__class__, second.__class__ = second.__class__, first.__class__
     first.__dict__, second.__dict__ = second.__dict__, first.__dict__
     torch._C._swap_tensor_impl(first, second)
+
+
+def around_data_assignment(cls: type, assign: Callable[[torch.Tensor, Any], None]) -> None:
+    """Calls `assign` where any other tensor's `.data` is set to a `cls`, which would leave it without memory."""
+    original: Any = vars(torch._C.TensorBase)["data"]
+
+    def set_data(tensor: torch.Tensor, value: Any) -> None:
+        (assign if isinstance(value, cls) and not isinstance(tensor, cls) else original.__set__)(tensor, value)
+
+    torch.Tensor.data = property(original.__get__, set_data)  # type: ignore[assignment]
 
 
 def mark_as_parameter(tensor: torch.Tensor) -> None:

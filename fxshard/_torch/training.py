@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import importlib
 import sys
-import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -51,19 +51,6 @@ def wait_for_work(result: Any) -> None:
             torch.ops._c10d_functional.wait_tensor(item)
 
 
-def before_distributed_checkpoints(prepare: Callable[[list[int]], None]) -> None:
-    """Calls `prepare` with the ranks that begin to save or load one together. Plain tensors have no hook for that."""
-    wrapper: Any = importlib.import_module("torch.distributed.checkpoint.utils")._DistWrapper
-    original = wrapper.__init__
-
-    def begin(self: Any, *args: Any, **kwargs: Any) -> None:
-        original(self, *args, **kwargs)
-        if self.use_dist and threading.current_thread() is threading.main_thread():
-            prepare(torch.distributed.get_process_group_ranks(self.group or torch.distributed.group.WORLD))
-
-    wrapper.__init__ = begin
-
-
 def allow_foreach(cls: type) -> None:
     """Lets optimizers and `clip_grad_norm_` use their `foreach` forms on a tensor subclass, as DTensor does."""
     for module in ("torch.optim.optimizer", "torch.utils._foreach_utils"):
@@ -72,10 +59,14 @@ def allow_foreach(cls: type) -> None:
 
 
 def convert_through_data(cls: type) -> None:
-    """Makes `Module.to` assign to `.data` of a tensor subclass. It would swap it, which Dynamo's references forbid."""
-    module: Any = importlib.import_module("torch.nn.modules.module")
-    original = module.is_traceable_wrapper_subclass
-    module.is_traceable_wrapper_subclass = lambda tensor: not isinstance(tensor, cls) and original(tensor)
+    """`Module.to` and parametrizations would swap a tensor subclass, which Dynamo's references forbid."""
+    for name in ("torch.nn.modules.module", "torch.nn.utils.parametrize"):
+        module: Any = importlib.import_module(name)
+        module.is_traceable_wrapper_subclass = functools.partial(_is_other, cls, module.is_traceable_wrapper_subclass)
+
+
+def _is_other(cls: type, is_subclass: Callable[[Any], bool], tensor: Any) -> bool:
+    return not isinstance(tensor, cls) and is_subclass(tensor)
 
 
 def edit_next_step(optimizer: Any, edit: Callable[[dict[str, Any], list[list[Any]]], None]) -> None:

@@ -16,6 +16,7 @@ from torch.fx import GraphModule, Node
 from fxshard._torch.operators import is_collective
 from fxshard._torch.tensors import tree_flatten, tree_unflatten
 from fxshard._torch.tracing import descriptors
+from fxshard.capture.expert_samples import note_unmatched_experts
 from fxshard.capture.long_attention import tile_long_attention
 from fxshard.capture.rewrites import REWRITES, read_view, write_view
 from fxshard.capture.signature import Signature
@@ -125,6 +126,7 @@ def ready_to_plan(
     graph = inlined(nested)
     widen_gradients(graph, signature.roots)
     if tiles_attention:
+        note_unmatched_experts(graph)
         tile_long_attention(graph)
         drop_unused(graph)
     allow_splitting(graph)

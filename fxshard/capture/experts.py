@@ -13,13 +13,14 @@ from __future__ import annotations
 import copy
 import json
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.fx import Graph, GraphModule, Node
 
 from fxshard._torch.tensors import tree_leaves
 from fxshard._torch.tracing import make_fx, real_tensors
+from fxshard.capture.expert_samples import experts_objection
 from fxshard.ir import ops
 from fxshard.ir.recipes import NotARecipe, RecipeWriter
 from fxshard.rules.ops.pointwise import pointwise
@@ -96,6 +97,11 @@ class _Match:
         self._check_ends()
         self._check_isolation()
         self.activation = _activation_text(hidden, steps, activated)
+        self._operands = (self.tokens, self.choices, self.up, self.down, self.up_bias, self.down_bias)
+        replacement = _Replacement(self.count, self.activation)
+        _require(
+            not experts_objection(self._inside | self._routing, unsorting, self._operands, self.count, replacement)
+        )
 
     def _take(self, node: Any, *names: str) -> Node:
         _require(_name(node) in names)
@@ -166,13 +172,20 @@ class _Match:
     def replace(self) -> None:
         graph = self._unsorting.graph
         with graph.inserting_before(self._unsorting):
-            tensors = (self.tokens, self.choices, self.up, self.down, self.up_bias, self.down_bias)
-            routed = graph.call_function(routed_experts, (*tensors, self.count, self.activation))
+            routed = graph.call_function(routed_experts, (*self._operands, self.count, self.activation))
         routed.meta = dict(self._unsorting.meta)
         self._unsorting.replace_all_uses_with(routed)
         for node in sorted(self._inside | self._routing, reverse=True):
             if not node.users:
                 graph.erase_node(node)
+
+
+class _Replacement(NamedTuple):
+    choices_per_token: int
+    activation: str
+
+    def __call__(self, *tensors: Any) -> torch.Tensor:
+        return routed_experts(*tensors, *self)
 
 
 def _activation_text(hidden: Node, steps: Iterable[Node], activated: Node) -> str:
@@ -196,7 +209,10 @@ def _activation_text(hidden: Node, steps: Iterable[Node], activated: Node) -> st
 
         def backward(gradient: torch.Tensor, *inputs: torch.Tensor) -> Any:
             inputs = tuple(tensor.detach().requires_grad_() for tensor in inputs)
-            return torch.autograd.grad(forward(*inputs), inputs, [gradient])
+            results = forward(*inputs)
+            _require(results[0].requires_grad)  # Otherwise the first weight gets no gradient at all.
+            terms = torch.autograd.grad(results, inputs, [gradient], allow_unused=True)
+            return [torch.zeros_like(gradient) if term is None else term for term in terms]
 
         return json.dumps([segments, is_interleaved, _recipe(forward, pieces[1:]), _recipe(backward, pieces)])
 

@@ -8,13 +8,16 @@ import functools
 
 import torch
 
+from fxshard.capture.mask_samples import Lineages, mask_difference
 from fxshard.capture.masks import Mask, MaskReader, Placed
 from fxshard.ir import ops
-from fxshard.ir.graph import Call, Graph, Value
+from fxshard.ir.graph import Call, Graph, Value, freeze
+from fxshard.ir.samples import objection
 from fxshard.rules.attention_tiles import ADDITIVE
 from fxshard.rules.ops import attention
 
 aten = torch.ops.aten
+_TILED = "attention in tiles, which needs no dense mask"
 LEAST_PAIRS = 2048**2  # Of queries and keys. Below this, attention is a small part of a layer, and its mask is small.
 
 
@@ -48,6 +51,7 @@ class _Rewriter:
                 self._readers[value].append(call)
         for _, value, _ in (*graph.results(backward=False), *graph.results(backward=True)):
             self._readers[value].append(None)
+        self._lineages = Lineages(self._makers)
         self.replaced: dict[Call, Call] = {}
         self.following: dict[Call | None, list[Call]] = collections.defaultdict(list)
         self._read, self._operand = functools.cache(MaskReader(self._makers).read), functools.cache(self._in_four_dims)
@@ -58,13 +62,22 @@ class _Rewriter:
         dense = next((call.arg(name) for name in call.input_names if name in attention.MASKS), None)
         mask = Mask(None, None, "", (), False) if dense is None else self._read(dense)
         if mask is None or len(twins) < len(backward):
+            cause = (
+                "its mask is not made elementwise from smaller tensors" if mask is None else "its mask has a gradient"
+            )
+            call.missed = f"{_TILED}, but {cause}"
             return
         highest = min(mask.highest or 0, 0) if call.arg("is_causal") else mask.highest
         query, result = call.arg("query"), call.outputs[0]
         tensors = (query, call.arg("key"), call.arg("value"), list(map(self._operand, mask.operands)))
         args = (*tensors, ADDITIVE * mask.is_additive + mask.recipe, [mask.lowest, highest], call.arg("scale"))
         logsumexp = Value(query.shape[:3], torch.float32, query.device)
-        self.replaced[call] = _as(call, ops.tiled_attention, args, (result, logsumexp))
+        tiled = _as(call, ops.tiled_attention, args, (result, logsumexp))
+        key = freeze((dense, call.arg("is_causal"), query.shape, call.arg("key").shape, args[3:]), self._lineages.of)
+        if cause := objection("long attention", key, lambda: mask_difference(self._makers, call, dense, tiled)):
+            call.missed = f"{_TILED}, but {cause}"
+            return
+        self.replaced[call] = tiled
         for twin in twins:
             own = (*map(twin.arg, ("query", "key", "value")), *args[3:], twin.args[0], twin.arg("out"), logsumexp)
             self.replaced[twin] = _as(twin, ops.tiled_attention_backward, own, twin.outputs[:3])
@@ -76,13 +89,14 @@ class _Rewriter:
 
     def _in_four_dims(self, operand: Placed) -> Value:
         value, maker = operand.value, self._makers.get(operand.value)
-        if value.ndim in (0, 4):
+        if not value.ndim or (value.ndim == 4 and all(role in (None, dim) for dim, role in enumerate(operand.roles))):
             return value
         view = Call(
             aten.view.default, (value, operand.shape), {}, (Value(tuple(operand.shape), value.dtype, value.device),)
         )
         view.is_backward, view.block = (maker.is_backward, maker.block) if maker else (False, None)
         self.following[maker].append(view)
+        self._makers[view.outputs[0]] = view
         return view.outputs[0]
 
 

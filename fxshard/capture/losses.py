@@ -13,6 +13,7 @@ from torch.fx import Node
 from fxshard._torch.numbers import hint
 from fxshard._torch.operators import is_inside_functorch
 from fxshard._torch.tensors import version
+from fxshard.ir.samples import difference, objection, sample
 from fxshard.kernels.cross_entropy import gradient, statistics_op, wide
 from fxshard.kernels.linear_cross_entropy import linear_gradients_op, linear_statistics_op
 
@@ -49,7 +50,8 @@ def projection_behind(loss: Node) -> Node | None:
     while isinstance(node, Node) and sum(not _is_unread_copy(user) for user in node.users) == 1:
         if node.target is F.linear and not node.kwargs:
             return node
-        node = node.args[0] if node.op == "call_method" and node.target in _KEEPS_ROWS else None
+        is_retyped = any(isinstance(argument, torch.dtype) for argument in (*node.args, *node.kwargs.values()))
+        node = node.args[0] if node.op == "call_method" and node.target in _KEEPS_ROWS and not is_retyped else None
     return None
 
 
@@ -70,6 +72,48 @@ def cross_entropy(
     if not (is_covered and is_plain) or (weight is not None and weight.requires_grad) or is_inside_functorch():
         return expected
 
+    is_large = hint(logits.numel()) * logits.element_size() >= CHUNKED_BYTES
+    projection = projection if projection is not None and is_large and projection.gives(logits) else None
+    form = (
+        weight is not None,
+        projection and projection.tensors[3] is not None,
+        hint(ignore_index),
+        reduction,
+        smoothing,
+    )
+    if objection("cross_entropy", form, lambda: _difference(*form)):
+        return expected
+    return _restated(logits, projection, target, weight, ignore_index, reduction, smoothing).to(expected.dtype)
+
+
+def _difference(has_weight: bool, has_bias: bool | None, ignored: int, reduction: str, smoothing: float) -> str:
+    """`has_bias` is None unless the projection is part of the rewrite."""
+    rows, classes, width = 9, 7, 5
+    target, weight = sample((rows,), torch.int64, below=classes), sample((classes,), torch.float32).abs() + 0.5
+    target[2], weight = ignored, weight if has_weight else None
+    shapes = [(rows, width), (classes, width), *[(classes,)] * bool(has_bias)]
+
+    def original(*tensors: torch.Tensor) -> torch.Tensor:
+        settings = {"ignore_index": ignored, "reduction": reduction, "label_smoothing": smoothing}
+        return F.cross_entropy(F.linear(*tensors), target, weight, **settings)
+
+    def replacement(*tensors: torch.Tensor) -> torch.Tensor:
+        logits = F.linear(*tensors)
+        projection = None if has_bias is None else Projection.of(logits, *tensors)
+        return _restated(logits, projection, target, weight, ignored, reduction, smoothing)
+
+    return difference(original, replacement, [sample(shape, torch.float32, seed) for seed, shape in enumerate(shapes)])
+
+
+def _restated(
+    logits: torch.Tensor,
+    projection: Projection | None,
+    target: torch.Tensor,
+    weight: torch.Tensor | None,
+    ignore_index: int,
+    reduction: str,
+    smoothing: float,
+) -> torch.Tensor:
     classes, dtype = logits.shape[1], wide(logits.dtype)
     counts = target != ignore_index
     target = torch.where(counts, target, 0)
@@ -87,15 +131,11 @@ def cross_entropy(
     losses = torch.where(counts, losses, 0.0)
     if reduction != "none":
         losses = losses.sum() / torch.where(counts, shares, 0.0).sum() if reduction == "mean" else losses.sum()
-    return losses.to(expected.dtype)
+    return losses
 
 
 def _statistics_of(logits: torch.Tensor, projection: Projection | None) -> Callable[..., Any]:
-    if (
-        projection is not None
-        and hint(logits.numel()) * logits.element_size() >= CHUNKED_BYTES
-        and projection.gives(logits)
-    ):
+    if projection is not None:
         # Under autocast the product has another dtype than its arguments.
         made, hidden, *others = projection.tensors
         tensors = [t if t is None else t.to(made.dtype) for t in (hidden.reshape(logits.shape[0], -1), *others)]

@@ -15,6 +15,7 @@ from torch.fx import Graph, GraphModule, Node
 from fxshard._torch.dynamo import SCOPED_SWITCHES, checkpoint_policy
 from fxshard._torch.numbers import hint
 from fxshard.ir.graph import leaves
+from fxshard.ir.samples import objection
 from fxshard.ir.sizes import SYMBOLIC
 
 LEAST_COPIES = 4  # With fewer, the first and the last one, which may be planned differently, leave nothing to gain.
@@ -56,7 +57,42 @@ def outline(module: GraphModule) -> GraphModule | None:
             if _can_be_block(instance):
                 copies[tokens[position : position + period].tobytes(), _wiring(instance)].append(instance)
     blocks = [instances for instances in copies.values() if len(instances) >= LEAST_COPIES - 1]
-    return _with_calls(module, blocks) if blocks else None
+    if not blocks:
+        return None
+    outlined = _with_calls(module, blocks)
+    return None if objection("repeated blocks", object(), lambda: _difference(module, outlined)) else outlined
+
+
+def _difference(module: GraphModule, outlined: GraphModule) -> str:
+    """With its bodies put back in place, the outline must be the graph itself, call for call."""
+    return "" if _unrolled(outlined) == _unrolled(module) else "their copies are not all alike"
+
+
+def _unrolled(module: GraphModule) -> list[Any]:
+    steps: list[Any] = []
+
+    def run(graph_module: GraphModule, arguments: Iterator[Any] | None) -> Any:
+        values: dict[Node, Any] = {}
+        for node in graph_module.graph.nodes:
+            args, kwargs = torch.fx.map_arg((node.args, node.kwargs), values.__getitem__)
+            if node.op == "output":
+                return args[0]
+            if node.op == "placeholder" and arguments is not None:
+                values[node] = next(arguments)
+            elif isinstance(body := _attribute(graph_module, node), Block):
+                values[node] = _Results(run(body, iter(args)))
+            elif args and isinstance(args[0], _Results):
+                values[node] = args[0][args[1]]
+            else:
+                values[node] = ("\0step", len(steps))
+                steps.append((_operation(graph_module, node), args, kwargs))
+
+    returned = run(module, None)
+    return [*steps, returned]
+
+
+class _Results(tuple[Any, ...]):
+    """Of a call of a block."""
 
 
 def _example(node: Node) -> Any:

@@ -1,7 +1,4 @@
-"""Keeps the results of tracing and compiling on disk, so that a second start skips both.
-
-Entries are pickles, as Inductor's own are, so the cache folder must be writable by its user alone.
-"""
+"""Keeps the results of tracing and compiling on disk, so that a second start skips both."""
 
 from __future__ import annotations
 
@@ -18,8 +15,7 @@ import torch
 
 from fxshard._torch.operators import OpOverload
 from fxshard._torch.tracing import is_cacheable, tracing_state
-from fxshard.formats.cache import cache_folder, note_use, prune, source_digest
-from fxshard.formats.documents import write_whole
+from fxshard.formats.cache import cache_folder, is_private, note_use, prune, source_digest, write_entry
 
 _Result = TypeVar("_Result")
 _FEWEST_NODES = 20  # Smaller graphs are traced about as fast as they are looked up.
@@ -49,6 +45,8 @@ def remembered(key: str | None, work: Callable[[], _Result]) -> _Result:
 
 
 def recall(key: str) -> Any | None:
+    if not is_private(_path(key)):
+        return None
     try:
         data = _path(key).read_bytes()
     except OSError:
@@ -60,7 +58,7 @@ def recall(key: str) -> Any | None:
 def remember(key: str, result: Any) -> None:
     with contextlib.suppress(OSError, TypeError, AttributeError, pickle.PicklingError):
         _Pickler(buffer := io.BytesIO()).dump(result)
-        write_whole(_path(key), hashlib.sha256(buffer.getvalue()).digest() + buffer.getvalue())
+        write_entry(_path(key), hashlib.sha256(buffer.getvalue()).digest() + buffer.getvalue())
         prune(_path(key).parent)
 
 

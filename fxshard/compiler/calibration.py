@@ -28,7 +28,7 @@ from fxshard.distributed.launch import backend_names
 from fxshard.distributed.world import World
 from fxshard.errors import UsageError
 from fxshard.formats import profile
-from fxshard.formats.cache import cache_folder
+from fxshard.formats.cache import cache_folder, is_private, write_entry
 from fxshard.lowering.cpu import products
 
 _log = logging.getLogger("fxshard")
@@ -110,7 +110,8 @@ def _cache_path(world: World) -> Path:
     machines = world.gather((platform.node(), device, carriers), _MEASURING)
     key = (profile.VERSION, _METHOD, torch.__version__, backend_names(), world.mesh.shape, machines)
     shape = "x".join(map(str, world.mesh.shape))
-    return cache_folder() / f"{world.device_type}-{shape}-{hashlib.sha256(repr(key).encode()).hexdigest()[:12]}.json"
+    name = f"{world.device_type}-{shape}-{hashlib.sha256(repr(key).encode()).hexdigest()[:12]}.json"
+    return cache_folder() / "profiles" / name
 
 
 def _without_measuring(world: World, path: Path) -> Hardware | None:
@@ -118,14 +119,14 @@ def _without_measuring(world: World, path: Path) -> Hardware | None:
     if world.device_type == "cpu" and world.ranks_on_host > (os.cpu_count() or 1):
         return default_hardware("cpu")
     try:
-        return load_profile(path)
+        return load_profile(path) if is_private(path) else None
     except UsageError:
         return None
 
 
 def _write_cache(hardware: Hardware, path: Path) -> None:
     try:
-        save_profile(hardware, path)
+        save_profile(hardware, path, write_entry)
         _log.info("Measured the hardware into %s.", path)
     except OSError as error:
         _log.warning("Cannot write %s (%s), so each job will measure the hardware again.", path, error.strerror)

@@ -43,6 +43,12 @@ class CompileContext:
         _last_plan = self.plans[mesh]
         return contents
 
+    def forget(self, graph: object) -> None:
+        """Drops the plans that were recorded under `graph`."""
+        for entries in (plan._contents.entries for plan in self.plans.values()):
+            for key in [key for key in entries if isinstance(key, tuple) and key[0] is graph]:
+                del entries[key]
+
     def contents_on(self, mesh: Mesh) -> Contents:
         if mesh not in self.plans:
             self.plans[mesh] = Plan(Contents(mesh, finds_blocks=self.finds_blocks))

@@ -6,8 +6,9 @@ import dataclasses
 import json
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from fxshard.formats import profile
 from fxshard.formats.documents import read_json, write_whole
@@ -138,11 +139,13 @@ def default_hardware(device_type: str) -> Hardware:
     return BUILT_IN["cpu" if device_type == "cpu" else "h100"]
 
 
-def save_profile(hardware: Hardware, path: str | os.PathLike[str]) -> None:
+def save_profile(
+    hardware: Hardware, path: str | os.PathLike[str], write: Callable[[Any, bytes], None] = write_whole
+) -> None:
     fields = {
         name: value for name, value in dataclasses.asdict(hardware).items() if name in profile.ProfileFile.model_fields
     }
-    write_whole(path, json.dumps({"version": profile.VERSION, **fields}, indent=2).encode() + b"\n")
+    write(path, json.dumps({"version": profile.VERSION, **fields}, indent=2).encode() + b"\n")
 
 
 def load_profile(name: str | os.PathLike[str]) -> Hardware:

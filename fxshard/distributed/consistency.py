@@ -2,25 +2,33 @@
 
 from __future__ import annotations
 
+import re
+import weakref
 import zlib
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 
-from fxshard.distributed.ledger import SAME_EVERYWHERE
+from fxshard.distributed.digests import checksum
+from fxshard.distributed.entries import SAME_EVERYWHERE
 from fxshard.distributed.watchdog import list_ranks
 from fxshard.distributed.world import World
 from fxshard.errors import ShardingError
 
 # Ranks fuse their kernels differently, so what each computed for itself may differ in its last bits.
 _ROUNDING_STEPS = 64
+# For each world, the digests of this rank's values that have been replaced, and of those that it has taken.
+_EXCHANGED: weakref.WeakKeyDictionary[World, tuple[set[Any], set[Any]]] = weakref.WeakKeyDictionary()
+_ADDRESS = re.compile(r"\d{7,}(_c\d+)?")  # Dynamo names some objects by their id.
 Named = Sequence[tuple[str, Any]]
 
 
 def _digest(value: Any) -> tuple[str, int]:
     if not isinstance(value, torch.Tensor):
         return (repr(value) if isinstance(value, int | float | str) else type(value).__name__), 0
+    if value.is_meta:
+        return f"{value.dtype}{list(value.shape)}", 0
     flat = value.detach().to("cpu", memory_format=torch.contiguous_format, copy=True).resolve_conj().view(-1)
     return f"{value.dtype}{list(value.shape)}", zlib.crc32(flat.view(torch.uint8).numpy().data if flat.numel() else b"")
 
@@ -60,11 +68,38 @@ def require_same(values: Named, world: World, remedy: str = SAME_EVERYWHERE) -> 
             )
 
 
+def are_reordered(names: Sequence[str], weights: Sequence[str], world: World) -> bool:
+    """Whether the ranks' graphs take the same arguments in different orders. Raises if they take other weights."""
+    names, weights = ([_ADDRESS.sub("", name) for name in group] for group in (names, weights))
+    mine = checksum(list(names)), checksum(sorted(names)), checksum(sorted(weights))
+    ordered, unordered, of_weights = map(set, zip(*world.gather(mine, "meets a new graph"), strict=True))
+    if len(of_weights) > 1:
+        reports = world.gather(sorted(weights), "names the weights of a graph")
+        rank, theirs = next(pair for pair in zip(world.ranks, reports, strict=True) if pair[1] != reports[0])
+        raise ShardingError(
+            f"ranks {world.ranks[0]} and {rank} traced different graphs, of which only one uses "
+            f"{min(set(theirs) ^ set(reports[0]), default='a weight twice')}. Every rank must call the same modules in "
+            "the same order: sort any set of them, and seed any choice between them."
+        )
+    return len(ordered) > 1 and len(unordered) == 1
+
+
 def take_first_ranks(tensors: Named, world: World) -> None:
     """As DDP does with parameters and buffers."""
-    for _, tensor, _ in _differing(tensors, world, "Build the same model on every rank."):
+    for name, tensor, _ in _differing(tensors, world, "Build the same model on every rank."):
+        first, (replaced, taken) = world.from_first(tensor), _EXCHANGED.setdefault(world, (set(), set()))
+        is_swapped, mine, theirs = False, _digest(tensor), _digest(first)
+        if mine != theirs and (first != first.flatten()[0]).any():  # Constants may be equal by chance.
+            is_swapped = (mine in taken or theirs in replaced) and (mine, theirs) not in taken
+            replaced.add(mine)
+            taken.update([theirs, (mine, theirs)])
+        if any(world.gather(is_swapped, "compares plain tensors")):
+            raise ShardingError(
+                f"{name} has the values that another rank had for another tensor, so the ranks visit their modules in "
+                "different orders, and have mixed them up. Sort any set of modules, and load the weights again."
+            )
         with torch.inference_mode(tensor.is_inference()):
-            tensor.data.copy_(world.from_first(tensor))
+            tensor.data.copy_(first)
 
 
 def _is_close(mine: torch.Tensor, first: torch.Tensor) -> bool:

@@ -19,7 +19,7 @@ from fxshard._torch.cuda_graphs import release_cuda_graphs
 from fxshard._torch.training import abort_process_groups, around_shutdown
 from fxshard.distributed import board
 from fxshard.distributed.launch import uses_nccl
-from fxshard.distributed.watchdog import has_any_failed
+from fxshard.distributed.watchdog import known_fault
 
 _GRACE_SECONDS, _ABORT_SECONDS = 1.0, 5.0
 
@@ -45,7 +45,7 @@ def destroy_at_exit(forget: Callable[[], None]) -> None:
 def _is_failing() -> bool:
     """Also in a `finally` block that an exception is passing through."""
     error = sys.exc_info()[1] or getattr(sys, "last_value", None)
-    return has_any_failed() or (bool(error.code) if isinstance(error, SystemExit) else error is not None)
+    return bool(known_fault()) or (bool(error.code) if isinstance(error, SystemExit) else error is not None)
 
 
 def _at_exit() -> None:

@@ -206,3 +206,5 @@ def _backward(
 _library = torch.library.Library("fxshard", "IMPL")
 _library.impl("experts_of_shard", _forward, "CompositeExplicitAutograd")
 _library.impl("experts_of_shard_backward", _backward, "CompositeExplicitAutograd")
+_library.impl("experts", lambda *args: _forward(*args, [], [], []), "CompositeExplicitAutograd")
+_library.impl("experts_backward", lambda *args: _backward(*args, [], [], []), "CompositeExplicitAutograd")

@@ -10,21 +10,20 @@ from __future__ import annotations
 import atexit
 import collections
 import contextlib
-import functools
+import dataclasses
 import itertools
 import logging
 import os
 import pickle
 import sys
-from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
-from dataclasses import dataclass, field
-from typing import NamedTuple
+from collections.abc import Callable, Collection, Hashable, Sequence
 
 import torch.distributed as dist
 
-from fxshard._torch.training import before_distributed_checkpoints
+from fxshard._torch.saving import before_distributed_checkpoints, drop_index_before_overwriting, refuse_mixed_loads
 from fxshard.distributed.board import polls
-from fxshard.distributed.digests import Digest, checksum, finite
+from fxshard.distributed.digests import checksum
+from fxshard.distributed.entries import Entry, Window, summed
 from fxshard.distributed.tallies import KEPT_WINDOWS, Tallies
 from fxshard.distributed.watchdog import Watchdog
 from fxshard.errors import ShardingError
@@ -33,76 +32,6 @@ _log = logging.getLogger("fxshard")
 _STEPS_IN_WINDOW = 3
 _FEWEST_ENTRIES, _MOST_ENTRIES, _MOST_LOCAL_KEYS = 4, 1024, 4096
 _EXIT_SECONDS = 5.0
-SAME_EVERYWHERE = (
-    "A plain tensor must be the same on every rank: seed them alike, or wrap each rank's own data with "
-    "fxshard.from_local."
-)
-
-# The digest of plain values, the history of a sharded tensor, or None for what is not looked at this time.
-Item = Digest | int | None
-
-
-class Entry(NamedTuple):
-    what: str  # It completes "rank 0 ...".
-    line: str
-    names: Sequence[str]  # Of the items. The last one serves for any further.
-    items: Sequence[Item]
-
-    @property
-    def checksum(self) -> int:
-        return checksum((self.what, [item.checksum if type(item) is Digest else item for item in self.items]))
-
-    def difference(self, other: Entry, ranks: tuple[int, int]) -> str | None:
-        if self.what != other.what or len(self.items) != len(other.items):
-            doing = (
-                f"rank {rank}: {entry.what} at {entry.line}" for rank, entry in zip(ranks, (self, other), strict=True)
-            )
-            return "\n  ".join(["ranks disagree:", *doing]) + "\nEvery rank must make the same calls."
-        for index, (ours, theirs) in enumerate(zip(self.items, other.items, strict=True)):
-            if ours is None or theirs is None or ours == theirs:
-                continue
-            name = self.names[min(index, len(self.names) - 1)]
-            place = f"between ranks {ranks[0]} and {ranks[1]}, where each {self.what} at {self.line}"
-            if not (isinstance(ours, Digest) and isinstance(theirs, Digest)):
-                return (
-                    f"{name} differs {place}. The ranks use different tensors or numbers there, or have written to "
-                    "them in different ways. Every rank must run the same ops on the same tensors."
-                )
-            if ours.checksum != theirs.checksum and not ours.is_close_to(theirs):
-                return f"{name} differs {place}. {SAME_EVERYWHERE}"
-        return None
-
-
-@dataclass
-class _Window:
-    number: int
-    entries: list[Entry] = field(default_factory=list)
-    # Of ops that send nothing. A rank may run those by itself, so they count only where ranks have as many for a key.
-    local: dict[int, list[Entry]] = field(default_factory=dict)
-    kinds: int = 0  # The number of entries that one step seems to have.
-
-    @functools.cached_property
-    def checksum(self) -> int:
-        local = [(key, [entry.checksum for entry in entries]) for key, entries in self.local.items()]
-        return checksum(([entry.checksum for entry in self.entries], local, self.kinds)) >> 2
-
-    def differences(self, other: _Window, ranks: tuple[int, int]) -> Iterator[str]:
-        """Causes come before their effects, as far as that is known."""
-        alike = [(ours, other.local.get(key, ())) for key, ours in self.local.items()]
-        lists = [*(pair for pair in alike if len(pair[0]) == len(pair[1])), (self.entries, other.entries)]
-        for ours, theirs in itertools.chain.from_iterable(itertools.starmap(zip, lists)):
-            if difference := ours.difference(theirs, ranks):
-                yield difference
-
-    def surplus(self, other: _Window, ranks: tuple[int, int]) -> str | None:
-        """The first entry that only one of them has."""
-        for longer, shorter, (ahead, behind) in ((self, other, ranks), (other, self, ranks[::-1])):
-            for entry in longer.entries[len(shorter.entries) :]:
-                return (
-                    f"ranks disagree:\n  rank {ahead}: {entry.what} at {entry.line}\n  rank {behind}: does not\n"
-                    "Every rank must make the same calls."
-                )
-        return None
 
 
 class Ledger:
@@ -111,12 +40,16 @@ class Ledger:
     def __init__(self, watchdog: Watchdog) -> None:
         self._watchdog, self._store = watchdog, dist.PrefixStore("ledger", watchdog.store)
         self._ranks, self._me = watchdog.ranks, watchdog.me
-        self._open, self._kinds, self._length = _Window(0), set[Hashable](), _FEWEST_ENTRIES
-        self._closed, self._posted = collections.deque[_Window](), collections.deque[_Window]()
+        self._open, self._kinds, self._length = Window(0), set[Hashable](), _FEWEST_ENTRIES
+        self._closed, self._posted = collections.deque[Window](), collections.deque[Window]()
         self._keys: collections.deque[list[str]] = collections.deque()  # In the store, for each window that was read.
         self._identity, self._is_settled, self._local_count = (0, 0), False, 0
         self._has_gpu, self._tallies = False, Tallies(watchdog, self._store)
         self.last_looks: list[Callable[[], None]] = []  # They note what calls look at only now and then.
+        self.doubts = 0  # It rises on all ranks together, and calls then make all their digests again.
+        self._read_last = collections.deque[Window](maxlen=2)  # Another rank may not have read them yet.
+        self._requests, self._compared_alone = 0, (0, 0)
+        watchdog.on_ticks.append(self._answer)
         atexit.register(self._end)
 
     def new_identity(self) -> int:
@@ -138,7 +71,7 @@ class Ledger:
         self._open.local.setdefault(key, []).append(entry)
         self._local_count += 1
         if self._local_count > _MOST_LOCAL_KEYS:
-            self._open.local, self._local_count = _summed(self._open.local), 1
+            self._open.local, self._local_count = summed(self._open.local), 1
 
     def settle(self, entry: Entry | None = None) -> None:
         """Compares all that has been recorded, and waits for that. Every rank must call it."""
@@ -149,10 +82,59 @@ class Ledger:
         self._exchange(unposted=0, unread=0)
         self._is_settled = True
 
+    def compare_alone(self) -> None:
+        """As `settle`, for a rank that saves while the others go on. Their watching threads answer for them."""
+        if self._is_settled or self._place() == self._compared_alone or self._watchdog.is_forked:
+            return
+        place, windows = self._publish()
+        others = self._ranks[1:] if self._me == self._ranks[0] else self._ranks[:1]
+        with self._watchdog.using_store():
+            posts = self._posts_from(others, place)
+        for rank, theirs in posts.items():
+            if fault := _first_fault(windows, theirs, (self._me, rank)):
+                raise ShardingError(f"{fault} The results of the last few steps are not to be trusted or saved.")
+        self._compared_alone = place
+
+    def _place(self) -> tuple[int, int]:
+        return self._open.number, len(self._open.entries)
+
+    def _publish(self) -> tuple[tuple[int, int], list[Window]]:
+        """It may run beside the thread that records, so it copies."""
+        current = self._open
+        local = {key: list(entries) for key, entries in dict(current.local).items()}
+        current = dataclasses.replace(current, entries=list(current.entries), local=local)
+        windows = [*self._read_last.copy(), *self._posted.copy(), *self._closed.copy(), current]
+        post = (current.number, len(current.entries)), windows
+        self._store.set(f"open {self._me}", pickle.dumps(post))  # type: ignore[arg-type]
+        return post
+
+    def _answer(self) -> None:
+        if (requests := self._store.add("requests", 0)) != self._requests:
+            self._requests = requests
+            self._publish()
+
+    def _posts_from(self, ranks: Sequence[int], place: tuple[int, int]) -> dict[int, list[Window]]:
+        """A rank that does not come as far is given a while. It may never, if this one has made further calls."""
+        posts, waiting = dict[int, list[Window]](), list(ranks)
+        for waited in polls(len(self._ranks)):
+            self._store.add("requests", 1)
+            for rank in list(waiting):
+                if self._store.check([f"end {rank}"]):
+                    its_place, posts[rank] = place, pickle.loads(self._store.get(f"end {rank}"))
+                elif self._store.check([f"open {rank}"]):
+                    its_place, posts[rank] = pickle.loads(self._store.get(f"open {rank}"))
+                else:
+                    continue
+                if its_place >= place:
+                    waiting.remove(rank)
+            if not waiting or waited > _EXIT_SECONDS:
+                break
+        return posts
+
     def _close(self) -> None:
         self._open.kinds = len(self._kinds)
         self._closed.append(self._open)
-        self._open, self._kinds, self._local_count = _Window(self._open.number + 1), set(), 0
+        self._open, self._kinds, self._local_count = Window(self._open.number + 1), set(), 0
 
     def _exchange(self, unposted: int, unread: int) -> None:
         self._close()
@@ -165,12 +147,14 @@ class Ledger:
                 self._posted.append(window := self._closed.popleft())
                 self._tallies.of(window.number).post(window.number, window.checksum)
             while len(self._posted) > unread:
+                self._read_last.append(self._posted[0])
                 if fault := self._read(self._posted.popleft()):
                     self._closed.clear()
                     self._posted.clear()
+                    self._read_last.clear()
                     raise ShardingError(f"{fault} The results of the last few steps are not to be trusted.")
 
-    def _read(self, window: _Window) -> str | None:
+    def _read(self, window: Window) -> str | None:
         keys, fault, kinds = [], None, window.kinds
         if not self._tallies.of(window.number).is_alike(window.number, window.checksum):
             keys = [f"{window.number} {name}" for name in ("first", "fault", "faults")]
@@ -183,7 +167,7 @@ class Ledger:
                 self._store.delete_key(key)
         return fault
 
-    def _compare_entries(self, window: _Window, first_key: str, fault_key: str, sum_key: str) -> tuple[str | None, int]:
+    def _compare_entries(self, window: Window, first_key: str, fault_key: str, sum_key: str) -> tuple[str | None, int]:
         """Each rank compares its own with the first rank's. Also gives that one's `kinds`."""
         first, fault = window, None
         if self._me == self._ranks[0]:
@@ -194,12 +178,15 @@ class Ledger:
             ranks = self._ranks[0], self._me
             if fault := next(first.differences(window, ranks), None) or first.surplus(window, ranks):
                 self._store.compare_set(fault_key, "", fault)
-        (counters := self._tallies.in_store).add(sum_key, bool(fault))
-        return self._store.get(fault_key).decode() if counters.sum_of_all(sum_key) else None, first.kinds
+        (counters := self._tallies.in_store).add(sum_key, bool(fault) or first.has_doubts(window))
+        if not counters.sum_of_all(sum_key):
+            return None, first.kinds
+        self.doubts += 1
+        return self._store.get(fault_key).decode() if self._store.check([fault_key]) else None, first.kinds
 
     def _end(self) -> None:
         """Ranks may end at any time, so each leaves its entries behind, and the last one is sure to see them all."""
-        if getattr(sys, "last_value", None) is not None or self._watchdog.has_failed:
+        if getattr(sys, "last_value", None) is not None or self._watchdog.has_failed or self._watchdog.is_forked:
             return
         with contextlib.suppress(dist.DistError):
             if fault := self._fault_at_exit():
@@ -220,13 +207,11 @@ class Ledger:
         left = {} if is_first else self._left_by(others, patience)
         self._store.set(f"end {self._me}", pickle.dumps(windows))  # type: ignore[arg-type]
         for rank, theirs in (left or self._left_by(others, patience * is_first)).items():
-            for window, other in itertools.product(windows, theirs):
-                differences = window.differences(other, (self._me, rank)) if window.number == other.number else ()
-                for fault in differences:
-                    return fault
+            if fault := _first_fault(windows, theirs, (self._me, rank)):
+                return fault
         return None
 
-    def _left_by(self, ranks: Sequence[int], seconds: float) -> dict[int, list[_Window]]:
+    def _left_by(self, ranks: Sequence[int], seconds: float) -> dict[int, list[Window]]:
         keys = {rank: f"end {rank}" for rank in ranks}
         for waited in polls(len(self._ranks)) if keys else ():
             if self._store.check(list(keys.values())):
@@ -238,15 +223,9 @@ class Ledger:
         return dict(zip(keys, map(pickle.loads, posts), strict=True))
 
 
-def _summed(local: dict[int, list[Entry]]) -> dict[int, list[Entry]]:
-    """One entry for many, so that a long stretch of ops that send nothing takes bounded memory."""
-    entries = list(itertools.chain(*local.values()))
-    digests = [item for entry in entries for item in entry.items if isinstance(item, Digest)]
-    columns = itertools.zip_longest(*(digest.numbers for digest in digests), fillvalue=0.0)
-    tolerance = max((digest.tolerance for digest in digests), default=0.0)
-    total = Digest([sum(map(finite, column)) for column in columns], tolerance)
-    key = checksum([(key, len(alike)) for key, alike in local.items()])
-    return {key: [Entry("runs many ops on sharded tensors", entries[-1].line, ["a plain operand"], [total])]}
+def _first_fault(ours: Sequence[Window], theirs: Sequence[Window], ranks: tuple[int, int]) -> str | None:
+    pairs = ((window, other) for window, other in itertools.product(ours, theirs) if window.number == other.number)
+    return next((fault for window, other in pairs for fault in window.differences(other, ranks)), None)
 
 
 _LEDGERS: dict[Watchdog, Ledger] = {}
@@ -255,6 +234,9 @@ _LEDGERS: dict[Watchdog, Ledger] = {}
 def ledger_of(watchdog: Watchdog) -> Ledger:
     if not _LEDGERS:
         before_distributed_checkpoints(settle_among)
+        drop_index_before_overwriting()
+        refusal = ShardingError("the ranks load different checkpoints. Choose one on rank 0, and broadcast its path.")
+        refuse_mixed_loads(lambda value: hasattr(value, "_store"), refusal)
     if watchdog not in _LEDGERS:
         _LEDGERS[watchdog] = Ledger(watchdog)
     return _LEDGERS[watchdog]

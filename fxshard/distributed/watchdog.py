@@ -38,9 +38,15 @@ _POSTED_STEPS, _KEPT_STEPS, _MOST_KNOWN, _LONG_PAST = 8, 4096, 1 << 16, 256
 _LIBRARIES = tuple(os.path.dirname(path) + os.sep for path in (torch.__file__, os.path.dirname(__file__)))
 _TORCH_DISTRIBUTED = os.path.dirname(dist.__file__) + os.sep
 _BLOCKED_TICKS, _WARNING_SECONDS = 4, 10.0
+_SAME_ERROR_SECONDS = 3.0
+_GRACE_TICKS = 1  # In which a collective in shared memory notices a fault, and raises.
 _OF_BACKEND = re.compile("gloo|nccl|connection|timed out", re.IGNORECASE)
 _CLOSED_CONNECTION = re.compile("connection (was )?(closed|reset)|broken pipe|remote process exit", re.IGNORECASE)
 _REMEDY = "Every rank must make the same compiled calls, and run the same ops on sharded tensors."
+_FORKED = (
+    "a forked process, such as a DataLoader's worker, cannot use the other ranks' parts of a sharded tensor. Give it "
+    "the tensor's full_tensor(), taken on every rank beforehand, or use num_workers=0."
+)
 _SLOW = " If a rank is only slow, raise FXSHARD_TIMEOUT."
 
 
@@ -115,6 +121,8 @@ class Watchdog:
         self._known, self._known_lines = set[tuple[str, str]](), set[tuple[str, str, str]]()
         self._inside_since: float | None = None
         self._habits, self._last_meeting, self._last_saving = _Habits(), "", ""
+        self.on_ticks: list[Callable[[], None]] = []  # The watching thread calls them.
+        self.is_forked = False  # This is a child of the rank, such as a data loader's worker.
         self._queued = 0  # The last step whose communication has started.
         # NCCL only queues a collective. The rank then blocks anywhere later, when it needs a result from the GPU.
         self.is_asynchronous = uses_nccl()
@@ -159,14 +167,21 @@ class Watchdog:
 
     @contextlib.contextmanager
     def step(
-        self, what: str, line: str = "", detail: Callable[[], str] = str, sends: bool = True, meets: bool = False
+        self,
+        what: str,
+        line: str = "",
+        detail: Callable[[], str] = str,
+        sends: bool = True,
+        meets: bool = False,
+        computes: bool = False,
     ) -> Iterator[None]:
         """Around communication. `what`, `sends` and `meets` must be the same on all ranks. The rest is for messages.
 
         With `meets`, the ranks wait for each other on the host first, where a slow one runs into no backend's timeout.
+        A step that `computes` may raise for values that only some ranks hold.
         """
-        if self._status.fault:
-            raise ShardingError(self._status.fault)
+        if self._status.fault or self.is_forked:
+            raise ShardingError(self._status.fault or f"{user_line()}: {_FORKED}")
         count, checksum, _ = self._steps[-1]
         is_new, is_new_line = _note(self._known, (self._last, what)), _note(self._known_lines, (self._last, what, line))
         text = f"{what}{detail()} at {line or user_line()}" if is_new_line or line else what
@@ -182,15 +197,41 @@ class Watchdog:
         self._inside_since, self._queued = time.monotonic(), count + 1
         try:
             yield
-        except RuntimeError as error:
+        except Exception as error:
             self._inside_since = None
-            if isinstance(error, ShardingError) or not _OF_BACKEND.search(str(error)):
+            if isinstance(error, ShardingError):
+                raise
+            if not isinstance(error, RuntimeError) or not _OF_BACKEND.search(str(error)):
+                if computes:
+                    self._require_same_error(what, error)
                 raise
             if not (_CLOSED_CONNECTION.search(str(error)) or self._known_fault()):
                 raise
             raise ShardingError(self._fail(self._explain_loss(error))) from error
         finally:
             self._inside_since = None
+
+    def _require_same_error(self, what: str, error: Exception) -> None:
+        """The program may handle it only if all ranks have it. Others would take its next collective for this."""
+        line, patience = user_line(), min(self.timeout_seconds, _SAME_ERROR_SECONDS)
+        count, checksum, _ = self._steps[-1]
+        with self._lock:
+            self._steps.append((count + 1, zlib.crc32(b"has failed", checksum), f"has failed where it {what}"))
+        key = f"meeting {self._steps[-1][:2]}"
+        with self.using_store():
+            self.store.add(key, 1)
+            for waited in polls(len(self.ranks)):
+                if self.store.add(key, 0) >= len(self.ranks):
+                    return
+                if waited > patience:
+                    break
+        raise ShardingError(
+            self._fail(
+                f"ranks disagree:\n  rank {self.me}: raised {type(error).__name__}: {str(error).strip()[:200]}, where "
+                f"it {what} at {line}\n  others: did not\nThe cause lies in that rank's part of the data, and the job "
+                "cannot go on. Check such values before the call."
+            )
+        ) from error
 
     @contextlib.contextmanager
     def working(self) -> Iterator[None]:
@@ -225,6 +266,8 @@ class Watchdog:
 
         A rank that is only slow, perhaps with writing its last file, is waited for.
         """
+        if self.is_forked:
+            return "is a forked process"
         key, beats, is_late = f"saves after step {self.count}", dict[int, int](), False
         with self.using_store():
             self.store.add(key, 1)
@@ -378,23 +421,29 @@ class Watchdog:
         return self._status.fault
 
     def _watch(self) -> None:
-        posted, waited_from, work = 0, 0.0, 0
+        posted, waited_from, work, grace = 0, 0.0, 0, _GRACE_TICKS
+        beats: dict[int, tuple[int, float]] = {}  # Each neighbour's, and when it was first seen.
         slowest, queued_since = 0, None  # A neighbour's count, and since when a queued step has waited for it.
         with contextlib.suppress(dist.DistError):
             while not self._stopped.wait(_TICK_SECONDS) and self.is_live:
                 count, since = self._steps[-1][0], self._inside_since or queued_since
                 was_blocked, self._status.is_blocked = self._status.is_blocked, _is_in_torch_distributed()
-                if self._status.fault and since is not None:
-                    # Nothing can interrupt a collective, so the process has to end, as it does under NCCL's watchdog.
+                if self._status.fault and since is not None and (grace := grace - 1) < 0:
+                    # Nothing can interrupt gloo or NCCL, so the process has to end, as it does under NCCL's watchdog.
                     _log.critical("fxshard: %s", self._status.fault)
                     os._exit(1)
                 if self._is_working:
                     self._board.note_work()
-                if count != posted or self._status.is_blocked or was_blocked:
+                for tick in self.on_ticks:
+                    tick()
+                if count != posted or since is not None or self._status.is_blocked or was_blocked:
                     self._post()
                 elif since is None and not self.is_asynchronous:
                     continue
                 posted, before, (statuses, work) = count, work, self._board.look()
+                for rank in self._board.neighbours:
+                    if rank not in beats or beats[rank][0] != statuses[rank].beat:
+                        beats[rank] = statuses[rank].beat, time.monotonic()
                 if self.is_asynchronous:
                     counts = (statuses[rank].count for rank in self._board.neighbours)
                     earlier, slowest = slowest, min(counts, default=count)
@@ -402,10 +451,24 @@ class Watchdog:
                     queued_since = ((earlier == slowest and queued_since) or time.monotonic()) if is_queued else None
                 waited_from = waited_from if work == before else time.monotonic()
                 is_late = since is not None and time.monotonic() - max(since, waited_from) > self.timeout_seconds
-                if (is_late or self._is_wrong(statuses)) and not self._status.fault and (verdict := self._verdict()):
+                is_amiss = (is_late or self._is_wrong(statuses)) and not self._status.fault
+                if is_amiss and (verdict := self._verdict() or self._frozen(beats) * is_late):
                     self._fail(verdict)
 
+    def _frozen(self, beats: dict[int, tuple[int, float]]) -> str:
+        """For when all have come to this step. A rank that is only slow within it goes on posting."""
+        if not (
+            silent := [rank for rank, (_, since) in beats.items() if time.monotonic() - since > self.timeout_seconds]
+        ):
+            return ""
+        return (
+            f"ranks wait in vain:\n  rank {self.me}: {self._steps[-1][2]}\n  {list_ranks(silent)}: has shown no sign "
+            f"of life for {self.timeout_seconds:g} s, and may be frozen\n{_SLOW.strip()}"
+        )
+
     def _end(self) -> None:
+        if self.is_forked:
+            return
         self._stopped.set()
         self._thread.join(4 * _TICK_SECONDS)
         error = getattr(sys, "last_value", None)
@@ -437,6 +500,15 @@ class Alone:
 _WATCHDOGS: weakref.WeakKeyDictionary[object, dict[tuple[int, ...], Watchdog]] = weakref.WeakKeyDictionary()
 
 
+def _note_fork() -> None:
+    for known in _WATCHDOGS.values():
+        for watchdog in known.values():
+            watchdog.is_forked = True
+
+
+os.register_at_fork(after_in_child=_note_fork)
+
+
 def watchdog_of(ranks: tuple[int, ...]) -> Watchdog | Alone:
     """All of `ranks` must call it together, the first time."""
     if len(ranks) == 1 or not dist.is_initialized() or dist.get_backend() == "fake":
@@ -448,6 +520,7 @@ def watchdog_of(ranks: tuple[int, ...]) -> Watchdog | Alone:
     return known[ranks]
 
 
-def has_any_failed() -> bool:
-    """Whether ranks of the present process group are known to be out of step."""
-    return dist.is_initialized() and any(each.has_failed for each in _WATCHDOGS.get(dist.group.WORLD, {}).values())
+def known_fault() -> str:
+    """How ranks of the present process group are out of step, if that is known."""
+    watchdogs = _WATCHDOGS.get(dist.group.WORLD, {}).values() if dist.is_initialized() else ()
+    return next(filter(None, (each._status.fault for each in watchdogs)), "")

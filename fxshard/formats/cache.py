@@ -5,11 +5,16 @@ from __future__ import annotations
 import contextlib
 import functools
 import hashlib
+import logging
 import os
+import stat
 from pathlib import Path
 
 import platformdirs
 
+from fxshard.formats.documents import write_whole
+
+_log = logging.getLogger("fxshard")
 MOST_BYTES = 1 << 30  # In each of the cache's folders.
 
 
@@ -23,6 +28,31 @@ def source_digest() -> str:
 
 def cache_folder() -> Path:
     return platformdirs.user_cache_path("fxshard")
+
+
+def is_private(entry: Path) -> bool:
+    """Whether no other user can have written a file in one of the cache's folders. Some entries are code."""
+    for path in (entry.parent.parent, entry.parent, entry):
+        try:
+            status = path.stat()
+        except OSError:
+            return False
+        if os.name == "posix" and (status.st_uid != os.geteuid() or status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)):
+            _warn_of_open(path)
+            return False
+    return True
+
+
+@functools.cache
+def _warn_of_open(path: Path) -> None:
+    _log.warning("%s is not read, since another user can write to it. Delete it, and the cache starts anew.", path)
+
+
+def write_entry(entry: Path, data: bytes) -> None:
+    """For its user alone, whatever the umask."""
+    for folder in (entry.parent.parent, entry.parent):
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    write_whole(entry, data, permissions=0o600)
 
 
 def note_use(entry: Path) -> None:

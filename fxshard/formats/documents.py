@@ -51,13 +51,13 @@ def parse_json(data: bytes | str, where: str, version: int | None, remedy: str) 
     return stored
 
 
-def write_whole(path: str | os.PathLike[str], data: bytes) -> None:
+def write_whole(path: str | os.PathLike[str], data: bytes, permissions: int = 0o666) -> None:
     """Readers see the old file or the new one, even if this process dies or the disk fills up."""
     target = Path(path).expanduser()
     target.parent.mkdir(parents=True, exist_ok=True)
     draft = target.with_name(f".{target.name}.{uuid.uuid4().hex}.tmp")
     try:
-        with draft.open("wb") as file:
+        with open(draft, "xb", opener=lambda name, flags: os.open(name, flags, permissions)) as file:
             file.write(data)
             os.fsync(file.fileno())
         draft.replace(target)

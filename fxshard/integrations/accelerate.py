@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import logging
+import sys
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import accelerate
 import torch
 import torch.distributed as dist
-from accelerate.data_loader import prepare_data_loader
-from accelerate.utils import DistributedType, DynamoBackend, broadcast_object_list
-from torch.utils.data import DataLoader
+from accelerate.data_loader import DataLoaderShard, prepare_data_loader
+from accelerate.utils import DistributedType, DynamoBackend, broadcast_object_list, operations
+from torch.utils.data import DataLoader, IterableDataset
 
 from fxshard._torch.compiling import replace_call, uncompiled
+from fxshard._torch.tensors import tree_leaves
 from fxshard.distributed.launch import job_size
 from fxshard.distributed.watchdog import user_line
 from fxshard.distributed.world import world_for
@@ -31,14 +32,15 @@ from fxshard.integrations.models import (
     loss_of,
     plain,
 )
+from fxshard.integrations.one_process import as_one_process, is_one_process
 from fxshard.ir.graph import leaves
 from fxshard.options import Options
 from fxshard.runtime.calls import calls_of
 from fxshard.tensor.accumulation import no_sync
 from fxshard.tensor.history import record_plain
-from fxshard.tensor.storage import Wrapper
 
 _log = logging.getLogger("fxshard")
+_OWN = ("accelerate.", "fxshard.")
 _OTHER_SHARDERS = (DistributedType.FSDP, DistributedType.DEEPSPEED, DistributedType.MEGATRON_LM)
 
 
@@ -54,6 +56,7 @@ class Accelerator(accelerate.Accelerator):
     """
 
     step: int
+    _follows_loaders, _has_gathered, _has_told_count = True, False, False
 
     def __init__(
         self, *args: Any, fxshard_options: Mapping[str, Any] | None = None, loss_only: bool = False, **kwargs: Any
@@ -64,10 +67,10 @@ class Accelerator(accelerate.Accelerator):
 
     @classmethod
     def _adopt(cls, accelerator: accelerate.Accelerator, options: dict[str, Any]) -> None:
-        """For one that a `Trainer` has made. That leaves out DDP's factors itself, so it needs no warning."""
+        """For one that a `Trainer` has made, which says itself when it works on a batch."""
         accelerator.__class__ = cls
         accelerator._configure(options, loss_only=False)
-        accelerator._has_warned = True
+        accelerator._follows_loaders = False
 
     def _configure(self, options: dict[str, Any], loss_only: bool) -> None:
         if self.distributed_type in _OTHER_SHARDERS or self.parallelism_config is not None:
@@ -78,6 +81,44 @@ class Accelerator(accelerate.Accelerator):
             options = {"mode": plugin.mode, **options}
         plugin.backend = DynamoBackend.NO
         self._options, self._loss_only, self._has_warned = options, loss_only, False
+
+    @property
+    def num_processes(self) -> int:
+        """One while the script works on a global batch, or on values that `gather` has returned as one process's."""
+        if is_one_process(self) or (self._follows_loaders and (self._has_gathered or self._is_in_loader())):
+            return 1
+        self._has_told_count |= self._follows_loaders and not sys._getframe(1).f_globals["__name__"].startswith(_OWN)
+        return self.state.num_processes
+
+    @property
+    def process_index(self) -> int:
+        return 0 if is_one_process(self) else self.state.process_index
+
+    @property
+    def is_last_process(self) -> bool:
+        return self.state.is_last_process
+
+    def _is_in_loader(self) -> bool:
+        return hasattr(self, "gradient_state") and self.gradient_state.in_dataloader
+
+    @contextlib.contextmanager
+    def as_one_process(self) -> Iterator[None]:
+        """The library's own functions gather too. They get the first rank's values, since a reward may be noisy."""
+        world = world_for(Options.parse(self._options).mesh, self.device)
+
+        def first_tensors(tree: Any) -> Any:
+            return accelerate.utils.recursively_apply(lambda t: world.from_first(torch.atleast_1d(t)), plain(tree))
+
+        with (
+            as_one_process(self),
+            attribute_replaced(operations, "_gpu_gather", first_tensors),
+            attribute_replaced(operations, "_gpu_gather_object", lambda items: list(world.gather(items, "gathers")[0])),
+        ):
+            yield
+
+    def prepare(self, *args: Any, **kwargs: Any) -> Any:
+        self._has_gathered = False
+        return super().prepare(*args, **kwargs)
 
     def prepare_model(
         self, model: torch.nn.Module, device_placement: bool | None = None, evaluation_mode: bool = False
@@ -102,7 +143,7 @@ class Accelerator(accelerate.Accelerator):
         share_generators(self.device)
         count_rows_once()
         prepared = prepare_data_loader(
-            global_batches(data_loader, 1 if self.split_batches else self.num_processes),
+            global_batches(data_loader, 1 if self.split_batches or is_one_process(self) else self.state.num_processes),
             self.device,
             num_processes=1,
             process_index=0,
@@ -114,8 +155,9 @@ class Accelerator(accelerate.Accelerator):
             non_blocking=self.non_blocking,
             use_stateful_dataloader=self.use_stateful_dataloader,
         )
+        vars(object)["__class__"].__set__(prepared, _CountingLoader)  # The loader's own `__class__` is a property.
         prepared._is_accelerate_prepared = True
-        prepared._rows_per_rank = None if self.split_batches else data_loader.batch_size
+        prepared._rows_per_rank = None if self.split_batches or is_one_process(self) else data_loader.batch_size
         return super().prepare_data_loader(prepared)
 
     def prepare_optimizer(self, optimizer: torch.optim.Optimizer, device_placement: bool | None = None) -> Any:
@@ -123,7 +165,11 @@ class Accelerator(accelerate.Accelerator):
         prepared = super().prepare_optimizer(optimizer, device_placement)
         if is_new:
             load_state_late(optimizer)
+            optimizer.register_step_post_hook(self._after_step)
         return prepared
+
+    def _after_step(self, *_: Any) -> None:
+        self._has_gathered = False
 
     @contextlib.contextmanager
     def no_sync(self, model: torch.nn.Module) -> Iterator[None]:
@@ -137,7 +183,7 @@ class Accelerator(accelerate.Accelerator):
         for value in leaves(torch.Tensor, [tensor]):
             record_plain(None, value, "the gathered tensor", "gathers the global batch's values", world)
             if value.numel() == 1 and not value.is_floating_point():
-                self._warn_of_factor("gather")
+                self._note_total("gather")
         return tensor
 
     def gather_for_metrics(self, input_data: Any, use_gather_object: bool = False) -> Any:
@@ -147,26 +193,28 @@ class Accelerator(accelerate.Accelerator):
         if not isinstance(data, torch.Tensor) or not data.ndim:
             return data
         if data.shape == (rows,) and data.is_floating_point() and data.isclose(data[0], 0, 0, equal_nan=True).all():
-            data = data.repeat(self.num_processes)
+            data = data.repeat(self.state.num_processes)
         is_cut = self.gradient_state.end_of_dataloader and self.gradient_state.remainder > 0
         return data[: self.gradient_state.remainder] if is_cut else data
 
     def reduce(self, tensor: Any, reduction: str = "sum", scale: float = 1.0) -> Any:
         if reduction == "sum":
-            self._warn_of_factor("reduce")
+            self._note_total("reduce")
         return accelerate.utils.recursively_apply(torch.clone, self.gather(tensor))
 
     def pad_across_processes(self, tensor: Any, dim: int = 0, pad_index: int = 0, pad_first: bool = False) -> Any:
         return tensor
 
-    def _warn_of_factor(self, name: str) -> None:
-        if not self._has_warned and self.is_main_process and self.num_processes > 1:
+    def _note_total(self, name: str) -> None:
+        """A count of processes that the script has taken earlier is out of reach."""
+        self._has_gathered = True
+        if self._has_told_count and not self._has_warned and self.is_main_process and self.state.num_processes > 1:
+            self._has_warned = True
             _log.warning(
-                "%s: every rank has the global batch, so %s returns the total as it is, and gradients are not "
-                "averaged over ranks. Remove any factor num_processes that makes up for DDP's averaging.",
+                "%s: %s returns the global batch's total as one process would. If you scale by num_processes, read "
+                "it from the accelerator there, where it is 1, and not once beforehand.",
                 *(user_line(), name),
             )
-        self._has_warned = True
 
     def _writes(self) -> bool:
         return self.is_local_main_process if self.project_configuration.save_on_each_node else self.is_main_process
@@ -201,24 +249,20 @@ class Accelerator(accelerate.Accelerator):
 
     def load_state(self, *args: Any, **kwargs: Any) -> None:
         """From a job of any number of ranks."""
-        with contextlib.ExitStack() as stack:
-            for model in self._models:
-                stack.enter_context(_loadable_by_safetensors(model))
-            super().load_state(*args, **{"map_location": "cpu", **kwargs})
+        super().load_state(*args, **{"map_location": "cpu", **kwargs})
         share_generators(self.device)
         (self.step,) = broadcast_object_list([self.step]) if dist.is_initialized() else [self.step]
 
 
-def _loadable_by_safetensors(model: torch.nn.Module) -> contextlib.AbstractContextManager[None]:
-    """It finds tied weights by their addresses, which sharded tensors lack. Memory that is never touched stands in."""
+class _CountingLoader(DataLoaderShard):
+    """A stream has no length from which to tell how many rows its last batch has."""
 
-    @functools.cache
-    def stand_in(tensor: torch.Tensor) -> torch.Tensor:
-        return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
-
-    state = model.state_dict(keep_vars=True)
-    state = {name: stand_in(value) if isinstance(value, Wrapper) else value for name, value in state.items()}
-    return attribute_replaced(model, "state_dict", lambda: state)
+    def __iter__(self) -> Iterator[Any]:
+        for batch in super().__iter__():
+            if self.end_of_dataloader and isinstance(self.dataset, IterableDataset):
+                values = tree_leaves(dict(batch) if isinstance(batch, Mapping) else batch)
+                self.remainder = next((len(value) for value in values if getattr(value, "ndim", 0)), -1)
+            yield batch
 
 
 class _Loss(dict[str, torch.Tensor]):

@@ -1,21 +1,26 @@
-"""Makes `save_pretrained` and `generate` work on sharded models. Neither library has a hook for that.
+"""Makes other libraries' ways to save, generate and count work on sharded models. None has a hook for that.
 
-A method is wrapped once its library is in use and fxshard has been given something. Other models notice nothing.
+A function is wrapped once its library is in use and fxshard has been given something. Other models notice nothing.
 """
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import inspect
 import sys
 from collections.abc import Callable
 from typing import Any
 
+import safetensors.torch  # noqa: F401  A script may import it only when it saves.
 import torch
 
-from fxshard.integrations.checkpoints import adapter_weights
+from fxshard.integrations.checkpoints import adapter_weights, whole_state_dict
 from fxshard.integrations.generation import generate
-from fxshard.tensor.saving import gathered_to_save
+from fxshard.integrations.metrics import sync_unless_alike
+from fxshard.ir.geometry import Geometry
+from fxshard.ir.graph import map_leaves
+from fxshard.tensor.saving import check_before_saving, gathered_to_save
 from fxshard.tensor.storage import Wrapper, store_of
 
 _ADAPTED: set[tuple[str, str, str]] = set()
@@ -23,10 +28,12 @@ _ADAPTED: set[tuple[str, str, str]] = set()
 
 def _state_to_save(model: torch.nn.Module, given: dict[str, Any] | None) -> dict[str, Any] | None:
     """None if nothing in it is sharded."""
-    if given is None and not any(isinstance(t, Wrapper) for t in (*model.parameters(), *model.buffers())):
-        return None
-    state = model.state_dict() if given is None else given
-    return state if any(isinstance(value, Wrapper) for value in state.values()) else None
+    if given is not None or any(isinstance(t, Wrapper) for t in (*model.parameters(), *model.buffers())):
+        state = model.state_dict() if given is None else given
+        if any(isinstance(value, Wrapper) for value in state.values()):
+            return state
+    check_before_saving([])
+    return None
 
 
 def _save_model(original: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:
@@ -49,10 +56,48 @@ def _save_adapters(original: Callable[..., Any], model: Any, *args: Any, **kwarg
     return original(model, *args, **kwargs)
 
 
+def _save_own_state(original: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:
+    """For a method that takes no state dict."""
+    with contextlib.nullcontext() if _state_to_save(model, None) is None else whole_state_dict(model, is_kept=True):
+        return original(model, *args, **kwargs)
+
+
+def _flatten_tensors(original: Callable[..., Any], tensors: Any, *args: Any, **kwargs: Any) -> Any:
+    """All of safetensors' ways to save come here, before they open a file."""
+    if isinstance(tensors, dict) and any(isinstance(value, Wrapper) for value in tensors.values()):
+        tensors = gathered_to_save(tensors, tensors)
+    else:
+        check_before_saving([])
+    return original(tensors, *args, **kwargs)
+
+
+def _find_tied_names(original: Callable[..., Any], state: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
+    """safetensors goes by addresses, which sharded tensors lack. Memory that is never touched stands in."""
+    memory_of = functools.cache(lambda store: store.geometry.empty("cpu"))
+
+    def stand_in(tensor: Wrapper) -> torch.Tensor:
+        shape, strides, offset, dtype = Geometry.of(tensor)
+        return torch.empty(0, dtype=dtype).set_(memory_of(store_of(tensor)).untyped_storage(), offset, shape, strides)
+
+    return original(map_leaves(Wrapper, stand_in, state), *args, **kwargs)
+
+
+def _name_array_library(original: Callable[..., Any], cls: type) -> Any:
+    """opt_einsum goes by the package that defines a tensor's class."""
+    return "torch" if issubclass(cls, Wrapper) else original(cls)
+
+
+# By module, class and function. The class is empty for a module's own function.
 _WRAPPERS: dict[tuple[str, str, str], Callable[..., Any]] = {
     ("transformers.modeling_utils", "PreTrainedModel", "save_pretrained"): _save_model,
     ("transformers.generation.utils", "GenerationMixin", "generate"): generate,
     ("peft.peft_model", "PeftModel", "save_pretrained"): _save_adapters,
+    ("diffusers.models.modeling_utils", "ModelMixin", "save_pretrained"): _save_own_state,
+    ("safetensors.torch", "", "_flatten"): _flatten_tensors,
+    ("safetensors.torch", "", "_flatten_as_ptr"): _flatten_tensors,
+    ("safetensors.torch", "", "_remove_duplicate_names"): _find_tied_names,
+    ("opt_einsum.contract", "", "_infer_backend_class_cached"): _name_array_library,
+    ("torchmetrics.metric", "Metric", "sync"): sync_unless_alike,
 }
 
 
@@ -66,7 +111,8 @@ def _wrapped(original: Callable[..., Any], wrapper: Callable[..., Any]) -> Calla
 
 def adapt_libraries() -> None:
     for key, wrapper in _WRAPPERS.items():
-        module, name, method = key
-        if key not in _ADAPTED and (cls := getattr(sys.modules.get(module), name, None)) is not None:
+        module, cls, name = key
+        owner = getattr(sys.modules.get(module), cls, None) if cls else sys.modules.get(module)
+        if key not in _ADAPTED and hasattr(owner, name):
             _ADAPTED.add(key)
-            setattr(cls, method, _wrapped(getattr(cls, method), wrapper))
+            setattr(owner, name, _wrapped(getattr(owner, name), wrapper))

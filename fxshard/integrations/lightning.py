@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import functools
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
 from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.overrides.distributed import _IndexBatchSamplerWrapper
 from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.trainer.states import TrainerFn
 from lightning.pytorch.utilities.types import STEP_OUTPUT
@@ -20,6 +22,7 @@ from fxshard.integrations.checkpoints import gathered, load_state_late
 from fxshard.integrations.loaders import global_batches, share_generators
 from fxshard.integrations.metrics import count_rows_once
 from fxshard.integrations.models import attribute_replaced, checked_options, compiled_call, leave_meta_device, plain
+from fxshard.integrations.one_process import as_one_process, is_one_process
 from fxshard.ir.graph import leaves
 from fxshard.options import Options
 from fxshard.tensor.accumulation import no_sync
@@ -48,6 +51,11 @@ class Strategy(DDPStrategy):
     def distributed_sampler_kwargs(self) -> dict[str, Any]:
         return {"num_replicas": 1, "rank": 0}
 
+    @property
+    def world_size(self) -> int:
+        """Within a step, the batch is that of one process."""
+        return 1 if is_one_process(self) else super().world_size
+
     def connect(self, model: LightningModule) -> None:
         if model is not self.lightning_module:
             self._steps = {}
@@ -71,7 +79,12 @@ class Strategy(DDPStrategy):
         if not isinstance(dataloader, DataLoader):
             return dataloader
         share_generators(self.root_device)
+        if isinstance(recorder := dataloader.batch_sampler, _IndexBatchSamplerWrapper):
+            # It notes the rows of each batch of predictions, so it must go around the global batches.
+            vars(dataloader := copy.copy(dataloader))["batch_sampler"] = recorder._batch_sampler
         dataloader = global_batches(dataloader, self.world_size)
+        if isinstance(recorder, _IndexBatchSamplerWrapper):
+            vars(dataloader)["batch_sampler"] = _IndexBatchSamplerWrapper(dataloader.batch_sampler)  # type: ignore[arg-type]
         dataloader.worker_init_fn = dataloader.worker_init_fn or _keep_seeds
         return dataloader
 
@@ -80,7 +93,7 @@ class Strategy(DDPStrategy):
         assert module is not None
         if name not in self._steps:
             self._steps[name] = compiled_call(module, self._options, getattr(type(module), name))
-        with context:
+        with context, as_one_process(self):
             with self._logs.deferred(module):
                 result = self._steps[name](*args, **kwargs)
             self._logs.replay(module)

@@ -49,7 +49,7 @@ def _of_all_rows(sampler: Any) -> Any:
 def _joined(batches: Any, ranks: int) -> Any:
     if type(batches) is BatchSampler:
         return BatchSampler(_of_all_rows(batches.sampler), batches.batch_size * ranks, batches.drop_last)
-    if hasattr(batches, "rank") or isinstance(getattr(batches, "sampler", None), DistributedSampler):
+    if (ranks > 1 and hasattr(batches, "rank")) or isinstance(getattr(batches, "sampler", None), DistributedSampler):
         raise UsageError(
             f"{type(batches).__name__} gives each rank rows of its own, but under fxshard every rank loads the global "
             "batch. Use a batch sampler as you would in one process."
@@ -64,7 +64,7 @@ class _JoinedBatches(Sampler[list[int]]):
         self.drop_last = getattr(batches, "drop_last", False)
 
     def __iter__(self) -> Iterator[list[int]]:
-        batches = iter(self.batches)
+        batches = (batch for batch in self.batches)  # Some are their own iterator, and restart when asked for one.
         while (group := list(itertools.islice(batches, self.count))) and (
             len(group) == self.count or not self.drop_last
         ):

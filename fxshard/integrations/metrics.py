@@ -2,16 +2,35 @@
 
 from __future__ import annotations
 
-import functools
-import sys
+from collections.abc import Callable
 from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from fxshard.distributed.digests import Digest, digests
+from fxshard.distributed.ledger import live_ledgers
+from fxshard.integrations.models import plain
+from fxshard.ir.graph import leaves
+
+_have_global_batches = False
 
 
 def count_rows_once() -> None:
-    if "torchmetrics" in sys.modules:
-        _leave_unsynced(sys.modules["torchmetrics"].Metric)
+    """For a job whose loaders give every rank all rows. A metric then needs no other rank."""
+    global _have_global_batches
+    _have_global_batches = True
 
 
-@functools.cache
-def _leave_unsynced(metric: Any) -> None:
-    metric.sync = functools.wraps(metric.sync)(lambda *_, **__: None)
+def sync_unless_alike(sync: Callable[..., None], metric: Any, *args: Any, **kwargs: Any) -> None:
+    """A state that is the same on every rank is one value, as any plain tensor is. Others are added up."""
+    if _have_global_batches:
+        return None
+    if live_ledgers() and kwargs.get("should_sync", True) and metric.distributed_available_fn():
+        group = kwargs.get("process_group") or metric.process_group
+        reports: list[Any] = [None] * dist.get_world_size(group)
+        dist.all_gather_object(reports, digests(leaves(torch.Tensor, plain(metric.metric_state))), group)
+        first = reports[0]
+        if all(len(theirs) == len(first) and all(map(Digest.is_close_to, first, theirs)) for theirs in reports):
+            return None
+    return sync(metric, *args, **kwargs)

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -17,10 +18,35 @@ from fxshard.errors import UsageError
 from fxshard.integrations.accelerate import Accelerator, needs_cpu_flag
 from fxshard.integrations.checkpoints import adapter_weights, whole_state_dict
 from fxshard.integrations.loaders import share_generators
-from fxshard.integrations.models import checked_options, compiled_call, leave_meta_device, loss_of, plain
+from fxshard.integrations.models import (
+    attribute_replaced,
+    checked_options,
+    compiled_call,
+    leave_meta_device,
+    loss_of,
+    plain,
+)
+from fxshard.integrations.one_process import Alone
 from fxshard.runtime.calls import calls_of
 
 _Base = transformers.Trainer if TYPE_CHECKING else object
+
+
+def _on_global_batches(method: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(method)
+    def scoped(self: TrainerMixin, *args: Any, **kwargs: Any) -> Any:
+        with self._as_one_process():
+            return method(self, *args, **kwargs)
+
+    return scoped
+
+
+def _inherited(name: str) -> Callable[..., Any]:
+    @functools.wraps(getattr(transformers.Trainer, name))
+    def method(self: TrainerMixin, *args: Any, **kwargs: Any) -> Any:
+        return getattr(super(TrainerMixin, self), name)(*args, **kwargs)
+
+    return method
 
 
 class TrainerMixin(_Base):  # type: ignore[misc,valid-type]
@@ -34,6 +60,32 @@ class TrainerMixin(_Base):  # type: ignore[misc,valid-type]
         self._loss_call: tuple[torch.nn.Module, Callable[..., Any]] | None = None
         super().__init__(*args, **kwargs)
 
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        for name in {"training_step", "prediction_step", "compute_loss"} & vars(cls).keys():
+            setattr(cls, name, _on_global_batches(vars(cls)[name]))
+
+    @contextlib.contextmanager
+    def _as_one_process(self) -> Iterator[None]:
+        """Inside and outside, a batch's size times the number of processes is the global batch's."""
+        with contextlib.ExitStack() as stack:
+            if (ranks := self.args.world_size) > 1:
+                sizes = [(self.args, f"per_device_{kind}_batch_size") for kind in ("train", "eval")]
+                for owner, name in (*sizes, (self, "_train_batch_size")):
+                    stack.enter_context(attribute_replaced(owner, name, getattr(owner, name) * ranks))
+                stack.enter_context(
+                    attribute_replaced(self.args, "distributed_state", Alone(self.args.distributed_state))
+                )
+                stack.enter_context(self.accelerator.as_one_process())
+            yield
+
+    get_train_dataloader = _on_global_batches(_inherited("get_train_dataloader"))
+    get_eval_dataloader = _on_global_batches(_inherited("get_eval_dataloader"))
+    get_test_dataloader = _on_global_batches(_inherited("get_test_dataloader"))
+    get_batch_samples = _on_global_batches(_inherited("get_batch_samples"))
+    training_step = _on_global_batches(_inherited("training_step"))
+    evaluation_loop = _on_global_batches(_inherited("evaluation_loop"))
+
     def create_accelerator_and_postprocess(self) -> None:
         if needs_cpu_flag() and not self.args.use_cpu:
             self.args.use_cpu = True
@@ -44,7 +96,6 @@ class TrainerMixin(_Base):  # type: ignore[misc,valid-type]
                 f"this process sees {self.args.n_gpu} GPUs, and Trainer would wrap the model in DataParallel. Start "
                 f"the script with torchrun --nproc-per-node {self.args.n_gpu}, or set CUDA_VISIBLE_DEVICES to one."
             )
-        self.args.average_tokens_across_devices = False  # Each rank counts the tokens of the global batch.
         super().create_accelerator_and_postprocess()
         Accelerator._adopt(self.accelerator, self._options)
         self.gather_function = self.accelerator.gather_for_metrics
@@ -56,6 +107,7 @@ class TrainerMixin(_Base):  # type: ignore[misc,valid-type]
         leave_meta_device(model, self.args.device, self._options)
         return model
 
+    @_on_global_batches
     def compute_loss(self, model: Any, inputs: Any, return_outputs: bool = False, *args: Any, **kwargs: Any) -> Any:
         """Where only the model's own loss is read, the graph drops the logits."""
         compute = super().compute_loss
@@ -67,6 +119,7 @@ class TrainerMixin(_Base):  # type: ignore[misc,valid-type]
             model = self._loss_call[1]
         return compute(model, inputs, return_outputs, *args, **kwargs)
 
+    @_on_global_batches
     def prediction_step(self, *args: Any, **kwargs: Any) -> Any:
         """`preprocess_logits_for_metrics` gets sharded logits, and usually leaves little to gather."""
         results = super().prediction_step(*args, **kwargs)

@@ -101,6 +101,7 @@ class Call:
     block: int | None = None  # Once subgraphs are inlined: which copy of one the call belongs to.
     is_looped: bool = False  # It runs once for each microbatch.
     stage: int | None = None  # In a pipeline, for one that draws by shard.
+    missed: str = ""  # The faster form that it nearly has, and why it does not.
 
     @functools.cached_property
     def inputs(self) -> tuple[Value, ...]:

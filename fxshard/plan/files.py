@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import dataclasses
 import os
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
+from typing import Any
 
 from fxshard.cost.timeline import Span
 from fxshard.formats import plan as schema
@@ -18,7 +19,7 @@ from fxshard.plan.report import Exchange, Memory, Report, Rival, Stage, Times
 from fxshard.rules import Strategy
 
 
-def save(contents: Contents, path: str | os.PathLike[str]) -> None:
+def save(contents: Contents, path: str | os.PathLike[str], write: Callable[[Any, bytes], None] = write_whole) -> None:
     layouts = Numbering()
 
     def assignment_row(assignment: Assignment) -> schema.AssignmentRow:
@@ -65,7 +66,7 @@ def save(contents: Contents, path: str | os.PathLike[str]) -> None:
         **rows_of(layouts),
     )
     data = file.encode(1, schema.ADDED_AFTER_VERSION_1) if contents.is_version_1 else file.encode(schema.VERSION)
-    write_whole(path, data)
+    write(path, data)
 
 
 def load(path: str | os.PathLike[str]) -> Contents:

@@ -16,6 +16,7 @@ from fxshard.rules import Strategy
 from fxshard.rules.strategies import Sending
 
 Held = tuple[Value, Layout]
+NEARLY_MATCHES = "it nearly matches "
 
 
 @dataclass(frozen=True)
@@ -77,13 +78,17 @@ class WithinCall:
 
 @dataclass(frozen=True)
 class Fallback:
-    """An op that runs whole on every rank."""
+    """An op that runs whole on every rank, or that narrowly misses a faster form."""
 
     op: str
     reason: str
     comm_bytes: int  # Sent by each rank to make its inputs whole.
     tensor_bytes: int  # Of its largest tensor.
     source: str
+
+    @property
+    def runs_whole(self) -> bool:
+        return not self.reason.startswith(NEARLY_MATCHES)
 
 
 @dataclass

@@ -13,6 +13,7 @@ from fxshard.ir.graph import SMALL_BYTES, Call, Graph, Value
 from fxshard.layout import Layout, Step, route
 from fxshard.plan.actions import Action, Bucket, Finish, Rerun, Start, Transfer
 from fxshard.plan.graph_plan import (
+    NEARLY_MATCHES,
     Assignment,
     Fallback,
     GraphPlan,
@@ -231,9 +232,10 @@ class _Assembly:
         cost = self._costs_of[work] = self.costs.of_call(call, strategy, self.flow.passes(call))
         analysis, flops, number = cost.analysis, cost.flops, work if isinstance(work, int) else work.number
         self.plan.within_calls += [WithinCall(number, sending, self.is_backward) for sending, _ in cost.sendings]
-        if analysis.rule is None:
+        if analysis.rule is None or (call.missed and call.is_backward == self.is_backward):
+            reason = analysis.reason or NEARLY_MATCHES + call.missed
             largest = max((value.nbytes for value in call.inputs + call.outputs), default=0)
-            self.plan.fallbacks.append(Fallback(call.name, analysis.reason, comm_bytes, largest, call.source))
+            self.plan.fallbacks.append(Fallback(call.name, reason, comm_bytes, largest, call.source))
             self.plan.fallback_arithmetic_seconds.append(self.costs.arithmetic_seconds(call))
         self.plan.flops += flops * (call.is_backward == self.is_backward)
         self.plan.rank_flops += flops * strategy.share

@@ -17,7 +17,7 @@ import torch
 from fxshard.cost.flow import Flow
 from fxshard.cost.model import CostModel
 from fxshard.errors import ShardingError, UsageError
-from fxshard.formats.cache import cache_folder, note_use, prune, source_digest
+from fxshard.formats.cache import cache_folder, is_private, note_use, prune, source_digest, write_entry
 from fxshard.formats.units import format_bytes
 from fxshard.ir.fingerprint import fingerprint as graph_fingerprint
 from fxshard.ir.garbage import collecting_seldom
@@ -174,7 +174,7 @@ def _cache_path(problem: Problem, fingerprint: str, options: Options) -> Path:
 
 
 def _cached(path: Path | None) -> Contents | None:
-    if path is None:
+    if path is None or not is_private(path):
         return None
     try:
         note_use(path)
@@ -185,7 +185,7 @@ def _cached(path: Path | None) -> Contents | None:
 
 def _store(contents: Contents, path: Path) -> None:
     try:
-        files.save(contents, path)
+        files.save(contents, path, write_entry)
         prune(path.parent)
     except OSError as error:
         _log.info("Cannot write %s (%s), so the next start will search again.", path, error.strerror)
@@ -246,7 +246,7 @@ def warn_of_costly(plan: GraphPlan, costs: CostModel) -> None:
     for fallback, arithmetic in zip(plan.fallbacks, plan.fallback_arithmetic_seconds, strict=True):
         sending = fallback.comm_bytes / costs.timing("all_gather", axis).bytes_per_second
         reading = fallback.tensor_bytes / costs.hardware.memory_bytes_per_second
-        seconds[fallback.op, fallback.reason, fallback.source] += sending + reading + arithmetic
+        seconds[fallback.op, fallback.reason, fallback.source] += (sending + reading + arithmetic) * fallback.runs_whole
     for (op, reason, source), spent in seconds.items():
         if costs.mesh.size > 1 and spent > max(_NOTICEABLE_SECONDS, _NOTICEABLE_SHARE * plan.step_seconds):
             _warn_once(f"{source or 'fxshard'}: {op} runs whole on every rank, because {reason}. That is slow here.")
@@ -272,6 +272,7 @@ def _warn_once(message: str) -> None:
 
 
 def refuse_if_strict(fallbacks: Sequence[Fallback], options: Options, mesh: Mesh) -> None:
+    fallbacks = [fallback for fallback in fallbacks if fallback.runs_whole]
     if options.strict and fallbacks and mesh.size > 1:
         lines = dict.fromkeys(f"  {item.op}: {item.reason} {item.source}".rstrip() for item in fallbacks)
         raise ShardingError(

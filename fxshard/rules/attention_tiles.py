@@ -102,6 +102,21 @@ class _Tiling:
         return operand
 
 
+def mask_of_rows(
+    operands: Sequence[torch.Tensor], mask: str, band: Sequence[int | None], queries: Stretch, shape: Sequence[int]
+) -> torch.Tensor:
+    """What the tiles add to the scores of some queries, where the scores of all have `shape`."""
+    rows = torch.full((*shape[:2], queries[1] - queries[0], shape[3]), -math.inf, dtype=torch.float64, device="cpu")
+    tiling = _Tiling(rows, operands, mask, band, queries, (0, shape[3]))
+    for tile, local_rows, columns in tiling.tiles():
+        if (made := tiling.mask(tile)) is not None:
+            part = rows[:, :, local_rows, columns]
+            part[...] = 0 if made[0] is None else made[0]
+            if tile.is_causal:
+                part += torch.full_like(part, -math.inf).triu(1)
+    return rows
+
+
 def _local(stretch: Stretch, held: Runs) -> slice:
     return slice(*ranges.positions((stretch,), held)[0])
 

@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import contextlib
+import sys
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
 
-from fxshard._torch.compiling import side_effects_in_checkpoints
+from fxshard._torch.compiling import dynamo_settings
 from fxshard.runtime.coverage import Coverage
 from fxshard.runtime.dtensors import as_one_device_program, has_dtensors
 from fxshard.runtime.wrappers import refuse_wrappers
+from fxshard.tensor.sharded import ON_USE
 
 BEFORE_TRAINING: list[Callable[[torch.nn.Module], None]] = []  # Before a model's first call with gradients.
 _OF_MODELS: weakref.WeakKeyDictionary[torch.nn.Module, Calls] = weakref.WeakKeyDictionary()
@@ -26,7 +28,7 @@ class Calls:
         self.options, self._model = options, weakref.ref(model) if model is not None else lambda: None
         self.coverage = Coverage(self._model, is_strict=options.get("strict") is True)
         self._has_dtensors = model is not None and has_dtensors(model)
-        self._has_trained = False
+        self._has_trained, self._imported = False, 0  # A library may be imported after the model is compiled.
         if model is not None:
             _OF_MODELS[model] = self
 
@@ -39,13 +41,17 @@ class Calls:
 
     @contextlib.contextmanager
     def __call__(self) -> Iterator[None]:
+        if self._imported != len(sys.modules):
+            self._imported = len(sys.modules)
+            for notify in ON_USE:
+                notify()
         if not self._has_trained and torch.is_grad_enabled() and (model := self._model()) is not None:
             self._has_trained = True
             for prepare in BEFORE_TRAINING:
                 prepare(model)
         model = self._model() if self._has_dtensors else None
         converted = contextlib.nullcontext() if model is None else as_one_device_program(model)
-        with self.coverage.call(), side_effects_in_checkpoints(), converted:
+        with self.coverage.call(), dynamo_settings(), converted:
             yield
 
 

@@ -18,9 +18,10 @@ from typing import Any, NamedTuple
 
 import torch
 
-from fxshard._torch.tensors import storage_id, untransformed, version, write_stamp
+from fxshard._torch.tensors import reserve_storage_id, storage_id, untransformed, version, write_stamp
 from fxshard.distributed.digests import WIDTH, Digest, checksum, digests
-from fxshard.distributed.ledger import Entry, Item, Ledger
+from fxshard.distributed.entries import Derived, Entry, Item
+from fxshard.distributed.ledger import Ledger
 from fxshard.distributed.watchdog import user_line
 from fxshard.distributed.world import World
 from fxshard.ir.graph import PLAIN_BYTES
@@ -41,8 +42,16 @@ class _Memory:
     tensor: weakref.ref[torch.Tensor]
     stamp: tuple[int, int]
     item: Item
+    storage: object = None  # Keeps the id in `stamp` from passing to other memory.
     uses: int = 0
-    turn: tuple[int, str, Ledger] | None = None  # If it takes turns: an identity, a name, and where it is compared.
+    turn: tuple[int, str, Ledger] | None = (
+        None  # If it is due a last look: an identity, a name, and where it is compared.
+    )
+
+    def note(self, tensor: torch.Tensor, item: Item) -> None:
+        if (stamp := write_stamp(tensor))[1] != self.stamp[1]:
+            self.storage = reserve_storage_id(tensor)
+        self.stamp, self.item = stamp, item
 
 
 _MEMORIES: dict[int, _Memory] = {}
@@ -51,7 +60,7 @@ _MEMORIES: dict[int, _Memory] = {}
 def _remember(tensor: torch.Tensor, item: Item) -> _Memory:
     if (memory := _MEMORIES.get(key := id(tensor))) is None:
         memory = _MEMORIES[key] = _Memory(weakref.ref(tensor, lambda _: _MEMORIES.pop(key, None)), (0, 0), None)
-    memory.stamp, memory.item = write_stamp(tensor), item
+    memory.note(tensor, item)
     return memory
 
 
@@ -65,7 +74,7 @@ def _look_at_last(ledger: Ledger) -> None:
                 assert tensor is not None
                 # A rank may do what it likes with a weight that no call uses any more. Its key then differs.
                 key = memory.turn[0], version(tensor) - memory.stamp[0], storage_id(tensor) == memory.stamp[1]
-                entry = Entry("has trained it", user_line(), [memory.turn[1]], digests([tensor]))
+                entry = Entry("has used it", user_line(), [memory.turn[1]], digests([tensor]))
                 ledger.record_local(checksum(key), entry)
                 memory.turn = None  # Until a call uses it again.
 
@@ -98,7 +107,7 @@ class CallCheck:
         self._name, self._line, self._world = name, user_line(), world
         self._positions = read = [position for position in range(len(args)) if position not in unread]
         self._names = [names[position] if position in state else f"input {names[position]}" for position in read]
-        self._first_state = min(state, default=None)
+        self._first_state, self._state, self._doubts = min(state, default=None), frozenset(state), 0
         counters = written if len(written) > _FEW else ()  # Otherwise small tensors get a digest in every call.
         plain = {
             position: tensor.numel() * tensor.element_size()
@@ -116,6 +125,7 @@ class CallCheck:
         if (ledger := self._world.ledger) is None or not can_record(self._world):
             return 0
         identity, due = ledger.new_identity(), dict[int, torch.Tensor]()
+        is_in_doubt, self._doubts = self._doubts != ledger.doubts, ledger.doubts
         items: list[Item] = [  # Most arguments are sharded weights, which this serves at once.
             arg._store.history if getattr(arg, "_is_made_as_root", False) and not arg._store.is_borrowed else None
             for arg in map(args.__getitem__, self._positions)
@@ -135,17 +145,19 @@ class CallCheck:
                 continue
             else:
                 memory = _MEMORIES.get(id(tensor))
-            if period == 1 or memory is None:
+            if period == 1 or memory is None or is_in_doubt:
                 due[index] = tensor
                 continue
             memory.uses += 1
             if not (memory.uses + (index if takes_turns else index // _NEIGHBOURS)) % period:
                 due[index] = tensor
             elif takes_turns:
-                memory.stamp, memory.item = write_stamp(tensor), None
+                memory.note(tensor, None)
                 memory.turn = memory.turn or self._turn(identity, index, ledger)
             elif memory.stamp == write_stamp(tensor) and memory.item is not None:
                 items[index] = memory.item
+                if memory.turn is None and position in self._state:
+                    memory.turn = self._turn(identity, index, ledger)
             else:
                 due[index] = tensor
         for (index, tensor), digest in zip(due.items(), digests(list(due.values())), strict=True):
@@ -169,9 +181,9 @@ class CallCheck:
             made += [result for result in results if id(result) not in given]
         for index, value in enumerate(made):
             if type(value) is torch.Tensor and (memory := _MEMORIES.get(id(value))) is not None:
-                memory.stamp, memory.item = write_stamp(value), identity + index
+                memory.note(value, Derived(identity + index))
             elif (tensor := _plain(value)) is not None:
-                _remember(tensor, identity + index)
+                _remember(tensor, Derived(identity + index))
 
 
 def _plain(value: Any) -> torch.Tensor | None:

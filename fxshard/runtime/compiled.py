@@ -7,7 +7,7 @@ import copy
 import dataclasses
 import gc
 import logging
-from collections.abc import Hashable, Sequence
+from collections.abc import Collection, Hashable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -25,10 +25,11 @@ from fxshard.compiler.binding import Binding
 from fxshard.compiler.context import CompileContext
 from fxshard.compiler.driver import Roots
 from fxshard.compiler.dynamo_graph import DynamoGraph
-from fxshard.distributed.consistency import require_same
+from fxshard.distributed.consistency import are_reordered, require_same
 from fxshard.distributed.generators import first_ranks_generators
 from fxshard.distributed.world import World, world_for
 from fxshard.errors import Uncapturable, UsageError
+from fxshard.ir.geometry import Geometry
 from fxshard.ir.graph import PLAIN_BYTES
 from fxshard.layout import Layout
 from fxshard.layout.spec import spread
@@ -42,6 +43,7 @@ from fxshard.runtime.program import CallInfo
 from fxshard.runtime.rerun import Rerun
 from fxshard.runtime.specialization import Specialization, specialize
 from fxshard.runtime.steady import SteadyCall
+from fxshard.runtime.verifying import Verification
 from fxshard.runtime.wrappers import refuse_wrappers
 from fxshard.tensor.accumulation import is_accumulating
 from fxshard.tensor.state import adopt, free_tensors, is_open, provisional_among, settle
@@ -52,7 +54,11 @@ _CHECKED_CALLS = 2  # Of each specialization, with check_inputs="first".
 _KEPT_SIZES = 256
 _MOST_SETBACKS = 3
 _TRANSFORMED = "it is called with dual tensors, or under a transform such as vmap"
-_MOST_FLOAT_VALUES = 4
+_REORDERED = (
+    "the ranks use its arguments in different orders, as they do in a loop over a set of names. Sort that set, or set "
+    "PYTHONHASHSEED"
+)
+_MOST_FLOAT_VALUES, _KEPT_FLOAT_VALUES = 4, 32
 _log = logging.getLogger("fxshard")
 
 
@@ -71,6 +77,8 @@ class CompiledGraph(DynamoGraph):
         self.sized_graphs: dict[Hashable, _SizedGraph] = {}
         self._families: dict[Hashable, _SizedGraph] = {}  # The first of those that differ only in live symbols.
         self._resized: collections.deque[Hashable] = collections.deque()
+        self._reordered: dict[World, bool] = {}
+        self._of_floats: collections.deque[tuple[Hashable, Hashable]] = collections.deque()  # Keys and families.
         self._floats = {position: set[float]() for position in self.numbers}  # The values that each has had.
 
     def __call__(self, *args: Any) -> Any:
@@ -88,6 +96,13 @@ class CompiledGraph(DynamoGraph):
             self._add_sizes(key, args)
         return self.sized_graphs[key](args)
 
+    def is_reordered(self, names: Names, state: Collection[int], world: World) -> bool:
+        """Whether a position stands for different arguments on different ranks. Everything else goes by position."""
+        if world not in self._reordered:
+            weights = [names()[position] for position in sorted(state)]
+            self._reordered[world] = are_reordered(names(), weights, world)
+        return self._reordered[world]
+
     def _add_sizes(self, key: tuple[Any, tuple[str, ...], Hashable], args: Sequence[Any]) -> None:
         live = self.dimensions.live(args)
         varying = {*live, *self.dimensions.derived}
@@ -98,17 +113,29 @@ class CompiledGraph(DynamoGraph):
         if not live or family not in self._families:
             self._warn_of_changing_floats(args)
             self.sized_graphs[key] = self._families[family] = _SizedGraph(self, args, live)
+            self._of_floats += [(key, family)] * bool(self.numbers)
+            if len(self._of_floats) > _KEPT_FLOAT_VALUES:
+                self._forget(*self._of_floats.popleft())
             return
         self.sized_graphs[key] = self._families[family].resized()
         self._resized.append(key)
         if len(self._resized) > _KEPT_SIZES and not self.sized_graphs[oldest := self._resized.popleft()].has_compiled:
             del self.sized_graphs[oldest]
 
+    def _forget(self, key: Hashable, family: Hashable) -> None:
+        """A float that changes at every step would otherwise keep the code for each of its values."""
+        oldest = self.sized_graphs.pop(key, None)
+        self._families.pop(family, None)
+        self._mutations.clear()
+        self.context.forget(oldest)
+
     def _warn_of_changing_floats(self, args: Sequence[Any]) -> None:
         for position, values in self._floats.items():
-            is_new = (value := args[position].item()) not in values
+            is_new = (value := args[position].item()) not in values and len(values) < _MOST_FLOAT_VALUES
+            if not is_new:
+                continue
             values.add(value)
-            if is_new and len(values) == _MOST_FLOAT_VALUES and not (dist.is_initialized() and dist.get_rank()):
+            if len(values) == _MOST_FLOAT_VALUES and not (dist.is_initialized() and dist.get_rank()):
                 _log.warning(
                     "A graph is compiled again for each value of %s, since an op needs it as a number. Pass a 0-d "
                     "tensor in its place, or keep that op out of compiled code.",
@@ -167,6 +194,8 @@ class _SizedGraph:
         world = steady.world if steady else self._world(args, names)
         if is_inside_functorch() or has_tangents(args):
             return self._run_eagerly(args, _TRANSFORMED, names, world)
+        if not steady and graph.is_reordered(names, self.state, world):
+            return self._run_eagerly(args, _REORDERED, names, world)
         if self.options.shardings:
             graph.context.shardings.apply({position: args[position] for position in self.state}, names, world)
             steady = steady if steady and steady.matches(args) else None
@@ -203,6 +232,9 @@ class _SizedGraph:
         if self.is_checked and not specialization.checks:
             specialization.checks.append(self._call_check(checked, binding, specialization, names, world))
         call = self._enter(specialization.checks[0], checked, world) if self.is_checked else CallInfo()
+        if specialization.calls[0] < self.options.verify:
+            signature, root_names = binding.signature(args, graph.numbers), binding.root_names(names())
+            Verification(graph.module, signature, specialization, binding.roots, root_names).run()
         if (program := specialization.program).backward is not None:
             if (key := (program.graph, binding.pattern)) not in self.reruns:
                 signature = binding.signature(args, graph.numbers)
@@ -228,9 +260,6 @@ class _SizedGraph:
         self, checked: Sequence[Any], binding: Binding, specialization: Specialization, names: Names, world: World
     ) -> CallCheck:
         program = specialization.program
-        read = {value for call in program.graph.calls for value in call.inputs}
-        read |= {value for is_backward in (False, True) for _, value, _ in program.graph.results(is_backward)}
-        pairs = zip(binding.alone, program.inputs, strict=False)
         return CallCheck(
             program.name,
             checked,
@@ -238,7 +267,7 @@ class _SizedGraph:
             world,
             state={*self.state, *range(len(names()), len(checked))},
             written=self.mutations.written,
-            unread={position for position, graph_input in pairs if graph_input.value not in read},
+            unread=_unread(binding, specialization),
         )
 
     def _enter(self, check: CallCheck, args: Sequence[Any], world: World) -> CallInfo:
@@ -295,8 +324,10 @@ class _SizedGraph:
                 if its_world is world
             )
             specialization = next(filter(None, fitting), None)
-        if specialization is None or specialization.calls[0] < _CHECKED_CALLS or self.options.check_inputs == "always":
-            self._check_inputs(args, names, world)
+        is_checked = specialization is None or specialization.calls[0] < _CHECKED_CALLS
+        is_checked |= self.options.check_inputs == "always"
+        if is_checked:  # What the call writes to may be uninitialised, so it waits until the graph shows what is read.
+            self._check_inputs(args, names, world, range(len(args)), shapes_only=self.mutations.written)
         if specialization is None:
             try:
                 specialization = self._build(args, binding, stored, names, world)
@@ -304,6 +335,9 @@ class _SizedGraph:
                 self.refusals[key] = str(reason)
                 raise
             self._record(args, binding, specialization, names, world)
+        if is_checked and (read := self.mutations.written - self.state - _unread(binding, specialization)):
+            plain = sorted(position for position in read if not isinstance(args[position], Wrapper))
+            require_same([(f"input {names()[position]}", args[position]) for position in plain], world)
         self.specializations[key] = specialization
         return specialization
 
@@ -360,11 +394,16 @@ class _SizedGraph:
             refuse_if_for_another(context.saved, world.mesh, parameters, is_whole_model=model is not None)
         context.use_plan(world.mesh).parameters |= parameters
 
-    def _check_inputs(self, args: Sequence[Any], names: Names, world: World) -> None:
+    def _check_inputs(
+        self, args: Sequence[Any], names: Names, world: World, order: Iterable[int], shapes_only: Collection[int] = ()
+    ) -> None:
+        def compared(position: int) -> Any:
+            return Geometry.of(args[position]).empty("meta") if position in shapes_only else args[position]
+
         plain = [
-            position for position, arg in enumerate(args) if position not in self.state and not isinstance(arg, Wrapper)
+            position for position in order if position not in self.state and not isinstance(args[position], Wrapper)
         ]
-        require_same([(f"input {names()[position]}", args[position]) for position in plain], world)
+        require_same([(f"input {names()[position]}", compared(position)) for position in plain], world)
 
     def _adopt(
         self,
@@ -409,13 +448,17 @@ class _SizedGraph:
             if not world.number:
                 warn_of_eager(entry, world.mesh)
             plan.record((self, reason), entry, {})
+        order = sorted(range(len(args)), key=names().__getitem__) if reason == _REORDERED else range(len(args))
         if not is_inside_functorch() and (calls < _CHECKED_CALLS or self.options.check_inputs == "always"):
-            self._check_inputs(args, names, world)
+            self._check_inputs(args, names, world, order)
         self.eager_calls[reason] = calls + 1
         if self.is_checked:
+            ordered = [args[position] for position in order]
             if world not in self.eager_checks:
-                self.eager_checks[world] = CallCheck("a graph op by op", args, names(), world, state=self.state)
-            self._enter(self.eager_checks[world], args, world)
+                state = [place for place, position in enumerate(order) if position in self.state]
+                its_names = [names()[position] for position in order]
+                self.eager_checks[world] = CallCheck("a graph op by op", ordered, its_names, world, state=state)
+            self._enter(self.eager_checks[world], ordered, world)
         ambient = Ambient.now()
         try:
             with first_ranks_generators(world):
@@ -423,6 +466,14 @@ class _SizedGraph:
         except BaseException:
             ambient.install()  # In a graph, a `with` is two calls, of which the second has not run.
             raise
+
+
+def _unread(binding: Binding, specialization: Specialization) -> set[int]:
+    """The positions of the arguments whose values play no part."""
+    graph = specialization.program.graph
+    read = {value for call in graph.calls for value in call.inputs}
+    read |= {value for is_backward in (False, True) for _, value, _ in graph.results(is_backward)}
+    return {position for position, edge in zip(binding.alone, graph.inputs, strict=False) if edge.value not in read}
 
 
 def _once(find: Names) -> Names:

@@ -65,7 +65,7 @@ class Half:
         with Neutral(self.world.gpu, self.default_dtype), generators:
             if self.draws_by_shard:
                 SHARD_GENERATORS.reseed()
-            step = self.world.watchdog.step(self.what) if self.what else _NOTHING
+            step = self.world.watchdog.step(self.what, computes=True) if self.what else _NOTHING
             with step, torch.no_grad(), autograd_skipped():  # The collectives' autograd kernels are slow Python.
                 return self.compiled(inputs)
 

@@ -14,9 +14,11 @@ from fxshard.capture.results import Result
 from fxshard.compiler.context import CompileContext
 from fxshard.compiler.driver import Roots, compile_graph, described
 from fxshard.compiler.target import Target
+from fxshard.cost.model import CostModel
 from fxshard.distributed.world import World
 from fxshard.formats.layout_table import dtype_name
 from fxshard.layout import Layout, Mesh
+from fxshard.options import Options
 from fxshard.plan.contents import Entry
 from fxshard.planner.peaks import Peaks
 from fxshard.runtime.checking import CallCheck
@@ -34,6 +36,8 @@ class Specialization:
     trained: Collection[int]
     results: Sequence[Result]
     peaks: Peaks
+    options: Options
+    costs: CostModel
     small: Sequence[int] = ()  # Outputs that must be plain at these sizes, whatever the plan says.
     calls: list[int] = field(default_factory=lambda: [0])  # One count, for all sizes.
     checks: list[CallCheck] = field(default_factory=list)  # One for all sizes, once there has been a call.
@@ -73,6 +77,16 @@ def specialize(
     name = f"the graph {entry.fingerprint[:6]}.{plan_name} for ({', '.join(arguments[:4])})"
     program = Program(graph, planned.plan, halves, world, name)
     free = {root for root, layout in enumerate(roots.stored) if layout is None}
+    layouts, options = planned.plan.assignment.inputs, context.options
     return Specialization(
-        captured, entry, program, planned.plan.assignment.inputs, free, planned.trained, captured.results, planned.peaks
+        captured,
+        entry,
+        program,
+        layouts,
+        free,
+        planned.trained,
+        captured.results,
+        planned.peaks,
+        options,
+        target.costs(options),
     )

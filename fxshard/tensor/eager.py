@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from fxshard._torch.operators import OpOverload, is_composite, schema
-from fxshard._torch.tensors import set_geometry, storage_id, tree_flatten, tree_unflatten
+from fxshard._torch.tensors import lazy_signs, set_geometry, set_lazy_signs, storage_id, tree_flatten, tree_unflatten
 from fxshard._torch.tracing import quiet_fake_mode
 from fxshard.capture.writes import check_write, written_tensors
 from fxshard.distributed.collectives import gathering
@@ -23,14 +23,18 @@ from fxshard.formats.units import format_bytes
 from fxshard.ir.geometry import Geometry, copy_in_order, in_order, replay, view_steps
 from fxshard.ir.graph import SMALL_BYTES, Call, Value, freeze, leaves, map_leaves
 from fxshard.layout import Layout
+from fxshard.layout.spec import spread
 from fxshard.rules import analyse, decomposition_table
 from fxshard.rules.decompositions import for_each
 from fxshard.rules.execute import execute
 from fxshard.rules.registry import rule_for
 from fxshard.tensor import like_layouts
+from fxshard.tensor.borrowing import borrowing
 from fxshard.tensor.choice import cheapest_strategy
 from fxshard.tensor.followers import note_update
-from fxshard.tensor.storage import LocalShard, ShardedStorage, Wrapper, is_root, shard_of, store_of, whole
+from fxshard.tensor.history import settle_before_saving
+from fxshard.tensor.plain_ops import uses_rules
+from fxshard.tensor.storage import NO_SIGNS, LocalShard, ShardedStorage, Wrapper, is_root, shard_of, store_of, whole
 from fxshard.tensor.user_collectives import run_collective, writes_by_collective
 
 aten = torch.ops.aten
@@ -38,16 +42,15 @@ _log = logging.getLogger("fxshard")
 _WARNED: set[OpOverload] = set()  # The ops that have gathered a large tensor.
 _NEW_TENSORS = (aten.new_empty, aten.new_empty_strided, aten.new_full, aten.new_ones, aten.new_zeros)
 _FRESH_DRAWS = (aten.uniform_, aten.normal_)  # They read nothing of their destination.
-_LAZY_VIEWS = {aten._conj.default: aten.conj_physical.default, aten._neg_view.default: aten.neg.default}
 
 
 def dispatch(cls: type[Wrapper], op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    if (result := like_layouts.run(cls, op, args, kwargs)) is not NotImplemented:
+    if op is aten._to_copy.default and (copy := _Op(cls, op, args, kwargs)).leaves_mesh():
+        return copy.to_other_device()
+    if uses_rules() and (result := like_layouts.run(cls, op, args, kwargs)) is not NotImplemented:
         return result
     if is_composite(op):  # Only where autograd has not already taken it apart, as under `inference_mode`.
         return op.decompose(*args, **kwargs)
-    if op in _LAZY_VIEWS:
-        return _LAZY_VIEWS[op](*args)
     if writes_by_collective(op):
         return run_collective(op, args, kwargs)
     return _Op(cls, op, args, kwargs).run()
@@ -61,7 +64,7 @@ def gathered_for(op: Any, tensor: Wrapper) -> torch.Tensor:
 def _moved(op: Any, shard: LocalShard, layout: Layout, world: World) -> torch.Tensor:
     nbytes = layout.largest_numel * shard.local.dtype.itemsize
     is_gathered = layout.is_replicated and shard.layout.largest_numel < layout.largest_numel
-    if is_gathered and nbytes > SMALL_BYTES and op not in _WARNED:
+    if is_gathered and nbytes > SMALL_BYTES and op not in _WARNED and uses_rules():
         _WARNED.add(op)
         if not world.number:
             _log.warning(
@@ -86,30 +89,58 @@ class _Op:
             return self._view()
         if op.overloadpacket in _NEW_TENSORS:
             return self._new_tensor()
-        if (
-            op == aten._to_copy.default
-            and self.kwargs.get("device", self.args[0].device).type != self.world.device_type
-        ):
-            return self._to_other_device()
         if op == aten.is_same_size.default:
             return self.args[0].shape == self.args[1].shape
         if any(tensor.layout != torch.strided for tensor in self.tensors):
             return self._with_sparse()
         if targets := written_tensors(op, self.args, self.kwargs):
+            if signed := [target for target in leaves(Wrapper, targets) if lazy_signs(target) != NO_SIGNS]:
+                return self._write_through_signs(signed)
+            if not uses_rules():
+                return self._write_gathered(targets)
             note_update(op, self.args)
             return self._write(targets)
-        for attempt in (self._decomposed, self._by_rule):
+        for attempt in (self._decomposed, self._by_rule) if uses_rules() else ():
             if (result := attempt()) is not NotImplemented:
                 return result
         with self._generator():
             args, kwargs = map_leaves(Wrapper, lambda t: gathered_for(self.op, t), (self.args, self.kwargs))
-            return op(*args, **kwargs)
+            result = op(*args, **kwargs)
+        return result if uses_rules() else map_leaves(torch.Tensor, self._spread, result)
 
-    def _to_other_device(self) -> torch.Tensor:
-        """The mesh has no devices of that type, so the result is whole. The meta device needs no values."""
+    def _spread(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Keeps only this rank's part of a large result."""
+        if tensor.nbytes <= SMALL_BYTES or tensor.device.type != self.world.device_type:
+            return tensor
+        layout = spread(tuple(tensor.shape), self.world.mesh)
+        local = copy_in_order(shard_of(tensor, self.world).to(layout, self.world), tensor.stride())
+        return self.cls._holding(LocalShard(local, layout), tensor.stride(), self.world)
+
+    def leaves_mesh(self) -> bool:
+        """A mere copy to the CPU, as for saving, is whole on a mesh of CPUs as it is on one of GPUs."""
+        tensor, device = self.args[0], self.kwargs.get("device")
+        is_mere_copy = self.kwargs.get("dtype") in (None, tensor.dtype)
+        is_mere_copy &= self.kwargs.get("memory_format") in (None, torch.preserve_format)
+        return device is not None and (device.type != self.world.device_type or (device.type == "cpu" and is_mere_copy))
+
+    def _write_through_signs(self, targets: list[Wrapper]) -> Any:
+        """To conjugate or negative views. The op writes to copies of their values, which are then stored."""
+        copies = {id(target): aten.clone.default(target) for target in targets}
+        args, kwargs = map_leaves(Wrapper, lambda t: copies.get(id(t), t), (self.args, self.kwargs))
+        result, originals = self.op(*args, **kwargs), {id(copies[id(target)]): target for target in targets}
+        for target in targets:
+            values, (is_conjugate, is_negative) = copies[id(target)], lazy_signs(target)
+            values = values.conj_physical() if is_conjugate else values
+            target._alias(Geometry.of(target)).copy_(values.neg() if is_negative else values)
+        return map_leaves(torch.Tensor, lambda tensor: originals.get(id(tensor), tensor), result)
+
+    def to_other_device(self) -> torch.Tensor:
+        """The result is whole. The meta device needs no values."""
         tensor = self.args[0]
         if self.kwargs["device"].type == "meta":
             return self.op(self._model(), **self.kwargs)
+        if store_of(tensor).is_state:
+            settle_before_saving({"a parameter or buffer": tensor})
         return self.op(in_order(whole(tensor), tensor.stride()), **self.kwargs)
 
     def _with_sparse(self) -> Any:
@@ -141,7 +172,10 @@ class _Op:
         tensor = self.args[0]
         nbytes = store_of(tensor).geometry.byte_range[1]
         flat = torch.empty(nbytes // tensor.element_size(), dtype=tensor.dtype, device="meta")
-        return flat.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+        set_lazy_signs(
+            model := flat.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset()), lazy_signs(tensor)
+        )
+        return model
 
     def _checked(self, model: torch.Tensor) -> Geometry:
         geometry = Geometry.of(model)
@@ -151,13 +185,19 @@ class _Op:
 
     def _view(self) -> Any:
         models = self.op(self._model(), *self.args[1:], **self.kwargs)
-        return map_leaves(torch.Tensor, lambda model: self.args[0]._alias(self._checked(model)), models)
+        return map_leaves(
+            torch.Tensor, lambda model: self.args[0]._alias(self._checked(model), lazy_signs(model)), models
+        )
 
     def _change_geometry(self) -> torch.Tensor:
         tensor = self.args[0]
-        if self.op == aten.set_.source_Tensor and all(isinstance(arg, Wrapper) for arg in self.args):
-            tensor._store = store_of(self.args[1])
-            set_geometry(tensor, self.args[1], *Geometry.of(self.args[1])[:3])
+        if self.op == aten.set_.source_Tensor and isinstance(tensor, Wrapper):
+            source = (
+                self.args[1] if isinstance(self.args[1], Wrapper) else borrowing(self.cls, self.args[1], self.world)
+            )
+            store_of(source).is_state |= store_of(tensor).is_state
+            tensor._store = store_of(source)
+            set_geometry(tensor, source, *Geometry.of(source)[:3])
             return tensor
         if self.op.overloadpacket == aten.set_ or not isinstance(tensor, Wrapper):
             if self.op == aten.resize_as_.default:
@@ -317,7 +357,7 @@ class _Op:
         originals = {}
 
         def plain(tensor: Wrapper) -> torch.Tensor:
-            if (store := store_of(tensor)) not in roots:
+            if (store := store_of(tensor)) not in roots or lazy_signs(tensor) != NO_SIGNS:
                 return gathered_for(self.op, tensor)
             view = replay(roots[store], view_steps(store.geometry, Geometry.of(tensor)))
             originals[id(view)] = tensor

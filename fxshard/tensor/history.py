@@ -14,12 +14,14 @@ from typing import Any
 
 import torch
 
-from fxshard._torch.operators import OpOverload, is_composite, schema
+from fxshard._torch.operators import OpOverload, is_composite, schema, scratch_arguments
+from fxshard._torch.tensors import lazy_signs
 from fxshard.distributed.digests import Digest, checksum, digests
-from fxshard.distributed.ledger import Entry, Item
+from fxshard.distributed.entries import Entry, Item
 from fxshard.distributed.watchdog import user_line
 from fxshard.distributed.world import World
 from fxshard.ir.graph import leaves
+from fxshard.tensor.plain_ops import uses_rules
 from fxshard.tensor.storage import ShardedStorage, Wrapper, is_root
 
 aten = torch.ops.aten
@@ -31,7 +33,9 @@ _inside = threading.local()  # The ops that an op is made of need no entries.
 def history_of(tensor: Wrapper) -> int:
     if is_root(tensor):
         return tensor._store.history
-    return checksum((tensor._store.history, tuple(tensor.shape), tensor.stride(), tensor.storage_offset()))
+    return checksum(
+        (tensor._store.history, tuple(tensor.shape), tensor.stride(), tensor.storage_offset(), lazy_signs(tensor))
+    )
 
 
 def can_record(world: World) -> bool:
@@ -90,6 +94,8 @@ class _Operands:
         self.stores: set[ShardedStorage] = set()
         written = _written_arguments(op)
         for key, value in (*enumerate(args), *kwargs.items()):
+            if key in scratch_arguments(op):
+                continue
             is_written = key in written
             if not isinstance(value, list | tuple):
                 self._add(value, is_written, is_read=not (is_written and op.overloadpacket in _OVERWRITE))
@@ -135,7 +141,7 @@ def _written_arguments(op: OpOverload) -> frozenset[int | str]:
 
 def run_recorded(run: Callable[[], Any], op: OpOverload, args: Any, kwargs: Any, world: World) -> Any:
     """Runs an eager op, and gives its history to the sharded tensors that it makes or writes to."""
-    if world.ledger is None or getattr(_inside, "is_set", False) or _only_changes_view(op):
+    if world.ledger is None or getattr(_inside, "is_set", False) or _only_changes_view(op) or not uses_rules():
         return run()
     operands = _Operands(op, args, kwargs)
     history = checksum(operands.exact)
@@ -157,5 +163,5 @@ def run_recorded(run: Callable[[], Any], op: OpOverload, args: Any, kwargs: Any,
 
 @functools.cache
 def _only_changes_view(op: OpOverload) -> bool:
-    is_view = op.is_view and op.overloadpacket not in (aten._conj, aten._neg_view) and not is_composite(op)
+    is_view = op.is_view and not is_composite(op)
     return is_view or torch.Tag.inplace_view in op.tags or op.overloadpacket in _READ_NO_VALUES

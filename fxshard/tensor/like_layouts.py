@@ -85,7 +85,7 @@ def _keeps_place(kwargs: dict[str, Any], store: ShardedStorage) -> bool:
 
 def _wrap(cls: type[Wrapper], local: torch.Tensor, like: ShardedStorage) -> Wrapper:
     if local.dtype is like.geometry.dtype and local.stride() == like.local.stride():
-        return cls._over(ShardedStorage(local, like.layout, like.geometry, like.world))
+        return cls._over(ShardedStorage(local, like.layout, like.geometry, like.world, is_result=True))
     return cls._holding(LocalShard(local, like.layout), like.geometry.strides, like.world)
 
 

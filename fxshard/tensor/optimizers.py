@@ -11,7 +11,7 @@ import torch
 from fxshard._torch.training import edit_next_step
 from fxshard.cost.model import OPTIMIZER_BLOCK_BYTES
 from fxshard.distributed.digests import checksum
-from fxshard.tensor.history import record_settings
+from fxshard.tensor.history import record_plain, record_settings
 from fxshard.tensor.like_layouts import common_store
 from fxshard.tensor.matrix_optimizers import step_adafactor, step_muon
 from fxshard.tensor.storage import Wrapper, is_root, store_of
@@ -87,13 +87,11 @@ class StateFollower:
             if isinstance(parameter, Wrapper) and is_root(parameter) and not store_of(parameter).layout.is_partial:
                 store = store_of(parameter)
                 for key, value in state.items():
+                    if isinstance(value, torch.Tensor) and not isinstance(value, Wrapper):
+                        record_plain(store.history, value, f"the optimizer's {key}", "updates a weight", store.world)
                     is_alike = isinstance(value, Wrapper) and is_root(value) and store_of(value).is_like(store)
-                    if (
-                        isinstance(value, torch.Tensor)
-                        and value.ndim
-                        and value.shape == parameter.shape
-                        and not is_alike
-                    ):
+                    is_per_element = isinstance(value, torch.Tensor) and value.ndim and value.shape == parameter.shape
+                    if is_per_element and not is_alike:
                         value = value.to(parameter.device)
                         state[key] = self._laid_out(value, store.layout, store.geometry.strides, store.world)
         self._checked[optimizer] = optimizer.state

@@ -2,17 +2,22 @@
 
 from __future__ import annotations
 
+import functools
+import threading
 import weakref
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
 
+from fxshard._torch.saving import before_torch_save
+from fxshard._torch.tensors import lazy_signs, set_lazy_signs
+from fxshard.distributed.ledger import live_ledgers
 from fxshard.distributed.watchdog import user_line
 from fxshard.errors import ShardingError
 from fxshard.ir.geometry import Geometry
 from fxshard.tensor.history import settle_before_saving
-from fxshard.tensor.storage import ShardedStorage, Wrapper, store_of, whole
+from fxshard.tensor.storage import ShardedStorage, Snapshot, Wrapper, store_of, whole
 
 # Alive for as long as a pickler holds them.
 _PICKLED: weakref.WeakValueDictionary[ShardedStorage, torch.UntypedStorage] = weakref.WeakValueDictionary()
@@ -30,6 +35,20 @@ def meet_to_save(tensors: Mapping[str, Wrapper]) -> None:
     settle_before_saving(tensors)
 
 
+def check_before_saving(tensors: Iterable[torch.Tensor]) -> None:
+    """Before a file is opened, so that a refusal leaves the old one. Whole tensors may be saved by any one rank."""
+    if sharded := [t for t in tensors if isinstance(t, Wrapper) and not isinstance(store_of(t), Snapshot)]:
+        meet_to_save({f"tensor {number}": tensor for number, tensor in enumerate(sharded)})
+    elif threading.current_thread() is threading.main_thread():
+        for ledger in live_ledgers().values():
+            ledger.compare_alone()
+
+
+def _before_torch_save(pickled_tensors: Callable[[], list[torch.Tensor]]) -> None:
+    if live_ledgers() and (tensors := pickled_tensors()):
+        check_before_saving(tensors)
+
+
 def _on_cpu(tensor: Wrapper) -> torch.Tensor:
     """All of its store, as a flat tensor of bytes."""
     store = store_of(tensor)
@@ -40,7 +59,9 @@ def _on_cpu(tensor: Wrapper) -> torch.Tensor:
 
 def _view(memory: torch.Tensor, like: Wrapper) -> torch.Tensor:
     shape, strides, offset, dtype = Geometry.of(like)
-    return torch.empty(0, dtype=dtype).set_(memory.untyped_storage(), offset, shape, strides)
+    view = torch.empty(0, dtype=dtype).set_(memory.untyped_storage(), offset, shape, strides)
+    set_lazy_signs(view, lazy_signs(like))
+    return view
 
 
 def gathered_to_save(state: Mapping[str, Any], names: Iterable[str], is_kept: bool = True) -> dict[str, Any]:
@@ -70,3 +91,9 @@ def plain_twin(tensor: Wrapper) -> torch.Tensor:
     _PICKLED[store] = memory.untyped_storage()
     twin = _view(memory, tensor).requires_grad_(tensor.requires_grad)
     return torch.nn.Parameter(twin, twin.requires_grad) if isinstance(tensor, torch.nn.Parameter) else twin
+
+
+@functools.cache
+def guard_saves() -> None:
+    """Once fxshard is in use."""
+    before_torch_save(_before_torch_save)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import dataclasses
 import functools
-import logging
+import operator
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -22,6 +22,7 @@ from fxshard._torch.tensors import (
     is_held_by_autograd,
     is_reachable_otherwise,
     is_transformed,
+    lazy_signs,
     references_to_temporary,
     set_geometry,
     storage_id,
@@ -32,29 +33,51 @@ from fxshard._torch.tracing import FakeTensor, real_tensors
 from fxshard._torch.training import allow_foreach, convert_through_data, gather_in_state_dicts
 from fxshard._torch.triton import around_launches, in_place_launch
 from fxshard.distributed.digests import checksum
-from fxshard.distributed.watchdog import user_line
 from fxshard.distributed.world import World
 from fxshard.errors import ShardingError
 from fxshard.ir.geometry import Geometry, copy_in_order, in_order
-from fxshard.ir.graph import SMALL_BYTES, leaves, map_leaves
+from fxshard.ir.graph import leaves, map_leaves
 from fxshard.layout import Layout
 from fxshard.layout.regions import cut
 from fxshard.layout.spec import exact_placements, layout_from_spec, nearest_placements
 from fxshard.tensor import checkpointing, eager
+from fxshard.tensor.borrowing import borrowing, lent
 from fxshard.tensor.control_flow import CONTROL_FLOW
 from fxshard.tensor.history import history_of, record_plain, recorded_if_sending, run_recorded, settle_before_saving
 from fxshard.tensor.optimizers import StateFollower, step_on_shards
 from fxshard.tensor.saving import plain_twin
-from fxshard.tensor.storage import LocalShard, ShardedStorage, Snapshot, Wrapper, is_root, layout_of, shard_of, store_of
+from fxshard.tensor.storage import (
+    NO_SIGNS,
+    LocalShard,
+    ShardedStorage,
+    Snapshot,
+    Wrapper,
+    is_root,
+    layout_of,
+    shard_of,
+    store_of,
+    whole,
+)
 from fxshard.tensor.user_kernels import launch_whole
 
 aten = torch.ops.aten
 _DETACH = aten.detach.default
-_log = logging.getLogger("fxshard")
 ON_USE: list[Callable[[], None]] = []  # Called whenever fxshard is given a model or a tensor.
+ON_FIRST_SHARDING: list[Callable[[], None]] = []
 BEFORE_STEPS: list[Callable[[], None]] = []  # Called before any optimizer's, once something is sharded.
 OWN_ATTRIBUTES = ("_store", "_is_made_as_root", "_is_param")
 _LIBRARIES: list[torch.library.Library] = []  # Kernels stay registered while these live.
+
+
+def _converting(convert: Callable[[Any], Any]) -> Any:
+    @without_dynamo
+    def method(tensor: ShardedTensor) -> Any:
+        if tensor.numel() != 1:  # Torch's own error serves, and needs no values.
+            return convert(torch.zeros((), dtype=tensor.dtype, device="cpu").expand(tensor.shape))
+        with recorded_if_sending("gathers or reshards a tensor", history_of(tensor), store_of(tensor).world):
+            return convert(whole(tensor))
+
+    return method
 
 
 class ShardedTensor(Wrapper, metaclass=KnownToDynamo):
@@ -121,13 +144,22 @@ class ShardedTensor(Wrapper, metaclass=KnownToDynamo):
     def __format__(self, format_spec: str) -> str:
         return format(self.item(), format_spec) if self.ndim == 0 and format_spec else repr(self)
 
+    # `torch.tensor` converts the items of a list with `__torch_dispatch__` switched off.
+    __float__, __int__, __index__, __complex__, __bool__ = map(_converting, (float, int, operator.index, complex, bool))
+
     @without_dynamo
     def tolist(self) -> Any:
         return self.full_tensor().tolist()
 
     @without_dynamo
     def numpy(self, *, force: bool = False) -> Any:
-        """A read-only copy, since a write to it could not reach the other ranks."""
+        """An op's result becomes whole, and shares the array's memory. Any other gives a read-only copy."""
+        is_plain = self.is_cpu and lazy_signs(self) == NO_SIGNS and (force or not self.requires_grad)
+        world = store_of(self).world
+        with recorded_if_sending("gathers or reshards a tensor", history_of(self), world):
+            shared = lent(self) if is_plain else None
+        if shared is not None:
+            return shared.numpy()
         array = self.full_tensor().numpy(force=force)
         array.flags.writeable = False
         return array
@@ -147,7 +179,7 @@ class ShardedTensor(Wrapper, metaclass=KnownToDynamo):
             return
         if not isinstance(value, ShardedTensor):
             is_shared = sys.getrefcount(value) > references_to_temporary() or is_reachable_otherwise(value)
-            value = _borrowing(value, store_of(self).world) if is_shared else _like(store_of(self), value)
+            value = borrowing(ShardedTensor, value, store_of(self).world) if is_shared else _like(store_of(self), value)
         super().__setattr__(name, value)
         self._store, before = store_of(value), store_of(self)
         self._store.is_state |= before.is_state
@@ -182,7 +214,7 @@ class ShardedTensor(Wrapper, metaclass=KnownToDynamo):
         store, geometry = store_of(self), Geometry.of(self)
         if id(store) not in memo:  # Views of one store stay views of one store.
             memo[id(store)] = self._over(dataclasses.replace(store, local=store.local.clone(), is_borrowed=False))
-        twin = memo[id(self)] = memo[id(store)]._alias(geometry)
+        twin = memo[id(self)] = memo[id(store)]._alias(geometry, lazy_signs(self))
         twin.__dict__.update(copy.deepcopy({k: v for k, v in self.__dict__.items() if k != "_store"}, memo))
         twin.requires_grad_(self.requires_grad)
         if self.grad is not None and not isinstance(self, torch.nn.Parameter):
@@ -194,10 +226,12 @@ class ShardedTensor(Wrapper, metaclass=KnownToDynamo):
     def __reduce_ex__(self, protocol: Any) -> Any:
         if isinstance(store_of(self), Snapshot):
             return ShardedTensor._over, (store_of(self), Geometry.of(self))
-        return plain_twin(self).__reduce_ex__(protocol)
+        twin = plain_twin(self)
+        vars(twin).update({key: item for key, item in vars(self).items() if key not in OWN_ATTRIBUTES})
+        return twin.__reduce_ex__(protocol)
 
     def __copy__(self) -> ShardedTensor:
-        twin = self._alias(Geometry.of(self)).requires_grad_(self.requires_grad)
+        twin = self._alias(Geometry.of(self), lazy_signs(self)).requires_grad_(self.requires_grad)
         twin.__dict__.update(self.__dict__)
         return twin  # type: ignore[return-value]
 
@@ -277,28 +311,6 @@ def _like(store: ShardedStorage, plain: torch.Tensor) -> Wrapper:
     return copy
 
 
-def _borrowing(plain: torch.Tensor, world: World) -> Wrapper:
-    """Over the memory of a plain tensor, so that each sees the other's writes."""
-    if not world.number and plain.nbytes > SMALL_BYTES:
-        _warn_of_borrowing(user_line())
-    local, view = plain.detach(), Geometry.of(plain)
-    if view.is_dense:
-        view = view._replace(offset=0)
-    else:
-        local = local.as_strided((local.untyped_storage().nbytes() // local.itemsize,), (1,), 0)
-    geometry, layout = Geometry.of(local)._replace(offset=0), world.replicated(tuple(local.shape))
-    return ShardedTensor._over(ShardedStorage(local, layout, geometry, world, is_borrowed=True))._alias(view)
-
-
-@functools.cache
-def _warn_of_borrowing(line: str) -> None:
-    _log.warning(
-        "%s: a sharded tensor is whole on every rank again, because its .data now shares the memory of a plain one. "
-        "To keep it split, use .data.copy_(values).",
-        line,
-    )
-
-
 def wrapped(shard: LocalShard, strides: tuple[int, ...], world: World, history: int = 0) -> torch.Tensor:
     """A tensor over a shard's memory, which is plain if every rank holds all of it."""
     return shard.local if shard.layout.is_replicated else ShardedTensor._holding(shard, strides, world, history)
@@ -318,6 +330,8 @@ def _introduce_to_torch() -> StateFollower:
     handle_higher_order_ops(ShardedTensor, _run_higher_order)
     around_launches(launch_whole)
     _LIBRARIES.append(allow_split_points())
+    for introduce in ON_FIRST_SHARDING:
+        introduce()
     register_optimizer_step_pre_hook(_before_step)
     register_optimizer_step_pre_hook(follower := StateFollower(laid_out))
     register_optimizer_step_pre_hook(step_on_shards)

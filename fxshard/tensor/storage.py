@@ -11,9 +11,16 @@ from typing import Any, NamedTuple
 
 import torch
 
-from fxshard._torch.tensors import make_wrapper_subclass, refuse_data_pointer, set_geometry, storage_id
+from fxshard._torch.tensors import (
+    lazy_signs,
+    make_wrapper_subclass,
+    refuse_data_pointer,
+    set_geometry,
+    set_lazy_signs,
+    storage_id,
+)
 from fxshard.distributed.collectives import redistribute
-from fxshard.distributed.ledger import Entry
+from fxshard.distributed.entries import Entry
 from fxshard.distributed.watchdog import user_line
 from fxshard.distributed.world import World
 from fxshard.ir.geometry import Geometry, in_order, view_steps
@@ -26,6 +33,7 @@ from fxshard.rules.ops.slices import sliced_window
 from fxshard.tensor.choice import cheapest_strategy
 
 aten = torch.ops.aten
+NO_SIGNS = (False, False)  # Of a tensor that is not a conjugate or negative view.
 
 
 class LocalShard(NamedTuple):
@@ -64,6 +72,7 @@ class ShardedStorage:
     history: int = 0  # See `fxshard.tensor.history`.
     is_state: bool = False  # It is a parameter's or a buffer's, so whoever gathers it may be about to save it.
     is_borrowed: bool = False  # `local` is whole, and is the memory of a plain tensor too.
+    is_result: bool = False  # An op has made it, so no layout has been promised for it.
     awaits_sum: bool = False  # It is a gradient that stays partial until `no_sync` is over.
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Snapshot:
@@ -173,11 +182,14 @@ class Wrapper(torch.Tensor):
         tensor.__dict__.update(_store=store, _is_made_as_root=geometry in (None, store.geometry))
         return tensor
 
-    def _alias(self, geometry: Geometry) -> Wrapper:
+    def _alias(self, geometry: Geometry, signs: tuple[bool, bool] = NO_SIGNS) -> Wrapper:
         """Another tensor over the same store, which torch too sees as sharing this one's storage."""
         with torch.inference_mode(self.is_inference()):
             alias = self._over(self._store, geometry)
             set_geometry(alias, self, *geometry[:3])
+        if signs != NO_SIGNS:
+            set_lazy_signs(alias, signs)
+            alias._is_made_as_root = False
         return alias
 
     @classmethod
@@ -185,7 +197,7 @@ class Wrapper(torch.Tensor):
         """A new tensor whose dims are in the order of `strides`."""
         geometry = Geometry.dense(shard.layout.shape, shard.local.dtype, like=strides)
         local = in_order(shard.local, geometry.strides)
-        return cls._over(ShardedStorage(local, shard.layout, geometry, world, history=history))
+        return cls._over(ShardedStorage(local, shard.layout, geometry, world, history=history, is_result=True))
 
 
 def store_of(tensor: Wrapper) -> ShardedStorage:
@@ -197,9 +209,8 @@ def is_root(tensor: Wrapper) -> bool:
     if tensor._is_made_as_root:
         return True
     shape, strides, _, dtype = tensor._store.geometry
-    return (
-        tensor.stride() == strides and tensor.shape == shape and tensor.dtype is dtype and not tensor.storage_offset()
-    )
+    is_all = tensor.stride() == strides and tensor.shape == shape and not tensor.storage_offset()
+    return is_all and tensor.dtype is dtype and lazy_signs(tensor) == NO_SIGNS
 
 
 def layout_of(tensor: Wrapper) -> Layout:
@@ -209,7 +220,11 @@ def layout_of(tensor: Wrapper) -> Layout:
 def shard_of(tensor: torch.Tensor, world: World) -> LocalShard:
     """Any tensor as a shard in `world`. One from another mesh is gathered."""
     if isinstance(tensor, Wrapper) and tensor._store.world.matches(world):
-        return tensor._store.read(Geometry.of(tensor))
+        shard = tensor._store.read(Geometry.of(tensor))
+        if tensor._is_made_as_root or (signs := lazy_signs(tensor)) == NO_SIGNS:
+            return shard
+        local = shard.local.conj_physical() if signs[0] else shard.local
+        return LocalShard(local.neg() if signs[1] else local, shard.layout)
     return LocalShard(whole(tensor), world.replicated(tuple(tensor.shape)))
 
 

@@ -8,16 +8,20 @@ import torch
 
 from fxshard._torch.autograd import copy_gradient_dtype, reattach_hooks
 from fxshard._torch.tensors import (
+    around_data_assignment,
     has_live_aliases,
     is_held_by_autograd,
     is_held_by_profiler,
+    lazy_signs,
     mark_as_parameter,
     swap_tensors,
 )
+from fxshard.distributed.watchdog import user_line
 from fxshard.distributed.world import World
-from fxshard.ir.geometry import copy_in_order
+from fxshard.errors import ShardingError
+from fxshard.ir.geometry import Geometry, copy_in_order
 from fxshard.layout import Layout
-from fxshard.tensor.sharded import OWN_ATTRIBUTES, laid_out, pin_gradient
+from fxshard.tensor.sharded import ON_FIRST_SHARDING, OWN_ATTRIBUTES, laid_out, pin_gradient
 from fxshard.tensor.storage import Wrapper, is_root, store_of, whole
 
 
@@ -47,6 +51,7 @@ def shard_in_place(tensor: torch.Tensor, layout: Layout, world: World, is_state:
     )
     assert isinstance(tensor, Wrapper)
     store_of(tensor).history, store_of(tensor).is_state = world.new_identity(), is_state
+    store_of(tensor).is_result = False
     pin_gradient(tensor)
 
 
@@ -64,6 +69,26 @@ def replace_in_place(tensor: torch.Tensor, new: torch.Tensor) -> None:
         pin_gradient(tensor)
 
 
+def take_sharded_data(tensor: torch.Tensor, value: Wrapper) -> None:
+    """For `tensor.data = value`, which makes a plain tensor a sharded one over the same store."""
+    if tensor.requires_grad and not (value.is_floating_point() or value.is_complex()):
+        raise RuntimeError("data set to a tensor that requires gradients must be floating point or complex dtype")
+    if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or not tensor.is_leaf or is_held_by_autograd(tensor):
+        raise ShardingError(
+            f"{user_line()}: cannot make {value!r} the .data of a {type(tensor).__name__} that is a subclass, or that "
+            "a view or a live autograd graph refers to. Use .data.copy_(values), or delete earlier results first."
+        )
+    was_gradient, tensor.grad = tensor.grad, None
+    _replace(tensor, lambda _: value._alias(Geometry.of(value), lazy_signs(value)), lambda _: None)
+    if was_gradient is not None and (was_gradient.shape, was_gradient.dtype) == (tensor.shape, tensor.dtype):
+        tensor.grad = was_gradient
+    store_of(value).is_state |= isinstance(tensor, torch.nn.Parameter)
+    pin_gradient(tensor)
+
+
+ON_FIRST_SHARDING.append(lambda: around_data_assignment(Wrapper, take_sharded_data))
+
+
 def reshard_in_place(tensor: Wrapper, layout: Layout, world: World, is_provisional: bool = False) -> None:
     """Moves the data of a store. Its views follow, because they refer to the store and not to its memory."""
     store = store_of(tensor)
@@ -71,7 +96,7 @@ def reshard_in_place(tensor: Wrapper, layout: Layout, world: World, is_provision
         with torch.inference_mode(store.local.is_inference()), torch.no_grad():
             store.local = store_of(laid_out(tensor._over(store), layout, store.geometry.strides, world)).local
         store.is_borrowed = False
-    store.layout, store.world, store.is_provisional = layout, world, is_provisional
+    store.layout, store.world, store.is_provisional, store.is_result = layout, world, is_provisional, False
     if tensor.is_leaf and (gradient := tensor.grad) is not None:
         if isinstance(gradient, Wrapper) and is_root(gradient) and store_of(gradient).world.matches(store.world):
             reshard_in_place(gradient, layout, world)

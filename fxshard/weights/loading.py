@@ -16,6 +16,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from fxshard._torch.dynamo import without_dynamo
 from fxshard._torch.tensors import storage_id
 from fxshard.capture.names import describe_parameters, plain_name
+from fxshard.distributed.digests import checksum
 from fxshard.distributed.launch import own_device
 from fxshard.distributed.ledger import live_ledgers, settle_among
 from fxshard.distributed.world import world_for
@@ -82,6 +83,8 @@ class _Loading:
         job = (zlib.crc32(described), path is None, manifest and manifest.id)
         world.require_alike(job, "materialize: the model or the checkpoint", "Pass the same on every rank.")
         world.together("materialize", lambda: self._prepare(path, manifest))
+        if manifest is None and self.sources:
+            self._require_one_checkpoint()
         unsaved = [slot for slot in self.slots if slot.tensor.is_meta and slot not in self.sources]
         values = initial_values(self.model, self.slots, unsaved, self._allocate, world)
         values |= world.together("materialize", lambda: {slot: self._read(slot) for slot in self.sources})[0]
@@ -126,6 +129,22 @@ class _Loading:
             _log.warning("%s lacks %s. These are newly initialised, so train them before use.", path, listed(new, 8))
         if (mentioned := naming.worth_mentioning(unused, self.model)) and not self.world.number:
             _log.warning("%s: the model has no use for %s.", path, listed(mentioned))
+
+    def _require_one_checkpoint(self) -> None:
+        """Each rank reads only its own part. Unless the files are the very same, their values are sampled."""
+
+        def files() -> list[Any]:
+            paths = sorted({source.file.resolve() for source in self.sources.values()})
+            return [(str(path), path.stat().st_size, path.stat().st_mtime_ns) for path in paths]
+
+        def samples() -> list[int]:
+            return [source.sample() for source in self.sources.values()]
+
+        if len(set(self.world.together("materialize", files, share=checksum)[1])) > 1:
+            remedy = "Choose one on rank 0, and broadcast its path."
+            self.world.require_alike(
+                self.world.together("materialize", samples)[0], "materialize: the checkpoint", remedy
+            )
 
     def _source(self, slot: Slot, tensors: dict[str, Source], checkpoint: Checkpoint) -> Source:
         source, dtype = naming.find(slot.names, slot.tensor.shape, tensors, checkpoint), slot.tensor.dtype

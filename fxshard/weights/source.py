@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
+import zlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path, PureWindowsPath
@@ -16,6 +17,7 @@ from fxshard.layout import Layout, Mesh, ranges, regions
 from fxshard.layout.ranges import Region
 
 _SLAB_BYTES = 16 << 20
+_SAMPLED_ROWS = 8
 
 
 class Piece(NamedTuple):
@@ -54,6 +56,14 @@ class Source:
             for rows in (self._slabs(region) if self.shape else [region])
             if all(rows)
         )
+
+    def sample(self) -> int:
+        """A checksum of a few rows, spread over the tensor."""
+        region = regions.everything(self.shape)
+        if self.shape and self.shape[0] > _SAMPLED_ROWS:
+            rows = (number * (self.shape[0] - 1) // (_SAMPLED_ROWS - 1) for number in range(_SAMPLED_ROWS))
+            region = (ranges.normalize((row, row + 1) for row in rows), *region[1:])
+        return zlib.crc32(self.read(region).view(-1).view(torch.uint8).numpy().data) if self.nbytes else 0
 
     def _slabs(self, region: Region) -> Iterator[Region]:
         step = max(1, _SLAB_BYTES * self.shape[0] // max(1, self.nbytes))

@@ -22,6 +22,7 @@ from tests.null_gpu.stubs import enqueue, on_host
 
 # Where torch's name is not libdevice's.
 _TORCH_NAMES = {"nearbyint": "round", "llrint": "round"}
+_source_of = functools.cache(inspect.getsource)
 _PATCH_LANGUAGE = interpreter._patch_lang
 _BLOCK_ELEMENTS = 1 << 18  # The interpreter's time goes by programs and loop trips, hardly by elements.
 
@@ -79,21 +80,24 @@ def _with_large_blocks(run, tuner, *args, **kwargs):
 
 
 @functools.cache
-def _stored_through(function):
+def _stored_through(source):
     """The names of the parameters at which a kernel's source stores."""
-    return set(re.findall(r"tl\.(?:store|atomic_\w+)\(\s*\(?(\w+)", inspect.getsource(function)))
+    return set(re.findall(r"tl\.(?:store|atomic_\w+)\(\s*\(?(\w+)", source))
 
 
 def _check(kernel, args, kwargs):
-    while not inspect.isfunction(kernel.fn):
+    while not isinstance(kernel, triton.JITFunction | interpreter.InterpretedFunction):
         kernel = kernel.fn
+    # One from Inductor's cache has only its text.
+    source = kernel.src if isinstance(kernel, triton.JITFunction) else _source_of(kernel.fn)
+    title = re.search(r"def (\w+)", source)[1]
     for name, given in [*zip(kernel.arg_names, args, strict=False), *kwargs.items()]:
         if isinstance(given, torch.Tensor) and given.is_cuda and given.device.index != torch.cuda.current_device():
-            raise Breach(f"null GPU: {kernel.fn.__name__} is launched on another GPU than that of `{name}`.")
+            raise Breach(f"null GPU: {title} is launched on another GPU than that of `{name}`.")
         if isinstance(given, torch.Tensor) and given.numel() and not torch._C._data_address(given):
-            raise Breach(f"null GPU: {kernel.fn.__name__} is given a null pointer for `{name}`.")
+            raise Breach(f"null GPU: {title} is given a null pointer for `{name}`.")
         if races.in_flight():
-            races.check(kernel.fn.__name__, given, name in _stored_through(kernel.fn))
+            races.check(title, given, name in _stored_through(source))
 
 
 def _checked(run):

@@ -15,8 +15,7 @@ from pathlib import Path
 
 import torch
 
-from fxshard.formats.cache import cache_folder
-from fxshard.formats.documents import write_whole
+from fxshard.formats.cache import cache_folder, is_private, write_entry
 
 _SOURCE = Path(__file__).with_name("shared_memory.cpp")
 _COLLECTIVE = c_int, (c_void_p, c_void_p, c_void_p, c_int64, c_int)
@@ -41,10 +40,10 @@ def library() -> ctypes.CDLL:
     flags += ["-mavx2"] * torch.backends.cpu.get_cpu_capability().startswith("AVX")
     key = repr((_SOURCE.read_text(), flags, torch.__version__, platform.machine(), platform.libc_ver()))
     cached = cache_folder() / "libraries" / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.so"
-    try:
-        loaded = ctypes.CDLL(str(cached))
-    except OSError:
-        loaded = _build(flags, cached)
+    loaded = None
+    with contextlib.suppress(OSError):  # It may be damaged.
+        loaded = ctypes.CDLL(str(cached)) if is_private(cached) else None
+    loaded = loaded or _build(flags, cached)
     for name, (result, arguments) in _FUNCTIONS.items():
         function = getattr(loaded, name)
         function.restype, function.argtypes = result, arguments
@@ -58,5 +57,5 @@ def _build(flags: list[str], cached: Path) -> ctypes.CDLL:
         if (done := subprocess.run(command, capture_output=True, text=True)).returncode:
             raise OSError(f"{command[0]} failed: {done.stderr[:300]}")
         with contextlib.suppress(OSError):  # A cache may be read-only.
-            write_whole(cached, built.read_bytes())
+            write_entry(cached, built.read_bytes())
         return ctypes.CDLL(str(built))

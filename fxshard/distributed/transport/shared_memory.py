@@ -20,6 +20,7 @@ from fxshard._torch.training import timeout_seconds_of
 from fxshard.distributed.transport.base import Transport
 from fxshard.distributed.transport.native import library
 from fxshard.distributed.transport.segments import SEVERAL_HOSTS, Segment, is_wanted
+from fxshard.distributed.watchdog import known_fault
 from fxshard.errors import ShardingError
 from fxshard.layout.route import WIRE_DTYPES
 
@@ -130,6 +131,8 @@ class SharedMemory(Transport):
                 peer, has_left = status - _LATE, self._segment.has_left(status - _LATE)
                 if (status := self._native.resume(self._group)) == _LATE + peer and has_left:
                     raise dist.DistNetworkError(f"Connection closed by rank {self._ranks[peer]}, in shared memory.")
+                if status >= _LATE and (fault := known_fault()):
+                    raise ShardingError(fault)
                 if status >= _LATE and time.monotonic() > deadline:
                     waited = f"{self._timeout_seconds:g} s for rank {self._ranks[status - _LATE]}"
                     raise dist.DistNetworkError(f"Timed out after waiting {waited}, in shared memory.")

@@ -8,7 +8,8 @@ from typing import Any
 import torch
 
 from fxshard._torch.inductor import inductor_decompositions, materialised
-from fxshard.lowering.cpu.halo_cat import join_in_place
+from fxshard.lowering.cpu.halo_cat import for_thin_rim
+from fxshard.lowering.passes.checking import Faster, is_same_op
 
 aten = torch.ops.aten
 _SMALLEST_MATRIX_BYTES = 1 << 16
@@ -20,38 +21,63 @@ _STRETCHES, _SMALLEST_STRETCH_BYTES = 4, 1 << 20
 def fusing_decompositions() -> dict[Any, Callable[..., Any]]:
     table = inductor_decompositions()
 
-    def ahead_of(stock: Callable[..., Any] | None, custom: Callable[..., Any]) -> Callable[..., Any]:
+    def ahead_of(op: Any, find: Callable[..., Faster | None]) -> Callable[..., Any]:
         def decompose(*args: Any, **kwargs: Any) -> Any:
-            result = custom(*args, **kwargs)
-            return stock(*args, **kwargs) if result is NotImplemented and stock else result
+            if (faster := find(*args, **kwargs)) is not None and is_same_op(op, faster, args, kwargs):
+                return faster.run(*args, **kwargs)
+            return table[op](*args, **kwargs) if op in table else NotImplemented
 
         return decompose
 
     ours = {
-        aten.cat.default: join_in_place,
-        aten.mm.default: _row_product,
-        aten.addmm.default: _biased_row_product,
-        aten._scaled_dot_product_flash_attention_for_cpu.default: _attention_of_one_query,
+        aten.cat.default: for_thin_rim,
+        aten.mm.default: _for_one_row,
+        aten.addmm.default: _for_one_biased_row,
+        aten._scaled_dot_product_flash_attention_for_cpu.default: _for_one_query,
     }
-    return {**table, **{op: ahead_of(table.get(op), custom) for op, custom in ours.items()}}  # type: ignore[arg-type]
+    return {**table, **{op: ahead_of(op, find) for op, find in ours.items()}}  # type: ignore[arg-type]
 
 
-def _row_product(row: torch.Tensor, matrix: torch.Tensor) -> Any:
-    """One row times a matrix, as in decoding. A generated reduction fuses with its neighbours, unlike a BLAS call."""
+def _for_one_row(row: torch.Tensor, matrix: torch.Tensor) -> Faster | None:
     sizes = (row.shape[0], *matrix.shape, matrix.stride(0))
     if not all(isinstance(size, int) for size in sizes):
-        return NotImplemented  # Where sizes change, the tests below would become guards.
+        return None  # Where sizes change, the tests below would become guards.
     is_streamed = row.shape[0] == 1 and matrix.stride(0) == 1 and matrix.nbytes >= _SMALLEST_MATRIX_BYTES
     if not is_streamed or row.device.type != "cpu" or row.dtype != torch.float32:
-        return NotImplemented
+        return None
+    return Faster(_row_product, (_STRETCHES if matrix.nbytes >= _STRETCHES * _SMALLEST_STRETCH_BYTES else 1,))
+
+
+def _row_product(stretches: int, row: torch.Tensor, matrix: torch.Tensor) -> torch.Tensor:
+    """One row times a matrix, as in decoding. A generated reduction fuses with its neighbours, unlike a BLAS call."""
     row = materialised(row)  # Fusion would otherwise compute it again for each column.
-    stretches = _STRETCHES if matrix.nbytes >= _STRETCHES * _SMALLEST_STRETCH_BYTES else 1
     return torch.cat([(row * stretch).sum(1) for stretch in matrix.t().chunk(stretches)]).unsqueeze(0)
 
 
-def _biased_row_product(bias: torch.Tensor, row: torch.Tensor, matrix: torch.Tensor, **scales: Any) -> Any:
-    product = _row_product(row, matrix) if all(scale == 1 for scale in scales.values()) else NotImplemented
-    return product if product is NotImplemented else product + bias
+def _for_one_biased_row(bias: torch.Tensor, row: torch.Tensor, matrix: torch.Tensor, **scales: Any) -> Faster | None:
+    product = _for_one_row(row, matrix) if all(scale == 1 for scale in scales.values()) else None
+    return product and product._replace(function=_biased_row_product)
+
+
+def _biased_row_product(stretches: int, bias: torch.Tensor, *factors: torch.Tensor, **_: Any) -> torch.Tensor:
+    return _row_product(stretches, *factors) + bias
+
+
+def _for_one_query(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    **_: Any,
+) -> Faster | None:
+    if not all(isinstance(size, int) for size in (*query.shape, *value.shape)) or query.dtype != torch.float32:
+        return None
+    (batch, heads, queries, width), (_, groups, keys, _) = query.shape, value.shape  # type: ignore[assignment]
+    if queries != 1 or dropout_p or is_causal or not 0 < keys * width * value.itemsize <= _LARGEST_HEAD_BYTES:
+        return None
+    is_plain = batch * heads * groups and len(value) == batch
+    return Faster(_attention_of_one_query, kept=(heads, groups)) if is_plain else None
 
 
 def _attention_of_one_query(
@@ -65,13 +91,7 @@ def _attention_of_one_query(
     scale: float | None = None,
 ) -> Any:
     """As in decoding. It fuses with its neighbours, so keys and values that several heads share are not copied."""
-    if not all(isinstance(size, int) for size in (*query.shape, *value.shape)) or query.dtype != torch.float32:
-        return NotImplemented
-    (batch, heads, queries, width), (_, groups, keys, _) = query.shape, value.shape
-    if queries != 1 or dropout_p or is_causal or not 0 < keys * width * value.itemsize <= _LARGEST_HEAD_BYTES:
-        return NotImplemented
-    if not batch * heads * groups or len(value) != batch:
-        return NotImplemented
+    (batch, heads, _, width), (_, groups, keys, _) = query.shape, value.shape
     scores = (
         (materialised(query).view(batch, groups, -1, 1, width) * key[:, :, None]).sum(-1).view(batch, heads, 1, keys)
     )

@@ -6,20 +6,20 @@ Inductor does that by itself on CUDA. On the CPU it would copy, which doubles th
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 
 from fxshard.ir.graph import SMALL_BYTES
+from fxshard.lowering.passes.checking import Faster
 
 _MOST_PIECES = 3
 _LARGEST_RIM = 0.1  # As a share of the main piece.
 _SHORTEST_ROW = 16  # A choice between pieces that changes within a vector register costs more than the copy.
 
 
-def join_in_place(tensors: Sequence[torch.Tensor], dim: int = 0) -> Any:
-    """A decomposition of `cat`."""
-    return _selected(tensors, dim % tensors[0].ndim) if _has_thin_rim(tensors, dim) else NotImplemented
+def for_thin_rim(tensors: Sequence[torch.Tensor], dim: int = 0) -> Faster | None:
+    """For a `cat`."""
+    return Faster(_selected) if _has_thin_rim(tensors, dim) else None
 
 
 def _has_thin_rim(tensors: Sequence[torch.Tensor], dim: int) -> bool:
@@ -37,7 +37,8 @@ def _has_thin_rim(tensors: Sequence[torch.Tensor], dim: int) -> bool:
     )
 
 
-def _selected(tensors: Sequence[torch.Tensor], dim: int) -> torch.Tensor:
+def _selected(tensors: Sequence[torch.Tensor], dim: int = 0) -> torch.Tensor:
+    dim %= tensors[0].ndim
     size, inner = sum(tensor.shape[dim] for tensor in tensors), tensors[0].ndim - 1 - dim
     position, start, joined = torch.arange(size, device="cpu").view([-1] + [1] * inner), 0, None
     for tensor in tensors:

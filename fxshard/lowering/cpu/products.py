@@ -10,6 +10,7 @@ from torch.fx import Graph, Node
 
 from fxshard._torch.operators import onednn_linear
 from fxshard.cost.model import FRESH_BYTES
+from fxshard.lowering.passes.checking import is_same_as
 
 aten = torch.ops.aten
 _SMALLEST_SIDE, _LEAST_FLOPS = 16, 1 << 25  # Below these, the call costs more than it saves.
@@ -52,7 +53,8 @@ def use_onednn(graph: Graph) -> None:
         for node in graph.find_nodes(op="call_function", target=target):
             operands: Any = (*node.args[1:], node.args[0]) if target == aten.addmm.default else (*node.args, None)
             if not node.kwargs and _gains(node, *(operand and operand.meta["val"] for operand in operands)):
-                node.target, node.args = product, operands
+                is_same = is_same_as([node], product, operands)
+                node.target, node.args = (product, operands) if is_same else (node.target, node.args)
 
 
 def _gains(node: Node, left: torch.Tensor, right: torch.Tensor, bias: torch.Tensor | None) -> bool:

@@ -8,6 +8,7 @@ import torch
 from torch.fx import Graph, Node
 
 from fxshard.ir import ops
+from fxshard.lowering.passes.checking import is_same_as
 
 aten = torch.ops.aten
 
@@ -24,9 +25,12 @@ def accumulate_in_place(graph: Graph) -> None:
             or copy.users
         ):
             continue
-        if (factors := _factors(new, total)) is not None:
+        factors, between = _factors(new, total), [node for node in new.all_input_nodes if node is not total]
+        between = between if new.target == aten.add.Tensor else []
+        if factors is not None and is_same_as([*between, new, copy], ops.add_product_, (total, *factors)):
             new.target, new.args, new.meta["val"] = ops.add_product_, (total, *factors), None
-            graph.erase_node(copy)
+            for node in (copy, *between):
+                graph.erase_node(node)
 
 
 def _factors(new: Node, total: Node) -> tuple[Any, ...] | None:
@@ -39,7 +43,4 @@ def _factors(new: Node, total: Node) -> tuple[Any, ...] | None:
         total.meta["val"].shape
     ):
         return None
-    factors = product.args
-    new.args = (total,)
-    new.graph.erase_node(product)
-    return factors
+    return product.args

@@ -10,6 +10,8 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node
 
+from fxshard.lowering.passes.checking import is_same_as
+
 aten = torch.ops.aten
 
 
@@ -18,7 +20,10 @@ def scatter_into_dense_terms(module: GraphModule) -> None:
     for total in graph.find_nodes(op="call_function", target=aten.add.Tensor):
         for dense, sparse in (total.args, total.args[::-1]) if not total.kwargs else ():
             if _is_alike(dense, total) and _is_alike(sparse, total) and _scatters_into_zeros(sparse, dense):
-                total.target, total.args, is_changed = aten.index_put.default, (dense, *sparse.args[1:]), True
+                arguments = (dense, *sparse.args[1:])
+                if not is_same_as([sparse.args[0], sparse, total], aten.index_put.default, arguments):
+                    continue
+                total.target, total.args, is_changed = aten.index_put.default, arguments, True
                 graph.erase_node(sparse)
                 break
     if is_changed:

@@ -4,23 +4,14 @@ from __future__ import annotations
 
 import torch
 
-from fxshard.ir import ops
-from fxshard.ir.graph import Call, Graph, Value
-from fxshard.kernels.linear_cross_entropy import linear_gradients_op
-from fxshard.rules.kinds import is_view
-from fxshard.rules.registry import rule_for
+from fxshard.formats.layout_table import dtype_name
+from fxshard.ir.graph import Call, Graph, Value, freeze, map_leaves
+from fxshard.ir.samples import difference, objection, sample
+from fxshard.rules.kinds import is_elementwise, is_view
+from fxshard.rules.linearity import is_linear
 
-aten, prims = torch.ops.aten, torch.ops.prims
-# Linear in all their floating inputs together.
-_ADDITIVE = (
-    aten.add, aten.sub, aten.neg, aten.cat, aten.sum, prims.sum, aten.cumsum, aten.flip, prims.rev, aten.clone,
-    aten.where, aten.slice_scatter, aten.index, aten.index_select, aten.gather, aten.index_put, aten.index_add,
-    aten.scatter, aten.scatter_add, aten.embedding, aten.constant_pad_nd, aten.masked_fill, aten._to_copy,
-    prims.convert_element_type,
-)  # fmt: skip
-# Linear in each by itself.
-_MULTIPLICATIVE = (aten.mul, aten.mm, aten.bmm, aten.convolution, aten._grouped_mm)
-_FILLS = ("value", "other")
+aten = torch.ops.aten
+_SCALE = 4.0  # A power of two, so that scaling rounds nothing.
 
 
 def why_backward_must_wait(graph: Graph) -> str:
@@ -31,12 +22,12 @@ def why_backward_must_wait(graph: Graph) -> str:
     backward = [call for call in graph.calls if call.is_backward]
     if any(edge.written_in_backward for edge in graph.inputs) or any(call.is_random for call in backward):
         return "its backward writes to an argument, or draws random numbers"
-    if any(value.dtype == torch.float16 for call in backward for value in call.outputs):
-        return "its float16 gradients would underflow without the loss's scale"
     scaled, zeros = {loss.tangent}, set[Value]()
     for call in graph.calls:
         if not scaled.isdisjoint(call.inputs):
-            if not _is_linear(call, [value in scaled for value in call.inputs], zeros):
+            if narrow := next((value.dtype for value in call.outputs if _underflows_early(value.dtype)), None):
+                return f"its {dtype_name(narrow)} gradients would underflow without the loss's scale"
+            if not _is_linear(call, scaled, zeros):
                 return f"{call.op} in its backward may not be linear in the gradient"
             scaled.update(call.outputs)
         elif _makes_zeros(call, zeros):
@@ -51,22 +42,30 @@ def _makes_zeros(call: Call, zeros: set[Value]) -> bool:
     return (is_view(call) or call.op == aten._to_copy.default) and call.inputs[0] in zeros
 
 
-def _is_linear(call: Call, is_scaled: list[bool], zeros: set[Value]) -> bool:
-    family = getattr(call.op, "overloadpacket", None)
-    if rule_for(call.op) is None or not all(v.dtype.is_floating_point or v.dtype.is_complex for v in call.outputs):
+def _underflows_early(dtype: torch.dtype) -> bool:
+    return (dtype.is_floating_point or dtype.is_complex) and torch.finfo(dtype).tiny > torch.finfo(torch.float32).tiny
+
+
+def _is_linear(call: Call, scaled: set[Value], zeros: set[Value]) -> bool:
+    """As its op declares. Where the call can be made small, that is also tried with its own arguments."""
+    are_floats = all(value.dtype.is_floating_point or value.dtype.is_complex for value in call.outputs)
+    if not are_floats or not is_linear(call, scaled, zeros):
         return False
-    if is_view(call) or call.op == ops.pin:
-        return call.op != aten.view.dtype
-    if family in _ADDITIVE:
-        others = [value for value, scaled in zip(call.inputs, is_scaled, strict=True) if not scaled]
-        numbers = [call.arg(name) for name in _FILLS if call.has(name) and not isinstance(call.arg(name), Value)]
-        terms = others if family in (aten.add, aten.sub, aten.cat) else [v for v in others if v.dtype.is_floating_point]
-        return zeros.issuperset(terms) and not any(numbers) and not call.has("reduce")
-    if family in _MULTIPLICATIVE:
-        return sum(is_scaled) == 1 and "bias" not in call.input_names
-    if family == aten.div:
-        return is_scaled[0] and sum(is_scaled) == 1 and not call.has("rounding_mode")
-    is_kernel = "backward" in str(call.op) or call.op == linear_gradients_op
-    are_gradients = [name.startswith(("grad", "of_")) for name in call.input_names]
-    rows = zip(call.inputs, is_scaled, are_gradients, strict=True)
-    return is_kernel and all(scaled == is_gradient or (is_gradient and v in zeros) for v, scaled, is_gradient in rows)
+    if is_view(call) or not is_elementwise(call):
+        return True
+    roles = {value: (value.dtype, min(1, value.ndim), value in scaled, value in zeros) for value in call.inputs}
+    key = call.op, freeze((call.args, call.kwargs), roles.__getitem__)
+    return not objection("backward to run before its loss's scale is known", key, lambda: _difference(call, roles))
+
+
+def _difference(call: Call, roles: dict[Value, tuple[torch.dtype, int, bool, bool]]) -> str:
+    def run(inner: float, outer: float) -> torch.Tensor:
+        tensors = {}
+        for seed, (value, (dtype, ndim, is_scaled, is_zero)) in enumerate(roles.items()):
+            tensor = sample((16,) * ndim, dtype, seed)
+            tensors[value] = torch.zeros_like(tensor) if is_zero else tensor * inner if is_scaled else tensor
+        args, kwargs = map_leaves(torch.device, lambda _: torch.device("cpu"), (call.args, call.kwargs))
+        args, kwargs = map_leaves(Value, tensors.__getitem__, (args, kwargs))
+        return call.op(*args, **kwargs) * outer
+
+    return difference(lambda: run(_SCALE, 1.0), lambda: run(1.0, _SCALE), [])

@@ -158,7 +158,8 @@ class Candidates:
             if not is_fixed and len(parts) > 1 and ranges.extent(parts).largest == size:
                 return  # It would leave all the work to one rank.
             room = _MOST_CANDIDATES * (1 if is_fixed else len(self._outer_sizes()))
-            if sum((_FIXED in origins) == is_fixed for origins in known.values()) >= room:
+            # Each counts as what it first was. Shifts that lead back to their own class would otherwise never end.
+            if sum((origins[0] == _FIXED) == is_fixed for origins in known.values()) >= room:
                 return
         origins = known.setdefault(parts, [])
         if origin not in origins:

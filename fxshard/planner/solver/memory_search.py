@@ -82,7 +82,7 @@ class MemoryConstrainedSearch:
                 if is_random
                 else self._tighten(free, best, fastest, limit)
             )
-        best.plan.alternatives = free.alternatives(best.chosen)
+        best.plan.alternatives = free.alternatives(best.chosen) if self.progress.seconds_left else {}
         return best
 
     def find_within(self, breaches: Callable[[Decision, PricedStrategy], float], price: float) -> Candidate:

@@ -18,6 +18,7 @@ from fxshard.ir.graph import Call, Value
 from fxshard.layout import REPLICATE, SOFTMAX, SUM
 from fxshard.rules.bands import Band
 from fxshard.rules.factors import Along, Factor, NoRule, Use, digit, labelled
+from fxshard.rules.linearity import linear_in
 from fxshard.rules.ops.attention_dropout import needs_own_generator, run_with_own_generator
 from fxshard.rules.registry import LocalCall, rule
 
@@ -201,3 +202,6 @@ def _keys(call: Call) -> Factor:
         return Factor(keys, inputs, (SOFTMAX, *[REPLICATE] * (len(call.outputs) - 1)))
     names = [("query", "key", "value", "attn_bias")[slot] for slot in call.slots]
     return Factor(keys, inputs, tuple(use(value, name, SUM) for value, name in zip(call.outputs, names, strict=True)))
+
+
+linear_in("grad_out grad_out_", *BACKWARD)

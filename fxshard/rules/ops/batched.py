@@ -11,6 +11,7 @@ from fxshard.ir.geometry import dense_strides, same_strides
 from fxshard.ir.graph import Call, Value
 from fxshard.layout import REPLICATE
 from fxshard.rules.factors import Factor, NoRule, all_but, labelled
+from fxshard.rules.linearity import linear_in
 from fxshard.rules.registry import LocalCall, rule
 
 aten = torch.ops.aten
@@ -93,3 +94,7 @@ def samples(call: Call) -> list[Factor]:
 def search(call: Call) -> list[Factor]:
     dims = range(call.outputs[0].ndim)
     return labelled(call, [dims if name == "self" else [*dims[:-1], None] for name in call.input_names], [dims])
+
+
+linear_in("grad", aten._cdist_backward.default)
+linear_in("grad_output", aten.grid_sampler_2d_backward.default, aten.grid_sampler_3d_backward.default)

@@ -16,6 +16,7 @@ from fxshard.layout import REPLICATE, SUM
 from fxshard.rules import tiles
 from fxshard.rules.factors import Along, Factor, NoRule, Use, digit, labelled
 from fxshard.rules.index_maps import FEW_RUNS
+from fxshard.rules.linearity import linear_in
 from fxshard.rules.registry import LocalCall, rule
 from fxshard.rules.tiles import Kernel, Tile
 
@@ -112,3 +113,7 @@ def convolution(call: Call) -> list[Factor]:
         read = tuple(uses.get(name, REPLICATE) for name in call.input_names)
         factors.append(Factor(reach.factor_size, read, (uses.get(result, SUM),), most_runs=FEW_RUNS))
     return factors
+
+
+linear_in("input bias | weight bias", aten.convolution.default)
+linear_in("grad_output", aten.convolution_backward.default)

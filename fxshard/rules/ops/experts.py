@@ -24,6 +24,7 @@ from fxshard.layout import REPLICATE, SUM, Layout, ranges
 from fxshard.layout.local import locate
 from fxshard.rules.factors import Along, Factor, Use, digit
 from fxshard.rules.index_maps import Dealt
+from fxshard.rules.linearity import linear_in
 from fxshard.rules.registry import LocalCall, rule
 from fxshard.rules.strategies import Sending, Strategy
 
@@ -121,3 +122,6 @@ def experts(call: Call) -> list[Factor]:
         dealt = dict.fromkeys(WEIGHTS, Along(0, Dealt(count, blocks)))
         factors.append(dataclasses.replace(factor(tokens, by_token | dealt, ()), sends="dispatch"))
     return factors
+
+
+linear_in("gradient", ops.experts_backward)

@@ -17,6 +17,7 @@ import torch.nn.functional as F
 from fxshard.ir.graph import Call
 from fxshard.layout import Layout
 from fxshard.rules.factors import Along, Factor, NoRule, labelled
+from fxshard.rules.linearity import linear_in
 from fxshard.rules.registry import RULES, LocalCall, Rule
 
 aten = torch.ops.aten
@@ -115,3 +116,8 @@ def _dense(tensor: torch.Tensor) -> torch.Tensor:
 # By name, what `transformers` calls in place of torch's op for any dtype but bfloat16. It need not be imported yet.
 _OPS = (aten._grouped_mm.default, "transformers::grouped_mm_fallback", "transformers::grouped_mm_fallback_backward")
 RULES.update(dict.fromkeys(_OPS, Rule(grouped, _local, _flops, is_view=False)))
+
+
+linear_in("self bias | mat2 bias", _OPS[0])
+linear_in("input | weight", _OPS[1])
+linear_in("grad_output", _OPS[2])

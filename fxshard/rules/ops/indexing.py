@@ -18,6 +18,7 @@ from fxshard.layout import REPLICATE, SUM, ranges
 from fxshard.layout.local import locate
 from fxshard.rules.factors import Along, Factor, NoRule, Use, all_but, labelled, window
 from fxshard.rules.index_maps import Landing, Lookup
+from fxshard.rules.linearity import linear_in
 from fxshard.rules.registry import LocalCall, rule
 
 aten = torch.ops.aten
@@ -267,3 +268,10 @@ def scatter_reduce(call: Call) -> list[Factor]:
 def index_reduce(call: Call) -> list[Factor]:
     lanes = all_but(call.inputs[0].ndim, [call.arg("dim")])
     return labelled(call, [lanes, (), lanes], [lanes])
+
+
+linear_in("self", aten.index.Tensor, aten.index_select.default, aten.gather.default)
+linear_in("weight", aten.embedding.default)
+linear_in("self values", aten.index_put.default)
+linear_in("self src", aten.scatter.src, aten.scatter_add.default)
+linear_in("self value", aten.scatter.value)

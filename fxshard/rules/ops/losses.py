@@ -16,6 +16,7 @@ from fxshard.kernels.linear_cross_entropy import classes_in_chunk, linear_gradie
 from fxshard.layout import SOFTMAX, SUM, Layout
 from fxshard.layout.local import locate
 from fxshard.rules.factors import Factor, labelled
+from fxshard.rules.linearity import linear_in
 from fxshard.rules.registry import LocalCall, Scratch, rule
 
 _LABELS: dict[str, list[str | None]] = {
@@ -75,3 +76,6 @@ def statistics(call: Call) -> list[Factor]:
 @rule(linear_gradients_op, local=_local, flops=_flops, scratch=_scratch)
 def gradients(call: Call) -> list[Factor]:
     return _factors(call, [_LABELS[name] for name in ("hidden", "weight", "bias")])
+
+
+linear_in("of_mass of_picked of_total", linear_gradients_op)

@@ -11,6 +11,7 @@ import torch
 from fxshard.ir.graph import Call, map_leaves
 from fxshard.layout import SUM
 from fxshard.rules.factors import Along, Factor, NoRule, digit, einsum, labelled
+from fxshard.rules.linearity import linear_in
 from fxshard.rules.registry import LocalCall, rule
 
 aten = torch.ops.aten
@@ -86,3 +87,7 @@ def _in_aligned_blocks(factor: Factor) -> Factor:
         for uses in (factor.inputs, factor.outputs)
     )
     return dataclasses.replace(factor, size=blocks, inputs=inputs, outputs=outputs)
+
+
+linear_in("self | mat2", aten.mm.default, aten.bmm.default)
+linear_in("self mat1 | self mat2", aten.addmm.default)

@@ -9,6 +9,7 @@ import torch
 from fxshard.ir import ops
 from fxshard.ir.graph import Call, Value
 from fxshard.rules.factors import Factor, labelled, linear
+from fxshard.rules.linearity import linear_in
 from fxshard.rules.registry import RULES, TAGGED_POINTWISE, rule
 
 aten, prims = torch.ops.aten, torch.ops.prims
@@ -53,3 +54,17 @@ def _is_linear(call: Call) -> bool:
 def pin(call: Call) -> list[Factor]:
     dims = range(call.outputs[0].ndim)
     return labelled(call, [dims], [dims])
+
+
+linear_in("self other", aten.add.Tensor, aten.add.Scalar, aten.sub.Tensor, aten.sub.Scalar, aten.where.self)
+linear_in("self | other", aten.mul.Tensor)
+linear_in("self", aten.mul.Scalar, aten.div.Tensor, aten.div.Scalar, aten.neg.default, aten.clone.default)
+linear_in("self", aten._to_copy.default, aten._conj_physical.default, ops.pin)
+linear_in("a", prims.convert_element_type.default)
+linear_in("self value", aten.masked_fill.Scalar, aten.masked_fill.Tensor)
+linear_in(
+    "grad_output", aten.elu_backward, aten.gelu_backward, aten.hardtanh_backward, aten.leaky_relu_backward,
+    aten.softplus_backward, aten.hardsigmoid_backward, aten.hardswish_backward, aten.logit_backward,
+    aten.native_dropout_backward, aten.sigmoid_backward, aten.silu_backward, aten.tanh_backward,
+    aten.threshold_backward,
+)  # fmt: skip

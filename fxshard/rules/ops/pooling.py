@@ -13,6 +13,7 @@ from fxshard.layout.local import locate
 from fxshard.rules import tiles
 from fxshard.rules.factors import Along, Factor, labelled
 from fxshard.rules.index_maps import FEW_RUNS
+from fxshard.rules.linearity import linear_in
 from fxshard.rules.registry import LocalCall, rule
 from fxshard.rules.tiles import Kernel, Tile
 
@@ -123,3 +124,11 @@ def pool_gradient(call: Call) -> list[Factor]:
         read = tuple(Along(dim, None if name == "self" else kernel.feeding) for name in call.input_names)
         factors.append(Factor(kernel.inputs, read, (Along(dim),), most_runs=FEW_RUNS))
     return factors
+
+
+linear_in(
+    "grad_output", aten._adaptive_avg_pool2d_backward.default, aten._adaptive_avg_pool3d_backward.default,
+    aten.adaptive_max_pool2d_backward.default, aten.adaptive_max_pool3d_backward.default,
+    aten.max_pool2d_with_indices_backward.default, aten.max_pool3d_with_indices_backward.default,
+    aten.avg_pool2d_backward.default, aten.avg_pool3d_backward.default,
+)  # fmt: skip

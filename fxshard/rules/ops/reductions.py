@@ -10,6 +10,7 @@ import torch
 from fxshard.ir.graph import Call
 from fxshard.layout import SUM, Partial
 from fxshard.rules.factors import Factor, NoRule, all_but, labelled, linear
+from fxshard.rules.linearity import linear_in
 from fxshard.rules.registry import LocalCall, rule
 
 aten, prims = torch.ops.aten, torch.ops.prims
@@ -77,3 +78,7 @@ def minimum(call: Call) -> list[Factor]:
 )
 def along_whole_dims(call: Call) -> list[Factor]:
     return labelled(call, [all_but(call.inputs[0].ndim, _named_dims(call))], [_kept(call)] * len(call.outputs))
+
+
+linear_in("self", aten.sum.default, aten.sum.dim_IntList)
+linear_in("inp", prims.sum.default)

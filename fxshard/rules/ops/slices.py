@@ -12,6 +12,7 @@ from fxshard.layout import REPLICATE, ranges
 from fxshard.layout.local import put, take
 from fxshard.rules.factors import Along, Factor, NoRule, Use, all_but, labelled, linear, window
 from fxshard.rules.index_maps import Mirror, Reach, Window
+from fxshard.rules.linearity import linear_in
 from fxshard.rules.registry import LocalCall, rule
 
 aten, prims = torch.ops.aten, torch.ops.prims
@@ -110,3 +111,10 @@ def flip(call: Call) -> list[Factor]:
         Factor(size, (Along(dim),), (Along(dim, Mirror(size) if dim in flipped else None),))
         for dim, size in enumerate(shape)
     ]
+
+
+linear_in("self", aten.slice.Tensor, aten.flip.default)
+linear_in("a", prims.rev.default)
+linear_in("self src", aten.slice_scatter.default)
+linear_in("self value", aten.constant_pad_nd.default)
+linear_in("tensors", aten.cat.default)

@@ -13,6 +13,7 @@ from fxshard.layout import REPLICATE, ranges
 from fxshard.layout.local import index_tensor
 from fxshard.rules.factors import Along, Factor
 from fxshard.rules.index_maps import FEW_RUNS
+from fxshard.rules.linearity import linear_in
 from fxshard.rules.ops.reductions import along_whole_dims
 from fxshard.rules.registry import LocalCall, rule
 
@@ -155,3 +156,6 @@ def best(call: Call) -> list[Factor]:
         return _summarised(call, _PAIR_BYTES)
     # Unsorted, its order would differ from eager's.
     return _summarised(call, _PAIR_BYTES * call.arg("k")) if call.arg("sorted") else along_whole_dims(call)
+
+
+linear_in("self", aten.cumsum.default)

@@ -20,6 +20,7 @@ from fxshard.rules.attention_tiles import ADDITIVE, attend, attend_backward, mer
 from fxshard.rules.bands import Band
 from fxshard.rules.factors import Along, Factor, Use, digit
 from fxshard.rules.index_maps import FEW_RUNS
+from fxshard.rules.linearity import linear_in
 from fxshard.rules.ops.attention import attention_flops
 from fxshard.rules.registry import LocalCall, rule
 from fxshard.rules.strategies import Sending, Strategy
@@ -134,3 +135,6 @@ def tiled_attention(call: Call) -> list[Factor]:
             factor(query.shape[_POSITIONS], along, along, sends="ring", most_parts=_LARGEST_RING, **in_sequence)
         )
     return factors
+
+
+linear_in("grad_out", ops.tiled_attention_backward)

@@ -10,6 +10,7 @@ import torch
 from fxshard._torch.numbers import gcd, hint, lcm, quotient, same
 from fxshard.ir.graph import Call
 from fxshard.rules.factors import Along, Factor, NoRule, all_but, digit, labelled, linear
+from fxshard.rules.linearity import linear_in
 from fxshard.rules.registry import LocalCall, rule
 
 aten = torch.ops.aten
@@ -101,3 +102,7 @@ def view_as_real(call: Call) -> list[Factor]:
 def view_as_complex(call: Call) -> list[Factor]:
     dims = range(call.outputs[0].ndim)
     return labelled(call, [[*dims, None]], [dims])
+
+
+linear_in("self", aten.permute.default, aten.expand.default, aten.view.default)
+linear_in("self", aten.view_as_real.default, aten.view_as_complex.default)

@@ -66,15 +66,16 @@ def head_of(rows):
     return hidden, weight, torch.zeros(rows, dtype=torch.int64, device="cuda")
 
 
-def test_the_chunks_of_a_loss_are_in_its_plan():
+def test_the_chunks_of_a_loss_are_in_its_plan(monkeypatch, tmp_path):
     with one_rank_of(1):
         before, args, run = held_bytes(), head_of(32768), compiled(loss_of, None, fuse=True)
         steady(lambda: torch.autograd.grad(run(*args), args[:2]), warm_ups=2)
         assert 0.85 <= (torch.cuda.max_memory_allocated() - before) / fxshard.last_plan().peak_bytes <= 1.0
         with_chunks = last_graph_plan().step_seconds
         torch.compiler.reset()
+        monkeypatch.setattr("fxshard.planner.planning.cache_folder", lambda: tmp_path)
         with mock.patch("fxshard.cost.model.scratch_of", lambda *_: fxshard.rules.registry.Scratch()):
-            run(*args)
+            compiled(loss_of, None, fuse=True)(*args)
         assert with_chunks > 1.2 * last_graph_plan().step_seconds
 
 
