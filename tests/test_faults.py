@@ -6,6 +6,7 @@ import multiprocessing
 import os
 import re
 import signal
+import subprocess
 import sys
 import time
 from unittest import mock
@@ -103,6 +104,36 @@ def a_compile_error(rank):
         summing()(sharded(), torch.ones(2))
 
 
+def a_bad_label_in_one_ranks_rows(rank):
+    function, logits = compiled(torch.nn.functional.cross_entropy, MESH, hardware="cpu"), torch.zeros(3000, 4)
+    fxshard.mark_sharding(logits, MESH, ("x", None))
+    for step in range(9):
+        labels = fxshard.from_local(torch.full((1000,), 4 * ((rank, step) == (1, 5))), MESH, ("x",))
+        with contextlib.suppress(IndexError):  # As a loop that skips bad batches does.
+            function(logits, labels)
+
+
+def one_rank_samples_while_the_others_wait(rank):
+    x = sharded()
+    if rank == 0:
+        with mock.patch("fxshard.distributed.watchdog._DEADLOCK_SECONDS", 2):
+            x.sum().item()
+    with contextlib.suppress(RuntimeError):
+        dist.barrier()
+    x.full_tensor()
+
+
+def a_frozen_rank(rank):
+    """It has posted the step that the others wait in."""
+    watchdog = watchdog_of((0, 1, 2))
+    with watchdog.step("sums", meets=True):
+        if rank == 1:
+            time.sleep(1)
+            subprocess.Popen(["sh", "-c", f"kill -STOP {os.getpid()}; sleep 7; kill -CONT {os.getpid()}"])
+            time.sleep(60)
+        dist.all_reduce(torch.ones(1))
+
+
 def a_killed_rank(rank):
     function, x = summing(), sharded()
     for step in range(6):
@@ -135,6 +166,9 @@ FAULTS = {
     a_queued_collective: r"ranks 0, 1: queues a collective.*\n  rank 2: did not follow within 2 s",
     one_rank_raises: "KeyError: 'no such batch'",
     a_compile_error: "no compiler",
+    a_bad_label_in_one_ranks_rows: r"rank 1: raised (Index|Runtime)Error",
+    one_rank_samples_while_the_others_wait: "ranks 1, 2: waits in a collective of the program's own",
+    a_frozen_rank: "rank 1: has shown no sign of life for 2 s",
     a_killed_rank: "another rank is gone",
     a_killed_stage: "another rank is gone",
 }
@@ -150,7 +184,7 @@ def serve(job, rank, folder, ranks, shares):
     os.environ |= {"GLOO_SOCKET_IFNAME": "lo", "XDG_CACHE_HOME": str(folder), "FXSHARD_TIMEOUT": "60"}
     torch.set_num_threads(1)
     dist.init_process_group("gloo", store=dist.FileStore(str(folder / "store"), ranks), rank=rank, world_size=ranks)
-    if job in (one_rank_alone, one_rank_stays_away, a_queued_collective):
+    if job in (one_rank_alone, one_rank_stays_away, a_queued_collective, a_frozen_rank):
         summing()(sharded(), torch.ones(2))  # Under the long limit, as the first compile is slow on a busy machine.
         watchdog_of(tuple(range(ranks))).timeout_seconds = 2
     try:

@@ -87,3 +87,22 @@ def test_a_pretrained_model_is_fine_tuned_killed_and_resumed_on_more_ranks(tmp_p
         done = subprocess.run([*torchrun, *script, "--options", options], cwd=ROOT)
         assert bool(done.returncode) == (flag == "killed")
         assert_alike(dataclasses.replace(job, **{flag: True}), expected, most_state=0.55)
+
+
+QUICK_JOBS = "GRPO stream factor rebalance lightning"
+OTHER_JOBS = "lengths SFT DPO KTO Reward RLOO Distillation CPO ORPO GMPO"
+
+
+@pytest.mark.parametrize(
+    ("ranks", "names"),
+    [(2, QUICK_JOBS), *(pytest.param(*case, marks=pytest.mark.slow) for case in ((2, OTHER_JOBS), (3, QUICK_JOBS)))],
+)
+def test_a_librarys_count_of_processes_changes_nothing(ranks, names):
+    flags = [
+        "--rdzv-backend=c10d",
+        "--rdzv-endpoint=127.0.0.1:0",
+        "--local-addr=127.0.0.1",
+        f"--nproc-per-node={ranks}",
+    ]
+    command = [sys.executable, "-m", "torch.distributed.run", *flags, "-m", "tests.trainers", *names.split()]
+    subprocess.run(command, cwd=ROOT, check=True)

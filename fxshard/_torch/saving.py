@@ -30,7 +30,7 @@ def before_torch_save(prepare: Callable[[Callable[[], list[torch.Tensor]]], None
         if isinstance(file, str | os.PathLike) and "obj" in (given := sys._getframe(1).f_locals):
             prepare(lambda: _pickled_tensors(given["obj"], given["pickle_module"]))
 
-    torch.serialization._check_save_filelike = check  # type: ignore[assignment]
+    torch.serialization._check_save_filelike = check
 
 
 def _pickled_tensors(saved: Any, pickle_module: Any) -> list[torch.Tensor]:

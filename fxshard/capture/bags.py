@@ -32,7 +32,11 @@ def _difference(ndim: int, mode: str, has_shares: bool, has_end: bool, pads_from
     padding = None if pads_from_end is None else -2 if pads_from_end else 3
 
     def original(table: torch.Tensor, shares: torch.Tensor | None) -> torch.Tensor:
-        settings = {"per_sample_weights": shares, "include_last_offset": has_end and ndim == 1, "padding_idx": padding}
+        settings: Any = {
+            "per_sample_weights": shares,
+            "include_last_offset": has_end and ndim == 1,
+            "padding_idx": padding,
+        }
         return F.embedding_bag(indices, table, offsets, mode=mode, **settings)
 
     def replacement(table: torch.Tensor, shares: torch.Tensor | None) -> torch.Tensor:

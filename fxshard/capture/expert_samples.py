@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
@@ -19,7 +19,7 @@ _TOKENS, _WIDTH = 16, 8  # Grouped products need rows of whole 16 bytes.
 
 
 def experts_objection(
-    nodes: Collection[Node], result: Node, operands: Sequence[Node | None], count: int, replacement: Callable[..., Any]
+    nodes: Collection[Node], result: Node, operands: Sequence[Node | None], count: int, replacement: Any
 ) -> str:
     """`operands` are the tokens, the choices, both weights and both biases. The inner widths stay as they are."""
     graph = Graph()
@@ -29,12 +29,13 @@ def experts_objection(
         if not copies.keys() >= set(node.all_input_nodes):
             return "its calls read something besides the tokens, their choices and the weights"
         copies[node] = copy = graph.node_copy(node, copies.__getitem__)
-        copy.args, copy.kwargs = torch.fx.node.map_aggregate((copy.args, copy.kwargs), _on_cpu)  # type: ignore[misc]
+        copy.args, copy.kwargs = torch.fx.node.map_aggregate((copy.args, copy.kwargs), _on_cpu)
         if node.target is torch.histc or node.target == "histc":  # Only CUDA's takes integers.
             with graph.inserting_before(copy):
                 copy.update_arg(0, graph.call_method("float", copy.args[:1]))
     graph.output(copies[result])
-    module, examples = GraphModule({}, graph), [operand and operand.meta["example_value"] for operand in operands]
+    module = GraphModule({}, graph)
+    examples: list[Any] = [operand and operand.meta["example_value"] for operand in operands]
     (experts, _, hidden), inner = map(hint, examples[2].shape), hint(examples[3].shape[1])
     shapes = [(_TOKENS, _WIDTH), (_TOKENS * count,), (experts, _WIDTH, hidden), (experts, inner, _WIDTH)]
     shapes += [(experts, hidden), (experts, _WIDTH)]

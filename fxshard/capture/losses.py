@@ -89,12 +89,12 @@ def cross_entropy(
 def _difference(has_weight: bool, has_bias: bool | None, ignored: int, reduction: str, smoothing: float) -> str:
     """`has_bias` is None unless the projection is part of the rewrite."""
     rows, classes, width = 9, 7, 5
-    target, weight = sample((rows,), torch.int64, below=classes), sample((classes,), torch.float32).abs() + 0.5
-    target[2], weight = ignored, weight if has_weight else None
+    target = sample((rows,), torch.int64, below=classes)
+    target[2], weight = ignored, sample((classes,), torch.float32).abs() + 0.5 if has_weight else None
     shapes = [(rows, width), (classes, width), *[(classes,)] * bool(has_bias)]
 
     def original(*tensors: torch.Tensor) -> torch.Tensor:
-        settings = {"ignore_index": ignored, "reduction": reduction, "label_smoothing": smoothing}
+        settings: Any = {"ignore_index": ignored, "reduction": reduction, "label_smoothing": smoothing}
         return F.cross_entropy(F.linear(*tensors), target, weight, **settings)
 
     def replacement(*tensors: torch.Tensor) -> torch.Tensor:

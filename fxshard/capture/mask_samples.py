@@ -100,7 +100,7 @@ class _Evaluator:
         for back, before in enumerate(hinted(tuple(call.arg("pad")[::2])), start=1):
             shifted[-back] = shifted[-back] - before
         inside = [along.clamp(0, size - 1) for along, size in zip(shifted, _shape(source), strict=True)]
-        is_outside = sum(along != kept for along, kept in zip(shifted, inside, strict=True))
+        is_outside = sum(map(torch.ne, shifted, inside), torch.zeros(()))
         return torch.where(is_outside > 0, call.arg("value"), self.at(source, inside)).to(source.dtype)
 
     def _applied(self, call: Call, value: Value, read: Callable[[Value], torch.Tensor]) -> torch.Tensor:

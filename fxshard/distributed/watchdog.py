@@ -36,9 +36,10 @@ _LOOK_SECONDS, _TICK_SECONDS, _PROBE_SECONDS = 0.05, 0.5, 2.0
 _UNUSED_TAG = 0x66787368
 _POSTED_STEPS, _KEPT_STEPS, _MOST_KNOWN, _LONG_PAST = 8, 4096, 1 << 16, 256
 _LIBRARIES = tuple(os.path.dirname(path) + os.sep for path in (torch.__file__, os.path.dirname(__file__)))
-_TORCH_DISTRIBUTED = os.path.dirname(dist.__file__) + os.sep
+_COLLECTIVES_FILE = dist.distributed_c10d.__file__
 _BLOCKED_TICKS, _WARNING_SECONDS = 4, 10.0
-_SAME_ERROR_SECONDS = 3.0
+_SAME_ERROR_SECONDS, _DEADLOCK_SECONDS = 3.0, 10.0
+_BLOCKED = "waits in a collective of the program's own"
 _GRACE_TICKS = 1  # In which a collective in shared memory notices a fault, and raises.
 _OF_BACKEND = re.compile("gloo|nccl|connection|timed out", re.IGNORECASE)
 _CLOSED_CONNECTION = re.compile("connection (was )?(closed|reset)|broken pipe|remote process exit", re.IGNORECASE)
@@ -59,9 +60,9 @@ def user_line() -> str:
     return f"{frame.f_code.co_filename}:{frame.f_lineno}"
 
 
-def _is_in_torch_distributed() -> bool:
+def _is_in_collective() -> bool:
     frame = sys._current_frames().get(threading.main_thread().ident or 0)
-    return frame is not None and frame.f_code.co_filename.startswith(_TORCH_DISTRIBUTED)
+    return frame is not None and frame.f_code.co_filename == _COLLECTIVES_FILE
 
 
 def list_ranks(ranks: Sequence[int]) -> str:
@@ -341,7 +342,7 @@ class Watchdog:
 
     def _await(self, is_done: Callable[[], bool], looks_at_once: bool = False) -> None:
         """Raises if the ranks disagree, if one is gone, or if nobody has been at work for `timeout_seconds`."""
-        looked, probed, since, work = 0.0, 0.0, 0.0, None
+        looked, probed, since, work, moved = 0.0, 0.0, 0.0, None, 0.0
         with self.using_store():
             if looks_at_once:
                 self._post()
@@ -361,9 +362,21 @@ class Watchdog:
                 since, work = since if before in (None, latest) else waited, latest
                 if self._is_wrong(statuses) or waited - since > self.timeout_seconds:
                     raise ShardingError(self._fail(self._verdict()))
+                moved = moved if self._are_blocked(statuses) else waited
+                if waited - moved > _DEADLOCK_SECONDS:
+                    if self._are_blocked(self._board.read(self.ranks)):
+                        raise ShardingError(self._fail(self._verdict()))
+                    moved = waited
                 for rank, error in lost.items():
                     if not statuses[rank].ending:
                         raise ShardingError(self._fail(self._explain_loss(error)))
+
+    def _are_blocked(self, statuses: dict[int, Status]) -> bool:
+        """Whether all that have yet to come are in a collective of the program's own, and so wait for this rank."""
+        behind = [
+            status.is_blocked for rank, status in statuses.items() if status.count < self.count and rank != self.me
+        ]
+        return bool(behind) and all(behind)
 
     def _first_difference(self, status: Status) -> tuple[Step, Step] | None:
         """This rank's step and the other's."""
@@ -393,12 +406,13 @@ class Watchdog:
             )
         for rank, status in statuses.items():
             if status.count < count and rank != self.me:
-                doing[status.ending or f"did not follow within {self.timeout_seconds:g} s"].append(rank)
+                late = f"did not follow within {self.timeout_seconds:g} s"
+                doing[status.ending or (_BLOCKED if status.is_blocked else late)].append(rank)
         if not doing:
             return ""
         arrived = [rank for rank in self.ranks if not any(rank in ranks for ranks in doing.values())]
         lines = [f"{list_ranks(arrived)}: {text}", *(f"{list_ranks(ranks)}: {what}" for what, ranks in doing.items())]
-        patience = "" if any(s.ending for s in statuses.values()) else _SLOW
+        patience = "" if any(s.ending or s.is_blocked for s in statuses.values()) else _SLOW
         return "\n  ".join(["ranks wait in vain:", *lines]) + f"\n{_REMEDY}{patience}"
 
     def _known_fault(self) -> str:
@@ -427,7 +441,7 @@ class Watchdog:
         with contextlib.suppress(dist.DistError):
             while not self._stopped.wait(_TICK_SECONDS) and self.is_live:
                 count, since = self._steps[-1][0], self._inside_since or queued_since
-                was_blocked, self._status.is_blocked = self._status.is_blocked, _is_in_torch_distributed()
+                was_blocked, self._status.is_blocked = self._status.is_blocked, _is_in_collective()
                 if self._status.fault and since is not None and (grace := grace - 1) < 0:
                     # Nothing can interrupt gloo or NCCL, so the process has to end, as it does under NCCL's watchdog.
                     _log.critical("fxshard: %s", self._status.fault)

@@ -116,6 +116,12 @@ class Accelerator(accelerate.Accelerator):
         ):
             yield
 
+    def meet(self) -> None:
+        """Ahead of the library's own collectives, in which a rank would hang if a callback had run the model on one."""
+        watchdog = world_for(Options.parse(self._options).mesh, self.device).watchdog
+        with watchdog.step("goes on with training", sends=False, meets=True):
+            pass
+
     def prepare(self, *args: Any, **kwargs: Any) -> Any:
         self._has_gathered = False
         return super().prepare(*args, **kwargs)

@@ -136,6 +136,15 @@ class TrainerMixin(_Base):  # type: ignore[misc,valid-type]
         with whole_state_dict(model, self.args.should_save, only):
             super().save_model(*args, **kwargs)
 
+    def _maybe_log_save_evaluate(self, *args: Any, **kwargs: Any) -> None:
+        if self.control.should_log or self.control.should_evaluate or self.control.should_save:
+            self.accelerator.meet()
+        super()._maybe_log_save_evaluate(*args, **kwargs)
+
+    def store_flos(self) -> None:
+        self.accelerator.meet()
+        super().store_flos()
+
     # The library has no public hook for the rest of a checkpoint.
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
         with whole_state_dict(self.optimizer, self.args.should_save):

@@ -48,7 +48,6 @@ def _anchor() -> torch.Tensor:
     return torch.empty(0, device="cpu", requires_grad=True)
 
 
-@functools.lru_cache(maxsize=256)
 def _written_roots(graph: Graph) -> dict[int, bool]:
     """For each, whether its old value reaches an output. That of batch norm's running statistics does not."""
     needed = {output.value for output in graph.outputs}

@@ -132,7 +132,7 @@ class Verification:
         edges = self._graph.inputs
         return _Observed(
             [values[output.value] for output in self._graph.outputs],
-            [edge.gradient and values[edge.gradient] for edge in edges],
+            [None if edge.gradient is None else values[edge.gradient] for edge in edges],
             [values[edge.written_in_backward or edge.written or edge.value] for edge in edges],
         )
 

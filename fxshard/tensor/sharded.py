@@ -69,7 +69,7 @@ OWN_ATTRIBUTES = ("_store", "_is_made_as_root", "_is_param")
 _LIBRARIES: list[torch.library.Library] = []  # Kernels stay registered while these live.
 
 
-def _converting(convert: Callable[[Any], Any]) -> Any:
+def _converting(convert: Any) -> Any:
     @without_dynamo
     def method(tensor: ShardedTensor) -> Any:
         if tensor.numel() != 1:  # Torch's own error serves, and needs no values.

@@ -22,7 +22,7 @@ def why_backward_must_wait(graph: Graph) -> str:
     backward = [call for call in graph.calls if call.is_backward]
     if any(edge.written_in_backward for edge in graph.inputs) or any(call.is_random for call in backward):
         return "its backward writes to an argument, or draws random numbers"
-    scaled, zeros = {loss.tangent}, set[Value]()
+    scaled, zeros = set(graph.arguments(backward=True)), set[Value]()
     for call in graph.calls:
         if not scaled.isdisjoint(call.inputs):
             if narrow := next((value.dtype for value in call.outputs if _underflows_early(value.dtype)), None):

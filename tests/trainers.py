@@ -1,0 +1,208 @@
+"""Jobs of the training libraries, each beside one process with the global batch: `torchrun -m tests.trainers NAMES`."""
+
+import contextlib
+import functools
+import importlib
+import os
+import sys
+import tempfile
+import traceback
+from unittest import mock
+
+import accelerate
+import datasets
+import tokenizers
+import torch
+import torch.distributed as dist
+import transformers
+from torch.utils.data import DataLoader, IterableDataset
+
+from fxshard.integrations.accelerate import Accelerator
+from fxshard.integrations.transformers import TrainerMixin
+from tests.models import small_llama
+from tests.support import assert_same, fast_links, local, whole
+
+WORDS, OPTIONS = 29, {"fuse": False}
+
+
+class Job:
+    """Each rank's batch has two rows."""
+
+    def __init__(self, is_sharded, folder):
+        self.is_sharded, self.folder = is_sharded, folder
+        self.rows = 2 if is_sharded else 2 * RANKS
+
+    def trainer(self, base, arguments, settings=None, **given):
+        usual = {"per_device_train_batch_size": self.rows, "per_device_eval_batch_size": self.rows, "max_steps": 2}
+        usual |= {"optim": "sgd", "learning_rate": 0.1, "max_grad_norm": 1e6, "logging_steps": 1, "save_strategy": "no"}
+        usual |= {"use_cpu": True, "bf16": False, "disable_tqdm": True, "gradient_checkpointing": False}
+        if self.is_sharded:
+            base, given = type(base.__name__, (TrainerMixin, base), {}), given | {"fxshard_options": OPTIONS}
+        trainer = base(
+            model=given.pop("model", None) or model(), args=arguments(self.folder, **usual | (settings or {})), **given
+        )
+        trainer.remove_callback(transformers.PrinterCallback)
+        return trainer
+
+    def train(self, *args, **kwargs):
+        (trainer := self.trainer(*args, **kwargs)).train()
+        weights = list(trainer.model.parameters())
+        assert any(local(weight).numel() < weight.numel() for weight in weights) == self.is_sharded
+        rows = trainer.state.log_history
+        norms = [row["grad_norm"] for row in rows if "grad_norm" in row]
+        assert max(norms) > 0
+        return weights, norms, [row[key] for row in rows for key in ("loss", "num_tokens", "reward_std") if key in row]
+
+
+def model(kind=transformers.AutoModelForCausalLM, **changes):
+    sizes = {"hidden_size": 16, "intermediate_size": 24, "num_attention_heads": 2, "num_key_value_heads": 2}
+    tokens = {"vocab_size": WORDS, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
+    return kind.from_config(small_llama(1, initializer_range=0.2, **sizes, **tokens, **changes).config)
+
+
+def tokenizer():
+    core = tokenizers.Tokenizer(tokenizers.models.WordLevel({f"w{n}": n for n in range(WORDS)}, "w0"))
+    core.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=core, pad_token="w0", bos_token="w1", eos_token="w2")
+
+
+def text(length=3):
+    return " ".join(f"w{n}" for n in torch.randint(3, WORDS, (length,)).tolist()) + " "
+
+
+def trl_job(name, columns, settings=None, **makers):
+    def run(job):
+        package, _, kind = name.rpartition(".")
+        module = importlib.import_module(f"trl.experimental.{package}" if package else "trl")
+        rows = [{key: bool(n % 2) if key == "label" else text() for key in columns.split()} for n in range(24)]
+        given = {key: make() for key, make in makers.items()}
+        given |= {"train_dataset": datasets.Dataset.from_list(rows), "processing_class": tokenizer()}
+        return job.train(getattr(module, f"{kind}Trainer"), getattr(module, f"{kind}Config"), settings, **given)
+
+    return run
+
+
+def scorer():
+    return lambda completion_ids, **_: [float(sum(ids) % 5) for ids in completion_ids]
+
+
+def examples(count):
+    ids = [torch.randint(3, WORDS, (2 + n * 3 % 5,)).tolist() for n in range(count)]
+    return [{"input_ids": row} for row in ids]
+
+
+def collate(rows):
+    ids = torch.tensor([row["input_ids"] + [0] * (6 - len(row["input_ids"])) for row in rows])
+    return {"input_ids": ids, "labels": ids.masked_fill(ids == 0, -100)}
+
+
+def sampled_by(strategy):
+    def run(job):
+        data = {"train_dataset": examples(12 * RANKS), "data_collator": collate}
+        return job.train(
+            transformers.Trainer, transformers.TrainingArguments, {"train_sampling_strategy": strategy}, **data
+        )
+
+    return run
+
+
+class Stream(IterableDataset):
+    def __init__(self, rows):
+        self.rows = rows
+
+    def __iter__(self):
+        return iter(self.rows)
+
+
+def stream(job):
+    trainer = job.trainer(transformers.Trainer, transformers.TrainingArguments, data_collator=collate)
+    output = trainer.predict(Stream(examples(2 * RANKS + 2)), ignore_keys=["past_key_values"])
+    return torch.tensor(output.predictions), output.metrics["test_loss"]
+
+
+def factor_in_own_loop(job):
+    """As accelerate's examples weigh tokens under DDP."""
+    accelerator = Accelerator(fxshard_options=OPTIONS) if job.is_sharded else accelerate.Accelerator(cpu=True)
+    assert accelerator.num_processes * job.rows == 2 * RANKS
+    trained, loader = accelerator.prepare(model(), DataLoader(examples(4 * RANKS), job.rows, collate_fn=collate))
+    for batch in list(loader):
+        tokens = accelerator.gather(batch["labels"].ne(-100).sum()).sum()
+        accelerator.backward(trained(**batch).loss * accelerator.num_processes / tokens)
+    return [weight.grad for weight in trained.parameters()]
+
+
+def lightning_predictions(job):
+    import lightning
+
+    from fxshard.integrations.lightning import Strategy
+
+    class Doubling(lightning.LightningModule):
+        def predict_step(self, batch):
+            return batch * 2 * self.trainer.world_size
+
+    class Writer(lightning.pytorch.callbacks.BasePredictionWriter):
+        def write_on_epoch_end(self, trainer, module, predictions, indices):
+            self.seen = predictions, indices
+
+    sharding = {"strategy": Strategy(fxshard_options=OPTIONS), "devices": RANKS} if job.is_sharded else {}
+    settings = {"accelerator": "cpu", "logger": False, "enable_progress_bar": False, "use_distributed_sampler": False}
+    trainer = lightning.Trainer(
+        callbacks=[writer := Writer("epoch")], default_root_dir=job.folder, **settings, **sharding
+    )
+    trainer.predict(Doubling(), DataLoader(torch.arange(4.0 * RANKS + 1), job.rows))
+    return writer.seen
+
+
+PAIRS, SHORT = "prompt chosen rejected", {"max_completion_length": 3}
+GROUPS, LIMITED = {**SHORT, "num_generations": 2}, {"max_length": 16}
+CLASSIFIER = functools.partial(model, transformers.AutoModelForSequenceClassification, num_labels=1)
+JOBS = {
+    "GRPO": trl_job("GRPO", "prompt", GROUPS | {"scale_rewards": "batch"}, reward_funcs=scorer),
+    "stream": stream,
+    "factor": factor_in_own_loop,
+    "rebalance": sampled_by("batch_rebalance"),
+    "lengths": sampled_by("group_by_length"),
+    "SFT": trl_job("SFT", "prompt completion"),
+    "DPO": trl_job("DPO", PAIRS, ref_model=model),
+    "KTO": trl_job("KTO", "prompt completion label", ref_model=model),
+    "Reward": trl_job("Reward", "chosen rejected", model=CLASSIFIER),
+    "RLOO": trl_job("RLOO", "prompt", GROUPS | {"beta": 0.0}, reward_funcs=scorer),
+    "Distillation": trl_job("Distillation", "prompt", SHORT, teacher_model=model),
+    "CPO": trl_job("cpo.CPO", PAIRS, LIMITED),
+    "ORPO": trl_job("orpo.ORPO", PAIRS, LIMITED),
+    "GMPO": trl_job("gmpo.GMPO", "prompt", GROUPS, reward_funcs=scorer),
+    "lightning": lightning_predictions,
+}
+RANKS = int(os.environ.get("WORLD_SIZE", 1))
+
+
+def observed(name, is_sharded):
+    variables = {key: value for key, value in os.environ.items() if is_sharded or not key.endswith(("RANK", "_SIZE"))}
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(mock.patch.dict(os.environ, variables, clear=True))
+        if not is_sharded:
+            stack.enter_context(mock.patch.object(dist, "is_initialized", lambda: False))
+        accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
+        accelerate.state.GradientState._reset_state()
+        torch.compiler.reset()
+        transformers.set_seed(0)
+        return whole(JOBS[name](Job(is_sharded, stack.enter_context(tempfile.TemporaryDirectory()))))
+
+
+def main():
+    os.environ |= {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "TQDM_DISABLE": "1"}
+    dist.init_process_group("gloo")
+    failed = []
+    for name in sys.argv[1:]:
+        try:
+            expected = observed(name, is_sharded=False)
+            with fast_links():
+                assert_same(observed(name, is_sharded=True), expected)
+        except Exception:
+            failed.append(name)
+            traceback.print_exc()
+    sys.exit(f"These differ from one process: {failed}" if failed else 0)
+
+
+if __name__ == "__main__":
+    main()
