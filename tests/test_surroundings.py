@@ -236,3 +236,25 @@ def test_the_code_for_old_values_of_a_float_is_freed():
 @pytest.mark.parametrize("name", ["nn.LSTM", "nn.BatchNorm2d", "nn.MultiheadAttention", "optim.AdamW", "optim.LBFGS"])
 def test_entries_of_torchs_databases(mesh, name):
     assert {verdict for verdict, *_ in databases.verdicts(mesh, name, samples=2)} - {"rejected by eager"} == {"passed"}
+
+
+@pytest.mark.parametrize("watch", [torch.Tensor.retain_grad, lambda tensor: tensor.register_hook(print)])
+def test_a_gradient_that_cannot_be_seen_is_not_left_out(watch):
+    def both(x):
+        return (hidden := x.sin()), hidden.square().sum()
+
+    def with_break(x):
+        hidden = x.sin()
+        torch._dynamo.graph_break()
+        return hidden, hidden.square().sum()
+
+    x = torch.randn(4, requires_grad=True)
+    hidden, loss = compiled(both, None)(x)
+    watch(hidden)
+    hidden.sum().backward(retain_graph=True)  # All of this one reaches it.
+    with pytest.raises(fxshard.ShardingError, match="has a hook or retains its gradient"):
+        loss.backward()
+    hidden, loss = compiled(with_break, None)(x)
+    hidden.retain_grad()
+    loss.backward()
+    assert_same(hidden.grad, 2 * hidden)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -58,3 +59,11 @@ def saved_unchecked(ctx: Any) -> list[torch.Tensor]:
 def release_saved_tensors(ctx: Any) -> None:
     """Unless the graph is retained, lets each saved tensor be freed at its last use within backward."""
     ctx.maybe_clear_saved_tensors()
+
+
+def lasting_hooks(tensor: torch.Tensor) -> dict[int, Any]:
+    """The table into which `register_hook` will put the hooks of a result. It outlives the tensor, as they do."""
+    if tensor._backward_hooks is None:
+        tensor._backward_hooks = collections.OrderedDict()
+        tensor.grad_fn._register_hook_dict(tensor)  # type: ignore[union-attr]
+    return tensor._backward_hooks

@@ -17,7 +17,7 @@ functional_launch = triton_kernel_wrap.triton_kernel_wrapper_functional
 
 
 def _function(launch: Mapping[str, Any]) -> Any:
-    kernel = _TABLE.get_kernel(launch["kernel_idx"])
+    kernel: Any = _TABLE.get_kernel(launch["kernel_idx"])
     while not hasattr(kernel, "src"):  # It is tuned.
         kernel = kernel.fn
     return kernel

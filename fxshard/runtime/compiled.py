@@ -41,6 +41,7 @@ from fxshard.runtime.coverage import Coverage
 from fxshard.runtime.dynamic import FOR_ALL_SIZES, Dimensions, DynamicSpecialization
 from fxshard.runtime.program import CallInfo
 from fxshard.runtime.rerun import Rerun
+from fxshard.runtime.result_hooks import feeding_results, guard_results
 from fxshard.runtime.specialization import Specialization, specialize
 from fxshard.runtime.steady import SteadyCall
 from fxshard.runtime.verifying import Verification
@@ -77,6 +78,7 @@ class CompiledGraph(DynamoGraph):
         self.sized_graphs: dict[Hashable, _SizedGraph] = {}
         self._families: dict[Hashable, _SizedGraph] = {}  # The first of those that differ only in live symbols.
         self._resized: collections.deque[Hashable] = collections.deque()
+        self.feeding = feeding_results(self.module)
         self._reordered: dict[World, bool] = {}
         self._of_floats: collections.deque[tuple[Hashable, Hashable]] = collections.deque()  # Keys and families.
         self._floats = {position: set[float]() for position in self.numbers}  # The values that each has had.
@@ -241,6 +243,8 @@ class _SizedGraph:
                 self.reruns[key] = Rerun(graph.module, signature, program.graph, world, program.forward.draws_on)
             call = call._replace(kept=self.reruns[key].keep(binding.roots))
         results = specialization(args, binding.roots, call)
+        if graph.feeding and program.backward is not None:
+            guard_results(results, graph.feeding)
         if self.mutations.versioned:
             torch.autograd.graph.increment_version([args[position] for position in self.mutations.versioned])
         if call.identity:

@@ -44,7 +44,12 @@ def lent(tensor: Wrapper) -> torch.Tensor | None:
     if view.dtype != store.geometry.dtype:
         return None
     if not store.is_borrowed:
-        if not store.is_result or store.is_state or tensor.numel() < math.prod(store.geometry.shape):
+        if (
+            not store.is_result
+            or store.is_state
+            or store.layout.is_partial
+            or tensor.numel() < math.prod(store.geometry.shape)
+        ):
             return None
         with torch.inference_mode(store.local.is_inference()), torch.no_grad():
             store.local = copy_in_order(whole(tensor._over(store)), store.geometry.strides)
