@@ -7,6 +7,8 @@ The program becomes Python source, which Dynamo traces as it would a user's.
 import dataclasses
 import itertools
 import re
+import sys
+import types
 
 import torch
 from hypothesis import strategies as st
@@ -363,7 +365,10 @@ def observe(case, program, place=lambda number, tensor: tensor):
 
 
 def define(case, library, mesh):
-    names = {"torch": torch, "fxshard": library, "mesh": mesh, "__name__": __name__}
+    # Dynamo finds the globals of a function that it inlines through the module of that name.
+    module = types.ModuleType(f"random_program_of_{library.__name__}")
+    sys.modules[module.__name__], names = module, vars(module)
+    names |= {"torch": torch, "fxshard": library, "mesh": mesh}
     exec(case.source, names)
     return Hooked(names["program"]) if "module hook" in case.surroundings else names["program"]
 
@@ -406,11 +411,11 @@ def reference(case):
 
 
 def fails_in_dynamo_alone(case):
-    """With any backend, Dynamo cannot look at some views whose base has been written to."""
+    """With any backend, Dynamo cannot look at some views whose base has been written to, or write to a subclass."""
     torch.compiler.reset()
     try:
         observe(case, torch.compile(define(case, NoMarks, None), backend="eager"))
-    except (torch._dynamo.exc.InternalTorchDynamoError, AssertionError):
+    except (torch._dynamo.exc.InternalTorchDynamoError, AssertionError, NameError):
         return True
     return False
 
@@ -430,8 +435,8 @@ def check(case):
         program = torch.compile(program, backend="fxshard", options=options)
     try:
         actual, bases = observe(case, program, place)
-    except (torch._dynamo.exc.InternalTorchDynamoError, AssertionError) as error:
-        if "from user code" not in str(error) or not fails_in_dynamo_alone(case):
+    except (torch._dynamo.exc.InternalTorchDynamoError, AssertionError, NameError) as error:
+        if not re.search("from user code|name '__subclass_", str(error)) or not fails_in_dynamo_alone(case):
             raise
         return
     torch.testing.assert_close(actual, reference(case), rtol=1e-7, atol=1e-7)

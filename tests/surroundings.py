@@ -36,6 +36,11 @@ class Hooked(torch.nn.Module):
         return [*self.function(*args), self.gate(args[0].detach().sum())]
 
 
+@torch.utils.hooks.unserializable_hook
+def flipped(gradient):
+    return gradient if gradient is None else gradient.flip(0) * 2
+
+
 class Tagged(torch.Tensor):
     pass
 
@@ -45,7 +50,7 @@ class Surroundings:
         self.kinds, self.program, self.bases = kinds, program, bases
         for number, leaf in enumerate(leaves):
             if "tensor hook" in kinds and leaf.requires_grad:
-                leaf.register_hook(lambda gradient: gradient if gradient is None else gradient.flip(0) * 2)
+                leaf.register_hook(flipped)
             if "attribute" in kinds:
                 leaf.tag = torch.tensor(number)
         self.leaves = leaves

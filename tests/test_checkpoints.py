@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 import transformers
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
 from torch.distributed.checkpoint.state_dict import (
     StateDictOptions,
@@ -147,9 +147,8 @@ def test_whole_state_dicts_go_in_and_come_out(mesh, tmp_path):
 def test_nothing_saves_just_one_part(mesh, tmp_path):
     with torch.device("meta"):
         model = fxshard.materialize(small_llama(layers=1), device="cpu")
-    with pytest.raises(RuntimeError):
-        save_file({"weight": model.lm_head.weight.detach()}, tmp_path / "model.safetensors")
-    assert not list(tmp_path.glob("*.safetensors"))
+    save_file({"weight": model.lm_head.weight.detach()}, path := tmp_path / f"{dist.get_rank()}.safetensors")
+    assert_identical(load_file(path)["weight"], model.lm_head.weight)
     partial = fxshard.from_local(torch.ones(2), mesh, [dist.tensor.Partial()])
     with pytest.raises(dcp.CheckpointException, match="partial"):
         dcp.save({"sum": partial}, checkpoint_id=tmp_path)

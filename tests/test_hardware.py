@@ -81,7 +81,7 @@ def test_hardware_is_measured_once_and_leaves_no_trace(mesh):
             assert calibration.hardware_for(world) == measured
         with mock.patch.dict(calibration._KNOWN, clear=True), mock.patch.dict("os.environ", LOCAL_WORLD_SIZE="100000"):
             assert calibration.hardware_for(world) == calibration.default_hardware("cpu") != measured
-        files = [json.loads(path.read_text())["version"] for path in Path(folder).glob("fxshard/*.json")]
+        files = [json.loads(path.read_text())["version"] for path in Path(folder).glob("fxshard/profiles/*.json")]
     assert on_all_ranks((measured, files)) == [(measured, [2]), (measured, [])]
     assert measured != BUILT_IN["cpu"] and torch.equal(generator, torch.get_rng_state())
 

@@ -29,7 +29,25 @@ from fxshard.integrations.models import (
 from fxshard.integrations.one_process import Alone
 from fxshard.runtime.calls import calls_of
 
+_BATCH_SIZES = ("per_device_train_batch_size", "per_device_eval_batch_size")
 _Base = transformers.Trainer if TYPE_CHECKING else object
+
+
+def _use_all_ranks(arguments: Any) -> None:
+    if needs_cpu_flag() and not arguments.use_cpu:
+        arguments.use_cpu = True
+        del arguments._setup_devices  # So that they are set up again.
+        arguments.device  # noqa: B018
+
+
+@contextlib.contextmanager
+def _with_global_sizes(arguments: Any) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        if (ranks := arguments.world_size) > 1:
+            for name in _BATCH_SIZES:
+                stack.enter_context(attribute_replaced(arguments, name, getattr(arguments, name) * ranks))
+            stack.enter_context(attribute_replaced(arguments, "distributed_state", Alone(arguments.distributed_state)))
+        yield
 
 
 def _on_global_batches(method: Callable[..., Any]) -> Callable[..., Any]:
@@ -58,7 +76,14 @@ class TrainerMixin(_Base):  # type: ignore[misc,valid-type]
     def __init__(self, *args: Any, fxshard_options: Mapping[str, Any] | None = None, **kwargs: Any) -> None:
         self._options = checked_options(fxshard_options)
         self._loss_call: tuple[torch.nn.Module, Callable[..., Any]] | None = None
-        super().__init__(*args, **kwargs)
+        given = (*args, *kwargs.values())
+        self._given_args = next((each for each in given if isinstance(each, transformers.TrainingArguments)), None)
+        # A subclass prepares its data, perhaps batch by batch, before it has an accelerator.
+        with contextlib.ExitStack() as self._preparing:
+            if self._given_args is not None:
+                _use_all_ranks(self._given_args)
+                self._preparing.enter_context(_with_global_sizes(self._given_args))
+            super().__init__(*args, **kwargs)
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -70,12 +95,8 @@ class TrainerMixin(_Base):  # type: ignore[misc,valid-type]
         """Inside and outside, a batch's size times the number of processes is the global batch's."""
         with contextlib.ExitStack() as stack:
             if (ranks := self.args.world_size) > 1:
-                sizes = [(self.args, f"per_device_{kind}_batch_size") for kind in ("train", "eval")]
-                for owner, name in (*sizes, (self, "_train_batch_size")):
-                    stack.enter_context(attribute_replaced(owner, name, getattr(owner, name) * ranks))
-                stack.enter_context(
-                    attribute_replaced(self.args, "distributed_state", Alone(self.args.distributed_state))
-                )
+                stack.enter_context(attribute_replaced(self, "_train_batch_size", self._train_batch_size * ranks))
+                stack.enter_context(_with_global_sizes(self.args))
                 stack.enter_context(self.accelerator.as_one_process())
             yield
 
@@ -87,10 +108,11 @@ class TrainerMixin(_Base):  # type: ignore[misc,valid-type]
     evaluation_loop = _on_global_batches(_inherited("evaluation_loop"))
 
     def create_accelerator_and_postprocess(self) -> None:
-        if needs_cpu_flag() and not self.args.use_cpu:
-            self.args.use_cpu = True
-            del self.args._setup_devices  # So that they are set up again.
-            self.args.device  # noqa: B018
+        self._preparing.close()
+        _use_all_ranks(self.args)
+        if (given := self._given_args) is not None and given is not self.args:  # The subclass has converted them.
+            vars(self.args).update({name: getattr(given, name) for name in _BATCH_SIZES})
+        self._given_args = None
         if self.args.n_gpu > 1:
             raise UsageError(
                 f"this process sees {self.args.n_gpu} GPUs, and Trainer would wrap the model in DataParallel. Start "

@@ -163,7 +163,9 @@ class CallCheck:
         for (index, tensor), digest in zip(due.items(), digests(list(due.values())), strict=True):
             items[index] = digest
             if self._rows[index].period > 1:
-                _remember(tensor, digest)
+                memory = _remember(tensor, digest)
+                if memory.turn is None and self._rows[index].position in self._state:
+                    memory.turn = self._turn(identity, index, ledger)
         weights = None if self._first_state is None else id(args[self._first_state])
         entry = Entry(f"runs {self._name}", self._line, self._names, items)
         ledger.record(entry, (self._name, weights), self._world.device_type == "cuda")
