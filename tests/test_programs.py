@@ -47,11 +47,12 @@ def test_the_programs_notice_a_broken_runtime(mesh, fault):
             programs.check(case)
 
 
-def case(bases, *calls, body, grad=(), mesh=(2,), seed=0, fuse=False, mode="random"):
+def case(bases, *calls, body, grad=(), mesh=(2,), seed=0, fuse=False, mode="random", around=()):
     """`bases` pairs shapes with specs, and `grad` numbers those that need a gradient."""
     shapes, specs = zip(*bases, strict=True)
     source = "\n    ".join([f"def program({', '.join('xyz'[: len(calls[0])])}):", *body.split("; ")])
-    return Case(shapes, specs, calls, source, tuple(at in grad for at in range(len(bases))), mesh, mode, seed, fuse)
+    needs_grad = tuple(at in grad for at in range(len(bases)))
+    return Case(shapes, specs, calls, source, needs_grad, mesh, mode, seed, fuse, surroundings=frozenset(around))
 
 
 FOUND = {
@@ -118,6 +119,16 @@ FOUND = {
         [((5,), (0,)), ((1, 1, 6), (0, None, None))], ("b[0][1:2:1]",), ("b[1].as_strided((1,), (1,), 0)",),
         grad=[0, 1], mesh=(3,), seed=401, mode="pipeline",
         body="v = x.reshape(-1); torch._foreach_sub_([v], 0.25); v[v < 0.123] = 0.75; return []",
+    ),
+    "a view of what has been written under no_grad": case(
+        [((7,), (0,))], ("b[0]",), grad=[0], around=["no grad"], body="x.mul_(2); return [x[2]]"
+    ),
+    "a view in inference mode": case(
+        [((7,), None)], ("b[0][1:]",), grad=[0], around=["inference mode"], body="return [x[None], x.detach()]"
+    ),
+    "a view whose base has been written in inference mode": case(
+        [((5,), (0,))], ("b[0]", "b[0][0:2:3]"), grad=[0], around=["inference mode"],
+        body="x.mul_(0.5); torch._dynamo.graph_break(); return [y * 2]",
     ),
 }  # fmt: skip
 

@@ -24,6 +24,7 @@ from tests import test_context_parallel as long
 from tests import test_experts, test_rules
 from tests.offline import graph_of
 from tests.support import assert_same, compiled, last_graph_plan, slow_arithmetic
+from tests.test_pipeline import Clipped
 
 aten = torch.ops.aten
 
@@ -76,16 +77,6 @@ def layers():
         return x
 
     return differentiated(stack, trained(4, 4), *(trained(4, 4) for _ in range(6)))
-
-
-class Clipped(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, x):
-        return x.clone()
-
-    @staticmethod
-    def backward(ctx, gradient):
-        return gradient.clamp(-0.5, 0.5)
 
 
 def clipping():

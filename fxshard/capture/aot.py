@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import logging
 import traceback
 from collections.abc import Callable, Iterator, Sequence
@@ -213,6 +214,8 @@ class _Tracer:
         pairs = enumerate(zip(roots, histories, strict=True))
         unrecorded = {number for number, (root, history) in pairs if root.requires_grad and root.grad_fn is history}
         results = sort_results(values, run.arguments, roots, run.owners)
+        if torch.is_inference_mode_enabled():
+            results.results = _as_tracked_by_dynamo(results.results, module)
         are_dense = all(hinted(Geometry.of(tensor)).is_dense for tensor in results.fresh)
         return _Trace(results, leaves_grad_enabled, unrecorded, are_dense)
 
@@ -246,6 +249,17 @@ class _Tracer:
         facts = (trace.results.visible_bytes, trace.unrecorded, self._resolve_mark, symbols, bodies)
         with Neutral():
             return to_graph(halves, symbols.of(signature), *facts), trace
+
+
+def _as_tracked_by_dynamo(results: list[Result], module: torch.fx.GraphModule) -> list[Result]:
+    """A view of an argument requires a gradient if that does, even in inference mode, where a trace cannot tell."""
+    examples = (getattr(node, "meta", {}).get("example_value") for node in module.graph.output_node().args[0])  # type: ignore[union-attr]
+    tracked = {
+        id(result): dataclasses.replace(result, tracking="no_grad")
+        for result, example in zip(results, examples, strict=False)
+        if isinstance(result, View) and result.tracking == "detached" and getattr(example, "requires_grad", False)
+    }
+    return [tracked.get(id(result), result) for result in results]
 
 
 @contextlib.contextmanager

@@ -19,7 +19,7 @@ _TOKENS, _WIDTH = 16, 8  # Grouped products need rows of whole 16 bytes.
 
 
 def experts_objection(
-    nodes: Collection[Node], result: Node, operands: Sequence[Node | None], count: int, replacement: Any
+    nodes: Collection[Node], result: Node, operands: Sequence[Any], count: int, replacement: Any
 ) -> str:
     """`operands` are the tokens, the choices, both weights and both biases. The inner widths stay as they are."""
     graph = Graph()

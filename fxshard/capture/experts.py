@@ -97,7 +97,7 @@ class _Match:
         self._check_ends()
         self._check_isolation()
         self.activation = _activation_text(hidden, steps, activated)
-        self._operands: Any = (self.tokens, self.choices, self.up, self.down, self.up_bias, self.down_bias)
+        self._operands: tuple[Any, ...] = (self.tokens, self.choices, self.up, self.down, self.up_bias, self.down_bias)
         replacement = _Replacement(self.count, self.activation)
         _require(
             not experts_objection(self._inside | self._routing, unsorting, self._operands, self.count, replacement)

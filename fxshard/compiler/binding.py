@@ -47,6 +47,7 @@ class Binding:
         return Signature(tuple(roots), tuple(arguments))
 
 
+@torch.inference_mode(False)  # Autograd makes a view's history anew when asked for it, and cannot in that mode.
 def _describe(root: torch.Tensor) -> Root:
     if root.layout != torch.strided or root.is_conj() or root.is_neg():
         raise Uncapturable("an argument is a sparse or lazily conjugated tensor")
@@ -142,6 +143,7 @@ def _history_of(tensor: torch.Tensor) -> torch.Tensor:
     return base if base is not None and base.requires_grad == tensor.requires_grad else tensor
 
 
+@torch.inference_mode(False)
 def _tracking(tensor: torch.Tensor, root: torch.Tensor) -> Tracking:
     if _history_of(tensor) is not root:
         return "detached"

@@ -111,7 +111,8 @@ class TrainerMixin(_Base):  # type: ignore[misc,valid-type]
         self._preparing.close()
         _use_all_ranks(self.args)
         if (given := self._given_args) is not None and given is not self.args:  # The subclass has converted them.
-            vars(self.args).update({name: getattr(given, name) for name in _BATCH_SIZES})
+            for name in _BATCH_SIZES:
+                setattr(self.args, name, getattr(given, name))
         self._given_args = None
         if self.args.n_gpu > 1:
             raise UsageError(

@@ -242,11 +242,9 @@ class _SizedGraph:
                 signature = binding.signature(args, graph.numbers)
                 self.reruns[key] = Rerun(graph.module, signature, program.graph, world, program.forward.draws_on)
             call = call._replace(kept=self.reruns[key].keep(binding.roots))
-        results = specialization(args, binding.roots, call)
+        results = specialization(args, binding.roots, call, [args[at] for at in self.mutations.versioned])
         if graph.feeding and program.backward is not None:
             guard_results(results, graph.feeding)
-        if self.mutations.versioned:
-            torch.autograd.graph.increment_version([args[position] for position in self.mutations.versioned])
         if call.identity:
             specialization.checks[0].after(call.identity, checked, results)
         return results

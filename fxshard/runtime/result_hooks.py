@@ -19,10 +19,8 @@ from fxshard.errors import ShardingError
 
 def feeding_results(module: GraphModule) -> dict[int, list[int]]:
     """For the position of a result, those of the results that its gradient passes through."""
-    returned = module.graph.output_node().args[0]
-    positions = {
-        node: at for at, node in enumerate(returned if isinstance(returned, Sequence) else ()) if _is_tracked(node)
-    }
+    returned: Any = module.graph.output_node().args[0]
+    positions = {node: at for at, node in enumerate(returned or ()) if _is_tracked(node)}
     behind: dict[Node, frozenset[int]] = {}
     for node in filter(_is_tracked, module.graph.nodes):
         sources = [source for source in node.all_input_nodes if source in behind]

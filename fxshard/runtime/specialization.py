@@ -42,9 +42,14 @@ class Specialization:
     calls: list[int] = field(default_factory=lambda: [0])  # One count, for all sizes.
     checks: list[CallCheck] = field(default_factory=list)  # One for all sizes, once there has been a call.
 
-    def __call__(self, args: Sequence[Any], roots: list[torch.Tensor], call: CallInfo) -> list[Any]:
+    def __call__(
+        self, args: Sequence[Any], roots: list[torch.Tensor], call: CallInfo, written: list[torch.Tensor]
+    ) -> list[Any]:
+        """The versions of the `written` arguments rise before any result is made as a view of one."""
         self.calls[0] += 1
         outputs = self.program(roots, call)
+        if written:
+            torch.autograd.graph.increment_version(written)
         if self.small:
             outputs = list(outputs)
             fresh = [index for index, output in enumerate(self.program.outputs) if output.replaces is None]
