@@ -220,6 +220,9 @@ def test_ranks_wait_for_long_work_outside_any_collective(mesh):
         return gather(*args, **kwargs)
 
     for seconds in (0, 0, 0, 0, 0.5):
-        with mock.patch.object(dist, "all_gather_object", timed):
+        with (
+            mock.patch.object(dist, "all_gather_object", timed),
+            mock.patch.object(world.watchdog, "is_asynchronous", True),
+        ):
             done, _ = world.together("planning", lambda s=seconds: time.sleep(s * (not world.number)) or time.time())
     assert entered[-1] >= on_all_ranks(done)[0]
