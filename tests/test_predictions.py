@@ -14,7 +14,6 @@ from bench.planning import run_on_fakes
 from fxshard.cost.hardware import BUILT_IN, load_profile, save_profile
 from fxshard.cost.timeline import Timeline
 from fxshard.errors import UsageError
-from fxshard.formats.plan import ADDED_AFTER_VERSION_1, PlanFile
 from fxshard.layout import Mesh
 from tests.support import graph_plans
 from tests.test_planning import meta_plan
@@ -80,15 +79,6 @@ def test_a_plan_names_its_scheme_and_its_rivals(tmp_path):
 def test_a_rival_that_was_not_found_in_time_has_no_figure():
     with mock.patch("fxshard.planner.rivals._SEARCH_SECONDS", 0.0):
         assert "Beside it: DDP not searched; FSDP not searched" in str(meta_plan(mesh={"x": 2}))
-
-
-def test_a_plan_of_version_2_opens(tmp_path):
-    (plan := meta_plan(layers=1)).save(path := tmp_path / "plan.json")
-    newer = {key: value for key, value in ADDED_AFTER_VERSION_1.items() if key != "finds_blocks"}
-    stored = json.loads(path.read_text())
-    path.write_bytes(PlanFile.decode({key: stored[key] for key in stored if key != "version"}).encode(2, newer))
-    with mock.patch("fxshard.planner.planning.MemoryConstrainedSearch", side_effect=AssertionError("it searched")):
-        assert meta_plan(layers=1, plan=path).comm_bytes == plan.comm_bytes > 0
 
 
 def test_a_ranks_program_does_not_grow_with_a_flat_mesh():

@@ -14,8 +14,9 @@ import fxshard
 from fxshard import cli
 from fxshard.capture.marks import register_mark
 from fxshard.cost.hardware import Timing, load_profile
-from tests.stored import program
-from tests.support import assert_identical, assert_same, local
+from fxshard.planner import planning
+from tests.stored import plans, program
+from tests.support import assert_identical, assert_same, local, whole
 
 SAMPLES = Path(__file__).with_name("stored") / "2dcd623"
 
@@ -25,17 +26,28 @@ def trained_eagerly():
     return model, *program.train(model, functools.partial(program.eager_loss, model))
 
 
+@pytest.mark.parametrize("release", ["2dcd623", "abe4c0f", "7a6e863"])
 @pytest.mark.ranks(2)
-def test_a_plan_with_pins_and_symbolic_sizes_is_reused_and_trains_as_eager_does(mesh):
+def test_a_plan_with_pins_and_symbolic_sizes_gives_its_layouts_and_trains_as_eager_does(mesh, release):
     model, (reference, expected, _) = program.Model(), trained_eagerly()
-    options = {"plan": SAMPLES / "plan.json", "hardware": SAMPLES / "measured_profile.json"}
+    saved = fxshard.Plan.load(SAMPLES.with_name(release) / "plan.json")
+    options = {"plan": saved, "hardware": SAMPLES / "measured_profile.json", "shardings": {}}
     register_mark({"another": 2}, ("another",))  # What the process has marked before makes no difference.
-    with mock.patch(
-        "fxshard.planner.planning.MemoryConstrainedSearch", side_effect=AssertionError("it searched again")
-    ):
+    with mock.patch.object(planning, "MemoryConstrainedSearch", wraps=planning.MemoryConstrainedSearch) as search:
         losses, _ = program.train(model, program.compiled(model, **options))
+    assert not search.called or release == "2dcd623"  # Version 1 is solved again, around its layouts.
     assert_same((torch.tensor(losses), model.state_dict()), (torch.tensor(expected), reference.state_dict()))
     assert str(fxshard.last_plan()).count(" sent per rank") == 2 and local(model.down.weight).shape == (7, 6)
+    for name, weight in model.named_parameters():
+        assert_identical(local(weight), saved.sharder(name)(whole(weight), mesh.get_rank()))
+
+
+@pytest.mark.ranks(2)
+def test_a_plan_with_stages_keeps_each_weight_on_its_stage(mesh):
+    saved, model = fxshard.Plan.load(SAMPLES.with_name("7a6e863") / "stages.json"), plans.Layers()
+    assert_same(plans.staged(model, plan=saved)(plans.rows()), plans.Layers()(plans.rows()))
+    assert [bool(local(layer.weight).numel()) for layer in model] == [n // 2 == mesh.get_rank() for n in range(4)]
+    assert all(local(w).shape == saved.sharder(n).local_shape(mesh.get_rank()) for n, w in model.named_parameters())
 
 
 @pytest.mark.ranks(2)
@@ -58,6 +70,8 @@ def test_hardware_profiles_keep_their_figures():
     assert (old.flops_per_second, old.memory_bytes, old.device_type) == (0.7e12 * 67, 79 * 2**30, "cuda")
     assert old.link(0, (64,)) == old.between_hosts and old.link(1, (8, 8)).all_gather == Timing(2e-5, 0.75e9 * 450)
     measured = load_profile(SAMPLES / "measured_profile.json")
+    later = load_profile(SAMPLES.with_name("7a6e863") / "h100_profile.json")
+    assert later.device_type == "cuda" and later.ranks_per_host == 8 and later.between_hosts.all_gather.seconds
     assert measured.device_type == "cpu" and measured.fresh_bytes_per_second and measured.links[0].all_reduce.seconds
 
 

@@ -129,20 +129,18 @@ def capture(
     signature: Signature,
     resolve_mark: Callable[[int, tuple[int, ...]], Layout],
     hints: Sequence[int] = (),
-    finds_blocks: bool = True,
 ) -> Capture:
     """Traces under the current grad mode and autocast state, which Dynamo's guards hold fixed.
 
-    If `signature` has formulas, `hints` are the numbers for their symbols. Without `finds_blocks` the graph is as
-    plans of version 1 know it, which also have neither routed experts nor tiled attention.
+    If `signature` has formulas, `hints` are the numbers for their symbols.
     """
-    module = with_routed_experts(module) if finds_blocks else module
-    if finds_blocks and not reads_storage(module) and (outlined := outline(module)) is not None:
+    module = with_routed_experts(module)
+    if not reads_storage(module) and (outlined := outline(module)) is not None:
         try:
-            return _Tracer(resolve_mark, hints, True).capture(outlined, signature, has_blocks=True)
+            return _Tracer(resolve_mark, hints).capture(outlined, signature, has_blocks=True)
         except Uncapturable as reason:
             _log.info("Each copy of a repeated block is traced and compiled by itself, because %s.", reason)
-    return _Tracer(resolve_mark, hints, finds_blocks).capture(module, signature, has_blocks=False)
+    return _Tracer(resolve_mark, hints).capture(module, signature, has_blocks=False)
 
 
 @dataclass
@@ -156,10 +154,7 @@ class _Trace:
 
 
 class _Tracer:
-    def __init__(
-        self, resolve_mark: Callable[[int, tuple[int, ...]], Layout], hints: Sequence[int], tiles_attention: bool
-    ) -> None:
-        self._tiles_attention = tiles_attention
+    def __init__(self, resolve_mark: Callable[[int, tuple[int, ...]], Layout], hints: Sequence[int]) -> None:
         self._resolve_mark, self._symbols, self._hints = resolve_mark, Symbols(hints), hints
         self._blocks = Blocks(self._symbols, self._body)
 
@@ -173,7 +168,7 @@ class _Tracer:
             nested, trace = self._trace(module, signature)
         verify_graph(nested)
         with Neutral():
-            graph, template = ready_to_plan(nested, signature, symbols, self._tiles_attention)
+            graph, template = ready_to_plan(nested, signature, symbols)
         if self._hints and symbols.are_all_fixed:
             raise Uncapturable("it needs to know its sizes")
         template.guards += symbols.guards()

@@ -119,16 +119,13 @@ def to_graph(
     return graph
 
 
-def ready_to_plan(
-    nested: Graph, signature: Signature, symbols: Symbols, tiles_attention: bool
-) -> tuple[Graph, Template]:
+def ready_to_plan(nested: Graph, signature: Signature, symbols: Symbols) -> tuple[Graph, Template]:
     """Flat, with plain sizes, and with the indices that are known in advance."""
     graph = inlined(nested)
     widen_gradients(graph, signature.roots)
-    if tiles_attention:
-        note_unmatched_experts(graph)
-        tile_long_attention(graph)
-        drop_unused(graph)
+    note_unmatched_experts(graph)
+    tile_long_attention(graph)
+    drop_unused(graph)
     allow_splitting(graph)
     template = make_plain(graph, symbols)
     tabulate(graph, template.arguments)

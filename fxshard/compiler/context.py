@@ -24,7 +24,6 @@ class CompileContext:
         self.has_traced = False  # Dynamo has, since the GPU's memory was last tidied.
         self.accumulates = False  # It has been called under `no_sync`, and keeps to those graphs.
         self.saved = contents_of(options.plan)
-        self.finds_blocks = self.saved is None or self.saved.finds_blocks
         if self.saved is not None and options.mesh is None:
             self.options = dataclasses.replace(options, mesh=self.saved.mesh)
 
@@ -51,7 +50,7 @@ class CompileContext:
 
     def contents_on(self, mesh: Mesh) -> Contents:
         if mesh not in self.plans:
-            self.plans[mesh] = Plan(Contents(mesh, finds_blocks=self.finds_blocks))
+            self.plans[mesh] = Plan(Contents(mesh))
         return self.plans[mesh]._contents
 
 

@@ -99,7 +99,7 @@ def compile_graph(
     """Every rank must call this together. `key` names the graph in the disk cache, and `meshes` are its marks'."""
     if context.options.fuse and target.device_type == "cpu":
         warm_up_cpp_compiler()
-    captured, seconds = trace(module, key, roots, meshes, target.world, context.finds_blocks)
+    captured, seconds = trace(module, key, roots, meshes, target.world)
     with target.world.neutral():
         planned = solve(captured, roots, context, target, pending_bytes)
         planned.entry.report.timings["trace"] = seconds
@@ -108,12 +108,7 @@ def compile_graph(
 
 
 def trace(
-    module: torch.fx.GraphModule,
-    key: str | None,
-    roots: Roots,
-    meshes: Mapping[int, Mesh],
-    world: World,
-    finds_blocks: bool = True,
+    module: torch.fx.GraphModule, key: str | None, roots: Roots, meshes: Mapping[int, Mesh], world: World
 ) -> tuple[Capture, float]:
     """From the Dynamo graph to the global one, which must be the same on all ranks. Also gives the seconds taken."""
 
@@ -123,10 +118,7 @@ def trace(
     started = time.perf_counter()
     captured, fingerprints = world.together(
         "tracing",
-        lambda: cache.remembered(
-            key and cache.key_of(key, finds_blocks),
-            lambda: capture(module, roots.signature, resolve_mark, roots.hints, finds_blocks),
-        ),
+        lambda: cache.remembered(key, lambda: capture(module, roots.signature, resolve_mark, roots.hints)),
         share=lambda done: fingerprint(done.graph),
     )
     for rank, theirs in zip(world.ranks, fingerprints, strict=True):

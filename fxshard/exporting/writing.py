@@ -98,7 +98,7 @@ class _Export:
         roots = Roots(call.signature, call.names, stored, self.kept, provisional_among(call.roots))
         meshes = {mark: shape_of(mesh) for mark, mesh in marks.items()}
         target = Target.of_ranks(world, context.options)
-        self.captured, seconds = driver.trace(call.module, None, roots, meshes, world, context.finds_blocks)
+        self.captured, seconds = driver.trace(call.module, None, roots, meshes, world)
         self.planned = driver.solve(self.captured, roots, context, target)
         driver.diagnose(self.planned, context.options, target)
         entry, self.plan, self.result = self.planned.entry, self.planned.plan, trace.result(self.captured)

@@ -1,24 +1,15 @@
-"""The schema of a saved plan.
-
-Version 2 added `finds_blocks`, and takes fingerprints from `ir/fingerprint.py`. Those of version 1 cannot be made
-again, so its graphs are recognised by their strategies, and are traced as they were then: with no subgraphs.
-Version 3 added the other keys that have defaults.
-"""
+"""The schema of a saved plan, and the migration of older ones."""
 
 from __future__ import annotations
+
+from typing import Any
 
 from pydantic import Field, StrictBool
 
 from fxshard.formats.layout_table import LayoutRows, PlacementRows
 from fxshard.formats.schema import Numbers, Schema, Whole
 
-VERSION = 3
-_NEW_IN_REPORTS = {**dict.fromkeys(("scheme", "times", "lanes", "stages"), True), "exchanges": {"__all__": {"modules"}}}
-ADDED_AFTER_VERSION_1 = {
-    "finds_blocks": True,
-    "other_meshes": True,
-    "graphs": {"__all__": {"staging": True, "rivals": True, "report": _NEW_IN_REPORTS}},
-}
+VERSION = 4
 MOST_BYTES = 64 << 20
 
 
@@ -130,5 +121,17 @@ class PlanFile(Schema):
     graphs: tuple[GraphRow, ...]
     layouts: LayoutRows
     placements: PlacementRows
-    finds_blocks: StrictBool = False
     other_meshes: tuple[RivalRow, ...] = ()
+
+
+def migrated(stored: dict[str, Any]) -> PlanFile:
+    """Returns a file of any version as one of the current version. Later versions added only keys with defaults.
+
+    Version 1, and later files without `"finds_blocks": true`, number the calls of graphs that were traced another way.
+    Such graphs keep their reports but lose their fingerprints, so a job solves them again around the stored layouts.
+    """
+    file = PlanFile.decode({key: value for key, value in stored.items() if key != "finds_blocks"})
+    if stored["version"] >= 4 or stored.get("finds_blocks") is True:
+        return file
+    graphs = tuple(graph.model_copy(update={"fingerprint": ""}) for graph in file.graphs)
+    return file.model_copy(update={"graphs": graphs})

@@ -41,9 +41,9 @@ class Schema(BaseModel):
         """From a whole file's object."""
         return cls.model_validate({key: value for key, value in stored.items() if key != "version"})
 
-    def encode(self, version: int, without: Any = None) -> bytes:
-        """As JSON, with a line for each field. `without` is as pydantic's `exclude`."""
-        fields = {"version": version, **self.model_dump(exclude=without)}
+    def encode(self, version: int) -> bytes:
+        """Returns the file as JSON, with a line for each field."""
+        fields = {"version": version, **self.model_dump()}
         lines = (f"{json.dumps(key)}: {json.dumps(value)}" for key, value in fields.items())
         return ("{\n" + ",\n".join(lines) + "\n}\n").encode()
 

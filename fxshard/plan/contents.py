@@ -51,9 +51,12 @@ class Contents:
     parameters: dict[str, str] = field(default_factory=dict)  # The dtype and shape of each one that the model has.
     stored: dict[str, StateSharding] = field(default_factory=dict)
     entries: dict[Hashable, Entry] = field(default_factory=dict)
-    finds_blocks: bool = True  # If not, it names the calls of graphs traced without subgraphs, as version 1 did.
-    is_version_1: bool = False  # It was loaded from such a file, whose fingerprints cannot be made again.
     other_meshes: tuple[Rival, ...] = ()
+
+    @property
+    def has_graphs(self) -> bool:
+        """Whether any entry can be matched with a graph."""
+        return any(entry.fingerprint for entry in self.entries.values())
 
     def compared(self) -> Contents:
         """Itself, once each graph has its rivals."""

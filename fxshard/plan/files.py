@@ -61,19 +61,17 @@ def save(contents: Contents, path: str | os.PathLike[str], write: Callable[[Any,
         parameters=contents.parameters,
         stored={name: stored_row(stored) for name, stored in contents.stored.items()},
         graphs=tuple(map(graph_row, contents.entries.values())),
-        finds_blocks=contents.finds_blocks,
         other_meshes=rival_rows(contents.other_meshes),
         **rows_of(layouts),
     )
-    data = file.encode(1, schema.ADDED_AFTER_VERSION_1) if contents.is_version_1 else file.encode(schema.VERSION)
-    write(path, data)
+    write(path, file.encode(schema.VERSION))
 
 
 def load(path: str | os.PathLike[str]) -> Contents:
     where, remedy = f"plan {os.fspath(path)!r}", "Save the plan again."
     stored = read_json(path, where, schema.VERSION, schema.MOST_BYTES, remedy)
     with validating(where, "plan", remedy):
-        return _contents(schema.PlanFile.decode(stored), is_version_1=stored["version"] == 1)
+        return _contents(schema.migrated(stored))
 
 
 def _report(row: schema.ReportRow) -> Report:
@@ -92,7 +90,7 @@ def _rivals(rows: tuple[schema.RivalRow, ...]) -> tuple[Rival, ...]:
     return tuple(Rival(**dict(row)) for row in rows)
 
 
-def _contents(file: schema.PlanFile, is_version_1: bool) -> Contents:
+def _contents(file: schema.PlanFile) -> Contents:
     mesh = Mesh.from_dict(dict(file.mesh))
     layouts = layouts_in(file.layouts, file.placements, mesh)
 
@@ -122,6 +120,4 @@ def _contents(file: schema.PlanFile, is_version_1: bool) -> Contents:
 
     tensors = {name: stored(name, row) for name, row in file.stored.items()}
     entries: dict[Hashable, Entry] = dict(enumerate(map(entry, file.graphs)))
-    return Contents(
-        mesh, file.parameters, tensors, entries, file.finds_blocks, is_version_1, _rivals(file.other_meshes)
-    )
+    return Contents(mesh, file.parameters, tensors, entries, _rivals(file.other_meshes))

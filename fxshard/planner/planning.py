@@ -50,7 +50,7 @@ def plan_graph(problem: Problem, options: Options, saved: Contents | None) -> En
     started, fingerprint = time.perf_counter(), graph_fingerprint(problem.graph)
     axes, is_cached = stage_axes(problem, options), options.solver == "ilp" and problem.costs.mesh.size > 1
     path = _cache_path(problem, fingerprint, options) if is_cached else None
-    if (entry := _reused(problem, fingerprint, saved)) is None and saved is not None and saved.entries:
+    if (entry := _reused(problem, fingerprint, saved)) is None and saved is not None and saved.has_graphs:
         _log.warning(
             "The saved plan has nothing that suits the graph %s, which is solved around its stored layouts.",
             fingerprint[:6],
@@ -102,9 +102,8 @@ def pipeline_of(problem: Problem, entry: Entry) -> GraphPlan:
 
 def _reused(problem: Problem, fingerprint: str, contents: Contents | None) -> Entry | None:
     for entry in contents.entries.values() if contents is not None else ():
-        assert contents is not None
-        may_match = contents.is_version_1 or entry.fingerprint == fingerprint
-        if may_match and entry.assignment and (rebuilt := _rebuilt(problem, entry.assignment, entry.staging)):
+        is_match = entry.fingerprint == fingerprint
+        if is_match and entry.assignment and (rebuilt := _rebuilt(problem, entry.assignment, entry.staging)):
             plan, report = rebuilt
             plan.gap, plan.is_joint, limit = entry.report.gap, entry.report.is_joint, problem.budget.limit_bytes
             if limit is None or _needed_bytes(report.memory) <= limit:

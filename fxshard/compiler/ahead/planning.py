@@ -55,7 +55,7 @@ def make_plan(
         parsed = dataclasses.replace(parsed, plan=Plan(saved))
     if hasattr(model, "model_type") and not callable(model):
         model = model_from_config(model, torch.bfloat16 if hardware.device_type == "cuda" else torch.float32)
-    trace = trace_model(model, args, kwargs or {}, hardware.device_type, progress, saved is None or saved.finds_blocks)
+    trace = trace_model(model, args, kwargs or {}, hardware.device_type, progress)
     for marked in trace.meshes:
         if not (meshes := [marked for candidate in meshes if candidate.shape == marked.shape or type(mesh) is int][:1]):
             raise UsageError(f"make_plan: mark_sharding uses the mesh {marked}, not {mesh}. Use one mesh for both.")

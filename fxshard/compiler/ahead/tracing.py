@@ -45,14 +45,9 @@ class Trace:
 
 
 def trace_model(
-    model: Any,
-    args: Sequence[Any],
-    kwargs: Mapping[str, Any],
-    device_type: str,
-    progress: Progress,
-    finds_blocks: bool = True,
+    model: Any, args: Sequence[Any], kwargs: Mapping[str, Any], device_type: str, progress: Progress
 ) -> Trace:
-    recorder, started = _Recorder(device_type, progress, finds_blocks), time.perf_counter()
+    recorder, started = _Recorder(device_type, progress), time.perf_counter()
     progress.report("tracing the model")
     with FakeTensorMode(allow_non_fake_inputs=True):
         model, (args, kwargs) = without_data(getattr(model, "_orig_mod", model), (tuple(args), dict(kwargs)))
@@ -71,8 +66,8 @@ def trace_model(
 
 
 class _Recorder:
-    def __init__(self, device_type: str, progress: Progress, finds_blocks: bool) -> None:
-        self.trace, self._device_type, self._progress, self._finds_blocks = Trace(), device_type, progress, finds_blocks
+    def __init__(self, device_type: str, progress: Progress) -> None:
+        self.trace, self._device_type, self._progress = Trace(), device_type, progress
         self._returned: dict[int, tuple[torch.Tensor, tuple[int, int]]] = {}
 
     def compile(self, module: torch.fx.GraphModule) -> Callable[..., Any]:
@@ -104,7 +99,7 @@ class _Recorder:
         with real_tensors():
             if signature not in known:
                 graph.find_mutations(signature)
-                known[signature] = capture(graph.module, signature, self._resolve_mark, (), self._finds_blocks)
+                known[signature] = capture(graph.module, signature, self._resolve_mark)
         captured, names = known[signature], binding.root_names(argument_names(graph.sources, args))
         roots = {position: root for root, position in enumerate(binding.alone)}
         state, updated = (
