@@ -11,9 +11,9 @@ from typing import Any
 
 import torch
 
+from fxshard.checks.calls import CallCheck
 from fxshard.distributed import transport
 from fxshard.runtime import program
-from fxshard.runtime.checking import CallCheck
 from fxshard.tensor import optimizers
 
 _CHECKS = (

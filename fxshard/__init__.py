@@ -6,6 +6,7 @@ from fxshard.errors import ShardingError
 from fxshard.exporting import Exported, export, load_exported
 from fxshard.integrations import adapting as _adapting
 from fxshard.integrations import input_hooks as _input_hooks
+from fxshard.job import Job
 from fxshard.layout.sharder import shard_weight, unshard_weight
 from fxshard.plan import Plan
 from fxshard.rules.checking import check_rule
@@ -24,6 +25,7 @@ _BEFORE_TRAINING.append(_input_hooks.skip_needless_input_hooks)
 
 __all__ = [
     "Exported",
+    "Job",
     "Plan",
     "ShardedTensor",
     "ShardingError",

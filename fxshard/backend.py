@@ -7,13 +7,15 @@ from typing import Any
 
 import torch
 
-from fxshard._torch.compiling import around_forwarded_methods, module_of, on_torch_compile
+from fxshard._torch.compiling import module_of
 from fxshard._torch.dynamo import compile_call_site, source_of
 from fxshard._torch.guards import accept_as_subclass
 from fxshard._torch.tracing import tracing_state
 from fxshard._torch.triton import share_constants
 from fxshard.capture.repeats import structure
 from fxshard.compiler.context import CompileContext
+from fxshard.hooks.compiling import around_forwarded_methods, on_torch_compile
+from fxshard.job import per_job
 from fxshard.options import Options
 from fxshard.runtime.branching import BranchingGraph, has_control_flow
 from fxshard.runtime.calls import Calls, around_method
@@ -22,7 +24,7 @@ from fxshard.runtime.dtensors import taking_dtensors
 from fxshard.tensor.sharded import ON_USE, ShardedTensor
 
 
-def compile_graph(
+def _compile_graph(
     module: torch.fx.GraphModule,
     example_inputs: Sequence[Any],
     *,
@@ -72,5 +74,15 @@ def _begin(compiled: Any, options: Mapping[str, Any]) -> Calls:
     return Calls(module_of(compiled), options)
 
 
-on_torch_compile(compile_graph, _begin)
-around_forwarded_methods(around_method)
+@per_job
+def _hook_torch_compile() -> None:
+    on_torch_compile(_compile_graph, _begin)
+    around_forwarded_methods(around_method)
+
+
+def __getattr__(name: str) -> Any:
+    """Returns the backend as `compile_graph`. Looking it up installs the hooks, so importing this changes nothing."""
+    if name != "compile_graph":
+        raise AttributeError(name)
+    _hook_torch_compile()
+    return _compile_graph

@@ -19,8 +19,8 @@ import torch
 import torch.distributed as dist
 
 import fxshard.compiler.context
+from fxshard.checks.ledger import settle_among
 from fxshard.cost.hardware import default_hardware
-from fxshard.distributed.ledger import settle_among
 from tests.support import assuming
 
 TEST_SECONDS = 900
@@ -56,7 +56,7 @@ def serve(rank, size, store_path, connection, backend, device_type):
                 kwargs["mesh"] = device_mesh(kwargs["mesh"], device_type)
             torch.compiler.reset()
             torch.manual_seed(0)
-            fxshard.compiler.context._last_plan = None
+            fxshard.compiler.context._last_plans().clear()
             getattr(importlib.import_module(module), name)(**kwargs)
             settle_among(range(size))  # No test's ranks may seem to have strayed.
             connection.send(None)

@@ -13,6 +13,7 @@ import torch
 import torch.distributed as dist
 
 import fxshard
+from fxshard.checks.ledger import ledger_of
 from fxshard.distributed.world import world_for
 from tests import programs
 from tests.ranks import Ranks, device_mesh
@@ -113,14 +114,14 @@ def check(case, stray):
         if "from user code" not in str(error) or not programs.fails_in_dynamo_alone(case):
             raise
         return
-    world.ledger.settle()  # So far nothing may seem to have strayed.
+    ledger_of(world).settle()  # So far nothing may seem to have strayed.
     torch.testing.assert_close(actual, reference(case, None), rtol=1e-7, atol=1e-7, equal_nan=True)
     try:
         actual = observe(case, model, run, own, place)
-        world.ledger.settle()  # As the exit would.
+        ledger_of(world).settle()  # As the exit would.
     except fxshard.ShardingError:
         with contextlib.suppress(fxshard.ShardingError):
-            world.ledger.settle()
+            ledger_of(world).settle()
         raise Noticed(OUT_OF_STEP if world.watchdog.has_failed else "") from None
     torch.testing.assert_close(actual, reference(case, own), rtol=1e-7, atol=1e-7, equal_nan=True)
 

@@ -18,9 +18,9 @@ import torch
 import torch.distributed as dist
 
 import fxshard
+from fxshard.checks.entries import Entry
+from fxshard.checks.ledger import Ledger
 from fxshard.distributed import board, launch
-from fxshard.distributed.entries import Entry
-from fxshard.distributed.ledger import Ledger
 from fxshard.distributed.roll_call import roll_call
 from fxshard.distributed.watchdog import Watchdog
 from fxshard.distributed.world import world_for

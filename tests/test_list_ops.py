@@ -142,7 +142,7 @@ def test_an_eager_op_that_gathers_a_large_tensor_warns_once(mesh):
     small, large = split(torch.randn(64, 8), mesh), split(torch.randn(1024, 512), mesh)
     with (
         mock.patch.object(logging.getLogger("fxshard"), "warning") as warning,
-        mock.patch.object(eager, "_WARNED", set()),
+        mock.patch.object(eager, "_warned", return_value=set()),
     ):
         torch.sort(small, 0), large.full_tensor(), large.sum(), large.exp()
         assert not warning.called

@@ -14,8 +14,8 @@ import torch.distributed.checkpoint as dcp
 from torch import nn
 
 import fxshard
-from fxshard.distributed.digests import digests
-from fxshard.distributed.ledger import Ledger
+from fxshard.checks.digests import digests
+from fxshard.checks.ledger import Ledger, ledger_of
 from fxshard.distributed.world import world_for
 from tests import straying
 from tests.conftest import POOL
@@ -35,7 +35,7 @@ def mlp(mesh, width=10):
 
 
 def settle(mesh):
-    world_for(mesh, torch.device("cpu")).ledger.settle()
+    ledger_of(world_for(mesh, torch.device("cpu"))).settle()
 
 
 def assert_noticed(mesh, step, message, within=10):
@@ -182,7 +182,7 @@ def test_many_whole_weights_take_turns_and_all_are_looked_at_before_saving(mesh)
         model[5].bias.detach().add_(far * 0.1)
         run(x).sum().backward()
 
-    with mock.patch("fxshard.runtime.checking.digests", wraps=digests) as made:
+    with mock.patch("fxshard.checks.calls.digests", wraps=digests) as made:
         assert_noticed(mesh, step, "5.bias differs", within=16)
     assert max(len(call.args[0]) for call in made.call_args_list[4:]) <= 8
     model[5].bias.detach().zero_()
@@ -195,10 +195,10 @@ def test_many_whole_weights_take_turns_and_all_are_looked_at_before_saving(mesh)
 @pytest.mark.ranks(2)
 def test_a_long_stretch_of_ops_that_send_nothing_is_still_compared(mesh):
     tensor = split(torch.zeros(4), mesh)
-    with mock.patch("fxshard.distributed.ledger._MOST_LOCAL_KEYS", 16):
+    with mock.patch("fxshard.checks.ledger._MOST_LOCAL_KEYS", 16):
         for step in range(100):
             tensor.add_(1.0 + dist.get_rank() * (step == 3))
-        assert len(world_for(mesh, torch.device("cpu")).ledger._open.local) <= 17
+        assert len(ledger_of(world_for(mesh, torch.device("cpu")))._open.local) <= 17
     with pytest.raises(fxshard.ShardingError, match="runs many ops"):
         settle(mesh)
 

@@ -14,6 +14,7 @@ import torch
 import torch.distributed as dist
 
 import fxshard
+from fxshard.checks.ledger import ledger_of
 from fxshard.distributed import transport
 from fxshard.distributed.tallies import SharedTally
 from fxshard.distributed.transport import shared_memory
@@ -175,7 +176,7 @@ def test_a_rank_that_strays_late_is_noticed_through_shared_memory(mesh):
     function, x = compiled(lambda x, y: (x * y).sum(), mesh), split(torch.ones(4, 2), mesh)
     for _ in range(40):
         function(x, torch.ones(2))
-    assert isinstance(world_for(mesh, x.device).ledger._tallies._fastest, SharedTally)
+    assert isinstance(ledger_of(world_for(mesh, x.device))._tallies._fastest, SharedTally)
     with pytest.raises(fxshard.ShardingError, match="input y differs"):
         for step in range(30):
             function(x, torch.ones(2) + (mesh.get_rank() == 1 and step == 0))

@@ -1,11 +1,8 @@
-"""`torch.compile` itself, which tells a backend nothing until Dynamo has a graph for it."""
+"""What `torch.compile` does to a module, and Dynamo's settings and counters."""
 
 from __future__ import annotations
 
 import contextlib
-import functools
-import inspect
-import sys
 import types
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
@@ -19,24 +16,6 @@ from torch._dynamo.utils import counters
 _SETTINGS = torch._dynamo.config._make_closure_patcher(
     skip_fwd_side_effects_in_bwd_under_checkpoint=True, skip_nnmodule_hook_guards=False
 )
-AroundCalls = Callable[[], AbstractContextManager[Any]]
-
-
-def on_torch_compile(backend: Callable[..., Any], notify: Callable[[Any, dict[str, Any]], AroundCalls]) -> None:
-    """`notify` gets each model or function that is compiled for `backend`, and its options.
-
-    Its result makes a context for each call. This also catches the `torch.compile` that is importing the backend.
-    """
-
-    def set_attribute(wrapper: Any, name: str, value: Any) -> None:
-        object.__setattr__(wrapper, name, value)
-        if name == "compiler_fn" and value is backend:
-            frame = sys._getframe(1)
-            while frame.f_back is not None and frame.f_code is not inspect.unwrap(torch.compile).__code__:
-                frame = frame.f_back
-            wrapper.backend_ctx_ctor = notify(frame.f_locals.get("model"), frame.f_locals.get("options") or {})
-
-    torch._TorchCompileWrapper.__setattr__ = set_attribute  # type: ignore[method-assign]
 
 
 def module_of(compiled: Any) -> torch.nn.Module | None:
@@ -122,25 +101,6 @@ def parameters_replaced(model: torch.nn.Module, cls: type, convert: Callable[[An
     finally:
         for table, name, tensor in slots:
             table[name] = tensor
-
-
-def around_forwarded_methods(around: Callable[[torch.nn.Module, str], AbstractContextManager[Any] | None]) -> None:
-    """For the methods that a compiled module passes on to the original one. `around` may decline with None."""
-    original = OptimizedModule.__getattr__
-
-    def get_attribute(compiled: Any, name: str) -> Any:
-        value = original(compiled, name)
-        if (
-            name.startswith("_")
-            or not inspect.ismethod(value)
-            or sys._getframe(1).f_globals["__name__"][:6] == "torch."
-        ):
-            return value
-        if (context := around(compiled._orig_mod, name)) is None:
-            return value
-        return functools.wraps(value)(context(value))  # type: ignore[operator]
-
-    OptimizedModule.__getattr__ = get_attribute  # type: ignore[method-assign]
 
 
 def traced_frames() -> int:

@@ -6,6 +6,7 @@ import ast
 import concurrent.futures
 import functools
 import importlib
+import sys
 import types
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -177,3 +178,21 @@ def inductor_lookup(key: str, is_backward: bool) -> Callable[[list[Any]], Any] |
         if compiled is not None:
             compiled.post_compile([], constants, {"cudagraphs": BoxedBool(False), "is_backward": is_backward})
     return compiled
+
+
+def cuda_graph_settings() -> dict[str, Any]:
+    """What a forward and its backward share, so that Inductor records them into one pool of memory."""
+    from torch._inductor.cudagraph_utils import BoxedDeviceIndex
+    from torch._inductor.utils import BoxedBool
+
+    return {"cudagraphs": BoxedBool(True), "boxed_forward_device_index": BoxedDeviceIndex(None)}
+
+
+def can_capture_any_generator() -> bool:
+    """Before torch 2.14, a CUDA graph must be told in advance of each generator but the default one."""
+    return torch.__version__ >= "2.14"  # It compares as a version.
+
+
+def release_cuda_graphs() -> None:
+    if (trees := sys.modules.get("torch._inductor.cudagraph_trees")) is not None:
+        trees.reset_cudagraph_trees()

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import importlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -58,12 +58,6 @@ def higher_order(name: str) -> Any:
     return getattr(torch.ops.higher_order, name)
 
 
-def handle_higher_order_ops(cls: type, handler: Callable[..., Any]) -> None:
-    """They refuse a tensor subclass that has not registered with each of them."""
-    for op in torch._ops._higher_order_ops.values():
-        op.python_key_table.setdefault(cls, functools.partial(handler, op))
-
-
 def is_collective(op: Any) -> bool:
     """Or the wait for one."""
     return getattr(op, "namespace", "") == "_c10d_functional"
@@ -89,24 +83,6 @@ def is_composite(op: OpOverload) -> bool:
 
 def onednn_linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
     return torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, "none", [], "")
-
-
-def allow_split_points() -> torch.library.Library:
-    """Lets `tensor_split` take a tensor subclass as its indices, for as long as the result is kept.
-
-    Its C++ form reads their memory before any subclass is asked. Its Python form calls `item`.
-    """
-    op: Any = torch.ops.aten.tensor_split.tensor_indices_or_sections
-
-    def split(tensor: torch.Tensor, points: torch.Tensor, dim: int = 0) -> list[torch.Tensor]:
-        if type(points) is torch.Tensor:
-            return op._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, tensor, points, dim)
-        return op.decompose(tensor, points, dim)
-
-    library = torch.library.Library("aten", "IMPL")
-    for key in ("AutogradCPU", "AutogradCUDA"):
-        library.impl(op, split, key)
-    return library
 
 
 def grouped_product(first: torch.Tensor, second: torch.Tensor, ends: torch.Tensor) -> torch.Tensor | None:

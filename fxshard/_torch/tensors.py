@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import re
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -126,16 +126,6 @@ def swap_tensors(first: torch.Tensor, second: torch.Tensor) -> None:
     first.__class__, second.__class__ = second.__class__, first.__class__
     first.__dict__, second.__dict__ = second.__dict__, first.__dict__
     torch._C._swap_tensor_impl(first, second)
-
-
-def around_data_assignment(cls: type, assign: Callable[[torch.Tensor, Any], None]) -> None:
-    """Calls `assign` where any other tensor's `.data` is set to a `cls`, which would leave it without memory."""
-    original: Any = vars(torch._C.TensorBase)["data"]
-
-    def set_data(tensor: torch.Tensor, value: Any) -> None:
-        (assign if isinstance(value, cls) and not isinstance(tensor, cls) else original.__set__)(tensor, value)
-
-    torch.Tensor.data = property(original.__get__, set_data)  # type: ignore[assignment]
 
 
 def mark_as_parameter(tensor: torch.Tensor) -> None:

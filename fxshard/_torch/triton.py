@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import functools
 import hashlib
-import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -43,10 +41,3 @@ def share_constants(module: torch.fx.GraphModule) -> None:
                 constants = _TABLE.get_constant_args(node.kwargs["constant_args_idx"])
                 node.update_kwarg("constant_args_idx", firsts[repr(constants)])
             inner.recompile()
-
-
-def around_launches(around: Callable[..., Any]) -> None:
-    """Makes `kernel[grid](...)` call `around(launch, ...)`. Triton reads addresses, and asks no tensor subclass."""
-    if (jit := sys.modules.get("triton.runtime.jit")) is not None:  # Torch imports it if it is installed.
-        with_grid = jit.KernelInterface.__getitem__
-        jit.KernelInterface.__getitem__ = lambda kernel, grid: functools.partial(around, with_grid(kernel, grid))

@@ -15,10 +15,10 @@ from fxshard._torch.autograd import gradient_dtype
 from fxshard._torch.tensors import storage_ids, view_base
 from fxshard.capture import Constant, Root, Signature, View
 from fxshard.capture.signature import Tracking
+from fxshard.distributed.storage import Wrapper, is_root, store_of
 from fxshard.errors import Uncapturable
 from fxshard.ir.geometry import Geometry
 from fxshard.tensor.sharded import ShardedTensor
-from fxshard.tensor.storage import Wrapper, is_root, store_of
 
 Pattern = tuple[tuple[Root, tuple[tuple[int, Geometry, Tracking], ...]], ...]
 

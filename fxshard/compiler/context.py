@@ -6,6 +6,7 @@ import dataclasses
 from collections.abc import Hashable
 from typing import Any
 
+from fxshard.job import per_job
 from fxshard.layout import Mesh
 from fxshard.options import Options
 from fxshard.plan import Plan
@@ -13,7 +14,10 @@ from fxshard.plan.contents import Contents
 from fxshard.plan.plan import contents_of
 from fxshard.tensor.shardings import Shardings
 
-_last_plan: Plan | None = None
+
+@per_job
+def _last_plans() -> list[Plan]:
+    return []
 
 
 class CompileContext:
@@ -37,9 +41,8 @@ class CompileContext:
 
     def use_plan(self, mesh: Mesh) -> Contents:
         """Makes it the last plan."""
-        global _last_plan
         contents = self.contents_on(mesh)
-        _last_plan = self.plans[mesh]
+        _last_plans()[:] = [self.plans[mesh]]
         return contents
 
     def forget(self, graph: object) -> None:
@@ -56,4 +59,4 @@ class CompileContext:
 
 def last_plan() -> Plan | None:
     """The plan of the compiled callable that ran last, or None if none has."""
-    return _last_plan
+    return next(iter(_last_plans()), None)

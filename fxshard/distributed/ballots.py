@@ -7,7 +7,6 @@ decisions, which waits for no GPU. If they differ, all run the call eagerly, and
 
 from __future__ import annotations
 
-import functools
 import hashlib
 import logging
 from collections.abc import Callable
@@ -16,9 +15,10 @@ from typing import Any
 
 import torch.distributed as dist
 
-from fxshard._torch.cuda_graphs import EAGER, call_with_ballot
 from fxshard.distributed.tallies import Tallies
 from fxshard.distributed.watchdog import Alone, Watchdog
+from fxshard.hooks.cuda_graphs import EAGER, call_with_ballot
+from fxshard.job import per_job
 
 _log = logging.getLogger("fxshard")
 _MOST_DISPUTES = 8  # Each leaves a recorded graph behind.
@@ -44,7 +44,7 @@ def _scrambled(way: int) -> int:
     return int.from_bytes(hashlib.blake2b(str(way).encode(), digest_size=4).digest(), "little")
 
 
-_box_of = functools.cache(_Box)
+_box_of = per_job(_Box)
 
 
 @dataclass

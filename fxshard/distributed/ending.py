@@ -6,29 +6,29 @@ and for every CUDA graph that has captured a collective (pytorch#115388).
 
 from __future__ import annotations
 
-import atexit
 import faulthandler
-import functools
 import sys
 from collections.abc import Callable
 
 import torch
 import torch.distributed as dist
 
-from fxshard._torch.cuda_graphs import release_cuda_graphs
-from fxshard._torch.training import abort_process_groups, around_shutdown
+from fxshard._torch.inductor import release_cuda_graphs
+from fxshard._torch.training import abort_process_groups
 from fxshard.distributed import board
 from fxshard.distributed.launch import uses_nccl
 from fxshard.distributed.watchdog import known_fault
+from fxshard.hooks.shutdown import around_shutdown
+from fxshard.job import at_end, per_job
 
 _GRACE_SECONDS, _ABORT_SECONDS = 1.0, 5.0
 
 
-@functools.cache
+@per_job
 def guard_endings() -> None:
     """For a job over NCCL, whether the program or fxshard has made its group."""
     around_shutdown(_shut_down)
-    atexit.register(_at_exit)
+    at_end(_at_exit)
 
 
 def destroy_at_exit(forget: Callable[[], None]) -> None:
@@ -39,7 +39,7 @@ def destroy_at_exit(forget: Callable[[], None]) -> None:
         if dist.is_initialized():
             dist.destroy_process_group()
 
-    atexit.register(leave)
+    at_end(leave)
 
 
 def _is_failing() -> bool:

@@ -7,7 +7,6 @@ them.
 
 from __future__ import annotations
 
-import atexit
 import collections
 import contextlib
 import functools
@@ -30,6 +29,7 @@ from fxshard.distributed.board import DEFAULT_SECONDS, Board, Status, Step, neig
 from fxshard.distributed.launch import Hosts, backend_names, host_name, uses_nccl
 from fxshard.distributed.roll_call import roll_call
 from fxshard.errors import ShardingError
+from fxshard.job import CLOSED, at_end, on_close, per_job
 
 _log = logging.getLogger("fxshard")
 _LOOK_SECONDS, _TICK_SECONDS, _PROBE_SECONDS = 0.05, 0.5, 2.0
@@ -124,6 +124,7 @@ class Watchdog:
         self._habits, self._last_meeting, self._last_saving = _Habits(), "", ""
         self.on_ticks: list[Callable[[], None]] = []  # The watching thread calls them.
         self.is_forked = False  # This is a child of the rank, such as a data loader's worker.
+        self.is_closed = False
         self._queued = 0  # The last step whose communication has started.
         # NCCL only queues a collective. The rank then blocks anywhere later, when it needs a result from the GPU.
         self.is_asynchronous = uses_nccl()
@@ -133,7 +134,8 @@ class Watchdog:
         self._lock, self._stopped, self._group = threading.Lock(), threading.Event(), weakref.ref(dist.group.WORLD)
         self._thread = threading.Thread(target=self._watch, name="fxshard-watchdog", daemon=True)
         self._thread.start()
-        atexit.register(self._end)
+        at_end(self._end)
+        on_close(lambda: setattr(self, "is_closed", True))
 
     def _await_roll(self, is_done: Callable[[], bool]) -> None:
         """No rank has posted anything yet."""
@@ -159,8 +161,8 @@ class Watchdog:
 
     @property
     def is_live(self) -> bool:
-        """Whether its process group is still the default one."""
-        return self._group() is dist.group.WORLD is not None
+        """Whether its job is open, and its process group is still the default one."""
+        return not self.is_closed and self._group() is dist.group.WORLD is not None
 
     @property
     def has_failed(self) -> bool:
@@ -181,8 +183,8 @@ class Watchdog:
         With `meets`, the ranks wait for each other on the host first, where a slow one runs into no backend's timeout.
         A step that `computes` may raise for values that only some ranks hold.
         """
-        if self._status.fault or self.is_forked:
-            raise ShardingError(self._status.fault or f"{user_line()}: {_FORKED}")
+        if self._status.fault or self.is_forked or self.is_closed:
+            raise ShardingError(self._status.fault or f"{user_line()}: {_FORKED if self.is_forked else CLOSED}")
         count, checksum, _ = self._steps[-1]
         is_new, is_new_line = _note(self._known, (self._last, what)), _note(self._known_lines, (self._last, what, line))
         text = f"{what}{detail()} at {line or user_line()}" if is_new_line or line else what
@@ -511,11 +513,13 @@ class Alone:
         return ""
 
 
-_WATCHDOGS: weakref.WeakKeyDictionary[object, dict[tuple[int, ...], Watchdog]] = weakref.WeakKeyDictionary()
+@per_job
+def _watchdogs() -> weakref.WeakKeyDictionary[object, dict[tuple[int, ...], Watchdog]]:
+    return weakref.WeakKeyDictionary()
 
 
 def _note_fork() -> None:
-    for known in _WATCHDOGS.values():
+    for known in _watchdogs().values():
         for watchdog in known.values():
             watchdog.is_forked = True
 
@@ -527,7 +531,7 @@ def watchdog_of(ranks: tuple[int, ...]) -> Watchdog | Alone:
     """All of `ranks` must call it together, the first time."""
     if len(ranks) == 1 or not dist.is_initialized() or dist.get_backend() == "fake":
         return Alone()
-    known, ranks = _WATCHDOGS.setdefault(dist.group.WORLD, {}), tuple(sorted(ranks))
+    known, ranks = _watchdogs().setdefault(dist.group.WORLD, {}), tuple(sorted(ranks))
     if ranks not in known:
         store = dist.PrefixStore(f"fxshard {zlib.crc32(repr(ranks).encode())}", default_store())
         known[ranks] = Watchdog(ranks, store, dist.get_rank())
@@ -536,5 +540,5 @@ def watchdog_of(ranks: tuple[int, ...]) -> Watchdog | Alone:
 
 def known_fault() -> str:
     """How ranks of the present process group are out of step, if that is known."""
-    watchdogs = _WATCHDOGS.get(dist.group.WORLD, {}).values() if dist.is_initialized() else ()
+    watchdogs = _watchdogs().get(dist.group.WORLD, {}).values() if dist.is_initialized() else ()
     return next(filter(None, (each._status.fault for each in watchdogs)), "")

@@ -25,11 +25,11 @@ from fxshard.distributed.launch import (
     shared_gpu_message,
     uses_nccl,
 )
-from fxshard.distributed.ledger import Ledger, ledger_of
 from fxshard.distributed.pieces import Rank
 from fxshard.distributed.watchdog import Alone, Watchdog, user_line, watchdog_of
 from fxshard.errors import ShardingError, UsageError
 from fxshard.formats.layout_table import dtype_name
+from fxshard.job import per_job
 from fxshard.layout import Layout, Mesh
 
 _Result = TypeVar("_Result")
@@ -73,14 +73,6 @@ class World:
     @functools.cached_property
     def watchdog(self) -> Watchdog | Alone:
         return Alone() if self.device_mesh is None else watchdog_of(self.ranks)
-
-    @functools.cached_property
-    def ledger(self) -> Ledger | None:
-        return ledger_of(self.watchdog) if isinstance(self.watchdog, Watchdog) else None
-
-    def new_identity(self) -> int:
-        """The history of a sharded tensor that all ranks are making together."""
-        return 0 if self.ledger is None else self.ledger.new_identity()
 
     def replicated(self, shape: tuple[int, ...]) -> Layout:
         return Layout.replicated(shape, self.mesh.ndim)
@@ -155,7 +147,9 @@ class World:
         return result, [item for _, item in reports]
 
 
-_WORLDS: dict[Any, tuple[Any, World]] = {}
+@per_job
+def _worlds() -> dict[Any, tuple[Any, World]]:
+    return {}
 
 
 def world_for(mesh: DeviceMesh | Mesh | None, device: torch.device) -> World:
@@ -172,36 +166,36 @@ def world_for(mesh: DeviceMesh | Mesh | None, device: torch.device) -> World:
 
 
 def _given_world(mesh: DeviceMesh, device: torch.device) -> World:
-    if id(mesh) not in _WORLDS:
+    if id(mesh) not in _worlds():
         if mesh.get_coordinate() is None:
             raise UsageError(f"mesh: rank {dist.get_rank()} is not in {mesh}. Use a mesh only on its own ranks.")
         if mesh.device_type == "cuda":
             device = device if device.type == "cuda" else torch.device("cuda", torch.cuda.current_device())
             _claim_gpu(device, tuple(mesh.mesh.flatten().tolist()), backend_names(mesh.get_group(0)).get("cuda", ""))
-        _WORLDS[id(mesh)] = mesh, _bind(mesh, device)
-    return _WORLDS[id(mesh)][1]
+        _worlds()[id(mesh)] = mesh, _bind(mesh, device)
+    return _worlds()[id(mesh)][1]
 
 
 def _whole_world(mesh: Mesh | None, device: torch.device) -> World:
     if join(device):
-        destroy_at_exit(_WORLDS.clear)
+        destroy_at_exit(_worlds().clear)
     ranks = tuple(range(dist.get_world_size() if dist.is_initialized() else 1))
     watchdog, size = _watchdog(ranks), len(ranks)
     mesh = mesh or _default_mesh(size, watchdog.hosts)
     key, group = (mesh, device.type), dist.group.WORLD
-    if is_new := key not in _WORLDS or _WORLDS[key][0] is not group:
+    if is_new := key not in _worlds() or _worlds()[key][0] is not group:
         with watchdog.step(f"makes the mesh {mesh} of {device.type} devices", user_line()):
             pass
     if mesh.size != size:
         remedy = f"Start {mesh.size} ranks with torchrun, or give axis sizes that multiply to {size}."
         raise UsageError(f"mesh: {mesh} needs {mesh.size} ranks, but the job has {size}. {remedy}")
     if is_new and not dist.is_initialized():
-        _WORLDS[key] = group, World(None, device.type, Rank(mesh, (0,) * mesh.ndim, ()), (0,))
+        _worlds()[key] = group, World(None, device.type, Rank(mesh, (0,) * mesh.ndim, ()), (0,))
     elif is_new:
         if device.type == "cuda":
             _claim_gpu(device, ranks, backend_names().get("cuda", "nccl"))
-        _WORLDS[key] = group, _bind(_device_mesh(mesh, device.type), device)
-    return _WORLDS[key][1]
+        _worlds()[key] = group, _bind(_device_mesh(mesh, device.type), device)
+    return _worlds()[key][1]
 
 
 def _watchdog(ranks: tuple[int, ...]) -> Watchdog | Alone:

@@ -13,10 +13,12 @@ from torch.export.passes import move_to_device_pass
 
 from fxshard._torch.dynamo import without_dynamo
 from fxshard._torch.operators import collectives
+from fxshard.checks.calls import CallCheck
+from fxshard.checks.consistency import require_same
 from fxshard.compiler.binding import bind
 from fxshard.distributed import transport
-from fxshard.distributed.consistency import require_same
 from fxshard.distributed.launch import own_device
+from fxshard.distributed.storage import LocalShard, Wrapper, shard_of, store_of
 from fxshard.distributed.world import World, world_for
 from fxshard.errors import UsageError
 from fxshard.exporting import interface
@@ -31,10 +33,8 @@ from fxshard.ir.ops import dispatches
 from fxshard.layout import Layout
 from fxshard.options import parse_mesh
 from fxshard.rules.ops.attention_dropout import attention_of_shard
-from fxshard.runtime.checking import CallCheck
 from fxshard.runtime.program import Half
 from fxshard.tensor.sharded import wrapped
-from fxshard.tensor.storage import LocalShard, Wrapper, shard_of, store_of
 from fxshard.tensor.swap import obstacle, shard_in_place
 from fxshard.weights.presharded import Manifest, rank_file
 

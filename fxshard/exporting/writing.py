@@ -18,13 +18,14 @@ from fxshard._torch.dynamo import without_dynamo
 from fxshard._torch.tensors import tree_leaves
 from fxshard.capture.marks import MARKS
 from fxshard.capture.names import describe_parameters
+from fxshard.checks.consistency import take_first_ranks
 from fxshard.compiler import driver
 from fxshard.compiler.context import CompileContext
 from fxshard.compiler.driver import Roots
 from fxshard.compiler.target import Target
-from fxshard.distributed.consistency import take_first_ranks
 from fxshard.distributed.launch import is_alone
 from fxshard.distributed.pieces import Rank
+from fxshard.distributed.storage import Wrapper, layout_of, shard_of, store_of
 from fxshard.distributed.world import World, shape_of, world_for
 from fxshard.errors import Uncapturable, UsageError
 from fxshard.exporting import interface
@@ -42,7 +43,6 @@ from fxshard.plan import Plan
 from fxshard.plan.contents import refuse_if_for_another
 from fxshard.tensor.shardings import spec_for
 from fxshard.tensor.state import provisional_among
-from fxshard.tensor.storage import Wrapper, layout_of, shard_of, store_of
 from fxshard.weights.folders import Draft, writing
 from fxshard.weights.presharded import MANIFEST, Manifest, rank_file
 

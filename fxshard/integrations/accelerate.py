@@ -17,6 +17,7 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from fxshard._torch.compiling import replace_call, uncompiled
 from fxshard._torch.tensors import tree_leaves
+from fxshard.checks.history import record_plain
 from fxshard.distributed.launch import job_size
 from fxshard.distributed.watchdog import user_line
 from fxshard.distributed.world import world_for
@@ -37,7 +38,6 @@ from fxshard.ir.graph import leaves
 from fxshard.options import Options
 from fxshard.runtime.calls import calls_of
 from fxshard.tensor.accumulation import no_sync
-from fxshard.tensor.history import record_plain
 
 _log = logging.getLogger("fxshard")
 _OWN = ("accelerate.", "fxshard.")

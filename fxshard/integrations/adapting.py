@@ -15,15 +15,15 @@ from typing import Any
 import safetensors.torch  # noqa: F401  A script may import it only when it saves.
 import torch
 
+from fxshard.distributed.storage import Wrapper, store_of
+from fxshard.hooks.patching import wrap
 from fxshard.integrations.checkpoints import adapter_weights, whole_state_dict
 from fxshard.integrations.generation import generate
 from fxshard.integrations.metrics import sync_unless_alike
 from fxshard.ir.geometry import Geometry
 from fxshard.ir.graph import map_leaves
+from fxshard.job import per_job
 from fxshard.tensor.saving import check_before_saving, gathered_to_save
-from fxshard.tensor.storage import Wrapper, store_of
-
-_ADAPTED: set[tuple[str, str, str]] = set()
 
 
 def _state_to_save(model: torch.nn.Module, given: dict[str, Any] | None) -> dict[str, Any] | None:
@@ -101,18 +101,12 @@ _WRAPPERS: dict[tuple[str, str, str], Callable[..., Any]] = {
 }
 
 
-def _wrapped(original: Callable[..., Any], wrapper: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(original)
-    def method(*args: Any, **kwargs: Any) -> Any:
-        return wrapper(original, *args, **kwargs)
-
-    return method
+_wrap_once = per_job(wrap)
 
 
 def adapt_libraries() -> None:
-    for key, wrapper in _WRAPPERS.items():
-        module, cls, name = key
+    """Wraps the functions of those libraries that have been imported."""
+    for (module, cls, name), wrapper in _WRAPPERS.items():
         owner = getattr(sys.modules.get(module), cls, None) if cls else sys.modules.get(module)
-        if key not in _ADAPTED and hasattr(owner, name):
-            _ADAPTED.add(key)
-            setattr(owner, name, _wrapped(getattr(owner, name), wrapper))
+        if hasattr(owner, name):
+            _wrap_once(owner, name, wrapper)

@@ -10,10 +10,10 @@ from typing import Any
 import torch
 
 from fxshard._torch.tensors import tree_flatten, tree_unflatten
-from fxshard.distributed.ledger import live_ledgers, settle_among
+from fxshard.checks.ledger import live_ledgers, settle_among
+from fxshard.distributed.storage import Wrapper, store_of
 from fxshard.integrations.models import attribute_replaced
 from fxshard.tensor.saving import gathered_to_save
-from fxshard.tensor.storage import Wrapper, store_of
 
 
 def gathered(tree: Any, is_kept: bool, only: Iterable[Wrapper] | None = None, settles: bool = True) -> Any:

@@ -11,12 +11,12 @@ import torch
 
 from fxshard._torch.compiling import is_compiled_in_place, symbolic_sizes
 from fxshard.distributed.generators import first_ranks_generators
+from fxshard.distributed.storage import Wrapper, store_of
 from fxshard.distributed.world import world_for
 from fxshard.integrations.models import attribute_replaced, plain
 from fxshard.options import Options
 from fxshard.runtime.calls import calls_of, compiled_around
 from fxshard.runtime.dynamic import FOR_ALL_SIZES
-from fxshard.tensor.storage import Wrapper, store_of
 
 
 def generate(original: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:

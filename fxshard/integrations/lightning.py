@@ -17,6 +17,7 @@ from lightning.pytorch.utilities.types import STEP_OUTPUT
 from torch.utils.data import DataLoader
 
 from fxshard._torch.tensors import tree_map_only
+from fxshard.checks.history import record_plain
 from fxshard.distributed.world import world_for
 from fxshard.integrations.checkpoints import gathered, load_state_late
 from fxshard.integrations.loaders import global_batches, share_generators
@@ -26,7 +27,6 @@ from fxshard.integrations.one_process import as_one_process, is_one_process
 from fxshard.ir.graph import leaves
 from fxshard.options import Options
 from fxshard.tensor.accumulation import no_sync
-from fxshard.tensor.history import record_plain
 
 
 class Strategy(DDPStrategy):

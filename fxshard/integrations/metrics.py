@@ -2,29 +2,30 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from fxshard.distributed.digests import Digest, digests
-from fxshard.distributed.ledger import live_ledgers
+from fxshard.checks.digests import Digest, digests
+from fxshard.checks.ledger import live_ledgers
 from fxshard.integrations.models import plain
 from fxshard.ir.graph import leaves
+from fxshard.job import per_job
 
-_have_global_batches = False
+_global_batches = per_job(threading.Event)
 
 
 def count_rows_once() -> None:
     """For a job whose loaders give every rank all rows. A metric then needs no other rank."""
-    global _have_global_batches
-    _have_global_batches = True
+    _global_batches().set()
 
 
 def sync_unless_alike(sync: Callable[..., None], metric: Any, *args: Any, **kwargs: Any) -> None:
     """A state that is the same on every rank is one value, as any plain tensor is. Others are added up."""
-    if _have_global_batches:
+    if _global_batches().is_set():
         return None
     if live_ledgers() and kwargs.get("should_sync", True) and metric.distributed_available_fn():
         group = kwargs.get("process_group") or metric.process_group

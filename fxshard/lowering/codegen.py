@@ -11,9 +11,10 @@ import torch
 
 from fxshard._torch import pages
 from fxshard._torch.autograd import is_graph_retained
-from fxshard._torch.cuda_graphs import can_capture_any_generator, cuda_graph_settings, vote_for_eager
 from fxshard._torch.inductor import (
     CustomGraphPass,
+    can_capture_any_generator,
+    cuda_graph_settings,
     get_hash_for_files,
     has_inductor_setting,
     inductor_compile,
@@ -29,6 +30,7 @@ from fxshard._torch.tensors import storage_id, tree_leaves
 from fxshard.distributed import transport
 from fxshard.distributed.ballots import deciding_together
 from fxshard.distributed.watchdog import Alone, Watchdog
+from fxshard.hooks.cuda_graphs import vote_for_eager
 from fxshard.ir.graph import SMALL_BYTES
 from fxshard.ir.ops import dispatches
 from fxshard.lowering.chain import Compiled, Wiring, chained

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import collections
 import dataclasses
-import functools
 import hashlib
 import logging
 import math
@@ -22,6 +21,7 @@ from fxshard.formats.units import format_bytes
 from fxshard.ir.fingerprint import fingerprint as graph_fingerprint
 from fxshard.ir.garbage import collecting_seldom
 from fxshard.ir.graph import PLAIN_BYTES, Graph
+from fxshard.job import per_job
 from fxshard.layout import REPLICATE, Mesh
 from fxshard.options import Options
 from fxshard.plan import Assignment, Fallback, GraphPlan, files
@@ -265,7 +265,7 @@ def _warn_of_unstaged(problem: Problem, staging: Staging, options: Options) -> N
             )
 
 
-@functools.cache
+@per_job
 def _warn_once(message: str) -> None:
     _log.warning("%s", message)
 

@@ -11,13 +11,19 @@ from typing import Any
 import torch
 
 from fxshard._torch.compiling import dynamo_settings
+from fxshard.errors import UsageError
+from fxshard.job import CLOSED, Job, per_job
 from fxshard.runtime.coverage import Coverage
 from fxshard.runtime.dtensors import as_one_device_program, has_dtensors
 from fxshard.runtime.wrappers import refuse_wrappers
 from fxshard.tensor.sharded import ON_USE
 
 BEFORE_TRAINING: list[Callable[[torch.nn.Module], None]] = []  # Before a model's first call with gradients.
-_OF_MODELS: weakref.WeakKeyDictionary[torch.nn.Module, Calls] = weakref.WeakKeyDictionary()
+
+
+@per_job
+def _of_models() -> weakref.WeakKeyDictionary[torch.nn.Module, Calls]:
+    return weakref.WeakKeyDictionary()
 
 
 class Calls:
@@ -25,12 +31,13 @@ class Calls:
 
     def __init__(self, model: torch.nn.Module | None, options: Mapping[str, Any]) -> None:
         refuse_wrappers(model)
+        self._job = Job.current()
         self.options, self._model = options, weakref.ref(model) if model is not None else lambda: None
         self.coverage = Coverage(self._model, is_strict=options.get("strict") is True)
         self._has_dtensors = model is not None and has_dtensors(model)
         self._has_trained, self._imported = False, 0  # A library may be imported after the model is compiled.
         if model is not None:
-            _OF_MODELS[model] = self
+            _of_models()[model] = self
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Calls, (self._model(), self.options)
@@ -41,6 +48,8 @@ class Calls:
 
     @contextlib.contextmanager
     def __call__(self) -> Iterator[None]:
+        if self._job is not Job.current():
+            raise UsageError(CLOSED)
         if self._imported != len(sys.modules):
             self._imported = len(sys.modules)
             for notify in ON_USE:
@@ -57,12 +66,12 @@ class Calls:
 
 def calls_of(model: torch.nn.Module) -> Calls | None:
     """If `model` has been compiled for fxshard."""
-    return _OF_MODELS.get(model)
+    return _of_models().get(model)
 
 
 def compiled_around(part: torch.nn.Module) -> Calls | None:
     """Of a compiled model that has `part` inside."""
-    return next((calls for model, calls in _OF_MODELS.items() if model is not part and part in model.modules()), None)
+    return next((calls for model, calls in _of_models().items() if model is not part and part in model.modules()), None)
 
 
 def around_method(model: torch.nn.Module, name: str) -> contextlib.AbstractContextManager[None] | None:

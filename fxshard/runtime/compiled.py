@@ -21,12 +21,15 @@ from fxshard._torch.operators import is_inside_functorch
 from fxshard.capture import Mutations
 from fxshard.capture.marks import MARKS
 from fxshard.capture.names import Names, argument_names, describe_parameters
+from fxshard.checks.calls import CallCheck
+from fxshard.checks.consistency import are_reordered, require_same
+from fxshard.checks.ledger import settle as settle_ledger
 from fxshard.compiler.binding import Binding
 from fxshard.compiler.context import CompileContext
 from fxshard.compiler.driver import Roots
 from fxshard.compiler.dynamo_graph import DynamoGraph
-from fxshard.distributed.consistency import are_reordered, require_same
 from fxshard.distributed.generators import first_ranks_generators
+from fxshard.distributed.storage import Wrapper, is_root, layout_of, store_of
 from fxshard.distributed.world import World, world_for
 from fxshard.errors import Uncapturable, UsageError
 from fxshard.ir.geometry import Geometry
@@ -36,7 +39,6 @@ from fxshard.layout.spec import spread
 from fxshard.options import parse_mesh
 from fxshard.plan.contents import StateSharding, refuse_if_for_another
 from fxshard.planner.planning import eager_entry, refuse_if_strict, warn_of_eager
-from fxshard.runtime.checking import CallCheck
 from fxshard.runtime.coverage import Coverage
 from fxshard.runtime.dynamic import FOR_ALL_SIZES, Dimensions, DynamicSpecialization
 from fxshard.runtime.program import CallInfo
@@ -48,7 +50,6 @@ from fxshard.runtime.verifying import Verification
 from fxshard.runtime.wrappers import refuse_wrappers
 from fxshard.tensor.accumulation import is_accumulating
 from fxshard.tensor.state import adopt, free_tensors, is_open, provisional_among, settle
-from fxshard.tensor.storage import Wrapper, is_root, layout_of, store_of
 from fxshard.tensor.swap import reshard_in_place
 
 _CHECKED_CALLS = 2  # Of each specialization, with check_inputs="first".
@@ -274,8 +275,8 @@ class _SizedGraph:
 
     def _enter(self, check: CallCheck, args: Sequence[Any], world: World) -> CallInfo:
         call = CallInfo(check.before(args), is_strict=self.options.check_inputs == "always")
-        if call.is_strict and world.ledger is not None:
-            world.ledger.settle()
+        if call.is_strict:
+            settle_ledger(world)
         return call
 
     def _world(self, args: Sequence[Any], names: Names) -> World:

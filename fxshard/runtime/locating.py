@@ -10,6 +10,7 @@ from contextlib import AbstractContextManager
 import torch
 
 from fxshard.distributed.generators import first_ranks_generators
+from fxshard.distributed.storage import whole
 from fxshard.distributed.world import World
 from fxshard.ir.geometry import Geometry
 from fxshard.ir.graph import Call, Graph, Input, Output, Value, map_leaves
@@ -24,7 +25,6 @@ from fxshard.rules.execute import execute
 from fxshard.rules.ops import attention
 from fxshard.runtime.program import CallInfo, Program
 from fxshard.runtime.specialization import Specialization
-from fxshard.tensor.storage import whole
 
 aten = torch.ops.aten
 _MOST_OTHER_CHOICES = 0.01  # Rounding may tip a few of the indices that floats decide.

@@ -17,14 +17,18 @@ from fxshard._torch.ambient import Neutral
 from fxshard._torch.autograd import autograd_skipped, is_graph_retained, release_saved_tensors, saved_unchecked
 from fxshard._torch.dynamo import without_dynamo
 from fxshard._torch.tensors import version
-from fxshard.distributed.digests import checksum
+from fxshard.checks.calls import record_backward
+from fxshard.checks.digests import checksum
+from fxshard.checks.ledger import settle
 from fxshard.distributed.generators import first_ranks_generators
 from fxshard.distributed.pieces import Rank
+from fxshard.distributed.storage import LocalShard, Wrapper, is_root, shard_of, store_of
 from fxshard.distributed.watchdog import user_line
 from fxshard.distributed.world import World
 from fxshard.errors import ShardingError
 from fxshard.ir.geometry import copy_in_order, in_order, with_strides
 from fxshard.ir.graph import Graph, Input, Output
+from fxshard.job import per_job
 from fxshard.layout import Layout
 from fxshard.lowering.chain import Compiled
 from fxshard.lowering.codegen import Halves
@@ -32,21 +36,23 @@ from fxshard.lowering.trace import local_geometry
 from fxshard.plan import GraphPlan
 from fxshard.plan.graph_plan import gradient_layout
 from fxshard.rules.ops.attention_dropout import SHARD_GENERATORS
-from fxshard.runtime.checking import record_backward
 from fxshard.runtime.rerun import KeptInputs, needs_rerun
 from fxshard.runtime.sharing import Shared, lend, protect
 from fxshard.runtime.tangents import is_needed, tangents_reaching_gradients
 from fxshard.tensor.accumulation import expect_terms
 from fxshard.tensor.sharded import ShardedTensor, wrapped
-from fxshard.tensor.storage import LocalShard, Wrapper, is_root, shard_of, store_of
 
 _NOTHING = contextlib.nullcontext()
-_AWAITING_BACKWARD: weakref.WeakSet[Any] = weakref.WeakSet()
+
+
+@per_job
+def _awaiting_backward() -> weakref.WeakSet[Any]:
+    return weakref.WeakSet()
 
 
 def pending_bytes() -> int:
     """What compiled calls have saved for a backward that is still to come, as those before a graph break have."""
-    return sum(node.program.saved_bytes for node in _AWAITING_BACKWARD)
+    return sum(node.program.saved_bytes for node in _awaiting_backward())
 
 
 @dataclass(frozen=True)
@@ -160,8 +166,8 @@ class Program:
     ) -> list[torch.Tensor | None]:
         assert self.backward is not None
         identity = call.identity and record_backward(self.name, self.line, call.identity, tangents, self.world)
-        if call.is_strict and self.world.ledger is not None:
-            self.world.ledger.settle()
+        if call.is_strict:
+            settle(self.world)
         for output, tangent in zip(self.outputs, tangents, strict=True):
             if output.tangent is not None:
                 saved.append(self._tangent(output, tangent, is_overwritten=len(saved) in self.donated))
@@ -271,7 +277,7 @@ class _Node(torch.autograd.Function):
         )
         ctx.deferred = [(roots[root], program.gradient_layouts[program.inputs[root]]) for root in program.deferred]
         ctx.set_materialize_grads(False)
-        _AWAITING_BACKWARD.add(ctx)
+        _awaiting_backward().add(ctx)
         ctx.mark_non_differentiable(
             *(t for t, output in zip(outputs, program.outputs, strict=True) if output.tangent is None)
         )
@@ -288,7 +294,7 @@ class _Node(torch.autograd.Function):
                 )
             return None, None, *ctx.kept.gradients(tangents)
         ctx.kept = ctx.kept if is_graph_retained() else None
-        _AWAITING_BACKWARD.discard(ctx)
+        _awaiting_backward().discard(ctx)
         if ctx.deferred:
             expect_terms(ctx.deferred, ctx.program.world)
         try:

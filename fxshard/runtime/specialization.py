@@ -11,6 +11,7 @@ import torch
 
 from fxshard.capture import Capture
 from fxshard.capture.results import Result
+from fxshard.checks.calls import CallCheck
 from fxshard.compiler.context import CompileContext
 from fxshard.compiler.driver import Roots, compile_graph, described
 from fxshard.compiler.target import Target
@@ -21,7 +22,6 @@ from fxshard.layout import Layout, Mesh
 from fxshard.options import Options
 from fxshard.plan.contents import Entry
 from fxshard.planner.peaks import Peaks
-from fxshard.runtime.checking import CallCheck
 from fxshard.runtime.program import CallInfo, Program, pending_bytes
 from fxshard.tensor.sharded import ShardedTensor
 

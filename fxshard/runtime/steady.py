@@ -8,9 +8,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from fxshard.distributed.storage import Wrapper
 from fxshard.distributed.world import World
 from fxshard.runtime.specialization import Specialization
-from fxshard.tensor.storage import Wrapper
 
 _FACTS = operator.attrgetter("_store.layout", "_store.world", "_store.is_provisional", "_is_made_as_root")
 

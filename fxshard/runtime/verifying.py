@@ -16,7 +16,9 @@ from fxshard.capture import Signature
 from fxshard.capture.interpreter import Run
 from fxshard.capture.marks import Pins
 from fxshard.capture.results import sort_results
+from fxshard.checks.plain_ops import without_rules
 from fxshard.distributed.generators import default_generator, first_ranks_generators
+from fxshard.distributed.storage import Wrapper, is_root, whole
 from fxshard.errors import ShardingError
 from fxshard.ir.geometry import Geometry
 from fxshard.ir.graph import Value
@@ -24,8 +26,6 @@ from fxshard.ir.samples import sample
 from fxshard.runtime.locating import Judge, evaluate, first_wrong_call
 from fxshard.runtime.program import CallInfo
 from fxshard.runtime.specialization import Specialization
-from fxshard.tensor.plain_ops import without_rules
-from fxshard.tensor.storage import Wrapper, is_root, whole
 
 _log = logging.getLogger("fxshard")
 _NOISE = 0.02  # Of the largest gradient. One that is zero in theory, as a key bias's is, holds only rounding.

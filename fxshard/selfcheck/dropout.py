@@ -11,10 +11,10 @@ import torch.nn.functional as F
 from torch.backends import cuda
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from fxshard.distributed.storage import whole
 from fxshard.distributed.world import World
 from fxshard.selfcheck.findings import Check, Finding, difference
 from fxshard.tensor.marking import mark_sharding
-from fxshard.tensor.storage import whole
 
 _KERNELS = {
     "flash": (SDPBackend.FLASH_ATTENTION, cuda.can_use_flash_attention),

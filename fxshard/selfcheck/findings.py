@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import torch
 
 from fxshard._torch.tensors import tree_leaves
+from fxshard.distributed.storage import whole
 from fxshard.formats.units import format_bytes, format_seconds
-from fxshard.tensor.storage import whole
 
 
 class Comparison(NamedTuple):

@@ -12,12 +12,12 @@ import torch
 
 from fxshard._torch.tensors import tree_leaves
 from fxshard.compiler.context import last_plan
+from fxshard.distributed.storage import Wrapper, store_of
 from fxshard.distributed.world import World
 from fxshard.formats.units import format_bytes
 from fxshard.selfcheck.findings import Check, Comparison, Finding, difference
 from fxshard.selfcheck.meters import peak_bytes_of, seconds_of
 from fxshard.selfcheck.models import ConvNet, Decoder, Transformer
-from fxshard.tensor.storage import Wrapper, store_of
 
 _TOLERANCE = 1e-3
 _STEPS = 4  # The last of them replays a CUDA graph.

@@ -15,14 +15,19 @@ import torch
 from fxshard._torch.autograd import after_backward
 from fxshard._torch.dynamo import without_dynamo
 from fxshard.distributed.collectives import sum_together
+from fxshard.distributed.storage import LocalShard, Wrapper, is_root, shard_of, store_of
 from fxshard.distributed.world import World
+from fxshard.job import per_job
 from fxshard.layout import SUM, Layout
 from fxshard.tensor.sharded import BEFORE_STEPS, wrapped
-from fxshard.tensor.storage import LocalShard, Wrapper, is_root, shard_of, store_of
 
 _depth = 0  # Not for each thread, since CUDA's backward has a thread of its own.
-# Each weight whose gradient awaits its sum, with the tensor that was its `.grad` before.
-_PENDING: dict[int, tuple[weakref.ref[torch.Tensor], torch.Tensor | None]] = {}
+
+
+@per_job
+def _pending() -> dict[int, tuple[weakref.ref[torch.Tensor], torch.Tensor | None]]:
+    """Each weight whose gradient awaits its sum, with the tensor that was its `.grad` before."""
+    return {}
 
 
 @contextlib.contextmanager
@@ -47,9 +52,9 @@ def expect_terms(weights: Sequence[tuple[torch.Tensor, Layout]], world: World) -
             continue
         earlier = weight.grad
         if earlier is None or earlier.is_sparse or earlier.requires_grad:
-            _PENDING[id(weight)] = weakref.ref(weight), None
+            _pending()[id(weight)] = weakref.ref(weight), None
         elif not _is_terms(earlier):
-            _PENDING[id(weight)] = weakref.ref(weight), earlier
+            _pending()[id(weight)] = weakref.ref(weight), earlier
             terms = LocalShard(shard_of(earlier, world).to(layout, world).clone(), layout)
             weight.grad = wrapped(terms, weight.stride(), world)
     if not is_accumulating():
@@ -64,10 +69,10 @@ def _is_terms(gradient: torch.Tensor | None) -> bool:
 @torch.no_grad()
 def sum_gradients() -> None:
     due: list[tuple[torch.Tensor, Wrapper, torch.Tensor | None]] = []
-    for reference, earlier in _PENDING.values():
+    for reference, earlier in _pending().values():
         if (weight := reference()) is not None and isinstance(weight.grad, Wrapper) and _is_terms(weight.grad):
             due.append((weight, weight.grad, earlier))
-    _PENDING.clear()
+    _pending().clear()
     along = collections.defaultdict(list)
     for store in (store_of(terms) for _, terms, _ in due):
         for axis in (axis for axis, placement in enumerate(store.layout.placements) if placement == SUM):

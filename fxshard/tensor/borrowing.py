@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-import functools
 import logging
 import math
 
 import torch
 
+from fxshard.distributed.storage import ShardedStorage, Wrapper, store_of, whole
 from fxshard.distributed.watchdog import user_line
 from fxshard.distributed.world import World
 from fxshard.ir.geometry import Geometry, copy_in_order
 from fxshard.ir.graph import SMALL_BYTES
-from fxshard.tensor.storage import ShardedStorage, Wrapper, store_of, whole
+from fxshard.job import per_job
 
 _log = logging.getLogger("fxshard")
 
@@ -29,7 +29,7 @@ def borrowing(cls: type[Wrapper], plain: torch.Tensor, world: World) -> Wrapper:
     return cls._over(ShardedStorage(local, layout, geometry, world, is_borrowed=True))._alias(view)
 
 
-@functools.cache
+@per_job
 def _warn_of_borrowing(line: str) -> None:
     _log.warning(
         "%s: a sharded tensor is whole on every rank again, because it now shares the memory of a plain one. "

@@ -8,12 +8,12 @@ from typing import Any
 import torch
 
 from fxshard._torch.tensors import storage_id
+from fxshard.checks.history import settle_before_saving
+from fxshard.distributed.storage import LocalShard, Wrapper, store_of
 from fxshard.errors import ShardingError
 from fxshard.ir.geometry import Geometry
 from fxshard.layout import ranges, regions
 from fxshard.layout.ranges import Region
-from fxshard.tensor.history import settle_before_saving
-from fxshard.tensor.storage import LocalShard, Wrapper, store_of
 
 
 def _types(module: str) -> Any:

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from fxshard._torch.operators import higher_order
-from fxshard.tensor.storage import Wrapper, layout_of
+from fxshard.distributed.storage import Wrapper, layout_of
 
 Body = Callable[..., Any]
 

@@ -14,14 +14,28 @@ from fxshard._torch.operators import OpOverload, is_composite, schema
 from fxshard._torch.tensors import lazy_signs, set_geometry, set_lazy_signs, storage_id, tree_flatten, tree_unflatten
 from fxshard._torch.tracing import quiet_fake_mode
 from fxshard.capture.writes import check_write, written_tensors
+from fxshard.checks.history import settle_before_saving
+from fxshard.checks.plain_ops import uses_rules
 from fxshard.distributed.collectives import gathering
+from fxshard.distributed.eager_strategies import cheapest_strategy
 from fxshard.distributed.generators import first_ranks_generators
+from fxshard.distributed.storage import (
+    NO_SIGNS,
+    LocalShard,
+    ShardedStorage,
+    Wrapper,
+    is_root,
+    shard_of,
+    store_of,
+    whole,
+)
 from fxshard.distributed.watchdog import user_line
 from fxshard.distributed.world import World
 from fxshard.errors import ShardingError
 from fxshard.formats.units import format_bytes
 from fxshard.ir.geometry import Geometry, copy_in_order, in_order, replay, view_steps
 from fxshard.ir.graph import SMALL_BYTES, Call, Value, freeze, leaves, map_leaves
+from fxshard.job import per_job
 from fxshard.layout import Layout
 from fxshard.layout.spec import spread
 from fxshard.rules import analyse, decomposition_table
@@ -30,18 +44,19 @@ from fxshard.rules.execute import execute
 from fxshard.rules.registry import rule_for
 from fxshard.tensor import like_layouts
 from fxshard.tensor.borrowing import borrowing
-from fxshard.tensor.choice import cheapest_strategy
 from fxshard.tensor.followers import note_update
-from fxshard.tensor.history import settle_before_saving
-from fxshard.tensor.plain_ops import uses_rules
-from fxshard.tensor.storage import NO_SIGNS, LocalShard, ShardedStorage, Wrapper, is_root, shard_of, store_of, whole
 from fxshard.tensor.user_collectives import run_collective, writes_by_collective
 
 aten = torch.ops.aten
 _log = logging.getLogger("fxshard")
-_WARNED: set[OpOverload] = set()  # The ops that have gathered a large tensor.
 _NEW_TENSORS = (aten.new_empty, aten.new_empty_strided, aten.new_full, aten.new_ones, aten.new_zeros)
 _FRESH_DRAWS = (aten.uniform_, aten.normal_)  # They read nothing of their destination.
+
+
+@per_job
+def _warned() -> set[OpOverload]:
+    """The ops that have gathered a large tensor."""
+    return set()
 
 
 def dispatch(cls: type[Wrapper], op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -64,8 +79,8 @@ def gathered_for(op: Any, tensor: Wrapper) -> torch.Tensor:
 def _moved(op: Any, shard: LocalShard, layout: Layout, world: World) -> torch.Tensor:
     nbytes = layout.largest_numel * shard.local.dtype.itemsize
     is_gathered = layout.is_replicated and shard.layout.largest_numel < layout.largest_numel
-    if is_gathered and nbytes > SMALL_BYTES and op not in _WARNED and uses_rules():
-        _WARNED.add(op)
+    if is_gathered and nbytes > SMALL_BYTES and op not in _warned() and uses_rules():
+        _warned().add(op)
         if not world.number:
             _log.warning(
                 "%s: %s gathers %s whole on every rank, which takes %s that no plan counts. Compile that code, "

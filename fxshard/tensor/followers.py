@@ -16,10 +16,11 @@ import torch
 
 from fxshard._torch.operators import OpOverload
 from fxshard._torch.tensors import has_storage, view_base
+from fxshard.distributed.storage import Wrapper, is_root, store_of
 from fxshard.distributed.world import World
 from fxshard.ir.graph import PLAIN_BYTES
+from fxshard.job import per_job
 from fxshard.layout import Layout
-from fxshard.tensor.storage import Wrapper, is_root, store_of
 
 _AVERAGING = ("lerp_", "add_", "sub_")
 _MOST_SEARCHES = 8  # That found nothing. Each walks over all Python objects.
@@ -32,8 +33,12 @@ class _Note(NamedTuple):
 
 
 _numbers = itertools.count()
-_NOTES: dict[World, weakref.WeakKeyDictionary[torch.UntypedStorage, _Note]] = {}
-_vain_searches = collections.Counter[World]()
+_vain_searches = per_job(lambda: collections.Counter[World]())
+
+
+@per_job
+def _notes() -> dict[World, weakref.WeakKeyDictionary[torch.UntypedStorage, _Note]]:
+    return {}
 
 
 def note_update(op: OpOverload, args: tuple[Any, ...]) -> None:
@@ -46,27 +51,27 @@ def note_update(op: OpOverload, args: tuple[Any, ...]) -> None:
             continue
         store = store_of(source)
         is_alike = (target.shape, target.device, target.layout) == (source.shape, source.device, torch.strided)
-        if is_alike and not store.layout.reduced().is_replicated and _vain_searches[store.world] < _MOST_SEARCHES:
-            notes = _NOTES.setdefault(store.world, weakref.WeakKeyDictionary())
+        if is_alike and not store.layout.reduced().is_replicated and _vain_searches()[store.world] < _MOST_SEARCHES:
+            notes = _notes().setdefault(store.world, weakref.WeakKeyDictionary())
             notes[target.untyped_storage()] = _Note(next(_numbers), store.layout.reduced(), name in _AVERAGING)
 
 
 def take_followers() -> dict[World, dict[int, tuple[torch.Tensor, Layout]]]:
     """The noted parameters that nothing trains, and large averaged tensors, by numbers that the ranks share."""
-    followers: dict[World, dict[int, tuple[torch.Tensor, Layout]]] = {world: {} for world in _NOTES}
-    for tensor in gc.get_objects() if _NOTES else ():
+    followers: dict[World, dict[int, tuple[torch.Tensor, Layout]]] = {world: {} for world in _notes()}
+    for tensor in gc.get_objects() if _notes() else ():
         # Autograd raises if it is asked about certain views whose base has changed.
         if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or view_base(tensor) is not None:
             continue
-        for world, notes in _NOTES.items():
+        for world, notes in _notes().items():
             note = notes.get(tensor.untyped_storage()) if has_storage(tensor) else None
             if note is None or tensor.shape != note.layout.shape or not tensor.is_leaf or tensor.grad is not None:
                 continue
             if type(tensor) is torch.nn.Parameter or (note.is_averaged and tensor.nbytes > PLAIN_BYTES):
                 followers[world][note.number] = tensor, note.layout
-    _NOTES.clear()
+    _notes().clear()
     return followers
 
 
 def note_vain_search(world: World) -> None:
-    _vain_searches[world] += 1
+    _vain_searches()[world] += 1

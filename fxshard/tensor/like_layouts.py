@@ -10,11 +10,11 @@ from typing import Any
 import torch
 
 from fxshard._torch.operators import OpOverload, is_composite, schema
+from fxshard.distributed.storage import LocalShard, ShardedStorage, Wrapper, is_root
 from fxshard.layout import REPLICATE, SUM, Layout
 from fxshard.rules.ops.pointwise import pointwise
 from fxshard.rules.registry import rule_for
 from fxshard.tensor.norms import foreach_max, foreach_norm
-from fxshard.tensor.storage import LocalShard, ShardedStorage, Wrapper, is_root
 
 aten = torch.ops.aten
 _FUSED_OPTIMIZERS = ("_fused_adam_", "_fused_adamw_", "_fused_sgd_", "_fused_adagrad_")

@@ -13,6 +13,9 @@ import torch
 from fxshard._torch.dynamo import without_dynamo
 from fxshard._torch.operators import TorchDispatchMode
 from fxshard._torch.tensors import version
+from fxshard.checks.history import history_of, record_plain, recorded_if_sending
+from fxshard.checks.ledger import new_identity
+from fxshard.distributed.storage import LocalShard, ShardedStorage, Wrapper, shard_of
 from fxshard.distributed.watchdog import user_line
 from fxshard.distributed.world import World, world_for
 from fxshard.errors import UsageError
@@ -21,10 +24,8 @@ from fxshard.ir.graph import leaves
 from fxshard.layout import REPLICATE, SUM, Layout
 from fxshard.layout.spec import Spec, layout_from_spec, parse_spec
 from fxshard.options import parse_mesh
-from fxshard.tensor.history import history_of, record_plain, recorded_if_sending
 from fxshard.tensor.marking import layout_of_parts
 from fxshard.tensor.sharded import FromLocal, wrapped
-from fxshard.tensor.storage import LocalShard, ShardedStorage, Wrapper, shard_of
 
 
 @without_dynamo
@@ -146,7 +147,7 @@ def _wholes(results: Any, specs: Any, written: Sequence[int], world: World) -> l
         if not layout.is_replicated:
             geometry = Geometry.dense(layout.shape, local.dtype)
             local = FromLocal.apply(
-                local, ShardedStorage(local.detach(), layout, geometry, world, history=world.new_identity())
+                local, ShardedStorage(local.detach(), layout, geometry, world, history=new_identity(world))
             )
         wholes.append(local.clone() if layout.is_partial else local)
     return wholes

@@ -14,7 +14,10 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from fxshard._torch.dynamo import without_dynamo
 from fxshard.capture.marks import note_mark, register_mark
-from fxshard.distributed.consistency import require_same, take_first_ranks
+from fxshard.checks.consistency import require_same, take_first_ranks
+from fxshard.checks.history import settle_before_saving
+from fxshard.checks.ledger import new_identity
+from fxshard.distributed.storage import ShardedStorage, Wrapper, is_root, layout_of, store_of
 from fxshard.distributed.world import World, world_for
 from fxshard.errors import ShardingError, UsageError
 from fxshard.ir.geometry import Geometry
@@ -22,10 +25,8 @@ from fxshard.layout import REPLICATE, Layout, Placement, Split, ranges
 from fxshard.layout.spec import AxesPerDim, Spec, layout_from_spec, marked_layout, nearest_placements, parse_spec
 from fxshard.options import parse_mesh
 from fxshard.tensor.derived import release_derived_weights
-from fxshard.tensor.history import settle_before_saving
 from fxshard.tensor.sharded import FromLocal, ShardedTensor, pin_gradient
 from fxshard.tensor.state import reopen
-from fxshard.tensor.storage import ShardedStorage, Wrapper, is_root, layout_of, store_of
 from fxshard.tensor.swap import obstacle, reshard_in_place, shard_in_place, unshard_in_place
 
 _Tensor = TypeVar("_Tensor", bound=torch.Tensor)
@@ -122,7 +123,7 @@ def from_dtensor(tensor: dtensor.DTensor) -> torch.Tensor:
     if tuple(local.shape) != layout.local_shape(world.rank.coordinate):
         raise UsageError(f"a DTensor of shape {list(tensor.shape)} and {placements} has a part of {list(local.shape)}.")
     geometry = Geometry.dense(layout.shape, local.dtype, like=tensor.stride())
-    return FromLocal.apply(local, ShardedStorage(local.detach(), layout, geometry, world, history=world.new_identity()))
+    return FromLocal.apply(local, ShardedStorage(local.detach(), layout, geometry, world, history=new_identity(world)))
 
 
 def as_dtensor(tensor: torch.Tensor, mesh: DeviceMesh, placements: Sequence[dtensor.Placement]) -> dtensor.DTensor:
@@ -159,7 +160,7 @@ def from_local(local: torch.Tensor, mesh: Any, spec: Spec) -> ShardedTensor:
     layout = layout_of_parts(shapes, axes, dict(partial), world, "from_local")
     geometry = Geometry.dense(layout.shape, local.dtype, like=reports[0][2])
     tensor = FromLocal.apply(
-        local, ShardedStorage(local.detach(), layout, geometry, world, history=world.new_identity())
+        local, ShardedStorage(local.detach(), layout, geometry, world, history=new_identity(world))
     )
     pin_gradient(tensor)
     return tensor

@@ -11,14 +11,14 @@ from typing import Any, NamedTuple
 import torch
 
 from fxshard._torch.training import muon_rate, orthogonalise
+from fxshard.checks.digests import checksum
+from fxshard.checks.history import history_of, record_settings
 from fxshard.distributed.collectives import sum_together
-from fxshard.distributed.digests import checksum
+from fxshard.distributed.storage import LocalShard, ShardedStorage, Wrapper, store_of
 from fxshard.distributed.world import World
 from fxshard.layout import REPLICATE, Layout, Split, ranges
 from fxshard.layout.regions import copy_overlap, cut, everything
-from fxshard.tensor.history import history_of, record_settings
 from fxshard.tensor.like_layouts import common_store
-from fxshard.tensor.storage import LocalShard, ShardedStorage, Wrapper, store_of
 
 _BATCH_BYTES = 64 << 20  # Of Adafactor's updates, which are kept while the ranks sum their norms.
 

@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 
+from fxshard.distributed.storage import LocalShard, Wrapper, layout_of, shard_of, store_of
 from fxshard.distributed.world import World
 from fxshard.layout import REPLICATE, SUM, Layout, Partial, Split, ranges
-from fxshard.tensor.storage import LocalShard, Wrapper, layout_of, shard_of, store_of
 
 aten = torch.ops.aten
 Tensors = Sequence[torch.Tensor]

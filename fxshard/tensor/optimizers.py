@@ -9,12 +9,12 @@ from typing import Any
 import torch
 
 from fxshard._torch.training import edit_next_step
+from fxshard.checks.digests import checksum
+from fxshard.checks.history import record_plain, record_settings
 from fxshard.cost.model import OPTIMIZER_BLOCK_BYTES
-from fxshard.distributed.digests import checksum
-from fxshard.tensor.history import record_plain, record_settings
+from fxshard.distributed.storage import Wrapper, is_root, store_of
 from fxshard.tensor.like_layouts import common_store
 from fxshard.tensor.matrix_optimizers import step_adafactor, step_muon
-from fxshard.tensor.storage import Wrapper, is_root, store_of
 
 # These update each element by itself, and use nothing but the lists. SGD looks its state up again, and a subclass may.
 _ELEMENTWISE = {

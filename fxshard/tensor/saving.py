@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Mapping
@@ -10,14 +9,15 @@ from typing import Any
 
 import torch
 
-from fxshard._torch.saving import before_torch_save
 from fxshard._torch.tensors import lazy_signs, set_lazy_signs
-from fxshard.distributed.ledger import live_ledgers
+from fxshard.checks.history import settle_before_saving
+from fxshard.checks.ledger import live_ledgers
+from fxshard.distributed.storage import ShardedStorage, Snapshot, Wrapper, store_of, whole
 from fxshard.distributed.watchdog import user_line
 from fxshard.errors import ShardingError
+from fxshard.hooks.saving import before_torch_save
 from fxshard.ir.geometry import Geometry
-from fxshard.tensor.history import settle_before_saving
-from fxshard.tensor.storage import ShardedStorage, Snapshot, Wrapper, store_of, whole
+from fxshard.job import per_job
 
 # Alive for as long as a pickler holds them.
 _PICKLED: weakref.WeakValueDictionary[ShardedStorage, torch.UntypedStorage] = weakref.WeakValueDictionary()
@@ -93,7 +93,7 @@ def plain_twin(tensor: Wrapper) -> torch.Tensor:
     return torch.nn.Parameter(twin, twin.requires_grad) if isinstance(tensor, torch.nn.Parameter) else twin
 
 
-@functools.cache
+@per_job
 def guard_saves() -> None:
     """Once fxshard is in use."""
     before_torch_save(_before_torch_save)

@@ -13,11 +13,10 @@ from typing import Any
 import torch
 from torch.distributed import tensor as dtensor
 from torch.distributed.device_mesh import DeviceMesh
-from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from fxshard._torch.autograd import copy_gradient_dtype, gradient_hooks, reattach_hooks
 from fxshard._torch.dynamo import KnownToDynamo, without_dynamo
-from fxshard._torch.operators import allow_split_points, handle_higher_order_ops, no_torch_function
+from fxshard._torch.operators import no_torch_function
 from fxshard._torch.tensors import (
     is_held_by_autograd,
     is_reachable_otherwise,
@@ -30,23 +29,10 @@ from fxshard._torch.tensors import (
     untransformed,
 )
 from fxshard._torch.tracing import FakeTensor, real_tensors
-from fxshard._torch.training import allow_foreach, convert_through_data, gather_in_state_dicts
-from fxshard._torch.triton import around_launches, in_place_launch
-from fxshard.distributed.digests import checksum
-from fxshard.distributed.world import World
-from fxshard.errors import ShardingError
-from fxshard.ir.geometry import Geometry, copy_in_order, in_order
-from fxshard.ir.graph import leaves, map_leaves
-from fxshard.layout import Layout
-from fxshard.layout.regions import cut
-from fxshard.layout.spec import exact_placements, layout_from_spec, nearest_placements
-from fxshard.tensor import checkpointing, eager
-from fxshard.tensor.borrowing import borrowing, lent
-from fxshard.tensor.control_flow import CONTROL_FLOW
-from fxshard.tensor.history import history_of, record_plain, recorded_if_sending, run_recorded, settle_before_saving
-from fxshard.tensor.optimizers import StateFollower, step_on_shards
-from fxshard.tensor.saving import plain_twin
-from fxshard.tensor.storage import (
+from fxshard._torch.triton import in_place_launch
+from fxshard.checks.digests import checksum
+from fxshard.checks.history import history_of, record_plain, recorded_if_sending, run_recorded, settle_before_saving
+from fxshard.distributed.storage import (
     NO_SIGNS,
     LocalShard,
     ShardedStorage,
@@ -58,6 +44,28 @@ from fxshard.tensor.storage import (
     store_of,
     whole,
 )
+from fxshard.distributed.world import World
+from fxshard.errors import ShardingError
+from fxshard.hooks.subclass import (
+    allow_foreach,
+    allow_split_points,
+    around_launches,
+    before_optimizer_steps,
+    convert_through_data,
+    gather_in_state_dicts,
+    handle_higher_order_ops,
+)
+from fxshard.ir.geometry import Geometry, copy_in_order, in_order
+from fxshard.ir.graph import leaves, map_leaves
+from fxshard.job import per_job
+from fxshard.layout import Layout
+from fxshard.layout.regions import cut
+from fxshard.layout.spec import exact_placements, layout_from_spec, nearest_placements
+from fxshard.tensor import checkpointing, eager
+from fxshard.tensor.borrowing import borrowing, lent
+from fxshard.tensor.control_flow import CONTROL_FLOW
+from fxshard.tensor.optimizers import StateFollower, step_on_shards
+from fxshard.tensor.saving import plain_twin
 from fxshard.tensor.user_kernels import launch_whole
 
 aten = torch.ops.aten
@@ -66,7 +74,6 @@ ON_USE: list[Callable[[], None]] = []  # Called whenever fxshard is given a mode
 ON_FIRST_SHARDING: list[Callable[[], None]] = []
 BEFORE_STEPS: list[Callable[[], None]] = []  # Called before any optimizer's, once something is sharded.
 OWN_ATTRIBUTES = ("_store", "_is_made_as_root", "_is_param")
-_LIBRARIES: list[torch.library.Library] = []  # Kernels stay registered while these live.
 
 
 def _converting(convert: Any) -> Any:
@@ -169,6 +176,7 @@ class ShardedTensor(Wrapper, metaclass=KnownToDynamo):
             self._is_made_as_root = False
         if name == "_store" and isinstance(value, Snapshot):
             # `async_save` has made this tensor by `new_empty`, and now hands it the copy of another one's store.
+            settle_before_saving({"a tensor": self}, [value.history])
             set_geometry(self, self._over(value), *self.__dict__.pop("_made_like")[:3])
         if name != "data":
             super().__setattr__(name, value)
@@ -321,7 +329,7 @@ def _before_step(*_: Any) -> None:
         prepare()
 
 
-@functools.cache
+@per_job
 def _introduce_to_torch() -> StateFollower:
     """Once something is sharded. Not on import, which must leave torch as it is."""
     allow_foreach(ShardedTensor)
@@ -329,12 +337,11 @@ def _introduce_to_torch() -> StateFollower:
     gather_in_state_dicts(ShardedTensor, ShardedTensor.full_tensor)
     handle_higher_order_ops(ShardedTensor, _run_higher_order)
     around_launches(launch_whole)
-    _LIBRARIES.append(allow_split_points())
+    allow_split_points()
     for introduce in ON_FIRST_SHARDING:
         introduce()
-    register_optimizer_step_pre_hook(_before_step)
-    register_optimizer_step_pre_hook(follower := StateFollower(laid_out))
-    register_optimizer_step_pre_hook(step_on_shards)
+    for hook in (_before_step, follower := StateFollower(laid_out), step_on_shards):
+        before_optimizer_steps(hook)
     return follower
 
 

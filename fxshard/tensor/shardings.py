@@ -11,10 +11,10 @@ from typing import Any
 import torch
 
 from fxshard.capture.names import Names, module_paths
+from fxshard.distributed.storage import Wrapper, store_of
 from fxshard.distributed.world import World
 from fxshard.tensor.marking import store_as
 from fxshard.tensor.state import reopen
-from fxshard.tensor.storage import Wrapper, store_of
 
 _log = logging.getLogger("fxshard")
 

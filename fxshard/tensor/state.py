@@ -11,14 +11,15 @@ from dataclasses import dataclass
 
 import torch
 
-from fxshard.distributed.consistency import take_first_ranks
+from fxshard.checks.consistency import take_first_ranks
+from fxshard.checks.history import record_plain
+from fxshard.distributed.storage import Wrapper, is_root
 from fxshard.distributed.world import World
+from fxshard.job import per_job
 from fxshard.layout import Layout
 from fxshard.tensor.derived import release_derived_weights
 from fxshard.tensor.followers import note_vain_search, take_followers
-from fxshard.tensor.history import record_plain
 from fxshard.tensor.sharded import BEFORE_STEPS
-from fxshard.tensor.storage import Wrapper, is_root
 from fxshard.tensor.swap import obstacle, reshard_in_place, shard_in_place
 
 _log = logging.getLogger("fxshard")
@@ -33,7 +34,9 @@ class _History:
     refusals: int = 0
 
 
-_HISTORIES: dict[int, _History] = {}
+@per_job
+def _histories() -> dict[int, _History]:
+    return {}
 
 
 def _trains(tensor: torch.Tensor) -> bool:
@@ -41,7 +44,7 @@ def _trains(tensor: torch.Tensor) -> bool:
 
 
 def _is_due(tensor: torch.Tensor) -> bool:
-    history = _HISTORIES.get(id(tensor))
+    history = _histories().get(id(tensor))
     if history is None:
         return True
     if history.is_settled and (history.is_trained or not _trains(tensor)):
@@ -63,12 +66,12 @@ def free_tensors(
     due = {key: tensor for key, tensor in candidates.items() if _is_due(tensor)}
     if not due:
         return frozenset()
-    new = [key for key, tensor in due.items() if id(tensor) not in _HISTORIES]
+    new = [key for key, tensor in due.items() if id(tensor) not in _histories()]
     if state := [(name(key), due[key]) for key in new if is_state(key)]:
         take_first_ranks(state, world)
     for key in new:
-        _HISTORIES[id(due[key])] = _History()
-        weakref.finalize(due[key], _HISTORIES.pop, id(due[key]), None)
+        _histories()[id(due[key])] = _History()
+        weakref.finalize(due[key], _histories().pop, id(due[key]), None)
 
     if any(is_state(key) and obstacle(due[key]) for key in new):
         release_derived_weights(due.values())  # The graph that reads their parameters computes them again.
@@ -78,7 +81,7 @@ def free_tensors(
     )
     blocked = functools.reduce(lambda later, earlier: later | earlier, reversed(reports))
     for key in blocked:
-        _HISTORIES[id(due[key])].refusals += 1
+        _histories()[id(due[key])].refusals += 1
     if (news := [key for key in blocked if key in new and is_state(key)]) and not any(world.rank.coordinate):
         others = f" (and {len(news) - 1} more)" if len(news) > 1 else ""
         _log.warning("%s%s stays whole on every rank for now: %s.", name(news[0]), others, blocked[news[0]])
@@ -100,12 +103,12 @@ BEFORE_STEPS.append(lay_out_followers)
 
 
 def has_reached_graph(tensor: torch.Tensor) -> bool:
-    return isinstance(tensor, Wrapper) or id(tensor) in _HISTORIES
+    return isinstance(tensor, Wrapper) or id(tensor) in _histories()
 
 
 def settle(tensor: torch.Tensor, is_trained: bool) -> None:
     """Records that a plan has had its say on `tensor`."""
-    history = _HISTORIES[id(tensor)]
+    history = _histories()[id(tensor)]
     history.is_settled, history.is_trained, history.refusals = True, is_trained, 0
 
 
@@ -134,5 +137,5 @@ def adopt(tensor: torch.Tensor, layout: Layout, world: World, is_state: bool) ->
 
 def reopen(tensor: torch.Tensor) -> None:
     """Lets the next graph choose a layout for `tensor` again."""
-    if id(tensor) in _HISTORIES:
-        _HISTORIES[id(tensor)] = _History()
+    if id(tensor) in _histories():
+        _histories()[id(tensor)] = _History()

@@ -8,7 +8,6 @@ import torch
 
 from fxshard._torch.autograd import copy_gradient_dtype, reattach_hooks
 from fxshard._torch.tensors import (
-    around_data_assignment,
     has_live_aliases,
     is_held_by_autograd,
     is_held_by_profiler,
@@ -16,13 +15,15 @@ from fxshard._torch.tensors import (
     mark_as_parameter,
     swap_tensors,
 )
+from fxshard.checks.ledger import new_identity
+from fxshard.distributed.storage import Wrapper, is_root, store_of, whole
 from fxshard.distributed.watchdog import user_line
 from fxshard.distributed.world import World
 from fxshard.errors import ShardingError
+from fxshard.hooks.subclass import around_data_assignment
 from fxshard.ir.geometry import Geometry, copy_in_order
 from fxshard.layout import Layout
 from fxshard.tensor.sharded import ON_FIRST_SHARDING, OWN_ATTRIBUTES, laid_out, pin_gradient
-from fxshard.tensor.storage import Wrapper, is_root, store_of, whole
 
 
 def obstacle(tensor: torch.Tensor) -> str | None:
@@ -50,7 +51,7 @@ def shard_in_place(tensor: torch.Tensor, layout: Layout, world: World, is_state:
         lambda grad: laid_out(grad.to_dense(), layout, tensor.stride(), world),
     )
     assert isinstance(tensor, Wrapper)
-    store_of(tensor).history, store_of(tensor).is_state = world.new_identity(), is_state
+    store_of(tensor).history, store_of(tensor).is_state = new_identity(world), is_state
     store_of(tensor).is_result = False
     pin_gradient(tensor)
 

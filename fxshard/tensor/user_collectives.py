@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import logging
 from typing import Any
 
@@ -11,11 +10,12 @@ import torch.distributed as dist
 
 from fxshard._torch.operators import OpOverload, collectives, schema
 from fxshard._torch.training import wait_for_work
-from fxshard.distributed.consistency import require_same
+from fxshard.checks.consistency import require_same
+from fxshard.distributed.storage import Wrapper, store_of, whole
 from fxshard.distributed.watchdog import user_line
 from fxshard.errors import ShardingError
 from fxshard.ir.graph import leaves, map_leaves
-from fxshard.tensor.storage import Wrapper, store_of, whole
+from fxshard.job import per_job
 
 _log = logging.getLogger("fxshard")
 _BETWEEN_TWO = ("send", "recv_", "recv_any_source_")
@@ -26,7 +26,7 @@ def writes_by_collective(op: OpOverload) -> bool:
     return op.namespace == "c10d" or (op.namespace == collectives.name and schema(op).is_mutable)
 
 
-@functools.cache
+@per_job
 def _warn_once(name: str) -> None:
     _log.warning(
         "%s: %s gathers a sharded tensor whole on every rank. Its value already covers all ranks, as a gradient "

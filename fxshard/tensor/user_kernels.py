@@ -8,10 +8,10 @@ from typing import Any
 import torch
 
 from fxshard._torch.dynamo import without_dynamo
+from fxshard.distributed.storage import Wrapper, store_of
 from fxshard.ir.geometry import Geometry, copy_in_order
 from fxshard.ir.graph import leaves, map_leaves
 from fxshard.tensor.eager import gathered_for
-from fxshard.tensor.storage import Wrapper, store_of
 
 
 @without_dynamo

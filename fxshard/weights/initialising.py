@@ -12,10 +12,10 @@ import torch
 
 from fxshard._torch.tensors import mark_as_parameter, version
 from fxshard.distributed.generators import first_ranks_generators
+from fxshard.distributed.storage import Wrapper, store_of
 from fxshard.distributed.world import World
 from fxshard.errors import UsageError
 from fxshard.formats.units import listed
-from fxshard.tensor.storage import Wrapper, store_of
 from fxshard.weights import constructors
 from fxshard.weights.naming import is_pretrained
 from fxshard.weights.slots import Slot, borrowed

@@ -16,9 +16,11 @@ from torch.distributed.device_mesh import DeviceMesh
 from fxshard._torch.dynamo import without_dynamo
 from fxshard._torch.tensors import storage_id
 from fxshard.capture.names import describe_parameters, plain_name
-from fxshard.distributed.digests import checksum
+from fxshard.checks.digests import checksum
+from fxshard.checks.history import settle_before_saving
+from fxshard.checks.ledger import live_ledgers, new_identity, settle_among
 from fxshard.distributed.launch import own_device
-from fxshard.distributed.ledger import live_ledgers, settle_among
+from fxshard.distributed.storage import ShardedStorage, Wrapper, shard_of, store_of, whole
 from fxshard.distributed.world import world_for
 from fxshard.errors import UsageError
 from fxshard.formats.units import listed
@@ -29,9 +31,7 @@ from fxshard.layout.spec import spread
 from fxshard.options import parse_mesh
 from fxshard.plan.contents import Contents, refuse_if_for_another
 from fxshard.plan.plan import contents_of
-from fxshard.tensor.history import settle_before_saving
 from fxshard.tensor.sharded import ShardedTensor
-from fxshard.tensor.storage import ShardedStorage, Wrapper, shard_of, store_of, whole
 from fxshard.tensor.swap import replace_in_place
 from fxshard.weights import naming
 from fxshard.weights.finding import is_presharded, locate, open_checkpoint
@@ -176,7 +176,7 @@ class _Loading:
             return local.empty(self.device)
         geometry = Geometry.dense(shape, tensor.dtype, tensor.stride())
         store = ShardedStorage(local.empty(self.device), layout, geometry, world, is_provisional=not fixed)
-        store.history, store.is_state = world.new_identity(), True
+        store.history, store.is_state = new_identity(world), True
         return ShardedTensor._over(store)
 
     def _read(self, slot: Slot) -> torch.Tensor:

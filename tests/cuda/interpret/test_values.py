@@ -15,6 +15,7 @@ from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
 import fxshard
 from fxshard import cli
+from fxshard.checks.ledger import ledger_of
 from fxshard.distributed.world import world_for
 from fxshard.rules.ops.attention_dropout import SHARD_GENERATORS
 from fxshard.selfcheck import dropout, jobs
@@ -202,7 +203,7 @@ def test_digests_from_the_device_tell_rounding_from_straying(mesh):
     assert 16 <= step < 28
     with pytest.raises(fxshard.ShardingError, match="input tokens differs"):
         run(x.cuda(), tokens + rank)
-        world_for(mesh, weight.device).ledger.settle()
+        ledger_of(world_for(mesh, weight.device)).settle()
 
 
 @on_gpus

@@ -9,20 +9,21 @@ from __future__ import annotations
 import contextlib
 import functools
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 
 from fxshard._torch.operators import OpOverload, is_composite, schema, scratch_arguments
 from fxshard._torch.tensors import lazy_signs
-from fxshard.distributed.digests import Digest, checksum, digests
-from fxshard.distributed.entries import Entry, Item
+from fxshard.checks.digests import Digest, checksum, digests
+from fxshard.checks.entries import Entry, Item
+from fxshard.checks.ledger import Ledger, ledger_of
+from fxshard.checks.plain_ops import uses_rules
+from fxshard.distributed.storage import ShardedStorage, Wrapper, is_root
 from fxshard.distributed.watchdog import user_line
 from fxshard.distributed.world import World
 from fxshard.ir.graph import leaves
-from fxshard.tensor.plain_ops import uses_rules
-from fxshard.tensor.storage import ShardedStorage, Wrapper, is_root
 
 aten = torch.ops.aten
 _READ_NO_VALUES = (aten.is_same_size, aten.resize_as_, aten.set_)
@@ -38,22 +39,22 @@ def history_of(tensor: Wrapper) -> int:
     )
 
 
-def can_record(world: World) -> bool:
-    """What a CUDA graph captures would run again and again, with nobody to read it."""
-    return world.ledger is not None and not (world.device_type == "cuda" and torch.cuda.is_current_stream_capturing())
+def open_ledger(world: World) -> Ledger | None:
+    """Returns the ledger, unless a CUDA graph is being captured. Its entries would be replayed with no reader."""
+    return None if world.device_type == "cuda" and torch.cuda.is_current_stream_capturing() else ledger_of(world)
 
 
 def record_plain(key: Any, tensor: torch.Tensor, name: str, what: str, world: World, is_gradient: bool = False) -> None:
     """For a tensor of which each rank keeps its own part."""
-    if world.ledger is not None and can_record(world):
+    if (ledger := open_ledger(world)) is not None:
         entry = Entry(what, user_line(), [name], digests([tensor], is_gradient))
-        world.ledger.record_local(checksum((key, what, tuple(tensor.shape))), entry)
+        ledger.record_local(checksum((key, what, tuple(tensor.shape))), entry)
 
 
 def record_settings(group: dict[str, Any], parameter: Wrapper) -> None:
     """An optimizer's learning rate and its like, where the update runs on local tensors."""
     store = parameter._store
-    if store.world.ledger is None or not can_record(store.world):
+    if (ledger := open_ledger(store.world)) is None:
         return
     settings = {key: value for key, value in group.items() if key != "params"}
     tensors = {key: value for key, value in settings.items() if type(value) is torch.Tensor}
@@ -63,24 +64,25 @@ def record_settings(group: dict[str, Any], parameter: Wrapper) -> None:
         *(Digest.of_floats(list(map(float, floats))) for floats in numbers.values()),
         *digests(list(tensors.values())),
     ]
-    store.world.ledger.record_local(store.history, Entry("updates sharded weights", user_line(), names, items))
+    ledger.record_local(store.history, Entry("updates sharded weights", user_line(), names, items))
 
 
-def settle_before_saving(tensors: Mapping[str, Wrapper]) -> None:
-    """Raises if the ranks have strayed, so that no mixture is saved. Every rank must call it."""
-    for ledger in dict.fromkeys(tensor._store.world.ledger for tensor in tensors.values()):
-        if ledger is not None:
-            histories = {name: history_of(t) for name, t in tensors.items() if t._store.world.ledger is ledger}
-            ledger.settle(Entry("gathers or saves it", user_line(), list(histories), list(histories.values())))
+def settle_before_saving(tensors: Mapping[str, Wrapper], histories: Iterable[int] = ()) -> None:
+    """Raises if the ranks have diverged, so that no mixture is saved. `histories` stand in for the tensors' own."""
+    named = dict(zip(tensors, histories or map(history_of, tensors.values()), strict=True))
+    ledgers = {name: ledger_of(tensor._store.world) for name, tensor in tensors.items()}
+    for ledger in filter(None, dict.fromkeys(ledgers.values())):
+        names = [name for name in tensors if ledgers[name] is ledger]
+        ledger.settle(Entry("gathers or saves it", user_line(), names, [named[name] for name in names]))
 
 
 @contextlib.contextmanager
 def recorded_if_sending(what: str, history: int, world: World) -> Iterator[None]:
     steps = world.watchdog.count
     yield
-    if world.ledger is not None and world.watchdog.count != steps and can_record(world):
+    if world.watchdog.count != steps and (ledger := open_ledger(world)) is not None:
         entry = Entry(what, user_line(), ["a sharded tensor"], [history])
-        world.ledger.record(entry, what, world.device_type == "cuda")
+        ledger.record(entry, what, world.device_type == "cuda")
 
 
 class _Operands:
@@ -141,13 +143,13 @@ def _written_arguments(op: OpOverload) -> frozenset[int | str]:
 
 def run_recorded(run: Callable[[], Any], op: OpOverload, args: Any, kwargs: Any, world: World) -> Any:
     """Runs an eager op, and gives its history to the sharded tensors that it makes or writes to."""
-    if world.ledger is None or getattr(_inside, "is_set", False) or _only_changes_view(op) or not uses_rules():
+    if ledger_of(world) is None or getattr(_inside, "is_set", False) or _only_changes_view(op) or not uses_rules():
         return run()
     operands = _Operands(op, args, kwargs)
     history = checksum(operands.exact)
-    if (operands.plain or operands.floats) and can_record(world):
+    if (operands.plain or operands.floats) and (ledger := open_ledger(world)) is not None:
         items: list[Item] = [Digest.of_floats(operands.floats), *digests(operands.plain)]
-        world.ledger.record_local(history, Entry(_name(op), user_line(), ["a number", "a plain operand"], items))
+        ledger.record_local(history, Entry(_name(op), user_line(), ["a number", "a plain operand"], items))
     with recorded_if_sending(_name(op), history, world):
         _inside.is_set = True
         try:

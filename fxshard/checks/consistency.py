@@ -10,18 +10,23 @@ from typing import Any
 
 import torch
 
-from fxshard.distributed.digests import checksum
-from fxshard.distributed.entries import SAME_EVERYWHERE
+from fxshard.checks.digests import checksum
+from fxshard.checks.entries import SAME_EVERYWHERE
 from fxshard.distributed.watchdog import list_ranks
 from fxshard.distributed.world import World
 from fxshard.errors import ShardingError
+from fxshard.job import per_job
 
 # Ranks fuse their kernels differently, so what each computed for itself may differ in its last bits.
 _ROUNDING_STEPS = 64
-# For each world, the digests of this rank's values that have been replaced, and of those that it has taken.
-_EXCHANGED: weakref.WeakKeyDictionary[World, tuple[set[Any], set[Any]]] = weakref.WeakKeyDictionary()
 _ADDRESS = re.compile(r"\d{7,}(_c\d+)?")  # Dynamo names some objects by their id.
 Named = Sequence[tuple[str, Any]]
+
+
+@per_job
+def _exchanged() -> weakref.WeakKeyDictionary[World, tuple[set[Any], set[Any]]]:
+    """For each world, the digests of this rank's values that were replaced, and of those that it has taken."""
+    return weakref.WeakKeyDictionary()
 
 
 def _digest(value: Any) -> tuple[str, int]:
@@ -87,7 +92,7 @@ def are_reordered(names: Sequence[str], weights: Sequence[str], world: World) ->
 def take_first_ranks(tensors: Named, world: World) -> None:
     """As DDP does with parameters and buffers."""
     for name, tensor, _ in _differing(tensors, world, "Build the same model on every rank."):
-        first, (replaced, taken) = world.from_first(tensor), _EXCHANGED.setdefault(world, (set(), set()))
+        first, (replaced, taken) = world.from_first(tensor), _exchanged().setdefault(world, (set(), set()))
         is_swapped, mine, theirs = False, _digest(tensor), _digest(first)
         if mine != theirs and (first != first.flatten()[0]).any():  # Constants may be equal by chance.
             is_swapped = (mine in taken or theirs in replaced) and (mine, theirs) not in taken

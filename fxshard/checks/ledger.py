@@ -7,7 +7,6 @@ do the ranks compare their entries, up to rounding.
 
 from __future__ import annotations
 
-import atexit
 import collections
 import contextlib
 import dataclasses
@@ -20,13 +19,16 @@ from collections.abc import Callable, Collection, Hashable, Sequence
 
 import torch.distributed as dist
 
-from fxshard._torch.saving import before_distributed_checkpoints, drop_index_before_overwriting, refuse_mixed_loads
+from fxshard.checks.digests import checksum
+from fxshard.checks.entries import Entry, Window, summed
 from fxshard.distributed.board import polls
-from fxshard.distributed.digests import checksum
-from fxshard.distributed.entries import Entry, Window, summed
+from fxshard.distributed.storage import Wrapper
 from fxshard.distributed.tallies import KEPT_WINDOWS, Tallies
 from fxshard.distributed.watchdog import Watchdog
+from fxshard.distributed.world import World
 from fxshard.errors import ShardingError
+from fxshard.hooks.saving import before_distributed_checkpoints, drop_index_before_overwriting, refuse_mixed_loads
+from fxshard.job import at_end, on_close, per_job
 
 _log = logging.getLogger("fxshard")
 _STEPS_IN_WINDOW = 3
@@ -50,7 +52,8 @@ class Ledger:
         self._read_last = collections.deque[Window](maxlen=2)  # Another rank may not have read them yet.
         self._requests, self._compared_alone = 0, (0, 0)
         watchdog.on_ticks.append(self._answer)
-        atexit.register(self._end)
+        at_end(self._end)
+        on_close(self._settle_at_close)
 
     def new_identity(self) -> int:
         """For a tensor that all ranks make together. A rank that fails in between gets in step again by itself."""
@@ -184,6 +187,10 @@ class Ledger:
         self.doubts += 1
         return self._store.get(fault_key).decode() if self._store.check([fault_key]) else None, first.kinds
 
+    def _settle_at_close(self) -> None:
+        if self._watchdog.is_live and not (self._watchdog.has_failed or self._watchdog.is_forked):
+            self.settle()
+
     def _end(self) -> None:
         """Ranks may end at any time, so each leaves its entries behind, and the last one is sure to see them all."""
         if getattr(sys, "last_value", None) is not None or self._watchdog.has_failed or self._watchdog.is_forked:
@@ -228,23 +235,43 @@ def _first_fault(ours: Sequence[Window], theirs: Sequence[Window], ranks: tuple[
     return next((fault for window, other in pairs for fault in window.differences(other, ranks)), None)
 
 
-_LEDGERS: dict[Watchdog, Ledger] = {}
+@per_job
+def _ledgers() -> dict[Watchdog, Ledger]:
+    return {}
 
 
-def ledger_of(watchdog: Watchdog) -> Ledger:
-    if not _LEDGERS:
-        before_distributed_checkpoints(settle_among)
-        drop_index_before_overwriting()
-        refusal = ShardingError("the ranks load different checkpoints. Choose one on rank 0, and broadcast its path.")
-        refuse_mixed_loads(lambda value: hasattr(value, "_store"), refusal)
-    if watchdog not in _LEDGERS:
-        _LEDGERS[watchdog] = Ledger(watchdog)
-    return _LEDGERS[watchdog]
+@per_job
+def _guard_checkpoints() -> None:
+    before_distributed_checkpoints(settle_among)
+    drop_index_before_overwriting()
+    refusal = ShardingError("the ranks load different checkpoints. Choose one on rank 0, and broadcast its path.")
+    refuse_mixed_loads(lambda value: isinstance(value, Wrapper), refusal)
+
+
+def ledger_of(world: World) -> Ledger | None:
+    """Returns the ledger of a mesh's ranks, or None if there are no other ranks to compare with."""
+    if not isinstance(watchdog := world.watchdog, Watchdog) or watchdog.is_closed:
+        return None
+    if watchdog not in (ledgers := _ledgers()):
+        _guard_checkpoints()
+        ledgers[watchdog] = Ledger(watchdog)
+    return ledgers[watchdog]
+
+
+def new_identity(world: World) -> int:
+    """Returns the history of a sharded tensor that all ranks are making together."""
+    return 0 if (ledger := ledger_of(world)) is None else ledger.new_identity()
+
+
+def settle(world: World) -> None:
+    """Compares all that the ranks of a mesh have recorded, and waits for the result."""
+    if (ledger := ledger_of(world)) is not None:
+        ledger.settle()
 
 
 def live_ledgers() -> dict[tuple[int, ...], Ledger]:
     """By their ranks, in an order that all ranks share."""
-    return dict(sorted((watchdog.ranks, ledger) for watchdog, ledger in _LEDGERS.items() if watchdog.is_live))
+    return dict(sorted((watchdog.ranks, ledger) for watchdog, ledger in _ledgers().items() if watchdog.is_live))
 
 
 def settle_among(ranks: Collection[int]) -> None:

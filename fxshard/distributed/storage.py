@@ -20,7 +20,7 @@ from fxshard._torch.tensors import (
     storage_id,
 )
 from fxshard.distributed.collectives import redistribute
-from fxshard.distributed.entries import Entry
+from fxshard.distributed.eager_strategies import cheapest_strategy
 from fxshard.distributed.watchdog import user_line
 from fxshard.distributed.world import World
 from fxshard.ir.geometry import Geometry, in_order, view_steps
@@ -30,7 +30,6 @@ from fxshard.layout.local import put
 from fxshard.rules import Analysis, Strategy, analyse
 from fxshard.rules.execute import execute
 from fxshard.rules.ops.slices import sliced_window
-from fxshard.tensor.choice import cheapest_strategy
 
 aten = torch.ops.aten
 NO_SIGNS = (False, False)  # Of a tensor that is not a conjugate or negative view.
@@ -69,7 +68,7 @@ class ShardedStorage:
     geometry: Geometry  # Of the whole tensor, which is dense. Views count their offsets from its start.
     world: World
     is_provisional: bool = False  # Nobody chose the layout, so the next plan may.
-    history: int = 0  # See `fxshard.tensor.history`.
+    history: int = 0  # See `fxshard.checks.history`.
     is_state: bool = False  # It is a parameter's or a buffer's, so whoever gathers it may be about to save it.
     is_borrowed: bool = False  # `local` is whole, and is the memory of a plain tensor too.
     is_result: bool = False  # An op has made it, so no layout has been promised for it.
@@ -77,10 +76,10 @@ class ShardedStorage:
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Snapshot:
         """Only `async_save` copies a store by itself."""
-        if self.world.ledger is not None:
-            self.world.ledger.settle(Entry("gathers or saves it", user_line(), ["a tensor"], [self.history]))
         alone = dataclasses.replace(self.world, device_mesh=None)
-        return Snapshot(self.local.detach().to("cpu", copy=True), self.layout, self.geometry, alone)
+        return Snapshot(
+            self.local.detach().to("cpu", copy=True), self.layout, self.geometry, alone, history=self.history
+        )
 
     def is_like(self, other: ShardedStorage) -> bool:
         """Whether the same place in both local tensors stands for the same element."""

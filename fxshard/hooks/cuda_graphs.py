@@ -1,15 +1,14 @@
-"""Inductor's CUDA graph trees, which decide at each call whether to run eagerly, to record or to replay."""
+"""Hooks in Inductor's CUDA graph trees, so that all ranks run a call eagerly, record it or replay it together."""
 
 from __future__ import annotations
 
-import functools
 import importlib
-import sys
 import threading
 from collections.abc import Callable
 from typing import Any, Protocol
 
-import torch
+from fxshard.hooks.patching import replace
+from fxshard.job import per_job
 
 _TREES = "torch._inductor.cudagraph_trees"
 EAGER, RECORDING = -1, -2  # A replay is named by the call that recorded it, counted from 0.
@@ -30,24 +29,6 @@ class _Voting(threading.local):
 
 
 _voting = _Voting()
-
-
-def cuda_graph_settings() -> dict[str, Any]:
-    """What a forward and its backward share, so that Inductor records them into one pool of memory."""
-    from torch._inductor.cudagraph_utils import BoxedDeviceIndex
-    from torch._inductor.utils import BoxedBool
-
-    return {"cudagraphs": BoxedBool(True), "boxed_forward_device_index": BoxedDeviceIndex(None)}
-
-
-def can_capture_any_generator() -> bool:
-    """Before torch 2.14, a CUDA graph must be told in advance of each generator but the default one."""
-    return torch.__version__ >= "2.14"  # It compares as a version.
-
-
-def release_cuda_graphs() -> None:
-    if (trees := sys.modules.get(_TREES)) is not None:
-        trees.reset_cudagraph_trees()
 
 
 def call_with_ballot(compiled: Callable[[Any], Any], inputs: Any, ballot: Ballot) -> Any:
@@ -72,7 +53,7 @@ def _take_ballot() -> Ballot | None:
     return ballot
 
 
-@functools.cache
+@per_job
 def _consult_ballots() -> None:
     """Wraps the methods that accept a recorded graph and that record a new one. Without a ballot they are as before."""
     trees: Any = importlib.import_module(_TREES)
@@ -106,4 +87,5 @@ def _consult_ballots() -> None:
             manager.current_node.fxshard_call = ballot.number
         return results
 
-    trees.CUDAGraphTreeManager.record_function, trees.CUDAGraphNode.check_invariants = record_function, check_invariants
+    replace(trees.CUDAGraphTreeManager, "record_function", record_function)
+    replace(trees.CUDAGraphNode, "check_invariants", check_invariants)

@@ -10,7 +10,6 @@ those that are large or many get one only when they may have changed:
 
 from __future__ import annotations
 
-import functools
 import weakref
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
@@ -19,14 +18,15 @@ from typing import Any, NamedTuple
 import torch
 
 from fxshard._torch.tensors import reserve_storage_id, storage_id, untransformed, version, write_stamp
-from fxshard.distributed.digests import WIDTH, Digest, checksum, digests
-from fxshard.distributed.entries import Derived, Entry, Item
-from fxshard.distributed.ledger import Ledger
+from fxshard.checks.digests import WIDTH, Digest, checksum, digests
+from fxshard.checks.entries import Derived, Entry, Item
+from fxshard.checks.history import history_of, open_ledger
+from fxshard.checks.ledger import Ledger
+from fxshard.distributed.storage import Wrapper
 from fxshard.distributed.watchdog import user_line
 from fxshard.distributed.world import World
 from fxshard.ir.graph import PLAIN_BYTES
-from fxshard.tensor.history import can_record, history_of
-from fxshard.tensor.storage import Wrapper
+from fxshard.job import per_job
 
 _FEW = 16
 _NEIGHBOURS = 64  # Arguments whose digests are made again in one call, since the first takes much longer than the rest.
@@ -54,22 +54,24 @@ class _Memory:
         self.stamp, self.item = stamp, item
 
 
-_MEMORIES: dict[int, _Memory] = {}
+@per_job
+def _memories() -> dict[int, _Memory]:
+    return {}
 
 
 def _remember(tensor: torch.Tensor, item: Item) -> _Memory:
-    if (memory := _MEMORIES.get(key := id(tensor))) is None:
-        memory = _MEMORIES[key] = _Memory(weakref.ref(tensor, lambda _: _MEMORIES.pop(key, None)), (0, 0), None)
+    if (memory := (memories := _memories()).get(key := id(tensor))) is None:
+        memory = memories[key] = _Memory(weakref.ref(tensor, lambda _: memories.pop(key, None)), (0, 0), None)
     memory.note(tensor, item)
     return memory
 
 
-@functools.cache
+@per_job
 def _look_at_last(ledger: Ledger) -> None:
     """Before saving and at exit, it is every weight's turn."""
 
     def look() -> None:
-        for memory in list(_MEMORIES.values()):
+        for memory in list(_memories().values()):
             if memory.turn and memory.turn[2] is ledger and type(tensor := memory.tensor()) in _PLAIN_TYPES:
                 assert tensor is not None
                 # A rank may do what it likes with a weight that no call uses any more. Its key then differs.
@@ -122,9 +124,9 @@ class CallCheck:
 
     def before(self, args: Sequence[Any]) -> int:
         """Returns an identity for the call."""
-        if (ledger := self._world.ledger) is None or not can_record(self._world):
+        if (ledger := open_ledger(self._world)) is None:
             return 0
-        identity, due = ledger.new_identity(), dict[int, torch.Tensor]()
+        identity, due, memories = ledger.new_identity(), dict[int, torch.Tensor](), _memories()
         is_in_doubt, self._doubts = self._doubts != ledger.doubts, ledger.doubts
         items: list[Item] = [  # Most arguments are sharded weights, which this serves at once.
             arg._store.history if getattr(arg, "_is_made_as_root", False) and not arg._store.is_borrowed else None
@@ -133,7 +135,7 @@ class CallCheck:
         for index in [index for index, history in enumerate(items) if history is None]:
             position, period, takes_turns = self._rows[index]
             arg = args[position]
-            if type(arg) in _PLAIN_TYPES and (memory := _MEMORIES.get(id(arg))) is not None:
+            if type(arg) in _PLAIN_TYPES and (memory := memories.get(id(arg))) is not None:
                 tensor = arg
             elif isinstance(arg, Wrapper) and not arg._store.is_borrowed:
                 items[index] = history_of(arg)
@@ -144,7 +146,7 @@ class CallCheck:
                 )
                 continue
             else:
-                memory = _MEMORIES.get(id(tensor))
+                memory = _memories().get(id(tensor))
             if period == 1 or memory is None or is_in_doubt:
                 due[index] = tensor
                 continue
@@ -182,7 +184,7 @@ class CallCheck:
             given = set(map(id, args))
             made += [result for result in results if id(result) not in given]
         for index, value in enumerate(made):
-            if type(value) is torch.Tensor and (memory := _MEMORIES.get(id(value))) is not None:
+            if type(value) is torch.Tensor and (memory := _memories().get(id(value))) is not None:
                 memory.note(value, Derived(identity + index))
             elif (tensor := _plain(value)) is not None:
                 _remember(tensor, Derived(identity + index))
@@ -217,7 +219,7 @@ def _periods(
 
 def record_backward(name: str, line: str, call: int, tangents: Sequence[torch.Tensor | None], world: World) -> int:
     """`call` is the identity of the forward call. Returns one for this."""
-    if (ledger := world.ledger) is None or not can_record(world):
+    if (ledger := open_ledger(world)) is None:
         return 0
     plain = iter(digests([t for t in tangents if t is not None and not isinstance(t, Wrapper)], are_gradients=True))
     items = [0 if t is None else history_of(t) if isinstance(t, Wrapper) else next(plain) for t in tangents]

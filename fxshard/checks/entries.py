@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from fxshard.distributed.digests import Digest, checksum, finite
+from fxshard.checks.digests import Digest, checksum, finite
 
 SAME_EVERYWHERE = (
     "A plain tensor must be the same on every rank: seed them alike, or wrap each rank's own data with "

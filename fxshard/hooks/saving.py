@@ -1,4 +1,4 @@
-"""`torch.save` and `torch.distributed.checkpoint`, which have no hooks for plain tensors."""
+"""Hooks in `torch.save` and `torch.distributed.checkpoint`, so that ranks are compared before a file is replaced."""
 
 from __future__ import annotations
 
@@ -16,6 +16,8 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
+from fxshard.hooks.patching import replace
+
 
 def _module(name: str) -> Any:
     return importlib.import_module(f"torch.distributed.checkpoint.{name}")
@@ -30,7 +32,7 @@ def before_torch_save(prepare: Callable[[Callable[[], list[torch.Tensor]]], None
         if isinstance(file, str | os.PathLike) and "obj" in (given := sys._getframe(1).f_locals):
             prepare(lambda: _pickled_tensors(given["obj"], given["pickle_module"]))
 
-    torch.serialization._check_save_filelike = check
+    replace(torch.serialization, "_check_save_filelike", check)
 
 
 def _pickled_tensors(saved: Any, pickle_module: Any) -> list[torch.Tensor]:
@@ -67,7 +69,8 @@ def before_distributed_checkpoints(prepare: Callable[[list[int]], None]) -> None
             begin(given["process_group"])
         return make_state(state)
 
-    wrapper.__init__, saver._stateful_to_state_dict = wrapper_made, state_made
+    replace(wrapper, "__init__", wrapper_made)
+    replace(saver, "_stateful_to_state_dict", state_made)
 
 
 def drop_index_before_overwriting() -> None:
@@ -80,7 +83,7 @@ def drop_index_before_overwriting() -> None:
             self.fs.rm_file(index)
         return original(self, plans)
 
-    writer.prepare_global_plan = prepare_global_plan
+    replace(writer, "prepare_global_plan", prepare_global_plan)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -104,4 +107,5 @@ def refuse_mixed_loads(is_shared: Callable[[Any], bool], refusal: Exception) -> 
             raise refusal
         return make_global(self, plans)
 
-    planner.create_local_plan, planner.create_global_plan = create_local_plan, create_global_plan
+    replace(planner, "create_local_plan", create_local_plan)
+    replace(planner, "create_global_plan", create_global_plan)
