@@ -8,8 +8,7 @@ from fxshard.cost.hardware import default_hardware
 from fxshard.cost.model import CostModel
 from fxshard.distributed.pieces import Rank
 from fxshard.layout import Layout, Mesh
-from fxshard.lowering import lower
-from fxshard.lowering.trace import local_geometry
+from fxshard.lowering.trace import local_geometry, lower
 from fxshard.planner.memory import Budget
 from fxshard.planner.progress import Progress
 from fxshard.planner.solver import Boundary, MemoryConstrainedSearch

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import fxshard
-from tests.support import assert_same, collectives_in, compiled, fast_links, profiled, split
+from tests.support import assert_same, collectives_in, compiled, fast_links, local, profiled, split
 
 
 def data_parallel(mesh):
@@ -64,3 +64,21 @@ def test_gradients_may_be_used_before_the_sum(mesh, fuse):
             module[2].bias.sum().backward()
             optimizer.step()
     assert_same((gradients(model), list(model.parameters())), (gradients(twin), list(twin.parameters())))
+
+
+@pytest.mark.core
+@pytest.mark.ranks(2, (2, 2))
+def test_stages_and_microbatches_leave_their_sums_to_the_last_call(mesh):
+    model = torch.nn.Sequential(*(torch.nn.Linear(8, 8) for _ in range(4)))
+    twin, batches, sums = copy.deepcopy(model), torch.randn(3, 4096, 8), []
+    whole = {"*.weight": (None, None), "*.bias": (None,)}
+    options = {"microbatches": 2, "pipeline": "x" if mesh.ndim > 1 else None, "shardings": whole}
+    run = compiled(lambda x: model(x).square().mean(), mesh, **options)
+    for number, x in enumerate(batches):
+        twin(x).square().mean().backward()
+        with fxshard.no_sync() if number < 2 else contextlib.nullcontext(), fast_links():
+            run(x).backward()
+        sums.append(sum("partial" in repr(layer.weight.grad) for layer in model))
+        assert_same(gradients(model), gradients(twin))
+    assert sums == [4, 4, 0]
+    assert sum(bool(local(layer.weight).numel()) for layer in model) == 4 // mesh.ndim

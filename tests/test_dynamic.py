@@ -13,9 +13,10 @@ import torch.nn.functional as F
 
 import fxshard
 from fxshard.compiler import driver
+from fxshard.lowering import programs
 from fxshard.runtime import specialization
 from tests.models import small_gpt2, small_llama
-from tests.support import LiveBytes, assert_same, compiled, fast_links, local, split, whole
+from tests.support import LiveBytes, assert_same, compiled, fast_links, local, slow_arithmetic, split, whole
 
 
 @contextlib.contextmanager
@@ -24,7 +25,7 @@ def counting():
     log = logging.getLogger("fxshard")
     with (
         mock.patch.object(driver, "solve", wraps=driver.solve) as plans,
-        mock.patch.object(driver, "compile_halves", wraps=driver.compile_halves) as compiles,
+        mock.patch.object(programs, "compile_halves", wraps=programs.compile_halves) as compiles,
         mock.patch.object(log, "debug", side_effect=lambda *args, **kwargs: setbacks.append(traceback.format_exc())),
         mock.patch.object(
             specialization.Specialization, "__call__", autospec=True, side_effect=specialization.Specialization.__call__
@@ -191,3 +192,26 @@ def test_memory_limit_holds_at_sizes_that_were_not_planned(mesh, microbatches):
         with pytest.raises(fxshard.ShardingError, match="no plan fits"):
             step(1 << 14)
     assert max(peaks) <= limit and plans == [1, 1, 2, 2, 2], (peaks, plans)
+
+
+@pytest.mark.slow
+@pytest.mark.ranks(2)
+def test_a_second_start_with_other_sizes_neither_traces_nor_lowers(mesh):
+    def start(lengths):
+        torch.compiler.reset()
+        model = copy.deepcopy(eager)
+        run = torch.compile(model, backend="fxshard", options={"mesh": mesh}, dynamic=True)
+        for length in lengths:
+            x = torch.randn(length, 16)
+            assert_same(*(torch.autograd.grad(f(x).square().sum(), list(f.parameters())) for f in (run, eager)))
+        assert model[0].weight.to_local().numel() < eager[0].weight.numel()
+
+    eager = torch.nn.Sequential(torch.nn.Linear(16, 64), torch.nn.Tanh(), torch.nn.Linear(64, 16))
+    with mock.patch("fxshard.compiler.cache._FEWEST_NODES", 0), slow_arithmetic():
+        start((6, 10))
+        with (
+            mock.patch.object(driver, "capture", wraps=driver.capture) as traces,
+            mock.patch.object(programs, "lower", wraps=programs.lower) as lowers,
+        ):
+            start((12, 8, 6))
+    assert not traces.called and not lowers.called

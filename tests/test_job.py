@@ -61,7 +61,8 @@ def test_closing_a_job_restores_every_attribute_and_another_job_can_follow(mesh,
         shutdown.around_shutdown(lambda shut_down: shut_down())
         replaced = {key for key, (_, value) in foreign_attributes().items() if is_ours(value)}
         listed = {hook.rpartition(".")[2] for hook in fxshard.Job.current().hooks}
-        assert {"data", "__setattr__", "_check_save_filelike", "shutdown"} <= {name for _, name in replaced} <= listed
+        names = {name for _, name in replaced}
+        assert {"data", "__setattr__", "_check_save_filelike", "shutdown"} <= names <= listed, (names - listed, names)
 
         fxshard.Job.close()
         after = foreign_attributes()

@@ -15,6 +15,7 @@ from tests.models import small_gpt2, small_llama
 from tests.support import (
     assert_same,
     compiled,
+    graph_plans,
     last_graph_plan,
     local,
     on_all_ranks,
@@ -292,3 +293,17 @@ def test_a_checkpointed_layer_is_repeated_on_its_own_stage(mesh, name):
     if name == "llama":
         activations = [value for value in sent_between_stages() if value.ndim > 1 and value.shape[0] != BATCH]
         assert len(activations) == 4 * max(segment.chunk for segment in last_graph_plan().pipeline.segments)
+
+
+@pytest.mark.parametrize("vocabulary", [256, pytest.param(2000, marks=pytest.mark.slow)])
+def test_stages_are_cut_between_layers_where_that_is_narrowest(vocabulary):
+    sizes = {"hidden_size": 128, "intermediate_size": 512, "num_attention_heads": 4, "num_key_value_heads": 2}
+    config = transformers.Qwen2Config(num_hidden_layers=6, vocab_size=vocabulary, use_cache=False, **sizes)
+    with torch.device("meta"):
+        model, ids = LossOf(transformers.Qwen2ForCausalLM(config)), torch.zeros(8, 32, dtype=torch.int64)
+    options = {"mesh": {"pp": 2}, "pipeline": "pp", "microbatches": 2, "fuse": False}
+    (plan,) = graph_plans(fxshard.make_plan(model, (), {"input_ids": ids, "labels": ids}, **options))
+    messages = [event for events in plan.pipeline.events for event in events if isinstance(event, Message)]
+    cuts = max(segment.chunk for segment in plan.pipeline.segments)
+    activation_and_gradient = 2 * ids.numel() * 128 * 4
+    assert 0 < sum(value.nbytes for each in messages for value, _ in each.slots) <= 1.5 * cuts * activation_and_gradient

@@ -261,9 +261,8 @@ def test_a_second_fused_start_neither_traces_nor_lowers(mesh):
 
     eager, x = Blocks(1, 16), torch.randn(6, 16)
     eager(x).backward()
-    stages = [
-        mock.patch(f"fxshard.compiler.driver.{name}", side_effect=KeyError(name)) for name in ("capture", "lower")
-    ]
+    names = ("compiler.driver.capture", "lowering.programs.lower")
+    stages = [mock.patch(f"fxshard.{name}", side_effect=KeyError(name)) for name in names]
     with mock.patch("fxshard.compiler.cache._FEWEST_NODES", 0), fast_links():
         start()
         with stages[0], stages[1], no_search():

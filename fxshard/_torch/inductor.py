@@ -25,6 +25,7 @@ from fxshard._torch.tracing import new_fake_mode, tracing_with
 
 __all__ = ["CustomGraphPass", "get_hash_for_files", "inductor_config"]
 
+InductorKey = tuple[str, str | None]  # A hash, and the guards that tell apart its entries for different sizes.
 SchedulerPass: Any = getattr(custom_graph_pass, "CustomSchedulerPass", CustomGraphPass)  # Older releases lack it.
 empty_strided_cpu = torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-defined]
 _EMPTY_KERNEL = '#include <torch/csrc/inductor/cpp_prefix.h>\nextern "C" void kernel(float* unused) {}'
@@ -160,12 +161,14 @@ class _Overlay:
         return vars(self).setdefault(name, _Overlay(getattr(self._namespace, name)))
 
 
-def inductor_key(compiled: Any) -> str | None:
-    """Under which Inductor has cached what `inductor_compile` gave."""
-    return getattr(compiled, "_fx_graph_cache_key", None)
+def inductor_key(compiled: Any) -> InductorKey | None:
+    """Returns the entry of Inductor's cache that holds a result of `inductor_compile`, if there is one."""
+    key = getattr(compiled, "_fx_graph_cache_key", None)
+    return (key, compiled.guards_expr) if key else None
 
 
-def inductor_lookup(key: str, is_backward: bool) -> Callable[[list[Any]], Any] | None:
+def inductor_lookup(key: InductorKey, is_backward: bool) -> Callable[[list[Any]], Any] | None:
+    """Loads an entry of Inductor's cache. The caller must check the guards on its sizes."""
     from torch._inductor.codecache import FxGraphCache
     from torch._inductor.output_code import CompiledFxGraphConstants
     from torch._inductor.utils import BoxedBool
@@ -174,7 +177,7 @@ def inductor_lookup(key: str, is_backward: bool) -> Callable[[list[Any]], Any] |
         concurrent.futures.wait([warm_up_cpp_compiler()])  # Two threads must not probe one instruction set.
     constants = CompiledFxGraphConstants()
     with tracing_with(new_fake_mode()):
-        compiled, _ = FxGraphCache._lookup_graph(key, [], True, None, constants)
+        compiled, _ = FxGraphCache._lookup_graph(key[0], [], True, None, constants, lambda guards, _: guards == key[1])
         if compiled is not None:
             compiled.post_compile([], constants, {"cudagraphs": BoxedBool(False), "is_backward": is_backward})
     return compiled

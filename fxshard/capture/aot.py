@@ -55,7 +55,7 @@ class Capture:
     leaves_grad_enabled: bool
     template: Template
     visible_bytes: tuple[Any, ...]  # Of each fresh output. These and the results may hold formulas.
-    nested: Graph | None = None  # As it was traced, if it had subgraphs. It is only printed.
+    nested: Graph | None = None  # As it was traced, if it had subgraphs and plain sizes. It is only printed.
 
     def results_of(
         self, results: Sequence[Result], args: Sequence[Any], roots: Sequence[torch.Tensor], outputs: Sequence[Any]
@@ -173,7 +173,8 @@ class _Tracer:
             raise Uncapturable("it needs to know its sizes")
         template.guards += symbols.guards()
         results, visible = symbols.formulas((tuple(trace.results.results), tuple(trace.results.visible_bytes)))
-        return Capture(graph, results, trace.leaves_grad_enabled, template, visible, nested if has_blocks else None)
+        printed = nested if has_blocks and not self._hints else None
+        return Capture(graph, results, trace.leaves_grad_enabled, template, visible, printed)
 
     def _body(self, module: torch.fx.GraphModule, signature: Signature) -> Body | None:
         """None if a call of the subgraph would differ from the block in its aliasing, its writes or its grad mode."""

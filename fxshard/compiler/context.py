@@ -27,6 +27,7 @@ class CompileContext:
         self.plans: dict[Mesh, Plan] = {}
         self.has_traced = False  # Dynamo has, since the GPU's memory was last tidied.
         self.accumulates = False  # It has been called under `no_sync`, and keeps to those graphs.
+        self.staged_weights: set[int] = set()  # The ids of those that a graph has been asked to put on stages.
         self.saved = contents_of(options.plan)
         if self.saved is not None and options.mesh is None:
             self.options = dataclasses.replace(options, mesh=self.saved.mesh)

@@ -34,8 +34,8 @@ class DynamoGraph:
         self._key = cache.graph_key(self.module) if is_cached else None
         self._mutations: dict[Signature, Mutations] = {}
 
-    def cache_key(self, stage: str, signature: Signature) -> str | None:
-        return self._key and cache.key_of(stage, self._key, signature)
+    def cache_key(self, stage: str, signature: Signature, *settings: object) -> str | None:
+        return self._key and cache.key_of(stage, self._key, signature, *settings)
 
     def device(self, args: Sequence[Any]) -> torch.device:
         """A graph may compute on a GPU although all of its arguments are on the CPU."""

@@ -21,7 +21,7 @@ from fxshard.capture.names import describe_parameters
 from fxshard.checks.consistency import take_first_ranks
 from fxshard.compiler import driver
 from fxshard.compiler.context import CompileContext
-from fxshard.compiler.driver import Roots
+from fxshard.compiler.posing import Roots
 from fxshard.compiler.target import Target
 from fxshard.distributed.launch import is_alone
 from fxshard.distributed.pieces import Rank
@@ -103,7 +103,7 @@ class _Export:
         driver.diagnose(self.planned, context.options, target)
         entry, self.plan, self.result = self.planned.entry, self.planned.plan, trace.result(self.captured)
         entry.modules, entry.report.timings["trace"] = (
-            driver.programs_of(self.planned, world.rank, context.options),
+            self.planned.program(world.rank, context.options).modules,
             seconds,
         )
         self.layouts = self.plan.assignment.inputs
@@ -176,7 +176,7 @@ class _Export:
     def _write_program(self, folder: Path, manifest: Manifest, number: int) -> None:
         graph, mesh = self.captured.graph, self.world.mesh
         rank = Rank(mesh, mesh.coordinate_of(number), self.world.rank.group_names)
-        local = driver.single_graph_for(self.planned, rank, self.context.options)
+        local = self.planned.program(rank, self.context.options).forward_graph()
         module = runnable(local)
         # It also returns the inputs that it writes to, since torch cannot save a program with no result.
         inputs, output = module.graph.find_nodes(op="placeholder")[len(graph.constants) :], module.graph.output_node()

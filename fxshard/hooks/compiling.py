@@ -7,6 +7,7 @@ import inspect
 import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from importlib.metadata import EntryPoint
 from typing import Any
 
 import torch
@@ -59,5 +60,5 @@ def around_forwarded_methods(around: Callable[[torch.nn.Module, str], AbstractCo
 def _forget(name: str) -> None:
     """Drops Dynamo's graphs, and makes the next `torch.compile` load the backend's entry point again."""
     torch.compiler.reset()
-    if registry._BACKENDS.get(name) is not None:
-        registry._COMPILER_FNS.pop(name, None)
+    registry._COMPILER_FNS.pop(name, None)
+    registry._BACKENDS[name] = EntryPoint(name, f"{name}.backend:compile_graph", "torch_dynamo_backends")

@@ -13,6 +13,7 @@ from fxshard._torch import pages
 from fxshard._torch.autograd import is_graph_retained
 from fxshard._torch.inductor import (
     CustomGraphPass,
+    InductorKey,
     can_capture_any_generator,
     cuda_graph_settings,
     get_hash_for_files,
@@ -46,8 +47,9 @@ from fxshard.rules.ops.attention_dropout import attention_of_shard
 
 aten = torch.ops.aten
 _log = logging.getLogger("fxshard")
-# For each half, Inductor's keys for its parts and how they are wired. Then the inputs that backward may overwrite.
-CacheKeys = tuple[list[tuple[list[str], Wiring | None]], list[int]]
+Code = tuple[list[Compiled], Wiring | None]  # The distinct parts of one local graph, and the order of their calls.
+CodeKeys = list[tuple[list[InductorKey], Wiring | None]]  # The same for several graphs, in Inductor's cache.
+CacheKeys = tuple[CodeKeys, Sequence[int]]  # With the inputs that backward may overwrite.
 _PRODUCTS = (aten.mm.default, aten.addmm.default, aten.bmm.default, aten.convolution.default)
 
 
@@ -121,9 +123,7 @@ def compile_halves(
         saved_count = len(returned) - forward.results
         donated = _donated(returned, forward.results) + [saved_count + position for position in spare_tangents]
         both = [_in_parts(forward, mode), *([_in_parts(backward, mode, donated, is_backward=True)] if backward else [])]
-        keys = [(list(map(inductor_key, parts)), wiring) for parts, wiring in both]
-        cache_keys: Any = (keys, donated) if all(all(names) for names, _ in keys) else None
-        return _assembled(both, donated)._replace(cache_keys=cache_keys)
+        return link_halves(both, donated)
 
     shared = {**cuda_graph_settings(), "is_inference": backward is None}
     fixed = {node for position, node in enumerate(graph.find_nodes(op="placeholder")) if position in static}
@@ -142,9 +142,9 @@ def compile_halves(
     )
 
 
-def compile_segment(local: LocalGraph, options: Options) -> Compiled:
-    """Never as a CUDA graph, whose results the next microbatch would overwrite."""
-    return chained(*_in_parts(local, options.mode)) if options.fuse else _unfused(local)
+def compile_segment(local: LocalGraph, options: Options) -> Code:
+    """Compiles one segment of a stage. It is never a CUDA graph, whose results the next microbatch would overwrite."""
+    return _in_parts(local, options.mode) if options.fuse else ([_unfused(local)], None)
 
 
 def _can_be_captured(graph: torch.fx.Graph) -> bool:
@@ -157,21 +157,28 @@ def _can_be_captured(graph: torch.fx.Graph) -> bool:
     return False
 
 
-def load_halves(cache_keys: CacheKeys) -> Halves | None:
-    """Straight from Inductor's cache, if they are still there."""
-    (halves, donated), both = cache_keys, []
-    for is_backward, (keys, wiring) in enumerate(halves):
-        parts = [inductor_lookup(key, bool(is_backward)) for key in keys]
+def keys_of(codes: Sequence[Code], donated: Sequence[int] = ()) -> CacheKeys | None:
+    """Returns None unless Inductor has cached every part."""
+    keys = [(list(filter(None, map(inductor_key, parts))), wiring) for parts, wiring in codes]
+    return (keys, donated) if [len(found) for found, _ in keys] == [len(parts) for parts, _ in codes] else None
+
+
+def load_code(keys: CodeKeys, has_backward: bool) -> list[Code] | None:
+    """Loads graphs from Inductor's cache, unless any is gone. With `has_backward` the last was compiled as one."""
+    codes = []
+    for number, (part_keys, wiring) in enumerate(keys, start=1):
+        parts = [inductor_lookup(key, has_backward and number == len(keys)) for key in part_keys]
         if None in parts:
             return None
-        both.append((list(map(_linked, parts)), wiring))
-    return _assembled(both, donated)
+        codes.append((list(map(_linked, parts)), wiring))
+    return codes
 
 
-def _assembled(both: Sequence[tuple[list[Compiled], Wiring | None]], donated: Sequence[int]) -> Halves:
-    (parts, wiring), *backward = both
+def link_halves(both: Sequence[Code], donated: Sequence[int]) -> Halves:
+    """Makes a callable of forward's parts, and one of backward's."""
+    (parts, wiring), *rest = both
     forward = chained(list(map(with_static_buffers, parts)), wiring)
-    return Halves(forward, _donating(chained(*backward[0]), donated) if backward else None, donated=donated)
+    return Halves(forward, _donating(chained(*rest[0]), donated) if rest else None, keys_of(both, donated), donated)
 
 
 def _donated(returned: Sequence[torch.fx.Node], results: int) -> list[int]:
@@ -204,9 +211,7 @@ def fused(local: LocalGraph, mode: str = "default", donated: Sequence[int] = (),
     return _compile_part(Part(local.module, local.inputs, donated), local, mode, **settings)
 
 
-def _in_parts(
-    local: LocalGraph, mode: str, donated: Sequence[int] = (), **settings: Any
-) -> tuple[list[Compiled], Wiring | None]:
+def _in_parts(local: LocalGraph, mode: str, donated: Sequence[int] = (), **settings: Any) -> Code:
     scatter_into_dense_terms(local.module)
     parts, wiring = partition(local, donated) or ([Part(local.module, local.inputs, donated)], None)
     if wiring is not None:

@@ -13,19 +13,25 @@ from fxshard.ir.sizes import Instance, Symbols, Template
 from fxshard.layout.stages import holders_of, within_stage
 from fxshard.lowering.trace import LocalGraph, Tracer, local_geometry
 from fxshard.plan import GraphPlan
-from fxshard.plan.pipeline import Pipeline, Run, Segment
+from fxshard.plan.pipeline import Pipeline
 
 
-def stage_of(plan: GraphPlan, rank: Rank) -> int:
-    return 0 if plan.pipeline.axis is None else rank.coordinate[plan.pipeline.axis]
+def stage_of(pipeline: Pipeline, rank: Rank) -> int:
+    return 0 if pipeline.axis is None else rank.coordinate[pipeline.axis]
+
+
+def group_between_stages(plan: GraphPlan, rank: Rank) -> str:
+    """Returns the name of the process group that carries a rank's messages. A single stage has none."""
+    return "" if plan.pipeline is None or plan.pipeline.axis is None else rank.group_names[plan.pipeline.axis]
 
 
 def argument_geometries(
     graph: Graph, plan: GraphPlan, rank: Rank, root_geometries: Sequence[Geometry], instance: Instance
 ) -> dict[Value, Geometry]:
     """How a stage's runner has the constants, inputs and tangents that are on that stage."""
-    pipeline: Pipeline = plan.pipeline
-    layouts, stage = plan.assignment.result_layouts(graph), stage_of(plan, rank)
+    pipeline = plan.pipeline
+    assert pipeline is not None
+    layouts, stage = plan.assignment.result_layouts(graph), stage_of(pipeline, rank)
     geometries = {value: Geometry.of(constant) for value, constant in graph.constants.items()}
     edges: list[tuple[Value | None, Input | Output]] = [
         *((edge.value, edge) for edge in graph.inputs),
@@ -53,12 +59,13 @@ def lower_segments(
     root_geometries: Sequence[Geometry],
     decompositions: dict[Any, Callable[..., Any]] | None,
     template: Template,
-) -> dict[Segment, LocalGraph]:
+) -> list[LocalGraph]:
     """Each takes what an earlier one on this stage has made as that has left it in memory. All else is dense."""
-    pipeline: Pipeline = plan.pipeline
-    symbols, stage = Symbols(template.hints), stage_of(plan, rank)
+    pipeline = plan.pipeline
+    assert pipeline is not None
+    symbols, stage = Symbols(template.hints), stage_of(pipeline, rank)
     instance = Instance(template, symbols)
-    known, lowered = argument_geometries(graph, plan, rank, root_geometries, instance), {}
+    known, lowered = argument_geometries(graph, plan, rank, root_geometries, instance), []
 
     def geometry_of(value: Value, dim: int | None) -> Geometry:
         dense = Geometry.dense(
@@ -68,10 +75,9 @@ def lower_segments(
         kept = [index for index in range(len(shape)) if index != dim]
         return Geometry(tuple(shape[index] for index in kept), tuple(strides[index] for index in kept), 0, dtype)
 
-    runs = (event for late in (False, True) for event in pipeline.events_of(stage, late) if isinstance(event, Run))
-    for segment in dict.fromkeys(run.segment for run in runs):
+    for segment in pipeline.segments_of(stage):
         tracer = Tracer(segment.graph, segment.plan, rank, decompositions, template, symbols, shares=False)
-        lowered[segment] = local = tracer.forward([geometry_of(port.value, port.dim) for port in segment.reads])
+        lowered.append(local := tracer.forward([geometry_of(port.value, port.dim) for port in segment.reads]))
         for port, geometry in zip(segment.makes, local.returned, strict=True):
             if port.dim is None:
                 known[port.value] = geometry

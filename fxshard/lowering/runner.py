@@ -27,10 +27,10 @@ from fxshard.layout import Layout
 from fxshard.layout.stages import holders_of, within_stage
 from fxshard.lowering.chain import Compiled
 from fxshard.lowering.codegen import with_reshapes
-from fxshard.lowering.pipeline import stage_of
+from fxshard.lowering.pipeline import group_between_stages, stage_of
 from fxshard.lowering.trace import LocalGraph, local_geometry
 from fxshard.plan import GraphPlan
-from fxshard.plan.pipeline import Fold, Message, Run, Segment, Slot, last_uses, touched
+from fxshard.plan.pipeline import Fold, Message, Run, Slot, last_uses, touched
 
 _RUNS_BESIDE_A_SEND = 2  # It is awaited after these, which frees its memory.
 
@@ -49,13 +49,16 @@ class Runner:
         graph: Graph,
         plan: GraphPlan,
         rank: Rank,
-        code: Mapping[Segment, Compiled],
+        code: Sequence[Compiled],
         template: Template,
         post: Post,
     ) -> None:
+        """`code` has a callable for each of the stage's segments."""
         assert plan.pipeline is not None
-        self._graph, self._pipeline, self._rank, self._code, self._post = graph, plan.pipeline, rank, code, post
-        self._stage, self._layouts = stage_of(plan, rank), plan.assignment.result_layouts(graph)
+        self._graph, self._pipeline, self._rank, self._post = graph, plan.pipeline, rank, post
+        self._stage, self._layouts = stage_of(plan.pipeline, rank), plan.assignment.result_layouts(graph)
+        self._code = dict(zip(plan.pipeline.segments_of(self._stage), code, strict=True))
+        self._gradient_layouts = plan.assignment.gradient_layouts(graph, self._layouts)
         self._holders = {
             edge: holders_of(layout, self._pipeline.axis, self._pipeline.stages)
             for edge, layout in self._layouts.items()
@@ -193,9 +196,7 @@ class Runner:
         for (kind, _, edge), delivery in zip(
             self._graph.results(is_backward), self._pipeline.deliveries[is_backward], strict=True
         ):
-            layout = sized.layout(
-                edge.value, self._layouts[edge].reduced() if kind == "gradient" else self._layouts[edge]
-            )
+            layout = sized.layout(edge.value, (self._gradient_layouts if kind == "gradient" else self._layouts)[edge])
             if (value := delivery.get(self._stage)) is None:
                 if kind != "write":
                     shape = layout.local_shape(self._rank.coordinate)
@@ -281,17 +282,16 @@ def unrolled(
     plan: GraphPlan,
     rank: Rank,
     root_geometries: Sequence[Geometry],
-    segments: Mapping[Segment, LocalGraph],
+    segments: Sequence[LocalGraph],
 ) -> LocalGraph:
     """A stage's whole forward as one graph."""
     pipeline, layouts, symbols = plan.pipeline, plan.assignment.result_layouts(graph), Symbols(())
     values = [*graph.constants, *graph.arguments(backward=False)]
     device = next((value.device for value in values if value.device.type != "cpu"), torch.device("cpu"))
-    group = "" if pipeline.axis is None else rank.group_names[pipeline.axis]
-    code = {segment: functools.partial(_call, with_reshapes(local.module)) for segment, local in segments.items()}
-    runner = Runner(
-        graph, plan, rank, code, Template(), TracedPost(group, device, stage_of(plan, rank), pipeline.stages)
-    )
+    assert pipeline is not None
+    code = [functools.partial(_call, with_reshapes(local.module)) for local in segments]
+    post = TracedPost(group_between_stages(plan, rank), device, stage_of(pipeline, rank), pipeline.stages)
+    runner = Runner(graph, plan, rank, code, Template(), post)
     geometries = list(map(Geometry.of, graph.constants.values()))
     for edge, whole in zip(graph.inputs, root_geometries, strict=True):
         geometries.append(whole if layouts[edge].is_replicated else local_geometry(edge, layouts[edge], rank))

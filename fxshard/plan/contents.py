@@ -44,6 +44,15 @@ class Entry:
     plan: GraphPlan | None = None
     modules: Callable[[], Sequence[torch.fx.GraphModule]] = tuple  # One rank's forward and backward.
 
+    @property
+    def decisions(self) -> str:
+        """All that the solver has decided, in a compact form for keys and checksums."""
+        if (chosen := self.assignment) is None:
+            return ""
+        numbers = {strategy: number for number, strategy in enumerate(dict.fromkeys(chosen.calls))}
+        calls, savings = list(map(numbers.get, chosen.calls)), (sorted(chosen.recomputed), sorted(chosen.released))
+        return repr((chosen.inputs, chosen.outputs, list(numbers), calls, savings, self.staging))
+
 
 @dataclass
 class Contents:

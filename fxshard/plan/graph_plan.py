@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 
@@ -14,6 +14,9 @@ from fxshard.layout import SUM, Layout, Step
 from fxshard.plan.actions import Action, Bucket, Rerun, Start
 from fxshard.rules import Strategy
 from fxshard.rules.strategies import Sending
+
+if TYPE_CHECKING:
+    from fxshard.plan.pipeline import Pipeline
 
 Held = tuple[Value, Layout]
 NEARLY_MATCHES = "it nearly matches "
@@ -110,7 +113,7 @@ class GraphPlan:
     gap: float = 0.0  # The share of its cost that a better plan could save at most.
     is_joint: bool = True  # If not, that is known only of plans that differ from this one on a single mesh axis.
     alternatives: dict[int, tuple[Layout, float]] = field(default_factory=dict)  # By input, with the seconds added.
-    pipeline: Any = None  # A `Pipeline`, whose segments then have all the calls and collectives.
+    pipeline: Pipeline | None = None  # Its segments then have all the calls and collectives.
     staged_bytes: int = 0  # What a rank of one of its stages sends.
 
     def call_of(self, graph: Graph, action: int | Rerun) -> tuple[Call, Strategy]:

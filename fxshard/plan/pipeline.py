@@ -81,6 +81,11 @@ class Pipeline:
             if (event.segment.stage == stage if isinstance(event, Run) else stage in event[:2])
         ]
 
+    def segments_of(self, stage: int) -> list[Segment]:
+        """Returns the segments of one stage, in the order of their first runs."""
+        events = (event for is_backward in (False, True) for event in self.events_of(stage, is_backward))
+        return list(dict.fromkeys(event.segment for event in events if isinstance(event, Run)))
+
     def delivered(self, stage: int, is_backward: bool) -> list[Slot]:
         return [(item[stage], None) for item in self.deliveries[is_backward] if stage in item]
 

@@ -29,6 +29,7 @@ from fxshard.plan.contents import Contents, Entry
 from fxshard.plan.graph_plan import Staging
 from fxshard.plan.report import Memory, Report
 from fxshard.planner.assembly import assemble
+from fxshard.planner.deferring import defer_sums
 from fxshard.planner.memory import ALLOWANCES, Budget, Footprint
 from fxshard.planner.pipeline.assembly import Assembled
 from fxshard.planner.pipeline.posing import checked_staging, inner_boundary, is_settled_on, staged_problem
@@ -94,10 +95,21 @@ def _searched(
     return min(entries, key=lambda e: (max(limit, _needed_bytes(e.report.memory)), e.report.step_seconds)), assembling
 
 
-def pipeline_of(problem: Problem, entry: Entry) -> GraphPlan:
-    """It holds the graph's own values, so each rank builds it from the first one's decisions."""
-    assert entry.staging is not None and entry.assignment is not None
-    return Assembled(staged_problem(problem, entry.staging), entry.assignment).plan
+def sendable(entry: Entry | None) -> Entry | None:
+    """Returns an entry as other ranks can take it. A pipeline holds the graph's own values, so they rebuild that."""
+    return dataclasses.replace(entry, plan=None) if entry and entry.staging else entry
+
+
+def plan_from(problem: Problem, entry: Entry, defers_sums: bool) -> GraphPlan:
+    """Returns the plan that follows from an entry's decisions. `defers_sums` asks for its form under `no_sync`."""
+    assignment, trained = entry.assignment, problem.boundary.trained
+    assert assignment is not None
+    if entry.plan is not None and not (defers_sums and trained):
+        return entry.plan
+    if entry.staging is None:
+        return assemble(problem.graph, defer_sums(problem.graph, assignment, trained), problem.costs, trained)
+    staged = staged_problem(problem, entry.staging)
+    return Assembled(staged, defer_sums(staged.graph, assignment, trained) if defers_sums else assignment).plan
 
 
 def _reused(problem: Problem, fingerprint: str, contents: Contents | None) -> Entry | None:
@@ -163,6 +175,7 @@ def _cache_path(problem: Problem, fingerprint: str, options: Options) -> Path:
             options.pipeline,
             options.microbatches,
             *map(sorted, (boundary.weights, boundary.kept, boundary.unstaged)),
+            sorted(boundary.homes.items()),
         ),
         "mesh": costs.mesh.shape,
         "hardware": (costs.hardware, costs.device_type, costs.target_type, costs.threads > 1, costs.reduce_dtype),

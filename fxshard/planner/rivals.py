@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterable, Mapping
 from fxshard.ir.garbage import collecting_seldom
 from fxshard.ir.graph import Call, Value
 from fxshard.layout import Layout, Split
+from fxshard.plan.contents import Entry
 from fxshard.plan.report import Rival
 from fxshard.planner.problem import Problem
 from fxshard.planner.progress import Progress
@@ -29,9 +30,9 @@ _DDP, _FSDP, _TP = (False, False), (True, False), (True, True)
 
 
 @collecting_seldom()
-def rivals_of(problem: Problem, has_stages: bool) -> tuple[Rival, ...]:
+def rivals_of(problem: Problem, entry: Entry) -> tuple[Rival, ...]:
     graph, boundary, costs = problem.graph, problem.boundary, problem.costs
-    if not boundary.trained or not (axes := costs.axes) or (has_stages and len(graph.calls) > _MOST_CALLS_IN_STAGES):
+    if not boundary.trained or not (axes := costs.axes) or (entry.staging and len(graph.calls) > _MOST_CALLS_IN_STAGES):
         return ()
     inputs = tuple(None if root in boundary.weights else layout for root, layout in enumerate(boundary.inputs))
     boundary = dataclasses.replace(boundary, inputs=inputs, split=frozenset())

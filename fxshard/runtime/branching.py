@@ -7,19 +7,22 @@ from __future__ import annotations
 
 import itertools
 import operator
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch.fx import Graph, GraphModule, Node
+from torch.nn import Parameter
 
 from fxshard._torch.dynamo import is_wrapped_number, name_source, source_of
 from fxshard._torch.operators import higher_order
+from fxshard.capture.names import argument_names
 from fxshard.compiler.context import CompileContext
 from fxshard.ir.geometry import Geometry
 from fxshard.ir.graph import leaves
 from fxshard.ir.sizes import SYMBOLIC
 from fxshard.runtime.compiled import CompiledGraph
+from fxshard.runtime.placing import ENCLOSING
 from fxshard.tensor.control_flow import CONTROL_FLOW
 
 
@@ -113,6 +116,19 @@ class BranchingGraph:
                 self._bodies[attribute] = BranchingGraph(body, context)
 
     def __call__(self, *args: Any) -> Any:
+        outer = ENCLOSING.get()
+
+        def weights() -> Mapping[str, torch.Tensor]:
+            names = argument_names(list(map(source_of, self.graph.find_nodes(op="placeholder"))), args)
+            return outer() or {name: arg for name, arg in zip(names, args, strict=True) if isinstance(arg, Parameter)}
+
+        token = ENCLOSING.set(weights)
+        try:
+            return self._run(args)
+        finally:
+            ENCLOSING.reset(token)
+
+    def _run(self, args: Sequence[Any]) -> Any:
         values: dict[Node, Any] = dict(zip(self.graph.find_nodes(op="placeholder"), args, strict=True))
 
         def value_of(node: Node) -> Any:

@@ -26,8 +26,8 @@ from fxshard.checks.consistency import are_reordered, require_same
 from fxshard.checks.ledger import settle as settle_ledger
 from fxshard.compiler.binding import Binding
 from fxshard.compiler.context import CompileContext
-from fxshard.compiler.driver import Roots
 from fxshard.compiler.dynamo_graph import DynamoGraph
+from fxshard.compiler.posing import Roots
 from fxshard.distributed.generators import first_ranks_generators
 from fxshard.distributed.storage import Wrapper, is_root, layout_of, store_of
 from fxshard.distributed.world import World, world_for
@@ -40,7 +40,8 @@ from fxshard.options import parse_mesh
 from fxshard.plan.contents import StateSharding, refuse_if_for_another
 from fxshard.planner.planning import eager_entry, refuse_if_strict, warn_of_eager
 from fxshard.runtime.coverage import Coverage
-from fxshard.runtime.dynamic import FOR_ALL_SIZES, Dimensions, DynamicSpecialization
+from fxshard.runtime.dynamic import FOR_ALL_SIZES, Dimensions, DynamicSpecialization, specialize_for_sizes
+from fxshard.runtime.placing import stages_for
 from fxshard.runtime.program import CallInfo
 from fxshard.runtime.rerun import Rerun
 from fxshard.runtime.result_hooks import feeding_results, guard_results
@@ -306,7 +307,8 @@ class _SizedGraph:
         self, args: Sequence[Any], binding: Binding, free: frozenset[int], names: Names, world: World
     ) -> Specialization:
         layouts = tuple([layout_of(root) if isinstance(root, Wrapper) else None for root in binding.roots])
-        key = (world, binding.pattern, layouts, free)
+        homes = self._homes(args, binding, free, world) if free and self.options.pipeline else {}
+        key = (world, binding.pattern, layouts, free, *homes.items())
         if key in self.refusals:
             raise Uncapturable(self.refusals[key])
         specialization = self.specializations.get(key)
@@ -318,13 +320,15 @@ class _SizedGraph:
                 for root_number, (root, layout) in enumerate(zip(binding.roots, layouts, strict=True))
             ]
             alike = (known for its_key, known in self.specializations.items() if its_key[:2] == key[:2])
-            specialization = next((known for known in alike if _fits(known, stored)), None)
+            specialization = next(
+                (known for known in alike if _fits(known, stored) and homes in ({}, known.homes)), None
+            )
         if specialization is None and self.dynamic_specializations and not binding.pattern:
             signature, sizes = binding.signature(args, self.graph.numbers), [args[position] for position in self.live]
             fitting = (
                 dynamic.at_sizes(sizes, signature, stored)
                 for its_world, dynamic in self.dynamic_specializations
-                if its_world is world
+                if its_world is world and homes in ({}, dynamic.specialization.homes)
             )
             specialization = next(filter(None, fitting), None)
         is_checked = specialization is None or specialization.calls[0] < _CHECKED_CALLS
@@ -333,7 +337,9 @@ class _SizedGraph:
             self._check_inputs(args, names, world, range(len(args)), shapes_only=self.mutations.written)
         if specialization is None:
             try:
-                specialization = self._build(args, binding, stored, names, world)
+                specialization = self._build(
+                    args, binding, self._roots(args, binding, stored, homes, names), names, world
+                )
             except Uncapturable as reason:
                 self.refusals[key] = str(reason)
                 raise
@@ -344,37 +350,49 @@ class _SizedGraph:
         self.specializations[key] = specialization
         return specialization
 
-    def _build(
-        self, args: Sequence[Any], binding: Binding, stored: Sequence[Layout | None], names: Names, world: World
-    ) -> Specialization:
-        graph, signature = self.graph, binding.signature(args, self.graph.numbers)
+    def _homes(self, args: Sequence[Any], binding: Binding, free: frozenset[int], world: World) -> dict[int, int]:
+        weights = {root: args[at] for root, at in enumerate(binding.alone) if isinstance(args[at], torch.nn.Parameter)}
+        if not any(binding.alone[root] in free for root in weights):
+            return {}
+        homes = stages_for(weights, self.graph.context, world)
+        return {root: stage for root, stage in homes.items() if binding.alone[root] in free}
+
+    def _roots(
+        self,
+        args: Sequence[Any],
+        binding: Binding,
+        stored: Sequence[Layout | None],
+        homes: dict[int, int],
+        names: Names,
+    ) -> Roots:
+        return Roots(
+            binding.signature(args, self.graph.numbers),
+            binding.root_names(names()),
+            stored,
+            kept=[root for root, position in enumerate(binding.alone) if position in self.storable],
+            spread=provisional_among(binding.roots),
+            static=[root for root, at in enumerate(binding.alone) if at in self.storable or at in self.static],
+            defers_sums=self.defers_sums,
+            homes=homes,
+        )
+
+    def _build(self, args: Sequence[Any], binding: Binding, roots: Roots, names: Names, world: World) -> Specialization:
+        graph, signature = self.graph, roots.signature
         graph.find_mutations(signature)
         meshes = {mark: other.mesh for mark, other in self.mark_worlds.items()}
-        kept = [root for root, position in enumerate(binding.alone) if position in self.storable]
-        static = [
-            root for root, position in enumerate(binding.alone) if position in self.storable or position in self.static
-        ]
-        spread, root_names = provisional_among(binding.roots), binding.root_names(names())
-        roots = Roots(signature, root_names, stored, kept, spread, static=static, defers_sums=self.defers_sums)
         self._identify_model(args, names, world)
         may_generalise = self.live and not binding.pattern and len(self.setbacks) < _MOST_SETBACKS
         if may_generalise and (general := graph.dimensions.generalised(signature, args)):
-            sizes = tuple(args[position] for position in self.live)
-            has_outgrown = not all(known.specialization.peaks.fits(sizes) for _, known in self.dynamic_specializations)
+            sizes, known = tuple(args[position] for position in self.live), self.dynamic_specializations
+            has_outgrown = not all(dynamic.specialization.peaks.fits(sizes) for _, dynamic in known)
+            symbolic = dataclasses.replace(
+                roots, signature=general, hints=sizes, serves_all_sizes=FOR_ALL_SIZES.get(), has_outgrown=has_outgrown
+            )
             try:
-                symbolic = dataclasses.replace(
-                    roots,
-                    signature=general,
-                    hints=sizes,
-                    serves_all_sizes=FOR_ALL_SIZES.get(),
-                    has_outgrown=has_outgrown,
-                )
-                dynamic = DynamicSpecialization(
-                    specialize(graph.module, None, symbolic, meshes, graph.context, world), general
-                )
-                if specialization := dynamic.at_sizes(sizes, signature, stored):
-                    self.dynamic_specializations.append((world, dynamic))
-                    return specialization
+                for dynamic in specialize_for_sizes(graph, symbolic, meshes, graph.context, world):
+                    if specialization := dynamic.at_sizes(sizes, signature, roots.stored):
+                        known.append((world, dynamic))
+                        return specialization
                 self.setbacks.append("its sizes are not those that Dynamo has found")
             except Exception as error:
                 # It is raised on every rank, and again below if it has nothing to do with sizes.

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextvars
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,10 +13,15 @@ import torch
 
 from fxshard._torch.symbols import expression_of, guards_hold
 from fxshard.capture import Constant, Signature, View
+from fxshard.compiler import cache
+from fxshard.compiler.context import CompileContext
+from fxshard.compiler.dynamo_graph import DynamoGraph
+from fxshard.compiler.posing import Roots
+from fxshard.distributed.world import World
 from fxshard.ir.graph import PLAIN_BYTES
 from fxshard.ir.sizes import Instance, Sizes, formulas, has_formulas, symbol
-from fxshard.layout import Layout
-from fxshard.runtime.specialization import Specialization
+from fxshard.layout import Layout, Mesh
+from fxshard.runtime.specialization import Specialization, specialize
 
 _LEAST_SIZE = 2  # Torch treats 0 and 1 apart, and a symbol is never negative.
 FOR_ALL_SIZES = contextvars.ContextVar(
@@ -127,3 +132,35 @@ class DynamicSpecialization:
             layouts=tuple(layouts[graph_input] for graph_input in graph.inputs),
             small=[index for index, nbytes in enumerate(visible) if nbytes <= PLAIN_BYTES],
         )
+
+
+def specialize_for_sizes(
+    graph: DynamoGraph, roots: Roots, meshes: Mapping[int, Mesh], context: CompileContext, world: World
+) -> Iterator[DynamicSpecialization]:
+    """Yields code for symbolic sizes: first what an earlier start has cached, if that should serve, and then new code.
+
+    A graph is planned at the sizes of one call, which the next start is unlikely to meet first. So the disk cache lists
+    the sizes that it has code for, each with its guards. Every rank must call this together.
+    """
+    index = graph.cache_key("sizes", roots.signature, context.options.to_compare(), world.mesh, roots.serves_all_sizes)
+    listed = world.gather(index and not world.number and cache.recall(index), "looks for cached sizes")[0] or {}
+    pairs = list(zip(roots.signature.roots, roots.stored, strict=True))
+    can_resize = all(
+        not has_formulas(root.geometry.shape) or not layout or layout.is_replicated for root, layout in pairs
+    )
+    earlier = [hints for hints, guards in listed.items() if can_resize and guards_hold(guards, roots.hints)]
+    is_exact = roots.hints in listed or roots.has_outgrown
+    for hints in [*earlier[: not is_exact], roots.hints]:
+        shapes = [Sizes(hints).of(root.geometry.shape) for root, _ in pairs]
+        stored = [
+            world.replicated(shape) if layout and layout.shape != shape else layout
+            for shape, layout in zip(shapes, roots.stored, strict=True)
+        ]
+        key, resized = (
+            graph.cache_key("capture", roots.signature, hints),
+            dataclasses.replace(roots, hints=hints, stored=stored),
+        )
+        specialization = specialize(graph.module, key, resized, meshes, context, world)
+        if index is not None and not world.number and hints not in listed:
+            cache.remember(index, listed | {hints: specialization.captured.template.guards})
+        yield DynamicSpecialization(specialization, roots.signature)

@@ -15,9 +15,9 @@ from fxshard.distributed.world import World
 from fxshard.ir.geometry import Geometry
 from fxshard.ir.graph import Call, Graph, Input, Output, Value, map_leaves
 from fxshard.ir.samples import error_of, tolerance
-from fxshard.lowering import lower
 from fxshard.lowering.codegen import compile_halves
 from fxshard.lowering.cpu.fusing import fusing_decompositions
+from fxshard.lowering.trace import lower
 from fxshard.plan import Assignment
 from fxshard.planner.assembly import assemble
 from fxshard.rules import Strategy, analyse

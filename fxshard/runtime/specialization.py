@@ -13,7 +13,8 @@ from fxshard.capture import Capture
 from fxshard.capture.results import Result
 from fxshard.checks.calls import CallCheck
 from fxshard.compiler.context import CompileContext
-from fxshard.compiler.driver import Roots, compile_graph, described
+from fxshard.compiler.driver import compile_graph
+from fxshard.compiler.posing import Roots
 from fxshard.compiler.target import Target
 from fxshard.cost.model import CostModel
 from fxshard.distributed.world import World
@@ -38,6 +39,7 @@ class Specialization:
     peaks: Peaks
     options: Options
     costs: CostModel
+    homes: Mapping[int, int]  # The stages that open weights were meant for.
     small: Sequence[int] = ()  # Outputs that must be plain at these sizes, whatever the plan says.
     calls: list[int] = field(default_factory=lambda: [0])  # One count, for all sizes.
     checks: list[CallCheck] = field(default_factory=list)  # One for all sizes, once there has been a call.
@@ -78,7 +80,7 @@ def specialize(
         if root not in roots.kept
     ]
     # Ranks that run one graph under two plans must not take that for the same step.
-    plan_name = f"{zlib.crc32(repr((described(planned.plan.assignment), entry.staging)).encode()):08x}"[:4]
+    plan_name = f"{zlib.crc32(repr((entry.decisions, planned.plan.assignment.deferred)).encode()):08x}"[:4]
     name = f"the graph {entry.fingerprint[:6]}.{plan_name} for ({', '.join(arguments[:4])})"
     program = Program(graph, planned.plan, halves, world, name)
     free = {root for root, layout in enumerate(roots.stored) if layout is None}
@@ -94,4 +96,5 @@ def specialize(
         planned.peaks,
         options,
         target.costs(options),
+        roots.homes,
     )

@@ -13,6 +13,7 @@ from fxshard.capture.stand_ins import model_from_config
 from fxshard.compiler import driver
 from fxshard.compiler.ahead.tracing import Trace, Traced, trace_model
 from fxshard.compiler.context import CompileContext
+from fxshard.compiler.posing import Roots
 from fxshard.compiler.target import Target
 from fxshard.cost.hardware import Hardware, default_hardware, load_profile
 from fxshard.distributed.world import World, shape_of
@@ -25,6 +26,7 @@ from fxshard.plan import Plan
 from fxshard.plan.contents import Contents, refuse_if_for_another
 from fxshard.plan.plan import contents_of
 from fxshard.plan.report import Rival
+from fxshard.planner.pipeline.homes import homes_of
 from fxshard.planner.planning import (
     DoesNotFit,
     eager_entry,
@@ -120,7 +122,7 @@ def plan_trace(trace: Trace, meshes: Sequence[Mesh], hardware: Hardware, options
     # The passes for fusion go by the tensors' device, which is the CPU whatever it stands in for.
     options = dataclasses.replace(options, fuse=options.fuse and target.device_type == "cpu")
     for planned in graphs:
-        planned.entry.modules = driver.programs_of(planned, target.world.rank, options)().copy
+        planned.entry.modules = planned.program(target.world.rank, options).modules().copy
     searched["lower"] += time.perf_counter() - started
     for number, entry in enumerate(plan._contents.entries.values()):
         entry.report.timings.update({k: v * (not number) for k, v in {"trace": trace.seconds, **searched}.items()})
@@ -140,12 +142,13 @@ def plan_on(trace: Trace, mesh: Mesh, hardware: Hardware, options: Options) -> M
     contents.parameters = trace.parameters
     if context.saved is not None:
         refuse_if_for_another(context.saved, mesh, trace.parameters, is_whole_model=True)
+    nbytes = trace.weight_bytes
     for number, traced in enumerate(trace.graphs):
         stored = [_stored_layout(traced, root, contents, options) for root in range(len(traced.names))]
-        roots, pending_bytes = (
-            driver.Roots(traced.signature, traced.names, stored, traced.state | traced.updated),
-            sum(g.plan.saved_bytes for g in graphs),
-        )
+        read = {name: root for root, name in enumerate(traced.names) if name in nbytes}
+        homes = {read[name]: stage for name, stage in homes_of(nbytes, read, options.pipeline, mesh).items()}
+        roots = Roots(traced.signature, traced.names, stored, traced.state | traced.updated, homes=homes)
+        pending_bytes = sum(earlier.plan.saved_bytes for earlier in graphs)
         graphs.append(planned := driver.solve(traced.captured, roots, context, target, pending_bytes))
         tensors = {
             traced.names[root]: planned.stored(root)

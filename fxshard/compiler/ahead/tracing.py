@@ -43,6 +43,13 @@ class Trace:
     meshes: set[Mesh] = field(default_factory=set)  # That `mark_sharding` names.
     seconds: float = 0.0
 
+    @property
+    def weight_bytes(self) -> dict[str, int]:
+        """The sizes of the parameters that the graphs read, in the model's order."""
+        inputs = (pair for each in self.graphs for pair in zip(each.names, each.captured.graph.inputs, strict=True))
+        nbytes = {name: edge.value.nbytes for name, edge in inputs}
+        return {name: nbytes[name] for name in self.parameters if name in nbytes}
+
 
 def trace_model(
     model: Any, args: Sequence[Any], kwargs: Mapping[str, Any], device_type: str, progress: Progress

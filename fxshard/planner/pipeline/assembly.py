@@ -163,7 +163,9 @@ class Assembled:
         fixed = [None if root in boundary.unstaged else layout for root, layout in enumerate(boundary.inputs)]
         inputs = tuple(map(self._outside, self.assignment.inputs, self.holders, fixed))
         outputs = list(map(self._outside, self.assignment.outputs, self._output_holders, boundary.outputs))
-        plan = GraphPlan(Assignment(inputs, (), tuple(outputs)), pipeline=self.pipeline)
+        plan = GraphPlan(
+            Assignment(inputs, (), tuple(outputs), deferred=self.assignment.deferred), pipeline=self.pipeline
+        )
         own = [segment for segment in self.pipeline.segments if segment.stage == self.busiest]
         computing = sum(self.runs_of(segment) * segment.plan.timeline.compute_seconds for segment in own)
         plan.timeline = Timeline(now=self.table.seconds, compute_seconds=computing)

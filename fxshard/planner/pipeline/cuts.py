@@ -25,9 +25,10 @@ from fxshard.rules.kinds import is_elementwise, is_heavy, is_view
 ANYWHERE = -1  # In place of a chunk: each stage that needs the call runs it for itself.
 _MOST_PLACES = 1000  # At which a cut is considered.
 _POWER = 8  # Chunks' times are summed to this power, which favours the slowest and still evens out the rest.
-_WEIGHT_SLACK = 0.09  # Of a stage's share of the weights.
+WEIGHT_SLACK = 0.09  # Of a stage's share of the weights.
 _REPEATED_WIDTH = 16  # A cut within a checkpoint makes backward wait for the stage before it too.
 _WIDTH_PRICE = 0.02  # Of a chunk's time, for a cut of the usual width. It keeps cuts narrow on any link.
+_EXCESS_PRICE = 0.4  # The same for each further such width, so a cut goes within a layer only to even out much.
 
 
 def is_remade(call: Call) -> bool:
@@ -200,9 +201,10 @@ class Cutter:
         at, chunks = self._candidates, stages * rounds
         share, widths = max(self._seconds[-1] / chunks, 1e-30), self._widths[at]
         usual = max(1.0, min(widths[1:-1], default=1.0), float(np.quantile(widths, 0.1)))
-        crossing = np.maximum(self._message_seconds(widths), _WIDTH_PRICE * share * widths / usual)
+        least = _WIDTH_PRICE * widths / usual + _EXCESS_PRICE * np.maximum(0, widths / usual - 1)
+        crossing = np.maximum(self._message_seconds(widths), least * share)
         seconds, held = (totals[at][None] - totals[at][:, None] for totals in (self._seconds, self._held))
-        room = max(1.0, self._held[-1]) * (1 / chunks + _WEIGHT_SLACK / stages)
+        room = max(1.0, self._held[-1]) * (1 / chunks + WEIGHT_SLACK / stages)
         scale = share + 2 * self._message_seconds(np.array(usual))  # Slow links must not outweigh the weights' room.
         price = ((seconds + crossing[None] + crossing[:, None]) / scale) ** _POWER
         price = np.where(np.tri(len(at), k=-1, dtype=bool), np.inf, price + 1e9 * np.maximum(0, held / room - 1))
@@ -228,6 +230,10 @@ class Cutter:
         forward, backward = (np.diff(self._passes[:, borders]) / count).tolist()
         widths = (self._widths[borders[1:-1]] / self._ranks / (1 + any(backward))).tolist()
         return chain_seconds(forward, backward, widths, stages, count, self._costs), held
+
+    def mean_width(self, starts: Sequence[int]) -> float:
+        """Returns the bytes that cross each of these cuts, on average."""
+        return float(self._widths[list(starts)].mean())
 
     def following(self, holders: Mapping[int, Collection[int]], stages: int) -> list[int]:
         """The starts of chunks that take each call to a stage where its weights already are."""

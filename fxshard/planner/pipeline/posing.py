@@ -33,9 +33,13 @@ def is_settled_on(problem: Problem, axis: int | None) -> bool:
 
 
 def placed_inputs(problem: Problem, axis: int | None) -> dict[int, frozenset[int]]:
-    stages = 1 if axis is None else problem.costs.mesh.shape[axis]
+    """Returns the stages of the inputs that are already on only some, or are meant to be."""
+    stages, homes = 1 if axis is None else problem.costs.mesh.shape[axis], problem.boundary.homes
+    if len({call.block for call in problem.graph.calls if is_heavy(call)} - {None}) >= stages or stages == 1:
+        homes = {}  # The graph has enough layers to keep all stages busy by itself.
     fixed = ((root, holders_of(layout, axis, stages)) for root, layout in enumerate(problem.boundary.inputs) if layout)
-    return {root: holders for root, holders in fixed if holders and len(holders) < stages}
+    placed = {root: holders for root, holders in fixed if holders and len(holders) < stages}
+    return {root: frozenset([stage]) for root, stage in homes.items()} | placed
 
 
 def staged_inputs(problem: Problem, axis: int | None) -> frozenset[int]:

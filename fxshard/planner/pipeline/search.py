@@ -43,6 +43,7 @@ _log = logging.getLogger("fxshard")
 _MOST_ROUNDS = 8
 _WORTHWHILE = 0.97  # A further round of chunks must bring a step down to this share.
 _MOST_HELD = 1.1  # Of a stage's share of the weights.
+_MOST_WIDENING = 1.25  # Of the cuts, by further rounds of chunks.
 _PASSES_OVER_WEIGHTS = 5  # For each microbatch: two reads, and their gradient written and added up.
 
 
@@ -191,12 +192,14 @@ def chunks_of(
     if generator is not None:
         return cutter.chunks(cutter.at_random(stages, generator))
     if is_settled_on(problem, axis):
-        return cutter.chunks(cutter.following(placed_inputs(problem, axis), stages))
+        placed = placed_inputs(problem, axis)
+        lasting = {root: placed[root] for root in placed.keys() & (problem.boundary.weights | problem.boundary.kept)}
+        return cutter.chunks(cutter.following(lasting or placed, stages))
     blocks, may_interleave = len(set(Flow(graph).blocks.values())), not graph.microbatches % stages
     most = min(_MOST_ROUNDS, blocks // stages) if may_interleave else 1
     first, *others = (cutter.balanced(stages, count) for count in rounds or range(1, max(1, most) + 1))
     best, (seconds, held) = first, cutter.estimate(first, stages)
-    for starts in others:
+    for starts in (each for each in others if cutter.mean_width(each) <= _MOST_WIDENING * cutter.mean_width(first)):
         other_seconds, other_held = cutter.estimate(starts, stages)
         if other_seconds < _WORTHWHILE * seconds and other_held <= max(held, _MOST_HELD):
             best, seconds = starts, other_seconds

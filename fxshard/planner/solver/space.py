@@ -5,8 +5,8 @@ from __future__ import annotations
 import collections
 import itertools
 import math
-from collections.abc import Hashable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from fxshard.cost.flow import Flow, TransferInfo
@@ -46,6 +46,7 @@ class Boundary:
     weights: frozenset[int] = frozenset()  # The inputs that are parameters.
     kept: frozenset[int] = frozenset()  # Those that outlive a call.
     unstaged: frozenset[int] = frozenset()  # Fixed ones that a pipeline may still leave on some stages only.
+    homes: Mapping[int, int] = field(default_factory=dict)  # The stage that is meant to hold an open input.
     in_flight: int = 1  # How many microbatches await their backward at once.
 
 

@@ -10,7 +10,7 @@ import transformers
 from torch._inductor.utils import run_and_get_code
 
 import fxshard
-from fxshard.compiler import driver
+from fxshard.lowering import programs
 from tests.cuda.support import one_rank_of, steady
 from tests.null_gpu.stubs import counted
 from tests.support import compiled, fast_links, last_graph_plan, local
@@ -60,7 +60,7 @@ def test_changing_lengths_take_two_plans_and_no_sync():
         batch = by_rows(256, length, 1024)  # Marking outside a graph compares the ranks' values, which waits.
         return counted(lambda: run(batch).backward())
 
-    with mock.patch.object(driver, "compile_halves", wraps=driver.compile_halves) as compiles:
+    with mock.patch.object(programs, "compile_halves", wraps=programs.compile_halves) as compiles:
         for length in (512, 1024, 768, 640):
             step(length)
         later = [step(length) for length in (520, 800, 384, 536)]

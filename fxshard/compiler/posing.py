@@ -1,0 +1,79 @@
+"""States what the planner is to solve for a graph: what is fixed at its boundary, the costs, and the memory."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+from fxshard.capture import Capture, Signature
+from fxshard.compiler.context import CompileContext
+from fxshard.compiler.target import Target
+from fxshard.errors import UsageError
+from fxshard.ir.sizes import has_formulas, hinted
+from fxshard.layout import REPLICATE, Layout, Mesh
+from fxshard.layout.spec import marked_layout
+from fxshard.lowering.codegen import uses_cuda_graphs
+from fxshard.options import Options
+from fxshard.planner.pipeline.search import stage_axes
+from fxshard.planner.problem import Problem, boundary_of, budget_of
+from fxshard.tensor.shardings import spec_for
+
+
+@dataclass(frozen=True)
+class Roots:
+    """A graph's inputs: one for each piece of memory among its arguments."""
+
+    signature: Signature
+    names: Sequence[str]
+    stored: Sequence[Layout | None]  # None where the layout is still open.
+    kept: Collection[int] = ()  # Those that outlive a call.
+    spread: Collection[int] = ()  # Those that `materialize` has split.
+    hints: tuple[int, ...] = ()  # For the symbols, if the signature has formulas.
+    static: Collection[int] = ()  # Those that keep their address, which CUDA graphs need not copy.
+    defers_sums: bool = False  # Whole weights get each rank's own term of their gradient.
+    serves_all_sizes: bool = False  # A split of a dim that changes would suit only sizes that are large enough.
+    has_outgrown: bool = False  # An earlier plan of this graph needs too much memory at these sizes.
+    homes: Mapping[int, int] = field(default_factory=dict)  # The stages of open weights, if the model decides those.
+
+
+def pose(captured: Capture, roots: Roots, context: CompileContext, target: Target, pending_bytes: int) -> Problem:
+    """`pending_bytes` are the activations that earlier graphs have saved for their backward."""
+    graph, options, world = captured.graph, context.options, target.world
+    stored = [
+        layout or (context.saved.layout_of(name, graph_input.value.shape) if context.saved else None)
+        for layout, name, graph_input in zip(roots.stored, roots.names, graph.inputs, strict=True)
+    ]
+    pins = _open_pins(roots, stored, options, world.mesh) if options.pipeline else {}
+    stored = [pins.get(root, layout) for root, layout in enumerate(stored)]
+    boundary = boundary_of(graph, roots.signature, stored, options, world.mesh, roots.spread)
+    boundary = replace(boundary, kept=frozenset(roots.kept), unstaged=frozenset(pins), homes=roots.homes)
+    if roots.serves_all_sizes:
+        shapes = captured.template.shapes.items()
+        changing = ((value, dim) for value, shape in shapes for dim, size in enumerate(shape) if has_formulas(size))
+        boundary = replace(boundary, unsplit=frozenset(changing))
+    earlier, trains = context.contents_on(world.mesh), graph.has_backward
+    budget = budget_of(options, target.memory_bytes, target.device_type, earlier, roots.names, trains, pending_bytes)
+    has_pool = (
+        target.device_type == "cuda" and uses_cuda_graphs(options) and not (options.pipeline or options.cuts_batch)
+    )
+    budget = replace(budget, has_cuda_graphs=has_pool, leaves_headroom=roots.has_outgrown)
+    problem = Problem(graph, roots.names, boundary, target.costs(options), budget, captured.template)
+    stage_axes(problem, options)  # Every rank refuses a wrong axis by itself.
+    return problem
+
+
+def _open_pins(roots: Roots, stored: Sequence[Layout | None], options: Options, mesh: Mesh) -> dict[int, Layout]:
+    """With stages, `shardings` says how a weight is split within its stage, and the plan says which that is."""
+    pins = {}
+    for root in roots.kept:
+        name, shape = roots.names[root], roots.signature.roots[root].geometry.shape
+        if stored[root] is None and (spec := spec_for(name, options.shardings)) is not None:
+            pins[root] = marked_layout(spec, hinted(shape), mesh, name)
+            if (
+                options.pipeline in mesh.names
+                and pins[root].placements[mesh.names.index(options.pipeline)] != REPLICATE
+            ):
+                raise UsageError(
+                    f"{name}: spec {spec!r} names {options.pipeline!r}, the axis of the stages. Leave that out."
+                )
+    return pins
