@@ -9,6 +9,9 @@ import torch.nn.functional as F
 from tests.cuda.interpret.test_values import on_cpu, on_gpus
 from tests.cuda.support import assert_all_ranks_match
 from tests.null_gpu import nccl
+from tests.planner.test_pipeline import mlp, staged
+from tests.rules.test_context_parallel import attention_case, only, short_is_long, with_gradients
+from tests.rules.test_experts import moe_layer, run_layer
 from tests.support import (
     assert_same,
     compiled,
@@ -19,9 +22,6 @@ from tests.support import (
     slow_arithmetic,
     split,
 )
-from tests.test_context_parallel import attention_case, only, short_is_long, with_gradients
-from tests.test_experts import moe_layer, run_layer
-from tests.test_pipeline import mlp, staged
 
 
 def on_gpu(tensors):

@@ -24,8 +24,8 @@ from tests.models import small_llama
 from tests.null_gpu import nccl
 from tests.null_gpu.stubs import counted
 from tests.support import assert_identical, assert_same, compiled, fast_links, local, on_all_ranks, split, whole
-from tests.test_launch import ROOT, run
-from tests.test_models import SMOL, flops_share
+from tests.workflows.test_launch import ROOT, run
+from tests.workflows.test_models import SMOL, flops_share
 
 on_gpus = pytest.mark.ranks(2, backend="nccl", device_type="cuda")
 

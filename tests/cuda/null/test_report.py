@@ -8,7 +8,7 @@ import time
 
 import pytest
 
-from tests.test_launch import ROOT
+from tests.workflows.test_launch import ROOT
 
 SECTIONS = ("## Machine", "## 1. Kernels", "## 2. Several ranks", "## 3. Steps")
 

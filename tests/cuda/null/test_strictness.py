@@ -20,7 +20,7 @@ from tests.cuda.support import one_rank_of
 from tests.null_gpu import nccl, races
 from tests.null_gpu.contracts import Breach
 from tests.support import compiled, fast_links, last_graph_plan, slow_arithmetic
-from tests.test_launch import run
+from tests.workflows.test_launch import run
 
 aten, collectives = torch.ops.aten, torch.ops._c10d_functional
 

@@ -13,7 +13,7 @@ from fxshard.selfcheck.models import Transformer
 from tests.cuda.support import assert_all_ranks_match, steady
 from tests.null_gpu import nccl, stubs
 from tests.support import fast_links, local
-from tests.test_launch import ROOT, run, torchrun
+from tests.workflows.test_launch import ROOT, run, torchrun
 
 
 def launch(function, ranks, folder):
