@@ -31,7 +31,7 @@ def _compile_graph(
     options: Mapping[str, Any] | None = None,
     mode: str | None = None,
 ) -> Callable[..., Any]:
-    """All work waits for the first call, when the real arguments show their layouts and their aliasing."""
+    """Returns the callable for a Dynamo graph. Compiling waits for a call, which shows layouts and aliasing."""
     options = {**(options or {}), **({"mode": mode} if mode else {})}
     owner = compile_call_site()
     context = getattr(owner, "fxshard_context", None) or CompileContext(Options.parse(options))
@@ -68,7 +68,7 @@ def _describe(example: Any) -> str:
 
 
 def _begin(compiled: Any, options: Mapping[str, Any]) -> Calls:
-    """When `torch.compile` is called."""
+    """Starts the job when `torch.compile` is called, and returns what will surround each call of its result."""
     for notify in ON_USE:
         notify()
     return Calls(module_of(compiled), options)

@@ -88,7 +88,7 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _job(flags: argparse.Namespace) -> Sequence[Any]:
-    """A model, its args and perhaps its kwargs."""
+    """Returns a model, its args and perhaps its kwargs."""
     path, _, name = flags.model.rpartition(":")
     if path.endswith(".py"):
         if not callable(function := runpy.run_path(path).get(name)):

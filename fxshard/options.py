@@ -97,7 +97,7 @@ class Options:
         return self.microbatches != 1 and (self.pipeline is not None or self.microbatches != "auto")
 
     def to_compare(self) -> dict[str, str]:
-        """What must be the same on every rank. Paths may differ, and the mesh is checked where it is made."""
+        """Returns the options that all ranks must share. Paths may differ, and the mesh is checked elsewhere."""
         return {name: repr(value) for name, value in vars(self).items() if name not in ("mesh", "hardware", "plan")}
 
     @staticmethod

@@ -88,7 +88,7 @@ class Neutral:
     __slots__ = ("_autocast", "_default_dtype", "_gpu", "_modes")
 
     def __init__(self, gpu: int | None = None, default_dtype: torch.dtype | None = None) -> None:
-        """None leaves that setting as it is."""
+        """An argument that is None leaves that setting as it is."""
         self._gpu, self._default_dtype = gpu, default_dtype
 
     def __enter__(self) -> None:

@@ -16,7 +16,7 @@ _FLASH, _CUDNN = SDPBackend.FLASH_ATTENTION.value, SDPBackend.CUDNN_ATTENTION.va
 
 
 def is_aligned(tensor: torch.Tensor) -> bool:
-    """Whether each row starts at a multiple of 16 bytes. CUDA's kernels load vectors, and not all of them check it."""
+    """Returns whether each row starts at a multiple of 16 bytes, which CUDA's kernels need and may not check."""
     steps = [stride for size, stride in zip(tensor.shape[:-1], tensor.stride(), strict=False) if size != 1]
     return tensor.stride(-1) == 1 and all(
         n * tensor.dtype.itemsize % _ALIGNMENT_BYTES == 0 for n in (tensor.storage_offset(), *steps)
@@ -109,7 +109,7 @@ def _scale_of(query: torch.Tensor, scale: float | None) -> float:
 
 
 def _for_cuda(tensor: torch.Tensor) -> torch.Tensor:
-    """With heads padded by zeros to a size that the kernels take, and at an address that they can load from."""
+    """Pads the heads with zeros to a size that the kernels take, at an address that they can load from."""
     if padding := -tensor.shape[3] % _HEAD_ALIGNMENT:
         tensor = F.pad(tensor, (0, padding))
     return tensor if is_aligned(tensor) else tensor.clone(memory_format=torch.contiguous_format)
@@ -118,7 +118,7 @@ def _for_cuda(tensor: torch.Tensor) -> torch.Tensor:
 def _kernel(
     query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, bias: Any, is_causal: bool, is_backward: bool
 ) -> int | None:
-    """That which `scaled_dot_product_attention` would take for this tile. The memory-efficient one serves any other.
+    """Returns the kernel that `scaled_dot_product_attention` would pick, or else the memory-efficient one.
 
     Kernels have tighter limits in backward, which that function applies only to tensors that require a gradient.
     """

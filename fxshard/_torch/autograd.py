@@ -17,31 +17,31 @@ CustomFunctionNode = torch.autograd.function.BackwardCFunction
 
 
 def after_backward(callback: Callable[[], None]) -> None:
-    """From within a backward pass."""
+    """Runs `callback` when the current backward pass ends."""
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
 def has_tangents(values: Iterable[Any]) -> bool:
-    """Whether any is a dual tensor of forward-mode differentiation."""
+    """Returns whether any of `values` is a dual tensor of forward-mode differentiation."""
     forward_ad = torch.autograd.forward_ad
     tensors = (value for value in values if isinstance(value, torch.Tensor))
     return forward_ad._current_level >= 0 and any(forward_ad.unpack_dual(t).tangent is not None for t in tensors)
 
 
 def gradient_dtype(tensor: torch.Tensor) -> torch.dtype | None:
-    """The `grad_dtype` that a leaf has been given, or None if its gradient has its own dtype or any."""
+    """Returns the `grad_dtype` that a leaf has been given, or None if its gradient has its own dtype or any."""
     wanted = tensor.grad_dtype if tensor.is_leaf else None
     return None if wanted is tensor.dtype else wanted
 
 
 def copy_gradient_dtype(source: torch.Tensor, target: torch.Tensor) -> None:
-    """Both are leaves. A `grad_dtype` that was never set stays so, and goes on following the tensor's dtype."""
+    """Copies `grad_dtype` from one leaf to another. One that was never set keeps following the tensor's dtype."""
     if (wanted := source.grad_dtype) is not source.dtype:
         target.grad_dtype = wanted
 
 
 def reattach_hooks(tensor: torch.Tensor) -> None:
-    """After a swap the Python object still has its hooks, but autograd no longer knows of them."""
+    """Registers a tensor's hooks with autograd again, which has lost them in a swap."""
     for name in ("_backward_hooks", "_post_accumulate_grad_hooks"):
         if (hooks := getattr(tensor, name)) is not None:
             setattr(tensor, name, hooks)
@@ -52,17 +52,17 @@ def gradient_hooks(tensor: torch.Tensor) -> dict[int, Any]:
 
 
 def saved_unchecked(ctx: Any) -> list[torch.Tensor]:
-    """The saved tensors, even if they have been written to since."""
+    """Returns the saved tensors, even if they have been written to since."""
     return [saved.data for saved in ctx._raw_saved_tensors]
 
 
 def release_saved_tensors(ctx: Any) -> None:
-    """Unless the graph is retained, lets each saved tensor be freed at its last use within backward."""
+    """Lets each saved tensor be freed at its last use within backward, unless the graph is retained."""
     ctx.maybe_clear_saved_tensors()
 
 
 def lasting_hooks(tensor: torch.Tensor) -> dict[int, Any]:
-    """The table into which `register_hook` will put the hooks of a result. It outlives the tensor, as they do."""
+    """Returns the table that `register_hook` will fill for a result. It outlives the tensor, as the hooks do."""
     if tensor._backward_hooks is None:
         tensor._backward_hooks = collections.OrderedDict()
         tensor.grad_fn._register_hook_dict(tensor)  # type: ignore[union-attr]

@@ -19,7 +19,7 @@ _SETTINGS = torch._dynamo.config._make_closure_patcher(
 
 
 def module_of(compiled: Any) -> torch.nn.Module | None:
-    """For a module, or a method of one, as `torch.compile` was given it."""
+    """Returns the module behind what `torch.compile` was given, if that is a module or a method of one."""
     owner = getattr(compiled, "__self__", compiled)
     return getattr(owner, "_orig_mod", owner) if isinstance(owner, torch.nn.Module) else None
 
@@ -37,17 +37,17 @@ def forward_hooks(module: torch.nn.Module) -> dict[int, Callable[..., Any]]:
 
 
 def replace_call(model: torch.nn.Module, call: Callable[..., Any]) -> None:
-    """As `Module.compile` does. A copy or a pickle of the model leaves it out."""
+    """Makes calling `model` run `call`, as `Module.compile` does. A copy or a pickle of the model leaves it out."""
     model._compiled_call_impl = call
 
 
 def call_module(model: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-    """With its hooks, and without what has replaced its call."""
+    """Calls a module with its hooks, bypassing whatever has replaced its call."""
     return model._call_impl(*args, **kwargs)
 
 
 def own_copy(function: Any) -> types.FunctionType:
-    """Dynamo keeps graphs, and counts them, on a function's code object."""
+    """Copies a function with a new code object, since Dynamo keeps and counts graphs on that."""
     code = function.__code__.replace()
     copy = types.FunctionType(code, function.__globals__, None, function.__defaults__, function.__closure__)
     copy.__kwdefaults__ = function.__kwdefaults__
@@ -56,7 +56,7 @@ def own_copy(function: Any) -> types.FunctionType:
 
 @contextlib.contextmanager
 def dynamo_settings() -> Iterator[None]:
-    """Dynamo would ignore a hook that is added later, and not compile a checkpointed layer that changes a dict."""
+    """Makes Dynamo guard on module hooks, and compile checkpointed layers that have side effects."""
     undo = _SETTINGS()
     try:
         yield
@@ -65,7 +65,7 @@ def dynamo_settings() -> Iterator[None]:
 
 
 def symbolic_sizes() -> AbstractContextManager[Any]:
-    """From the first graph on, with no two taken for equal by chance. Sizes of 1 still need graphs of their own."""
+    """Makes sizes symbolic from the first graph on, even equal ones apart. Sizes of 1 still get their own graphs."""
     stack, config = contextlib.ExitStack(), torch._dynamo.config
     stack.enter_context(config.patch(assume_static_by_default=False, recompile_limit=max(config.recompile_limit, 32)))
     stack.enter_context(torch.fx.experimental._config.patch(use_duck_shape=False))  # type: ignore[attr-defined]
@@ -74,7 +74,7 @@ def symbolic_sizes() -> AbstractContextManager[Any]:
 
 @contextlib.contextmanager
 def hooks_removed(model: torch.nn.Module, package: str) -> Iterator[None]:
-    """The forward hooks that were defined in `package`."""
+    """Removes, within the context, the forward hooks that were defined in `package`."""
     tables = [hooks for module in model.modules() for hooks in (module._forward_pre_hooks, module._forward_hooks)]
     saved = [(hooks, dict(hooks)) for hooks in tables if hooks]
     for hooks, before in saved:
@@ -90,7 +90,7 @@ def hooks_removed(model: torch.nn.Module, package: str) -> Iterator[None]:
 
 @contextlib.contextmanager
 def parameters_replaced(model: torch.nn.Module, cls: type, convert: Callable[[Any], torch.Tensor]) -> Iterator[None]:
-    """The parameters and buffers that are instances of `cls`. Tied ones stay tied."""
+    """Converts, within the context, the parameters and buffers that are instances of `cls`. Tied ones stay tied."""
     tables: list[Any] = [table for module in model.modules() for table in (module._parameters, module._buffers)]
     slots = [(table, name, tensor) for table in tables for name, tensor in table.items() if isinstance(tensor, cls)]
     converted = {key: convert(tensor) for key, tensor in {id(tensor): tensor for *_, tensor in slots}.items()}
@@ -104,12 +104,12 @@ def parameters_replaced(model: torch.nn.Module, cls: type, convert: Callable[[An
 
 
 def traced_frames() -> int:
-    """How often Dynamo has set out to trace."""
+    """Returns how often Dynamo has set out to trace."""
     return counters["frames"]["total"]
 
 
 def refusals() -> dict[str, int]:
-    """What Dynamo has not traced, and how often."""
+    """Returns what Dynamo has not traced, and how often."""
     return {**counters["unimplemented"], **counters["graph_break"]}
 
 

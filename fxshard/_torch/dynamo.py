@@ -19,18 +19,18 @@ SCOPED_SWITCHES = (torch._C._set_grad_enabled, torch.amp.autocast_mode._enter_au
 
 
 def checkpoint_policy(body: torch.fx.GraphModule) -> Any:
-    """What a selective checkpoint around this body keeps."""
+    """Returns what a selective checkpoint around this body keeps."""
     return body.meta.get("_checkpoint_context_fn")
 
 
 def source_of(placeholder: torch.fx.Node) -> str:
-    """The Python expression through which Dynamo reached a graph input."""
+    """Returns the Python expression through which Dynamo reached a graph input."""
     source = getattr(placeholder.meta.get("grapharg"), "source", None)
     return placeholder.meta.get("fxshard_source") or _expression(source, placeholder.name)
 
 
 def name_source(placeholder: torch.fx.Node, source: str) -> None:
-    """For an input of a part of a graph."""
+    """Names the Python expression behind an input of a graph that was cut out of Dynamo's."""
     placeholder.meta["fxshard_source"] = source
 
 
@@ -44,14 +44,14 @@ def _expression(source: Any, default: str) -> str:
 
 
 def is_wrapped_number(placeholder: torch.fx.Node) -> bool:
-    """Whether a graph input is a Python float that Dynamo passes as a 0-d tensor."""
+    """Returns whether a graph input is a Python float that Dynamo passes as a 0-d tensor."""
     argument = placeholder.meta.get("grapharg")
     is_float = argument and argument.pass_arg_as_tensor and not argument.is_tensor  # A NumPy array counts as a tensor.
     return bool(is_float) and not placeholder.meta.get("is_taken_as_tensor")
 
 
 def take_as_tensor(placeholder: torch.fx.Node) -> None:
-    """From now on a wrapped number is an input like any other."""
+    """Marks a float that Dynamo has wrapped in a tensor as an ordinary tensor input."""
     placeholder.meta["is_taken_as_tensor"] = True
 
 
@@ -67,12 +67,12 @@ class KnownToDynamo(torch._C._TensorMeta):
 
 
 def has_static_address(tensor: torch.Tensor) -> bool:
-    """Whether `mark_static_address` has been called on it."""
+    """Returns whether `mark_static_address` has been called on it."""
     return getattr(tensor, "_dynamo_static_input_type", None) is not None
 
 
 def compile_call_site() -> Any | None:
-    """An object that lives as long as the `torch.compile` callable whose graph is being compiled."""
+    """Returns an object that lives as long as the `torch.compile` callable whose graph is being compiled."""
     frame = sys._getframe()
     while frame.f_back is not None:
         frame = frame.f_back
@@ -82,7 +82,7 @@ def compile_call_site() -> Any | None:
 
 
 def outermost_module() -> torch.nn.Module | None:
-    """The first module on the call stack, as it was before `torch.compile` wrapped it."""
+    """Returns the first module on the call stack, as it was before `torch.compile` wrapped it."""
     frame, module = sys._getframe(), None
     while frame.f_back is not None:
         frame = frame.f_back
@@ -92,7 +92,7 @@ def outermost_module() -> torch.nn.Module | None:
 
 
 def without_dynamo(function: _Function) -> _Function:
-    """Dynamo neither traces `function` nor compiles the frames under it."""
+    """Wraps `function` so that Dynamo neither traces it nor compiles the frames under it."""
     return torch._dynamo.disable(function)
 
 
@@ -100,7 +100,7 @@ def without_dynamo(function: _Function) -> _Function:
 def compiled_once(
     model: Any, backend: Callable[[torch.fx.GraphModule], Any], is_pure: bool = False
 ) -> Iterator[Callable[..., Any]]:
-    """`model` under a backend whose graphs Dynamo then forgets, so that they count towards no recompile limit.
+    """Yields `model` compiled for `backend`. Dynamo then forgets its graphs, so they count towards no limit.
 
     If it `is_pure`, it must be one graph, and what it does to Python objects is left undone.
     """

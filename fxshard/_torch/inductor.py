@@ -50,7 +50,7 @@ def has_inductor_setting(name: str) -> bool:
 
 
 def never_reuse_what_is_sent(scheduled: Sequence[Any]) -> None:
-    """Inductor keeps its hands off a collective's input only until a wait in the same graph."""
+    """Keeps Inductor from reusing a collective's input, which it protects only until a wait in the same graph."""
     from torch._inductor.utils import is_collective
     from torch._inductor.virtualized import V
 
@@ -61,7 +61,7 @@ def never_reuse_what_is_sent(scheduled: Sequence[Any]) -> None:
 
 
 def _run_joint_passes(module: torch.fx.GraphModule) -> None:
-    """Those that Inductor runs before it splits forward from backward. They pad products, and fuse attention."""
+    """Runs Inductor's joint-graph passes, which pad matmuls and fuse attention."""
     from torch._inductor.compile_fx import record_original_output_strides
     from torch._inductor.fx_passes.joint_graph import joint_graph_passes
 
@@ -87,7 +87,7 @@ def warm_up_cpp_compiler() -> concurrent.futures.Future[None]:
 
 
 def _probe_instruction_sets() -> None:
-    """On a new machine Inductor tries the compiler on each of the CPU's instruction sets. This does so side by side."""
+    """Tries the compiler on all of the CPU's instruction sets at once, which Inductor would do one by one."""
     from torch._inductor import cpu_vec_isa
 
     flags = set(cpu_vec_isa.x86_isa_checker() if inductor_config.cpp.vec_isa_ok is None else ())
@@ -135,7 +135,7 @@ def with_operators(compiled: Any, stand_ins: Mapping[Any, Callable[..., Any]]) -
 
 
 def generated_function(compiled: Any) -> tuple[list[ast.stmt], dict[str, Any]]:
-    """The statements of the Python function that launches the kernels, if there is one, and its globals."""
+    """Returns the statements of the Python function that launches the kernels, if there is one, and its globals."""
     module = ast.parse(compiled.source_code if (scope := _scope_of(compiled)) else "")
     functions = [node for node in ast.walk(module) if isinstance(node, ast.FunctionDef) and node.name == "call"]
     is_direct = getattr(compiled.current_callable, "__globals__", None) is scope  # Nothing wraps it.
@@ -143,7 +143,7 @@ def generated_function(compiled: Any) -> tuple[list[ast.stmt], dict[str, Any]]:
 
 
 def _scope_of(compiled: Any) -> dict[str, Any]:
-    """The globals of the generated module. CUDA graphs wrap its function, but not the runner whose method that is."""
+    """Returns the globals of the generated module, also where CUDA graphs wrap its function."""
     runner = getattr(compiled, "compiled_fn_runner", None)
     return getattr(getattr(runner, "call", None) or getattr(compiled, "current_callable", None), "__globals__", {})
 
@@ -184,7 +184,7 @@ def inductor_lookup(key: InductorKey, is_backward: bool) -> Callable[[list[Any]]
 
 
 def cuda_graph_settings() -> dict[str, Any]:
-    """What a forward and its backward share, so that Inductor records them into one pool of memory."""
+    """Returns the settings that a forward and its backward must share to be recorded into one pool of memory."""
     from torch._inductor.cudagraph_utils import BoxedDeviceIndex
     from torch._inductor.utils import BoxedBool
 
@@ -192,7 +192,7 @@ def cuda_graph_settings() -> dict[str, Any]:
 
 
 def can_capture_any_generator() -> bool:
-    """Before torch 2.14, a CUDA graph must be told in advance of each generator but the default one."""
+    """Returns whether a CUDA graph can capture a generator that it was not told of, as from torch 2.14 on."""
     return torch.__version__ >= "2.14"  # It compares as a version.
 
 

@@ -19,13 +19,13 @@ def hint(size: Any) -> int:
 
 
 def same(first: Sequence[Any], second: Sequence[Any]) -> bool:
-    """For a shortcut, which may be missed. Sizes that differ now may then be equal in a later call."""
+    """Returns whether two sizes are known to be equal. Use it only for shortcuts, since it may miss an equality."""
     pairs = list(zip(first, second, strict=False))
     return len(first) == len(second) and all(hint(a) == hint(b) for a, b in pairs) and all(a == b for a, b in pairs)
 
 
 def gcd(first: Any, second: Any) -> Any:
-    """Of symbolic sizes, a divisor that they have in common whatever they are."""
+    """Returns the greatest common divisor, or for symbolic sizes a divisor that they always have in common."""
     if isinstance(first, int) and isinstance(second, int):
         return math.gcd(first, second)
     sizes = (first, second)
@@ -39,13 +39,13 @@ def lcm(first: Any, second: Any) -> Any:
 
 
 def quotient(multiple: Any, divisor: Any) -> Any:
-    """A plain int wherever it does not depend on any symbol."""
+    """Returns the exact quotient, as a plain int wherever it does not depend on any symbol."""
     quotient = multiple // divisor
     return quotient if isinstance(quotient, int) or expression_of(quotient).free_symbols else hint(quotient)
 
 
 def window_of(size: Any, start: Any, stop: Any, step: Any) -> tuple[int, int]:
-    """Where `range(size)[start:stop:step]` starts, and its length. `step` is positive."""
+    """Returns where `range(size)[start:stop:step]` starts, and its length. `step` is positive."""
 
     def within(index: Any) -> Any:
         if index < 0:
@@ -58,7 +58,7 @@ def window_of(size: Any, start: Any, stop: Any, step: Any) -> tuple[int, int]:
 
 
 def cached(entries: int) -> Callable[[_Function], _Function]:
-    """As `lru_cache`, except that a call with symbolic sizes, which have no hash, is made every time."""
+    """Caches results as `lru_cache` does, but skips calls with symbolic sizes, which have no hash."""
 
     def decorate(function: Any) -> Any:
         remembering = functools.lru_cache(entries)(function)

@@ -36,7 +36,7 @@ no_torch_function: Any = torch._C._disabled_torch_function_impl
 
 @contextlib.contextmanager
 def unobserved() -> Iterator[None]:
-    """Ops on plain tensors that are no part of the program, so that no mode, transform or autograd sees them."""
+    """Hides ops on plain tensors from every mode and transform and from autograd, for fxshard's own work."""
     with (
         torch._C._DisableTorchDispatch(),
         torch_functions_skipped(),
@@ -48,18 +48,18 @@ def unobserved() -> Iterator[None]:
 
 
 def is_observed() -> bool:
-    """Whether a mode or a transform would see an op."""
+    """Returns whether a mode or a transform would see an op."""
     return bool(torch._C._len_torch_dispatch_stack() or torch._C._len_torch_function_stack() or is_inside_functorch())
 
 
 def higher_order(name: str) -> Any:
-    """Such an op exists once the module that defines it has been imported."""
+    """Returns a higher-order op by name, after importing the module that defines it."""
     importlib.import_module(f"torch._higher_order_ops.{name.removesuffix('_impl').removesuffix('_backward')}")
     return getattr(torch.ops.higher_order, name)
 
 
 def is_collective(op: Any) -> bool:
-    """Or the wait for one."""
+    """Returns whether `op` is a functional collective, or the wait for one."""
     return getattr(op, "namespace", "") == "_c10d_functional"
 
 
@@ -68,7 +68,7 @@ def schema(op: OpOverload) -> Any:
 
 
 def sole_overload(op: Any) -> OpOverload | None:
-    """The operator that an overload, a packet of just one or a `custom_op` stands for."""
+    """Returns the operator that an overload, a packet of just one or a `custom_op` stands for."""
     if isinstance(op, torch._ops.OpOverloadPacket) and len(names := op.overloads()) == 1:
         op = getattr(op, names[0])
     op = op._opoverload if isinstance(op, torch.library.CustomOpDef) else op
@@ -76,7 +76,7 @@ def sole_overload(op: Any) -> OpOverload | None:
 
 
 def is_composite(op: OpOverload) -> bool:
-    """Whether torch defines `op` only in terms of other ops."""
+    """Returns whether torch defines `op` only in terms of other ops."""
     name, key = op.name(), torch._C.DispatchKey.CompositeImplicitAutograd
     return torch._C._dispatch_has_kernel(name) and torch._C._dispatch_has_kernel_for_dispatch_key(name, key)
 
@@ -86,7 +86,7 @@ def onednn_linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | No
 
 
 def grouped_product(first: torch.Tensor, second: torch.Tensor, ends: torch.Tensor) -> torch.Tensor | None:
-    """None unless CUDA's kernel takes these: bfloat16, in rows or columns of whole 16 bytes."""
+    """Runs CUDA's grouped matmul. Returns None unless the operands are bfloat16 and aligned to 16 bytes."""
     strides = [stride for tensor in (first, second) for stride in tensor.stride() if stride != 1]
     is_aligned = not any(n % 8 for n in (*strides, second.shape[-1], first.storage_offset(), second.storage_offset()))
     is_plain = first.numel() and all(1 in tensor.stride()[-2:] for tensor in (first, second))
@@ -97,7 +97,7 @@ def grouped_product(first: torch.Tensor, second: torch.Tensor, ends: torch.Tenso
 
 @functools.cache
 def scratch_arguments(op: OpOverload) -> frozenset[int | str]:
-    """By position and by name: what a library's forward kernel has left for its backward, and has not filled."""
+    """Returns the positions and names of an op's workspace arguments, whose memory is partly uninitialised."""
     named = enumerate(argument.name for argument in schema(op).arguments)
     return frozenset(
         key for at, name in named if name in ("workspace", "reserve", "reserveSpace") for key in (at, name)

@@ -23,7 +23,7 @@ def allocate(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -
 
 
 def in_huge_pages(tensor: torch.Tensor) -> torch.Tensor:
-    """For a new tensor that nothing has written to."""
+    """Asks for huge pages behind a new tensor that nothing has written to, and returns it."""
     if tensor.nbytes >= _HUGE_PAGE_BYTES and hasattr(mmap, "MADV_HUGEPAGE"):
         skipped = -tensor.data_ptr() % mmap.PAGESIZE
         length = max(0, tensor.untyped_storage().nbytes() - skipped)

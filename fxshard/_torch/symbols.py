@@ -18,7 +18,7 @@ from fxshard.errors import Uncapturable
 
 
 def new_size(mode: FakeTensorMode, name: str, hint: int) -> Any:
-    """A symbolic int of at least 2."""
+    """Returns a symbolic int of at least 2."""
     assert mode.shape_env is not None
     source = torch._dynamo.source.LocalSource(name)
     size = mode.shape_env.create_symbol(hint, source, dynamic_dim=symbolic_shapes.DimDynamic.DYNAMIC)
@@ -26,14 +26,14 @@ def new_size(mode: FakeTensorMode, name: str, hint: int) -> Any:
 
 
 def size_named(like: Any, symbol: Any) -> Any:
-    """The symbolic int for a symbol that belongs with the size `like`."""
+    """Returns the symbolic int for a symbol that belongs with the size `like`."""
     shape_env = like.node.shape_env
     values = shape_env.backed_var_to_val if hasattr(shape_env, "backed_var_to_val") else shape_env.var_to_val
     return shape_env.create_symintnode(symbol, hint=int(values[symbol]))
 
 
 def hint_of(number: Any) -> Any:
-    """What a symbolic number is in the call that is being traced."""
+    """Returns what a symbolic number is in the call that is being traced."""
     if number.node.hint is None:
         raise Uncapturable("a size in it depends on data")
     return number.node.hint
@@ -48,7 +48,7 @@ def evaluate_formula(numbers: dict[Any, Any], formula: Any) -> Any:
 
 
 def guards_of(mode: FakeTensorMode, sizes: Sequence[Any]) -> list[str]:
-    """Python for all that has been assumed of them, in which they are `L['t0']` and so on."""
+    """Returns Python expressions for all that is assumed of `sizes`, which they call `L['t0']` and so on."""
     assert mode.shape_env is not None
     sources = [torch._dynamo.source.LocalSource(f"t{index}") for index in range(len(sizes))]
     return mode.shape_env.produce_guards(list(sizes), sources, ignore_static=False)

@@ -23,7 +23,7 @@ def is_symmetric_op(op: Any) -> bool:
 
 
 def nvlink_peers() -> set[int]:
-    """The indices of the GPUs that the current one has a link to. Raises `RuntimeError` if the driver cannot say."""
+    """Returns the GPUs that the current one has a link to. Raises `RuntimeError` if the driver cannot say."""
     try:
         ctypes.CDLL("libnvidia-ml.so.1")  # Torch would call into it unchecked, and some containers lack it.
     except OSError as error:
@@ -38,5 +38,5 @@ def symmetric_buffer(nbytes: int) -> torch.Tensor:
 
 
 def rendezvous(buffer: torch.Tensor, group_name: str) -> None:
-    """All ranks of the group must call it, each with its own buffer."""
+    """Connects the ranks' symmetric buffers. All ranks of the group must call it, each with its own buffer."""
     _module().rendezvous(buffer, group_name)

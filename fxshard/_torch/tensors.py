@@ -19,7 +19,7 @@ make_wrapper_subclass: Any = torch.Tensor._make_wrapper_subclass
 
 
 def storage_id(tensor: torch.Tensor) -> int:
-    """Equal for tensors that share memory, even empty, fake or wrapper ones."""
+    """Returns a number that is equal for tensors that share memory, even empty, fake or wrapper ones."""
     return torch._C._storage_id(tensor)  # type: ignore[attr-defined]
 
 
@@ -28,7 +28,7 @@ def storage_ids(tensors: Iterable[torch.Tensor]) -> list[int]:
 
 
 def is_transformed(tensor: torch.Tensor) -> bool:
-    """Whether it stands for another tensor within `vmap`, `grad` or their like, and so has no memory."""
+    """Returns whether a tensor is a wrapper of `vmap`, `grad` or their like, and so has no memory."""
     functorch = torch._C._functorch
     return functorch.is_functorch_wrapped_tensor(tensor) or functorch.is_legacy_batchedtensor(tensor)
 
@@ -40,14 +40,14 @@ def untransformed(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def in_memory(tensor: torch.Tensor) -> torch.Tensor:
-    """Its values one after the other at `data_ptr`, where a view may only note that they are negated or zero."""
+    """Returns a tensor whose values lie in order at `data_ptr`, with any lazy negation or conjugation applied."""
     if tensor.is_neg() or tensor.is_conj() or tensor._is_zerotensor():
         return tensor.clone(memory_format=torch.contiguous_format)
     return tensor.contiguous()
 
 
 def lazy_signs(tensor: torch.Tensor) -> tuple[bool, bool]:
-    """Whether it stands for the conjugate, and for the negative, of what its memory holds."""
+    """Returns whether a tensor is a conjugate view, and whether it is a negative view."""
     return torch._C.TensorBase.is_conj(tensor), torch._C.TensorBase.is_neg(tensor)
 
 
@@ -65,12 +65,12 @@ def version(tensor: torch.Tensor) -> int:
 
 
 def reserve_storage_id(tensor: torch.Tensor) -> object:
-    """While the result lives, no later storage gets this one's id. It keeps none of the tensor's memory."""
+    """Returns an object that keeps later storages from getting this one's id, without keeping its memory."""
     return StorageWeakRef(tensor.untyped_storage())
 
 
 def write_stamp(tensor: torch.Tensor) -> tuple[int, int]:
-    """Its version and its storage, in one call."""
+    """Returns a tensor's version and the id of its storage."""
     return 0 if tensor.is_inference() else tensor._version, torch._C._storage_id(tensor)  # type: ignore[attr-defined]
 
 
@@ -82,20 +82,20 @@ def _references(tensor: torch.Tensor) -> tuple[int, ...]:
 
 
 def has_live_aliases(tensor: torch.Tensor) -> bool:
-    """Whether another tensor can reach this one's memory. The base of a view counts only if something else holds it."""
+    """Returns whether another tensor can reach this one's memory. A view's base counts only if it is held elsewhere."""
     with torch.inference_mode(False):
         alone = torch.empty(1) if tensor._base is None else torch.empty(1).view(1)
     return _references(tensor) != _references(alone)
 
 
 def is_reachable_otherwise(tensor: torch.Tensor) -> bool:
-    """Whether a write to its memory could come from anything but its Python object, such as a view or NumPy."""
+    """Returns whether a write to its memory could come from anything but its Python object, such as a view or NumPy."""
     return has_live_aliases(tensor) or not tensor.untyped_storage().resizable()
 
 
 @functools.cache
 def references_to_temporary() -> int:
-    """What `sys.getrefcount` says, in a `__setattr__`, of a value that nothing else refers to."""
+    """Returns what `sys.getrefcount` says, in a `__setattr__`, of a value that nothing else refers to."""
     counts = []
 
     class Probe:
@@ -107,12 +107,12 @@ def references_to_temporary() -> int:
 
 
 def is_held_by_autograd(tensor: torch.Tensor) -> bool:
-    """Whether anything but its Python object refers to the tensor, as a live autograd graph does."""
+    """Returns whether anything but its Python object refers to the tensor, as a live autograd graph does."""
     return tensor._use_count() > 1  # type: ignore[attr-defined]
 
 
 def is_held_by_profiler(tensor: torch.Tensor) -> bool:
-    """A profiler that records shapes keeps weak references to each op's inputs, and torch swaps no such tensor."""
+    """Returns whether a profiler that records shapes holds a weak reference to the tensor, which forbids a swap."""
     tensor.detach()  # One that is running would see the ops that prepare a swap.
     try:
         torch._C._swap_tensor_impl(tensor, tensor)
@@ -134,7 +134,7 @@ def mark_as_parameter(tensor: torch.Tensor) -> None:
 
 
 def module_tables(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, Any], set[str]]:
-    """A module's own parameters and buffers, and the names of those buffers that a state dict leaves out."""
+    """Returns a module's own parameters and buffers, and the names of those buffers that a state dict leaves out."""
     return module._parameters, module._buffers, module._non_persistent_buffers_set
 
 
@@ -165,7 +165,7 @@ def set_geometry(
 
 
 def copy_on_write(tensor: torch.Tensor) -> torch.Tensor:
-    """A copy that shares the memory of `tensor` until something asks to write to either."""
+    """Returns a copy that shares the memory of `tensor` until something asks to write to either."""
     try:
         return torch._lazy_clone(tensor)
     except RuntimeError:  # Not every allocator's memory can be shared in this way.
@@ -177,19 +177,19 @@ def _place_of(tensor: torch.Tensor) -> tuple[Any, ...]:
 
 
 def read_only_alias(tensor: torch.Tensor) -> torch.Tensor:
-    """For a tensor that is copied on write. Generated code asks to write to all its inputs. It keeps nothing alive."""
+    """Returns an alias of a copy-on-write tensor that generated code takes without a copy. It keeps nothing alive."""
     nbytes, address = tensor.untyped_storage().nbytes(), torch._C._data_address(tensor)  # type: ignore[attr-defined]
     storage = torch._C._construct_storage_from_data_pointer(address, tensor.device, nbytes)
     return tensor.new_empty(0).set_(storage, *_place_of(tensor))
 
 
 def has_storage(tensor: torch.Tensor) -> bool:
-    """A sparse tensor has none, nor has the wrapper of a transform."""
+    """Returns whether a tensor has a storage, which sparse tensors and the wrappers of transforms lack."""
     return torch._C._has_storage(tensor) and not is_transformed(tensor)
 
 
 def has_dtensor_calls(module: torch.fx.GraphModule) -> bool:
-    """Whether a Dynamo graph converts between `DTensor`s and local tensors, or redistributes."""
+    """Returns whether a Dynamo graph converts between `DTensor`s and local tensors, or redistributes."""
     graphs = (inner.graph for inner in module.modules() if isinstance(inner, torch.fx.GraphModule))
     names = (getattr(node.target, "__name__", node.target) for graph in graphs for node in graph.nodes)
     return any(re.fullmatch(r"(prim[ _])?(to_local|from_local|redistribute|full_tensor)", str(name)) for name in names)

@@ -45,12 +45,12 @@ def _tracer() -> Any:
 
 
 def is_tracing() -> bool:
-    """With `make_fx`."""
+    """Returns whether `make_fx` is tracing."""
     return proxy_tensor.get_proxy_mode() is not None
 
 
 def current_graph() -> torch.fx.Graph:
-    """The one that `make_fx` is tracing."""
+    """Returns the graph that `make_fx` is tracing."""
     return _tracer().graph
 
 
@@ -76,7 +76,7 @@ def stand_for(tensor: torch.Tensor, node: torch.fx.Node) -> None:
 def fake_at(
     memory: torch.Tensor | int, shape: Any, strides: Any, offset: Any, dtype: torch.dtype, device: torch.device
 ) -> torch.Tensor:
-    """An untraced fake tensor over another one's memory, or over that many new bytes."""
+    """Returns an untraced fake tensor over another one's memory, or over that many new bytes."""
     if not all(type(size) is int for size in (*shape, *strides, offset)) or isinstance(memory, torch.SymInt):
         with untraced():
             if not isinstance(memory, torch.Tensor):
@@ -91,7 +91,7 @@ def fake_at(
 
 
 def new_fake_mode() -> FakeTensorMode:
-    """A mode for static shapes in which an op whose result depends on data raises."""
+    """Returns a mode for static shapes in which an op whose result depends on data raises."""
     shape_env = ShapeEnv(allow_scalar_outputs=False, allow_dynamic_output_shape_ops=False)
     return FakeTensorMode(shape_env=shape_env, static_shapes=True, allow_non_fake_inputs=True)
 
@@ -111,7 +111,7 @@ DataDependentErrors = (
 
 
 def is_cacheable(module: torch.fx.GraphModule) -> bool:
-    """By AOTAutograd's own test, and unless the user has turned torch's caches off."""
+    """Returns whether AOTAutograd would cache this graph, and the user has left torch's caches on."""
     from torch._functorch._aot_autograd import autograd_cache
 
     try:
@@ -122,7 +122,7 @@ def is_cacheable(module: torch.fx.GraphModule) -> bool:
 
 
 def capture_settings() -> Any:
-    """A context for AOTAutograd.
+    """Returns a context with fxshard's settings for AOTAutograd.
 
     Backward is traced without autocast, as eager runs it, and so follows the dtypes that each op had in forward. A
     `triton_op` stays one op, which a rule can split.
@@ -131,7 +131,7 @@ def capture_settings() -> Any:
 
 
 def dispatch_state() -> Any:
-    """The settings that decide which ops a call of torch's becomes, and that a graph may switch as it runs."""
+    """Returns the settings that decide which ops a call of torch's becomes, and that a graph may switch as it runs."""
     return (
         (torch.is_grad_enabled(), torch.is_inference_mode_enabled(), torch.are_deterministic_algorithms_enabled()),
         Ambient.now()._replace(function_modes=()),
@@ -140,7 +140,7 @@ def dispatch_state() -> Any:
 
 
 def tracing_state() -> Any:
-    """The global settings that tracing and compiling depend on."""
+    """Returns the global settings that tracing and compiling depend on."""
     configs = (inductor_config, torch._functorch.config)
     return (
         torch._C._dynamo.guards.GlobalStateGuard().__getstate__(),
@@ -153,7 +153,7 @@ def tracing_state() -> Any:
 
 @contextlib.contextmanager
 def quiet_fake_mode() -> Iterator[None]:
-    """A fake mode that raises its errors without also logging them."""
+    """Enters a fake mode that raises its errors without also logging them."""
     logger = logging.getLogger("torch._subclasses.fake_tensor")
     was_disabled, logger.disabled = logger.disabled, True
     try:

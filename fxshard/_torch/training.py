@@ -21,12 +21,12 @@ def abort_process_groups() -> None:
 
 
 def timeout_seconds_of(group: Any) -> float:
-    """What its CPU backend was made with."""
+    """Returns the timeout of a process group's CPU backend."""
     return group._get_backend(torch.device("cpu")).options._timeout.total_seconds()
 
 
 def wait_for_work(result: Any) -> None:
-    """For the result of a `c10d` op, which ends with its work, or of a functional collective."""
+    """Waits for the result of a `c10d` op or of a functional collective."""
     for item in result if isinstance(result, list | tuple) else [result]:
         if isinstance(item, torch.ScriptObject) and (work := torch._C._distributed_c10d.Work.unbox(item)):
             work.wait()
@@ -49,7 +49,7 @@ def edit_next_step(optimizer: Any, edit: Callable[[dict[str, Any], list[list[Any
 
 
 def orthogonalise(update: torch.Tensor, group: dict[str, Any]) -> torch.Tensor:
-    """As Muon does with the settings of `group`."""
+    """Orthogonalises an update as Muon does with the settings of `group`."""
     iterate = importlib.import_module("torch.optim._muon")._zeropower_via_newtonschulz
     return iterate(update, group["ns_coefficients"], group["ns_steps"], group["eps"])
 

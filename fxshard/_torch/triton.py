@@ -26,7 +26,7 @@ def kernel_name(launch: Mapping[str, Any]) -> str:
 
 
 def portable(launch: Mapping[str, Any]) -> dict[str, Any]:
-    """The arguments of a launch, with what the places stand for, which is the same in every process."""
+    """Returns a launch's arguments in a form that is the same in every process."""
     constants = sorted(_TABLE.get_constant_args(launch["constant_args_idx"]).items())
     source = hashlib.sha256(_function(launch).src.encode()).hexdigest()[:16]
     return {**launch, "kernel_idx": source, "constant_args_idx": constants}

@@ -60,7 +60,7 @@ class Capture:
     def results_of(
         self, results: Sequence[Result], args: Sequence[Any], roots: Sequence[torch.Tensor], outputs: Sequence[Any]
     ) -> list[Any]:
-        """What the Dynamo graph returns. `results` are its own at this call's sizes."""
+        """Returns what the Dynamo graph returns. `results` are its own at this call's sizes."""
         returned = rebuild_results(self.graph, results, args, roots, outputs)
         torch.set_grad_enabled(self.leaves_grad_enabled)
         return returned
@@ -115,7 +115,7 @@ def _copy(graph: torch.fx.Graph) -> torch.fx.Graph:
 
 
 def _is_fxshards_fault(error: Exception) -> bool:
-    """Otherwise it is one of torch's own limits. The frames that only pass the program's ops on are never to blame."""
+    """Returns whether an error in tracing comes from fxshard's own code, and not from one of torch's limits."""
     files = [frame.f_code.co_filename for frame, _ in traceback.walk_tb(error.__traceback__)]
     ours = [Path(file).relative_to(_PACKAGE) for file in files if Path(file).is_relative_to(_PACKAGE)]
     is_raised_here = Path(files[-1]).is_relative_to(_PACKAGE) and not isinstance(error, RuntimeError)
@@ -177,7 +177,7 @@ class _Tracer:
         return Capture(graph, results, trace.leaves_grad_enabled, template, visible, printed)
 
     def _body(self, module: torch.fx.GraphModule, signature: Signature) -> Body | None:
-        """None if a call of the subgraph would differ from the block in its aliasing, its writes or its grad mode."""
+        """Traces a block. Returns None if a subgraph would change its aliasing, its writes or its grad mode."""
         try:
             find_mutations(module, Sizes(self._hints).of(signature))
             graph, trace = self._trace(module, signature)
@@ -248,7 +248,7 @@ class _Tracer:
 
 
 def _as_tracked_by_dynamo(results: list[Result], module: torch.fx.GraphModule) -> list[Result]:
-    """A view of an argument requires a gradient if that does, even in inference mode, where a trace cannot tell."""
+    """Marks the views that require a gradient in inference mode, which Dynamo knows and a trace cannot tell."""
     examples = (getattr(node, "meta", {}).get("example_value") for node in module.graph.output_node().args[0])  # type: ignore[union-attr]
     tracked = {
         id(result): dataclasses.replace(result, tracking="no_grad")

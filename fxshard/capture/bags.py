@@ -13,7 +13,7 @@ from fxshard.ir.samples import difference, objection, sample
 
 
 def embedding_bag(expected: torch.Tensor, args: tuple[Any, ...], kwargs: dict[str, Any]) -> torch.Tensor:
-    """`expected` is torch's own result, which has checked the arguments, and serves for the forms not covered here."""
+    """Returns `embedding_bag` in ops that split, or torch's own result `expected` for the forms not covered here."""
     bound = inspect.signature(F.embedding_bag).bind(*args, **kwargs)
     bound.apply_defaults()
     indices, table, offsets, max_norm, _, by_frequency, mode, is_sparse, shares, has_end, padding = bound.args
@@ -75,7 +75,7 @@ def _restated(
 
 
 def _first_largest(rows: torch.Tensor, bags: torch.Tensor, places: torch.Tensor, blank: torch.Tensor) -> torch.Tensor:
-    """Among equal values the first one gets the whole gradient, as in torch's kernel."""
+    """Reduces each bag to its maximum. Among equal values the first gets the whole gradient, as in torch's kernel."""
     lanes, values, none = bags.unsqueeze(1).expand_as(rows), rows.detach(), len(places)
     largest = blank.scatter_reduce(0, lanes, values, "amax", include_self=False)
     candidates = torch.where(values < largest.index_select(0, bags), none, places.unsqueeze(1))

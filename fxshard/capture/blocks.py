@@ -59,7 +59,7 @@ class Blocks:
     def call(
         self, module: GraphModule, args: Sequence[Any], numbers: dict[int, Any], parameters: Collection[int]
     ) -> list[Any] | None:
-        """Its results, or None if this call has to be traced op by op.
+        """Calls a block as a subgraph and returns its results, or None if this call has to be traced op by op.
 
         `numbers` has the floats that Dynamo passes as tensors. Those and the `parameters` are known by their ids.
         """

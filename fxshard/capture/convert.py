@@ -54,7 +54,7 @@ def to_graph(
     symbols: Symbols,
     bodies: Sequence[Graph],
 ) -> Graph:
-    """`unrecorded` are the roots that require a gradient, and whose autograd history no write has changed.
+    """Builds the global graph. `unrecorded` are the roots that need a gradient and whose history no write has changed.
 
     `bodies` has the subgraph for each number that a call of a block takes.
     """
@@ -120,7 +120,7 @@ def to_graph(
 
 
 def ready_to_plan(nested: Graph, signature: Signature, symbols: Symbols) -> tuple[Graph, Template]:
-    """Flat, with plain sizes, and with the indices that are known in advance."""
+    """Returns the graph with its subgraphs inlined, plain sizes and known indices, and the template of its sizes."""
     graph = inlined(nested)
     widen_gradients(graph, signature.roots)
     note_unmatched_experts(graph)
@@ -142,7 +142,7 @@ def _returned(module: GraphModule) -> list[Any]:
 
 
 def _base(node: Node) -> Node:
-    """The node whose memory `node` is a view of."""
+    """Returns the node whose memory `node` is a view of."""
     while node.op == "call_function":
         is_item = node.target is operator.getitem
         maker: Any = node.args[0] if is_item else node

@@ -21,7 +21,7 @@ _TOKENS, _WIDTH = 16, 8  # Grouped products need rows of whole 16 bytes.
 def experts_objection(
     nodes: Collection[Node], result: Node, operands: Sequence[Any], count: int, replacement: Any
 ) -> str:
-    """`operands` are the tokens, the choices, both weights and both biases. The inner widths stay as they are."""
+    """Returns why the rewrite of experts is wrong, or "". `operands` are the tokens, choices, weights and biases."""
     graph = Graph()
     inputs = [graph.placeholder(f"input_{number}") for number in range(len(operands))]
     copies = {operand: copy for operand, copy in zip(operands, inputs, strict=True) if operand is not None}
@@ -55,7 +55,7 @@ def _on_cpu(argument: Any) -> Any:
 
 
 def note_unmatched_experts(graph: ir.Graph) -> None:
-    """For the plan to show: grouped products that are left behind a sort."""
+    """Marks the grouped matmuls that are still behind a sort, so that the plan lists them as near matches."""
     is_sorted = False
     for call in graph.calls:
         is_sorted |= getattr(call.op, "overloadpacket", None) == torch.ops.aten.sort

@@ -37,7 +37,7 @@ class _NoMatch(Exception):
 
 
 def _name(node: Any) -> str:
-    """Of the function or the method that it calls."""
+    """Returns the name of the function or the method that a node calls."""
     if not isinstance(node, Node) or node.op not in ("call_function", "call_method"):
         return ""
     return getattr(node.target, "__name__", str(node.target)).removesuffix(".default")
@@ -53,7 +53,7 @@ def _require(condition: object) -> None:
 
 
 def with_routed_experts(module: GraphModule) -> GraphModule:
-    """`module` itself if neither it nor the body of a higher-order op in it has any."""
+    """Replaces each layer of grouped experts by one op, in nested bodies too. Without any it returns `module`."""
     children = {name: child for name, child in module.named_children() if isinstance(child, GraphModule)}
     changed = {name: new for name, child in children.items() if (new := with_routed_experts(child)) is not child}
     if not changed and not any(_name(node) in _PRODUCTS for node in module.graph.nodes):
@@ -114,7 +114,7 @@ class _Match:
         return node.args[0]
 
     def _projection(self, node: Any) -> tuple[Any, Any, Any]:
-        """Its rows, its weight and its bias. Adding in place leaves later nodes to read the product itself."""
+        """Returns a projection's rows, weight and bias. After an add in place, later nodes read the matmul itself."""
         adding = next((user for user in node.users if _name(user) == "add_" and user.args[0] is node), None)
         if _name(node) in ("add", "add_", "iadd"):
             adding, node = node, node.args[0]
@@ -135,7 +135,7 @@ class _Match:
         return rows, weight, bias
 
     def _before_activation(self, activated: Node) -> tuple[Node, list[Node]]:
-        """The one projection that it is computed from, and the nodes between."""
+        """Returns the one projection that `activated` is computed from, and the nodes between the two."""
         sources, steps, pending = set(), set(), [activated]
         while pending:
             node = pending.pop()
@@ -161,7 +161,7 @@ class _Match:
         _require(self._item(ids.args[0] if _name(ids) in _CASTS else ids, 0) is self._sort)
 
     def _check_isolation(self) -> None:
-        """Anything else in between might write to what the operator will read at the end."""
+        """Refuses a match with other work in between, which might write to what the new op reads at the end."""
         _require(all(self._inside.issuperset(node.users) for node in self._inside - {self._unsorting}))
         node = self._sort
         while node is not self._unsorting:
@@ -189,7 +189,7 @@ class _Replacement(NamedTuple):
 
 
 def _activation_text(hidden: Node, steps: Iterable[Node], activated: Node) -> str:
-    """See `rules/ops/experts.py`. It must cut its input into like segments, and combine those elementwise."""
+    """Returns the activation as a recipe. It must cut its input into equal segments and combine those elementwise."""
     graph, width, dtype = Graph(), _example(hidden).shape[-1], _example(hidden).dtype
     copies = {hidden: graph.placeholder("hidden")}
     for node in steps:

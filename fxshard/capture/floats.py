@@ -46,7 +46,7 @@ def _example(argument: Any) -> Any:
 
 
 def _name(node: Node) -> str:
-    """Of a method, an operator or a function of torch's, without the mark of an in-place method."""
+    """Returns the name of a method, an operator or a torch function, without the underscore of an in-place method."""
     if node.op == "call_method":
         return str(node.target).removesuffix("_")
     name = getattr(node.target, "__name__", "")
@@ -54,7 +54,7 @@ def _name(node: Node) -> str:
 
 
 def _numbers_from(placeholder: Node) -> set[Node] | None:
-    """The float and all that Python computes from it. None if one of them has a use that a tensor cannot serve."""
+    """Returns a float's node and all computed from it, or None if any has a use that a tensor cannot serve."""
     numbers, pending = set[Node](), list(placeholder.users)
     if any(user.target != "item" for user in pending):
         return None
@@ -81,7 +81,7 @@ def _takes_a_tensor(node: Node) -> bool:
 
 
 def _rewrite(node: Node, tensors: set[Node]) -> None:
-    """A float leaves the dtype of a result to the other operand, which a 0-d tensor does not always do."""
+    """Makes a node take tensors for floats, and keep its result's dtype, which a 0-d tensor could change."""
     graph, name = node.graph, _name(node)
 
     def cast(tensor: Any, dtype: torch.dtype) -> Any:

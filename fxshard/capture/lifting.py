@@ -41,7 +41,7 @@ def inline_regions(module: GraphModule) -> GraphModule:
 
 
 def lift_attributes(module: GraphModule) -> tuple[GraphModule, list[torch.Tensor]]:
-    """Dynamo stores tensors with a static address, such as an optimizer's, on the graph. They are written to as well.
+    """Turns tensors that Dynamo stores on the graph, such as an optimizer's, into inputs. They may be written to.
 
     Returns a graph that takes them after its other arguments, and the tensors.
     """

@@ -35,7 +35,7 @@ def tile_long_attention(graph: Graph) -> None:
 
 
 def _is_long(call: Call) -> bool:
-    """With sizes that change, the comparison becomes a guard."""
+    """Returns whether attention is long enough to be tiled. With symbolic sizes, the comparison becomes a guard."""
     query, key = call.arg("query"), call.arg("key")
     is_plain = query.ndim == 4 and 1 in call.slots and not call.arg("dropout_p") and query.dtype != torch.float64
     is_masked = call.arg("is_causal") or any(name in attention.MASKS for name in call.input_names)
@@ -83,7 +83,7 @@ class _Rewriter:
             self.replaced[twin] = _as(twin, ops.tiled_attention_backward, own, twin.outputs[:3])
 
     def _is_plain_backward(self, call: Call) -> bool:
-        """Not if the mask has a gradient."""
+        """Returns whether a call is attention's backward with no gradient for the mask."""
         is_twin = call.op in attention.BACKWARD and call.slots[:3] == (0, 1, 2)
         return is_twin and not any(self._readers[value] for value in call.outputs[3:])
 

@@ -33,7 +33,7 @@ class Projection(NamedTuple):
         return Projection((*tensors, None)[:4], tuple(version(tensor) for tensor in tensors if tensor is not None))
 
     def gives(self, logits: torch.Tensor) -> bool:
-        """Whether computing the product again now would give the rows of `logits`, and their gradient."""
+        """Returns whether computing the matmul again now would give the rows of `logits`, and their gradient."""
         made, _, weight, bias = self.tensors
         return (
             Projection.of(*self.tensors).versions == self.versions
@@ -45,7 +45,7 @@ class Projection(NamedTuple):
 
 
 def projection_behind(loss: Node) -> Node | None:
-    """The `linear` whose result reaches `loss`, and nothing else, unchanged but for its shape and precision."""
+    """Returns the `linear` whose result reaches `loss`, and nothing else, unchanged but for its shape and precision."""
     node = loss.args[0] if loss.target is F.cross_entropy and loss.args else None
     while isinstance(node, Node) and sum(not _is_unread_copy(user) for user in node.users) == 1:
         if node.target is F.linear and not node.kwargs:
@@ -56,14 +56,14 @@ def projection_behind(loss: Node) -> Node | None:
 
 
 def _is_unread_copy(node: Node) -> bool:
-    """Such as mixed precision makes of each output."""
+    """Returns whether a node is a copy that nothing reads, such as mixed precision makes of each output."""
     return node.op == "call_method" and node.target in (*_KEEPS_ROWS, "to") and not node.users
 
 
 def cross_entropy(
     expected: torch.Tensor, projection: Projection | None, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> torch.Tensor:
-    """`expected` is torch's own result, which has checked the arguments, and serves for the forms not covered here."""
+    """Returns cross-entropy in ops that split, or torch's own result `expected` for the forms not covered here."""
     bound = inspect.signature(F.cross_entropy).bind(*args, **kwargs)
     bound.apply_defaults()
     logits, target, weight, size_average, ignore_index, reduce, reduction, smoothing = bound.args
@@ -87,7 +87,7 @@ def cross_entropy(
 
 
 def _difference(has_weight: bool, has_bias: bool | None, ignored: int, reduction: str, smoothing: float) -> str:
-    """`has_bias` is None unless the projection is part of the rewrite."""
+    """Compares the rewrite with torch's loss on samples. `has_bias` is None unless it includes the projection."""
     rows, classes, width = 9, 7, 5
     target = sample((rows,), torch.int64, below=classes)
     target[2], weight = ignored, sample((classes,), torch.float32).abs() + 0.5 if has_weight else None

@@ -68,7 +68,7 @@ class _Evaluator:
         return self._wholes[value][tuple(index)] if shape else self._wholes[value]
 
     def _comes_from_outside(self, value: Value, call: Call) -> bool:
-        """Nothing is assumed of a float, so one that both sides only read can be anything."""
+        """Returns whether a value is a free input of the sample. A float that both sides only read can be anything."""
         has_floats = any(each.dtype.is_floating_point for each in call.inputs)
         is_shared = value in self._operands or not (is_elementwise(call) or call.op == aten.constant_pad_nd.default)
         return call.is_random or (has_floats and is_shared and not is_view(call))
@@ -121,7 +121,7 @@ def _broadcast(index: Index, shape: Sequence[int]) -> Index:
 
 
 def mask_difference(makers: Mapping[Value, Call], attention: Call, dense: Value | None, tiled: Call) -> str:
-    """`attention` is the call with the `dense` mask, and `tiled` the one in its place. Empty if they agree."""
+    """Returns how the call `tiled` differs from the call `attention` with its `dense` mask, or "" if they agree."""
     shape = (*_shape(attention.arg("query"))[:3], _shape(attention.arg("key"))[2])
     bases = {_base(makers, operand) for operand in tiled.arg("operands")}
     starts = sorted({0, shape[2] * 3 // 7, max(0, shape[2] - _ROWS)})

@@ -43,7 +43,7 @@ class Placed:
 
     @property
     def shape(self) -> list[int]:
-        """With the mask's four dims."""
+        """The shape, with the mask's four dims."""
         return [self.value.shape[self.roles.index(dim)] if dim in self.roles else 1 for dim in range(4)]
 
 
@@ -75,7 +75,7 @@ class MaskReader:
         self._in_document: set[tuple[Value, ...]] = set()  # Lookups of positions that count up within it.
 
     def read(self, mask: Value) -> Mask | None:
-        """None if some square tensor in it is not made elementwise from smaller ones."""
+        """Reads how a mask is computed. Returns None unless its square tensors are made elementwise."""
         top = self._behind_views(_placed(mask, tuple(range(4 - mask.ndim, 4))), through_casts=True)
         writer = RecipeWriter(Placed)
         try:
@@ -106,7 +106,7 @@ class MaskReader:
         return Mask(max(lows, default=None), min(highs, default=None), recipe, tuple(writer.operands), False)
 
     def _arguments(self, placed: Placed) -> tuple[Any, Any]:
-        """Of the elementwise call that makes it."""
+        """Returns the args and kwargs of the elementwise call that makes a value."""
         call = self._makers[placed.value]
 
         def place(value: Value) -> Placed:
@@ -133,7 +133,7 @@ class MaskReader:
         return placed
 
     def _before_padding(self, call: Call) -> Value | None:
-        """CUDA's kernels are given a slice of a padded mask, so that its rows are aligned."""
+        """Returns the mask before padding. CUDA's kernels get a slice of a padded one, for aligned rows."""
         padding = self._makers.get(call.inputs[0]) if call.op == aten.slice.Tensor else None
         if padding is None or padding.op != aten.constant_pad_nd.default or hint(call.arg("start")):
             return None
@@ -141,7 +141,7 @@ class MaskReader:
         return padding.inputs[0] if is_undone and not any(map(hint, padding.arg("pad")[::2])) else None
 
     def _condition(self, top: Placed) -> tuple[Placed, bool] | None:
-        """For a mask of zeros and minus infinity: what decides between them, and its value where a key is visible."""
+        """Returns the condition behind a mask of zeros and minus infinity, and its value where a key is visible."""
         if self._op(top) == aten.where.self:
             condition, *branches = self._arguments(top)[0]
             values = [self._uniform(branch.value) for branch in branches]
@@ -158,7 +158,7 @@ class MaskReader:
             yield from self._terms(argument, wanted != (op in _NOTS))
 
     def _bound(self, term: Placed, wanted: bool) -> tuple[int, int] | None:
-        """A sign and a number, if the term says that `sign * (key - query) <= number`."""
+        """Returns a sign and a number, if the term says that `sign * (key - query) <= number`."""
         if (comparison := _COMPARISONS.get(getattr(self._op(term), "overloadpacket", None))) is None:
             return None
         (sign, bound), (first, second) = comparison, map(self._line, self._arguments(term)[0])
@@ -212,7 +212,7 @@ class MaskReader:
         return call if value and (call := self._makers.get(value)) and call.op == op else None
 
     def _positions_behind(self, term: Placed) -> list[tuple[Value, ...]]:
-        """If the term compares the documents of a query and a key: the same two lookups in their positions."""
+        """Returns the positions of the query and the key, if the term compares their documents."""
         equality = self._made_by(term.value, aten.eq.Tensor)
         lookups = [self._made_by(side, aten.index.Tensor) for side in (equality.inputs if equality else ())]
         first, second = (lookup.inputs if lookup else () for lookup in lookups or (None, None))
@@ -221,7 +221,7 @@ class MaskReader:
         return [(positions, *first[1:]), (positions, *second[1:])] if positions else []
 
     def _numbered_by(self, documents: Value) -> Value | None:
-        """The positions, if `documents` is `(diff(positions, prepend=anything) != 1).cumsum(-1)`."""
+        """Returns the positions, if `documents` is `(diff(positions, prepend=anything) != 1).cumsum(-1)`."""
         total = self._made_by(documents, aten.cumsum.default)
         starts = self._made_by(total.inputs[0] if total else None, aten.ne.Scalar)
         steps = self._made_by(starts.inputs[0] if starts else None, aten.sub.Tensor)
@@ -241,14 +241,14 @@ class MaskReader:
         return joined.inputs[1] if is_shifted and is_prepended and joined.arg("dim") % 2 else None
 
     def _compares_equals(self, term: Placed) -> bool:
-        """As the document numbers are, which transformers derives from default positions."""
+        """Returns whether a term compares equal values, such as document numbers from default positions."""
         if self._op(term) != aten.eq.Tensor:
             return False
         first, second = map(self._uniform, self._makers[term.value].inputs)
         return first is not None and first == second
 
     def _uniform(self, value: Value) -> Any:
-        """The number that all its elements are, if that is known."""
+        """Returns the number that all of a value's elements are, if that is known."""
         while (call := self._makers.get(value)) and call.op in (
             aten.view.default,
             aten.expand.default,
@@ -261,7 +261,7 @@ class MaskReader:
         return known.max().item() if known is not None and known.numel() and known.min() == known.max() else None
 
     def _evaluated(self, value: Value) -> torch.Tensor | None:
-        """If it depends on no input and on no size that changes. A dim that is only broadcast keeps the size 1."""
+        """Computes a value that depends on no input or symbolic size. A dim that is only broadcast keeps the size 1."""
         call, is_fixed = self._makers.get(value), all(isinstance(size, int) for size in value.shape)
         runs_along = call is not None and call.op in (aten.slice.Tensor, aten.cat.default, aten.cumsum.default)
         if call is None or not is_fixed or not (runs_along or is_elementwise(call) or call.op == prims.iota.default):

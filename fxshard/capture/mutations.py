@@ -89,7 +89,7 @@ def find_mutations(module: torch.fx.GraphModule, signature: Signature) -> Mutati
 
 
 def reads_storage(module: torch.fx.GraphModule) -> bool:
-    """Whether a graph may reach memory that lies between or around an argument's elements."""
+    """Returns whether a graph may reach memory that lies between or around an argument's elements."""
     graphs = [child.graph for child in module.modules() if isinstance(child, torch.fx.GraphModule)]
     names = {str(getattr(node.target, "__name__", node.target)) for graph in graphs for node in graph.nodes}
     return any("as_strided" in name or "storage_offset" in name for name in names)

@@ -16,24 +16,24 @@ Names = Callable[[], Sequence[str]]  # Finding them walks the model, so it waits
 
 
 def plain_name(path: str) -> str:
-    """Without what `torch.compile`'s wrappers add."""
+    """Returns a module path without what `torch.compile`'s wrappers add."""
     return path.replace("_orig_mod.", "")
 
 
 def module_paths() -> dict[int, str]:
-    """For the id of each parameter and buffer of the model that is being called, its path."""
+    """Returns the path of each parameter and buffer of the model that is being called, by the tensor's id."""
     module = outermost_module()
     state = itertools.chain(module.named_parameters(), module.named_buffers()) if module is not None else ()
     return {id(tensor): plain_name(path) for path, tensor in state}
 
 
 def describe_parameters(named: Iterable[tuple[str, torch.Tensor]]) -> dict[str, str]:
-    """What tells one model from another."""
+    """Returns the dtype and shape of each parameter, by which a saved plan recognises its model."""
     return {plain_name(name): f"{dtype_name(tensor.dtype)}{list(tensor.shape)}" for name, tensor in named}
 
 
 def argument_names(sources: Sequence[str], args: Sequence[Any]) -> list[str]:
-    """Module paths for parameters and buffers, and the expressions that reach anything else."""
+    """Returns module paths for parameters and buffers, and the expressions that reach anything else."""
     # After a graph break inside a submodule, Dynamo's expressions start from that submodule.
     paths = module_paths()
     return [paths.get(id(arg)) or _from_source(source) for source, arg in zip(sources, args, strict=True)]

@@ -35,14 +35,14 @@ class Copy(NamedTuple):
 
 
 def structure(module: GraphModule) -> Hashable:
-    """Equal for graphs that differ only in their nodes' names."""
+    """Returns a key that is equal for graphs that differ only in their nodes' names."""
     numbers = {node: number for number, node in enumerate(module.graph.nodes)}
     rows = ((_operation(module, node), tuple(map(numbers.get, _operands(node)))) for node in numbers)
     return tuple(rows), checkpoint_policy(module)
 
 
 def outline(module: GraphModule) -> GraphModule | None:
-    """The same graph, in which each copy of a repeated block is a call of one submodule. None if nothing repeats."""
+    """Returns the graph with each copy of a repeated block as a call of one submodule, or None if nothing repeats."""
     nodes = [node for node in module.graph.nodes if node.op not in ("placeholder", "output")]
     numbers: dict[Hashable, int] = {}
     keys = ((_operation(module, node), str(getattr(_example(node), "shape", ""))) for node in nodes)
@@ -64,7 +64,7 @@ def outline(module: GraphModule) -> GraphModule | None:
 
 
 def _difference(module: GraphModule, outlined: GraphModule) -> str:
-    """With its bodies put back in place, the outline must be the graph itself, call for call."""
+    """Returns "" if the outline, with its bodies put back, is the original graph call for call, and else a reason."""
     return "" if _unrolled(outlined) == _unrolled(module) else "their copies are not all alike"
 
 
@@ -110,7 +110,7 @@ def _attribute(module: GraphModule, node: Node) -> Any:
 
 
 def _operation(module: GraphModule, node: Node) -> Hashable:
-    """What a node does, whatever nodes it reads."""
+    """Returns what a node does, whatever nodes it reads."""
     target: Any = None if node.op == "placeholder" else node.target
     if (attribute := _attribute(module, node)) is not None:
         target = structure(attribute) if isinstance(attribute, GraphModule) else id(attribute)
@@ -118,7 +118,7 @@ def _operation(module: GraphModule, node: Node) -> Hashable:
 
 
 def _weight(module: GraphModule, node: Node) -> int:
-    """A checkpointed layer is a single call, of a large body."""
+    """Returns how many nodes one stands for. A checkpointed layer is a single call of a large body."""
     body = _attribute(module, node)
     return len(body.graph.nodes) if isinstance(body, GraphModule) else 1
 
@@ -126,7 +126,7 @@ def _weight(module: GraphModule, node: Node) -> int:
 def _periodic_stretches(
     tokens: np.ndarray, weights: np.ndarray, start: int, stop: int
 ) -> Iterator[tuple[int, int, int]]:
-    """The start, stop and period of stretches that do not overlap. The one that spares most nodes is taken first."""
+    """Yields the start, stop and period of each run that repeats. The one that saves most nodes is found first."""
     best, most_spared = None, _LEAST_SPARED_NODES - 1
     for period in _likely_periods(tokens[start:stop].tolist()):
         matches = tokens[start : stop - period] == tokens[start + period : stop]
@@ -156,7 +156,7 @@ def _likely_periods(tokens: list[int]) -> list[int]:
 
 
 def _narrowest_border(nodes: Sequence[Node], period: int) -> int:
-    """Where the first copy should start. Nothing fuses across a border, so as little as possible should cross it."""
+    """Returns the offset of the first copy at which least data crosses a border, since nothing fuses across one."""
     positions = {node: position for position, node in enumerate(nodes)}
     crossing = np.zeros((2, period), dtype=np.int64)  # Values and bytes, for each border.
     for position, node in enumerate(nodes[period : 2 * period], start=period):
@@ -182,7 +182,7 @@ def _wiring(instance: Copy) -> Hashable:
 
 
 def _can_be_block(instance: Copy) -> bool:
-    """Whether it is a function from tensors and numbers to tensors, which leaves torch's settings as they were."""
+    """Returns whether a copy maps tensors and numbers to tensors, and leaves torch's settings as they were."""
     for node in instance.nodes:
         is_switch = node.op == "call_function" and not (node.all_input_nodes or leaves(torch.Tensor, _example(node)))
         if (is_switch and node.target not in SCOPED_SWITCHES) or node.target in _CHANGES_AUTOGRAD:

@@ -38,7 +38,7 @@ class SortedResults:
 def sort_results(
     values: Sequence[Any], arguments: Sequence[Any], inputs: Sequence[torch.Tensor], owners: dict[int, torch.Tensor]
 ) -> SortedResults:
-    """`owners` has the first tensor that the run has seen over each piece of memory."""
+    """Sorts results into fresh tensors and views. `owners` has the first tensor seen over each piece of memory."""
     positions = {id(arg): position for position, arg in enumerate(arguments) if isinstance(arg, torch.Tensor)}
     groups: dict[int, dict[int, torch.Tensor]] = {}
     for value in values:
@@ -70,7 +70,7 @@ def sort_results(
 
 
 def _fresh_root(group: list[torch.Tensor], owner: torch.Tensor) -> torch.Tensor:
-    """The tensor to return so that all of `group` can be made from it."""
+    """Returns the tensor to return so that all of `group` can be made from it."""
     tracked = [tensor for tensor in group if tensor.grad_fn is not None]
     bases = [tensor if (base := view_base(tensor)) is None else base for tensor in tracked]
     if len(group) == 1:
@@ -89,7 +89,7 @@ def _leads_to(root: torch.Tensor, group: list[torch.Tensor]) -> bool:
 
 
 def _has_history_of_view(tensor: torch.Tensor, root: torch.Tensor) -> bool:
-    """Whether a plain view of `root` has the gradient that `tensor` has."""
+    """Returns whether a plain view of `root` has the gradient that `tensor` has."""
     node = tensor.grad_fn
     if node is None or tensor is root:
         return True
@@ -117,7 +117,7 @@ def rebuild_results(
     roots: Sequence[torch.Tensor],
     outputs: Sequence[torch.Tensor],
 ) -> list[Any]:
-    """What the Dynamo graph returns, from the outputs of its global graph."""
+    """Returns what the Dynamo graph returns, from the outputs of its global graph."""
     tensors = list(roots)
     for output, tensor in zip(graph.outputs, outputs, strict=True):
         if output.replaces is None:

@@ -43,7 +43,7 @@ def _reshape(build: Builder, call: Call) -> Value:
 
 @_rewrites(aten.clone)
 def _clone(build: Builder, call: Call) -> Value | None:
-    """Values are never written to, and lowering copies whatever must be fresh. Only a hint for convolutions stays."""
+    """Drops a clone, as values are never written to and lowering makes fresh copies. A hint for convolutions stays."""
     return None if call.arg("memory_format") in (torch.channels_last, torch.channels_last_3d) else call.inputs[0]
 
 
@@ -122,7 +122,7 @@ def _unfold(build: Builder, call: Call) -> Value:
 
 
 def _diagonal_of(build: Builder, call: Call, length: int) -> tuple[Value, list[int], list[Value | None]]:
-    """The tensor with the diagonal's two dims last, the order that puts them there, and indices that select it."""
+    """Returns the tensor with the diagonal's dims last, the order that puts them there, and its indices."""
     value, offset = call.inputs[0], call.arg("offset")
     pair = [call.arg(name) % value.ndim for name in ("dim1", "dim2")]
     order, steps = [dim for dim in range(value.ndim) if dim not in pair] + pair, build.iota(length, 1, value.device)
@@ -155,7 +155,7 @@ def _resolved(build: Builder, call: Call) -> Value:
 
 @_rewrites(aten.constant_pad_nd)
 def _pad(build: Builder, call: Call) -> Value:
-    """Negative padding is a slice."""
+    """Rewrites padding. Negative padding becomes a slice."""
     value, pad, (result,) = call.inputs[0], call.arg("pad"), call.outputs
     for i, (before, after) in enumerate(zip(pad[::2], pad[1::2], strict=True)):
         value = build.slice(value, -1 - i, max(0, -before), value.shape[-1 - i] + min(0, after))
@@ -186,7 +186,7 @@ def _ones(build: Builder, call: Call) -> Value:
     aten.new_empty, aten.new_empty_strided, prims.empty_strided,
 )  # fmt: skip
 def _zeros(build: Builder, call: Call) -> Value:
-    """Uninitialised memory too, which would differ between ranks."""
+    """Rewrites a factory as zeros, also one of uninitialised memory, which would differ between ranks."""
     return build.full(call.outputs[0], 0)
 
 
@@ -210,7 +210,7 @@ def _attention(build: Builder, call: Call) -> list[Value] | None:
 
 @_rewrites(statistics_op)
 def _statistics(build: Builder, call: Call) -> Sequence[Value]:
-    """The kernel widens the logits as it reads them, so a wide copy is never made."""
+    """Passes the narrow logits to the kernel, which widens them as it reads, so that no wide copy is made."""
     logits = call.inputs[0]
     if logits.dtype == torch.float32:
         logits = build.reshape(build.before_widening(logits), logits.shape)
@@ -218,7 +218,7 @@ def _statistics(build: Builder, call: Call) -> Sequence[Value]:
 
 
 def _uniform(build: Builder, like: Value) -> Value:
-    """One draw from torch's generator seeds all of a graph's numbers."""
+    """Returns uniform numbers. One draw from torch's generator seeds all of those in a graph."""
     graph, seed = build.graph, Value((), torch.int64, like.device)
     if graph.seed is None:
         (graph.seed,) = build.add(Call(aten.randint.low, (0, 2**62, []), {"device": like.device}, (seed,)))
@@ -236,7 +236,7 @@ def _is_keyed(call: Call) -> bool:
     aten.geometric, aten.log_normal,
 )  # fmt: skip
 def _draw_alike(build: Builder, call: Call) -> Sequence[Value] | None:
-    """The draw needs only the shape of its argument, which then does not have to be gathered."""
+    """Rewrites a draw that needs only the shape of its argument, so that the argument is not gathered."""
     if not call.inputs:
         return None
     return build.add(dataclasses.replace(call, args=(build.full(call.inputs[0], 1), *call.args[1:])))
@@ -280,14 +280,14 @@ def _dropout(build: Builder, call: Call) -> tuple[Value, Value]:
 
 
 def read_view(build: Builder, base: Value, stored_as: Geometry, view: Geometry) -> Value:
-    """The elements of `base` that lie at `view` when it is stored as given."""
+    """Returns the elements of `base` that lie at `view` when it is stored as given."""
     for step in view_steps(stored_as, view):
         base = _apply(build, base, step)
     return base
 
 
 def write_view(build: Builder, base: Value, stored_as: Geometry, view: Geometry, source: Value) -> Value:
-    """`base` with `source` in place of what `read_view` reads."""
+    """Returns `base` with `source` in place of what `read_view` reads."""
     steps = view_steps(stored_as, view)
     stages = list(itertools.accumulate(steps[:-1], lambda value, step: _apply(build, value, step), initial=base))
     for value, (op, args) in reversed(list(zip(stages, steps, strict=False))):
@@ -326,7 +326,7 @@ def _apply(build: Builder, value: Value, step: ViewStep) -> Value:
 
 
 def _offsets(build: Builder, device: torch.device, shape: list[int], strides: list[int]) -> Value:
-    """The position in storage of each element of a view."""
+    """Returns the position in storage of each element of a view."""
     total = build.full(Value((), torch.int64, device), 0)
     for dim, (size, stride) in enumerate(zip(shape, strides, strict=True)):
         along = build.iota(size, stride, device) if stride else build.full(Value((size,), torch.int64, device), 0)

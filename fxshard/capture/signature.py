@@ -28,7 +28,7 @@ class Root:
     gradient_dtype: torch.dtype | None = None  # Unless it is the tensor's own.
 
     def fake(self) -> torch.Tensor:
-        """To be called under a fake mode."""
+        """Returns a fake tensor like this root. Call it under a fake mode."""
         tensor = self.geometry.empty(self.device)
         if self.is_leaf or not self.requires_grad:
             return tensor.requires_grad_(self.requires_grad)
@@ -74,7 +74,7 @@ class Signature:
 
 
 def make_view(root: torch.Tensor, geometry: Geometry) -> torch.Tensor:
-    """A new tensor over the memory of `root`, at `geometry` counted from the start of `root`."""
+    """Returns a new tensor over the memory of `root`, at `geometry` counted from the start of `root`."""
     # Unlike `view(dtype)`, these two pass gradients on.
     if root.is_complex() and geometry.dtype == root.dtype.to_real():
         return make_view(torch.view_as_real(root), geometry)

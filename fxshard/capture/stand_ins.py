@@ -18,12 +18,12 @@ _LARGEST_FLASH_HEAD = 256
 
 
 def read_config(name: Any) -> Any:
-    """A Hugging Face config, from its file, its folder or its name on the hub. It runs no code from there."""
+    """Reads a Hugging Face config from its file, its folder or its name on the hub. It runs no code from there."""
     return importlib.import_module("transformers").AutoConfig.from_pretrained(name, trust_remote_code=False)
 
 
 def model_from_config(config: Any, dtype: torch.dtype) -> torch.nn.Module:
-    """On the meta device: the first architecture that a Hugging Face config names, or else a causal language model."""
+    """Builds on the meta device the first architecture that a config names, or else a causal language model."""
     transformers = importlib.import_module("transformers")  # Only those who pass a config have it.
     named = getattr(transformers, (config.architectures or [""])[0], None)
     is_model = isinstance(named, type) and issubclass(named, transformers.PreTrainedModel)
@@ -59,7 +59,7 @@ def without_data(model: Any, arguments: Any) -> tuple[Any, Any]:
 
 
 def _attributes(item: Any, depth: int = 3) -> list[Any]:
-    """What an object such as a cache holds."""
+    """Returns what an object such as a cache holds."""
     if not depth or isinstance(item, torch.Tensor | type) or not hasattr(item, "__dict__"):
         return [item]
     return [_attributes(inner, depth - 1) for inner in tree_leaves(list(vars(item).values()))]
@@ -83,7 +83,7 @@ def _cuda_attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> torch.Tensor:
-    """The flash kernel where it applies, and otherwise the memory-efficient one."""
+    """Calls the flash kernel where it applies, and otherwise the memory-efficient one."""
     if query.ndim != 4 or query.dtype == torch.float64:
         settings = (attn_mask, dropout_p, is_causal)
         return F.scaled_dot_product_attention(query, key, value, *settings, scale=scale, enable_gqa=enable_gqa)

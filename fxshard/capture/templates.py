@@ -47,7 +47,7 @@ def make_plain(graph: Graph, symbols: Symbols) -> Template:
 
 
 def fix_view_factors(graph: Graph, template: Template) -> None:
-    """As `make_plain` does, for the views that a later pass has added or resized."""
+    """Limits the factors of views that a later pass has added or resized to those that hold at all sizes."""
     views = [call for call in graph.calls if call.op == torch.ops.aten.view.default and call in template.arguments]
     instance = Instance(template, Symbols(template.hints)) if views else None
     known: dict[str, tuple[Factor, ...]] = {}
@@ -62,6 +62,6 @@ def fix_view_factors(graph: Graph, template: Template) -> None:
 
 
 def _has_fixed_runs(factor: Factor) -> bool:
-    """An inner digit leaves a rank one run for each index of the outer ones, and no formula can count runs."""
+    """Returns whether a factor leaves a rank as many runs of indices at every size. No formula can count runs."""
     digits = (use.through for use in factor.inputs + factor.outputs if isinstance(use, Along))
     return not any(isinstance(digit, Digit) and not isinstance(digit.outer, int) for digit in digits)

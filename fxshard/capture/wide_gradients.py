@@ -15,7 +15,7 @@ aten = torch.ops.aten
 
 
 def widen_gradients(graph: Graph, roots: Sequence[Root]) -> None:
-    """As in eager, each use's term is cast before the terms are added. The caller drops the narrow sums."""
+    """Casts each use's gradient to the root's `grad_dtype` before summing, as eager does. Old sums become unused."""
     wanted = [(edge, root.gradient_dtype) for edge, root in zip(graph.inputs, roots, strict=True)]
     if not (
         wanted := [(edge, dtype) for edge, dtype in wanted if dtype and dtype.itemsize > edge.value.dtype.itemsize]

@@ -68,7 +68,7 @@ def _remember(tensor: torch.Tensor, item: Item) -> _Memory:
 
 @per_job
 def _look_at_last(ledger: Ledger) -> None:
-    """Before saving and at exit, it is every weight's turn."""
+    """Makes the ledger digest every weight that is due, before saving and at exit."""
 
     def look() -> None:
         for memory in list(_memories().values()):
@@ -191,7 +191,7 @@ class CallCheck:
 
 
 def _plain(value: Any) -> torch.Tensor | None:
-    """What every rank holds whole, and may have changed without an op on a sharded tensor."""
+    """Returns the tensor if every rank holds it whole, so that it may change without an op on a sharded tensor."""
     if isinstance(value, torch.Tensor):
         value = untransformed(value)
     if isinstance(value, Wrapper):
@@ -202,7 +202,7 @@ def _plain(value: Any) -> torch.Tensor | None:
 def _periods(
     nbytes: dict[int, int], state: set[int], trained: set[int], written: set[int], device_type: str
 ) -> dict[int, int]:
-    """For the positions that do not get a digest in every call."""
+    """Returns the number of calls between digests, for the positions that do not get one in every call."""
 
     def are_cheap(positions: Collection[int]) -> bool:
         return len(positions) <= _FEW and sum(map(nbytes.__getitem__, positions)) <= PLAIN_BYTES
@@ -218,7 +218,7 @@ def _periods(
 
 
 def record_backward(name: str, line: str, call: int, tangents: Sequence[torch.Tensor | None], world: World) -> int:
-    """`call` is the identity of the forward call. Returns one for this."""
+    """Records the gradients that enter the backward of the forward `call`, and returns an identity for it."""
     if (ledger := open_ledger(world)) is None:
         return 0
     plain = iter(digests([t for t in tangents if t is not None and not isinstance(t, Wrapper)], are_gradients=True))

@@ -25,7 +25,7 @@ Named = Sequence[tuple[str, Any]]
 
 @per_job
 def _exchanged() -> weakref.WeakKeyDictionary[World, tuple[set[Any], set[Any]]]:
-    """For each world, the digests of this rank's values that were replaced, and of those that it has taken."""
+    """Returns, for each world, the digests of this rank's values that were replaced and of those that it took."""
     return weakref.WeakKeyDictionary()
 
 
@@ -39,7 +39,7 @@ def _digest(value: Any) -> tuple[str, int]:
 
 
 def _differing(values: Named, world: World, remedy: str) -> Iterator[tuple[str, torch.Tensor, list[int]]]:
-    """Each tensor whose bits are not the first rank's everywhere, with the ranks where they are not."""
+    """Yields each tensor whose bits are not the first rank's everywhere, with the ranks where they are not."""
     if world.mesh.size == 1:
         return
     digests = [_digest(value) for _, value in values]
@@ -74,7 +74,7 @@ def require_same(values: Named, world: World, remedy: str = SAME_EVERYWHERE) -> 
 
 
 def are_reordered(names: Sequence[str], weights: Sequence[str], world: World) -> bool:
-    """Whether the ranks' graphs take the same arguments in different orders. Raises if they take other weights."""
+    """Returns whether the ranks' graphs take the same arguments in different orders. Raises if the weights differ."""
     names, weights = ([_ADDRESS.sub("", name) for name in group] for group in (names, weights))
     mine = checksum(list(names)), checksum(sorted(names)), checksum(sorted(weights))
     ordered, unordered, of_weights = map(set, zip(*world.gather(mine, "meets a new graph"), strict=True))
@@ -90,7 +90,7 @@ def are_reordered(names: Sequence[str], weights: Sequence[str], world: World) ->
 
 
 def take_first_ranks(tensors: Named, world: World) -> None:
-    """As DDP does with parameters and buffers."""
+    """Overwrites the tensors with the first rank's values, as DDP does with parameters and buffers."""
     for name, tensor, _ in _differing(tensors, world, "Build the same model on every rank."):
         first, (replaced, taken) = world.from_first(tensor), _exchanged().setdefault(world, (set(), set()))
         is_swapped, mine, theirs = False, _digest(tensor), _digest(first)

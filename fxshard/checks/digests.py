@@ -29,7 +29,7 @@ _LEAST_TOLERANCE = 1e-12  # The projection rounds too.
 
 
 def checksum(tree: Any) -> int:
-    """Of nested tuples and lists of numbers, text and None. Unlike `hash`, it is the same in every process."""
+    """Hashes nested tuples and lists of numbers, text and None. Unlike `hash`, it is the same in every process."""
     return zlib.crc32(marshal.dumps(tree, 2))
 
 
@@ -43,7 +43,7 @@ class Digest:
 
     @staticmethod
     def of_floats(numbers: Sequence[float]) -> Digest:
-        """Python's floats often come from a tensor's `item`."""
+        """Returns a digest of Python floats, which often come from `item` and may differ by rounding."""
         return Digest(numbers, tolerance_of(torch.float32))
 
     @property
@@ -74,7 +74,7 @@ def finite(number: float) -> float:
 
 @functools.cache
 def tolerance_of(dtype: torch.dtype, is_gradient: bool = False) -> float:
-    """A loss's gradient is often a small difference of large numbers, which magnifies their rounding."""
+    """Returns the tolerance for a dtype. A gradient's is wider, as it is often a small difference of large numbers."""
     if not (dtype.is_floating_point or dtype.is_complex):
         return 0.0
     limits = torch.finfo(dtype)
@@ -106,7 +106,7 @@ def digests(tensors: Sequence[torch.Tensor], are_gradients: bool = False) -> lis
 
 
 def _is_few_integers(tensor: torch.Tensor) -> bool:
-    """As the tokens of a decoding step are, which has no time for more than reading them."""
+    """Returns whether a tensor is a few integers, such as a decoding step's tokens. Those are read directly."""
     is_plain = type(tensor) is torch.Tensor and tensor.is_cpu and has_storage(tensor)
     return is_plain and tensor.dtype is torch.int64 and 0 < tensor.numel() <= WIDTH
 
@@ -119,7 +119,7 @@ def _of_integers(tensor: torch.Tensor) -> Digest:
 
 
 def _real(tensor: torch.Tensor) -> torch.Tensor:
-    """A strided tensor of real numbers that float64 holds exactly."""
+    """Returns a strided tensor of real numbers that float64 holds exactly."""
     if tensor.is_sparse:  # It may stand for a table that no rank could hold.
         tensor = tensor.coalesce()
         tensor = torch.cat([_real(part).reshape(-1).double() for part in (tensor.indices(), tensor.values())])
@@ -134,7 +134,7 @@ def _real(tensor: torch.Tensor) -> torch.Tensor:
 
 @functools.cache
 def _weights(device: torch.device) -> torch.Tensor:
-    """Of size about 1 and random sign. The first n sum to about the root of n, so that no constant cancels."""
+    """Returns the projection's weights, of size about 1 and random sign. The first n sum to about sqrt(n), not to 0."""
     count = _SLAB_ELEMENTS.get(device.type, _SLAB_ELEMENTS["cpu"]) // WIDTH
     generator = torch.Generator().manual_seed(0)
     signs, sizes = torch.rand(2, count, generator=generator, dtype=torch.float64, device="cpu")
@@ -144,7 +144,7 @@ def _weights(device: torch.device) -> torch.Tensor:
 
 
 def _slabs(tensor: torch.Tensor, most: int) -> Iterator[torch.Tensor]:
-    """They depend on the shape alone, since ranks may hold the same values with other strides."""
+    """Cuts a tensor into slabs by its shape alone, since ranks may hold the same values with other strides."""
     if tensor.numel() <= most:
         yield tensor
     elif (row := tensor.numel() // len(tensor)) <= most:
@@ -186,7 +186,7 @@ class _Copy:
 
 
 def _start_copy(tensors: dict[int, torch.Tensor]) -> dict[int, tuple[_Copy, slice]]:
-    """One copy for all. Small tensors of one dtype share their launches too."""
+    """Starts one copy to the host for all digests. Small tensors of one dtype share their launches too."""
     by_dtype: dict[torch.dtype, dict[int, torch.Tensor]] = collections.defaultdict(dict)
     for index, tensor in tensors.items():
         part = tensor.reshape(-1) if tensor.numel() <= WIDTH else _projection(tensor)

@@ -89,7 +89,7 @@ class Window:
                 yield difference
 
     def has_doubts(self, other: Window) -> bool:
-        """Whether one rank has a digest of what the other has only derived, so that they could not be compared."""
+        """Returns whether one rank has a digest of what the other only derived, which cannot be compared."""
         items = (
             zip(*(entry.items for entry in pair), strict=False)
             for pair in zip(self.entries, other.entries, strict=False)
@@ -97,7 +97,7 @@ class Window:
         return any({type(ours), type(theirs)} == {Digest, Derived} for ours, theirs in itertools.chain(*items))
 
     def surplus(self, other: Window, ranks: tuple[int, int]) -> str | None:
-        """The first entry that only one of them has."""
+        """Describes the first entry that only one of the two ranks has, if there is one."""
         for longer, shorter, (ahead, behind) in ((self, other, ranks), (other, self, ranks[::-1])):
             for entry in longer.entries[len(shorter.entries) :]:
                 return (
@@ -108,7 +108,7 @@ class Window:
 
 
 def summed(local: dict[int, list[Entry]]) -> dict[int, list[Entry]]:
-    """One entry for many, so that a long stretch of ops that send nothing takes bounded memory."""
+    """Merges many entries into one, so that a long run of ops that send nothing takes bounded memory."""
     entries = list(itertools.chain(*local.values()))
     digests = [item for entry in entries for item in entry.items if isinstance(item, Digest)]
     columns = itertools.zip_longest(*(digest.numbers for digest in digests), fillvalue=0.0)

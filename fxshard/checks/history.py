@@ -45,14 +45,14 @@ def open_ledger(world: World) -> Ledger | None:
 
 
 def record_plain(key: Any, tensor: torch.Tensor, name: str, what: str, world: World, is_gradient: bool = False) -> None:
-    """For a tensor of which each rank keeps its own part."""
+    """Records a plain tensor of which each rank keeps its own part, so that all must have had the same one."""
     if (ledger := open_ledger(world)) is not None:
         entry = Entry(what, user_line(), [name], digests([tensor], is_gradient))
         ledger.record_local(checksum((key, what, tuple(tensor.shape))), entry)
 
 
 def record_settings(group: dict[str, Any], parameter: Wrapper) -> None:
-    """An optimizer's learning rate and its like, where the update runs on local tensors."""
+    """Records an optimizer's learning rate and other settings, where the update runs on local tensors."""
     store = parameter._store
     if (ledger := open_ledger(store.world)) is None:
         return
@@ -136,7 +136,7 @@ def _is_sharded_row(args: Sequence[Any], row: int) -> bool:
 
 @functools.cache
 def _written_arguments(op: OpOverload) -> frozenset[int | str]:
-    """By position and by name. The schemas of collectives do not say that they write to their first."""
+    """Returns the positions and names of the arguments that an op writes to. A collective's schema omits its first."""
     arguments = [(position, arg) for position, arg in enumerate(schema(op).arguments) if arg.is_write]
     return frozenset([0] if op.namespace == "c10d" else (key for at, arg in arguments for key in (at, arg.name)))
 

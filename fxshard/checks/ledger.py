@@ -56,7 +56,7 @@ class Ledger:
         on_close(self._settle_at_close)
 
     def new_identity(self) -> int:
-        """For a tensor that all ranks make together. A rank that fails in between gets in step again by itself."""
+        """Returns an identity for a tensor that all ranks make. A rank that fails midway catches up by itself."""
         steps, count = self._identity
         self._identity = self._watchdog.count, (count + 1) * (steps == self._watchdog.count)
         return checksum(self._identity)
@@ -86,7 +86,7 @@ class Ledger:
         self._is_settled = True
 
     def compare_alone(self) -> None:
-        """As `settle`, for a rank that saves while the others go on. Their watching threads answer for them."""
+        """Compares as `settle` does, for a rank that saves while the others go on. Their watchdog threads answer."""
         if self._is_settled or self._place() == self._compared_alone or self._watchdog.is_forked:
             return
         place, windows = self._publish()
@@ -102,7 +102,7 @@ class Ledger:
         return self._open.number, len(self._open.entries)
 
     def _publish(self) -> tuple[tuple[int, int], list[Window]]:
-        """It may run beside the thread that records, so it copies."""
+        """Posts a copy of the latest entries in the store. It may run beside the thread that records."""
         current = self._open
         local = {key: list(entries) for key, entries in dict(current.local).items()}
         current = dataclasses.replace(current, entries=list(current.entries), local=local)
@@ -117,7 +117,7 @@ class Ledger:
             self._publish()
 
     def _posts_from(self, ranks: Sequence[int], place: tuple[int, int]) -> dict[int, list[Window]]:
-        """A rank that does not come as far is given a while. It may never, if this one has made further calls."""
+        """Returns the others' latest entries. It waits only briefly for a rank that is behind."""
         posts, waiting = dict[int, list[Window]](), list(ranks)
         for waited in polls(len(self._ranks)):
             self._store.add("requests", 1)
@@ -171,7 +171,7 @@ class Ledger:
         return fault
 
     def _compare_entries(self, window: Window, first_key: str, fault_key: str, sum_key: str) -> tuple[str | None, int]:
-        """Each rank compares its own with the first rank's. Also gives that one's `kinds`."""
+        """Compares this rank's entries with the first rank's. Returns any rank's fault, and the first one's `kinds`."""
         first, fault = window, None
         if self._me == self._ranks[0]:
             self._store.set(first_key, pickle.dumps(window))  # type: ignore[arg-type]
@@ -192,7 +192,7 @@ class Ledger:
             self.settle()
 
     def _end(self) -> None:
-        """Ranks may end at any time, so each leaves its entries behind, and the last one is sure to see them all."""
+        """Compares the last entries at exit. Each rank leaves its own in the store, so the last one sees all."""
         if getattr(sys, "last_value", None) is not None or self._watchdog.has_failed or self._watchdog.is_forked:
             return
         with contextlib.suppress(dist.DistError):
@@ -270,12 +270,12 @@ def settle(world: World) -> None:
 
 
 def live_ledgers() -> dict[tuple[int, ...], Ledger]:
-    """By their ranks, in an order that all ranks share."""
+    """Returns the ledgers of the current process group by their ranks, in an order that all ranks share."""
     return dict(sorted((watchdog.ranks, ledger) for watchdog, ledger in _ledgers().items() if watchdog.is_live))
 
 
 def settle_among(ranks: Collection[int]) -> None:
-    """All of `ranks` must call it. It serves for weights that are whole, and so do not know their mesh."""
+    """Settles every ledger within `ranks`, all of which must call it. Replicated weights do not know their mesh."""
     for its_ranks, ledger in live_ledgers().items():
         if set(its_ranks) <= set(ranks):
             ledger.settle()

@@ -17,7 +17,7 @@ def uses_rules() -> bool:
 
 @contextlib.contextmanager
 def without_rules() -> Iterator[None]:
-    """Backward runs in this thread meanwhile."""
+    """Makes eager ops gather their operands and use no rule. Backward runs in this thread meanwhile."""
     _mode.is_on = True
     try:
         with torch.autograd.set_multithreading_enabled(False):

@@ -30,11 +30,11 @@ class Binding:
     pattern: Pattern  # For each merged root, the position and the place of each argument in it.
 
     def root_names(self, names: Sequence[str]) -> list[str]:
-        """From those of the arguments."""
+        """Returns a name for each root, given the names of the arguments."""
         return [names[position] for position in (*self.alone, *(members[0][0] for _, members in self.pattern))]
 
     def signature(self, args: Sequence[Any], numbers: Collection[int]) -> Signature:
-        """`numbers` are the positions of Python floats that Dynamo passes as tensors."""
+        """Returns the call's signature. `numbers` are the positions of Python floats that Dynamo passes as tensors."""
         arguments: list[View | Constant] = [
             Constant(arg.item(), True) if position in numbers else Constant(arg) for position, arg in enumerate(args)
         ]
@@ -60,7 +60,7 @@ def _describe(root: torch.Tensor) -> Root:
 
 
 def bind(args: Sequence[Any], tensors: Sequence[int], written: Collection[int], whole_storage: bool = False) -> Binding:
-    """`tensors` and `written` are positions in `args`. With `whole_storage`, roots span all of their storage."""
+    """Groups tensor arguments into roots by shared memory. With `whole_storage`, a root spans its storage."""
     has_gradients = (
         bool(written) and torch.is_grad_enabled() and any(args[position].requires_grad for position in tensors)
     )
@@ -118,7 +118,7 @@ def _groups_to_merge(
 
 
 def _overlapping(args: Sequence[Any], group: list[int]) -> list[list[int]]:
-    """Plain tensors whose stretches of one storage do not meet are as good as separate."""
+    """Returns the groups of tensors whose ranges in one storage overlap. The others are as good as separate."""
     clusters: list[list[int]] = []
     end = 0
     for (start, stop), position in sorted((Geometry.of(args[position]).byte_range, position) for position in group):
@@ -138,7 +138,7 @@ def _can_be_root(tensor: torch.Tensor, whole_storage: bool) -> bool:
 
 
 def _history_of(tensor: torch.Tensor) -> torch.Tensor:
-    """The tensor on which autograd records a write to `tensor`."""
+    """Returns the tensor on which autograd records a write to `tensor`."""
     base = view_base(tensor)
     return base if base is not None and base.requires_grad == tensor.requires_grad else tensor
 
@@ -151,7 +151,7 @@ def _tracking(tensor: torch.Tensor, root: torch.Tensor) -> Tracking:
 
 
 def _root_of(members: list[torch.Tensor], whole_storage: bool, has_gradients: bool) -> torch.Tensor:
-    """The members' own base where gradients may pass through it, and otherwise a new tensor over their memory."""
+    """Returns the members' own base if gradients may pass through it, and otherwise a new tensor over their memory."""
     first, geometries = members[0], [Geometry.of(member) for member in members]
     tracked = [member for member in members if member.requires_grad]
     if tracked or has_gradients:

@@ -22,7 +22,7 @@ _FEWEST_NODES = 20  # Smaller graphs are traced about as fast as they are looked
 
 
 def graph_key(module: torch.fx.GraphModule) -> str | None:
-    """None unless the graph calls nothing but torch's own functions, whose meaning its text fixes."""
+    """Returns a graph's cache key, or None unless it calls only torch's own functions, whose meaning its text fixes."""
     nodes = module.graph.nodes
     is_foreign = any(getattr(node.target, "namespace", "aten") != "aten" or node.op == "get_attr" for node in nodes)
     is_foreign |= any(node.op == "call_module" or hasattr(node.target, "overloads") for node in nodes)

@@ -44,7 +44,7 @@ _LEAST_ROUNDS, _CPU_SECONDS = 5, 3.0
 
 
 def hardware_for(world: World) -> Hardware:
-    """The same on all ranks, which must call this together."""
+    """Returns the hardware profile, measuring it once if need be. All ranks must call this together."""
     if world.mesh.size == 1:
         return default_hardware(world.device_type)  # There is nothing to choose.
     if world not in _KNOWN:
@@ -76,7 +76,7 @@ def _measuring() -> Iterator[None]:
 
 
 def device_bytes(world: World) -> int | None:
-    """What one rank's tensors may take of its device. All ranks must call this together."""
+    """Returns what one rank's tensors may take of its device. All ranks must call this together."""
     if world.device_type == "cuda":
         if world not in _GPU_BYTES:
             _GPU_BYTES[world] = min(world.gather(_gpu_bytes(world), "reads its free memory"))
@@ -87,7 +87,7 @@ def device_bytes(world: World) -> int | None:
 
 
 def _gpu_bytes(world: World) -> int:
-    """NCCL takes its buffers, which can be gigabytes, when it first uses each kind of connection."""
+    """Returns a GPU's usable bytes, after making NCCL take the buffers that it allocates on first use."""
     with _measuring(), world.watchdog.step("connects its communicators"):
         for group, ranks in zip(world.rank.group_names, world.mesh.shape, strict=False):
             if ranks > 1:
@@ -175,7 +175,7 @@ class _Probe:
         return torch.ones(shape, dtype=dtype, device=self.world.device)
 
     def _typical(self, samplers: list[_Sampler]) -> dict[_Sampler, float]:
-        """The mean over rounds of the slowest rank's time, whose pace a step keeps, without the outliers.
+        """Returns for each sampler the mean over rounds of the slowest rank's time, without the outliers.
 
         A shared CPU's speed changes from one second to the next, so each round takes a sample of everything.
         """
@@ -220,7 +220,7 @@ class _Probe:
         return self._timer(torch.optim.AdamW(weights).step, block * len(weights), 1 if self.is_cpu else 2)
 
     def _latency(self, collective: Callable[[], Any]) -> _Sampler:
-        """On CPUs it is timed between products, since cold caches and sleeping threads can double it."""
+        """Returns a sampler of latency. On CPUs it runs between matmuls, as cold caches can double that."""
 
         def sample() -> float:
             samples = []
@@ -234,7 +234,7 @@ class _Probe:
         return sample if self.is_cpu else self._timer(collective, repeats=16)
 
     def _link(self, axis: int) -> dict[str, tuple[_Sampler, _Sampler, int]]:
-        """For each collective, samplers of a nearly empty one and a large one, and the bytes that the latter sends."""
+        """Returns for each collective samplers of a tiny and a large call, and the bytes of the large one."""
         ranks, me = self.world.mesh.shape[axis], self.world.rank.coordinate[axis]
         group = self.world.rank.group_names[axis]
         small, large = 256, (2 if self.is_cpu else 16) * _MIB // ranks
@@ -244,7 +244,7 @@ class _Probe:
             return transport.all_to_all_single(tensor, sizes, sizes, group)
 
         def probe(start: Callable[[torch.Tensor], Any], taken: int, sent: int) -> tuple[_Sampler, _Sampler, int]:
-            """For a collective that takes `given` blocks and sends `sent` of them."""
+            """Returns the samplers for a collective that takes `taken` blocks and sends `sent` of them."""
             few, many = (self.matrix.view(-1)[: taken * block] for block in (small, large))
             empty = self._latency(lambda: transport.wait_tensor(start(few)))
             return empty, self._timer(lambda: transport.wait_tensor(start(many))), sent * large * many.itemsize

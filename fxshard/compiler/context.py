@@ -33,11 +33,11 @@ class CompileContext:
             self.options = dataclasses.replace(options, mesh=self.saved.mesh)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> CompileContext:
-        """A copy of a compiled model runs the same graphs."""
+        """Returns this context, since a copy of a compiled model runs the same graphs."""
         return self
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A model that is loaded compiles anew."""
+        """Pickles as None, since a model that is loaded compiles anew."""
         return type(None), ()
 
     def use_plan(self, mesh: Mesh) -> Contents:
@@ -59,5 +59,5 @@ class CompileContext:
 
 
 def last_plan() -> Plan | None:
-    """The plan of the compiled callable that ran last, or None if none has."""
+    """Returns the plan of the compiled callable that ran last, or None if none has."""
     return next(iter(_last_plans()), None)

@@ -71,7 +71,7 @@ def compile_graph(
     target: Target,
     pending_bytes: int,
 ) -> tuple[Planned, Halves]:
-    """Every rank must call this together. `key` names the graph in the disk cache, and `meshes` are its marks'."""
+    """Compiles one graph. Every rank must call this. `key` names it in the disk cache, and `meshes` are its marks'."""
     if context.options.fuse and target.device_type == "cpu":
         warm_up_cpp_compiler()
     captured, seconds = trace(module, key, roots, meshes, target.world)
@@ -85,7 +85,7 @@ def compile_graph(
 def trace(
     module: torch.fx.GraphModule, key: str | None, roots: Roots, meshes: Mapping[int, Mesh], world: World
 ) -> tuple[Capture, float]:
-    """From the Dynamo graph to the global one, which must be the same on all ranks. Also gives the seconds taken."""
+    """Returns the global graph, which must be the same on all ranks, and the seconds that tracing took."""
 
     def resolve_mark(mark: int, shape: tuple[int, ...]) -> Layout:
         return marked_layout(MARKS[mark][1], shape, meshes[mark], "mark_sharding")
@@ -107,7 +107,7 @@ def trace(
 
 
 def solve(captured: Capture, roots: Roots, context: CompileContext, target: Target, pending_bytes: int = 0) -> Planned:
-    """A layout for each tensor, and the order of the collectives. `pending_bytes` are other graphs' activations."""
+    """Chooses each tensor's layout and the order of the collectives. `pending_bytes` are other graphs' activations."""
     graph, options, world = captured.graph, context.options, target.world
     verify_graph(graph)
     if (nested := captured.nested) is not None:
@@ -167,6 +167,6 @@ def generate(planned: Planned, key: str | None, options: Options, target: Target
 
 
 def _dump(stage: str, text: Callable[[], str], world: World | None = None) -> None:
-    """With a `world`, from its first rank alone."""
+    """Logs a stage's result at the level DEBUG. With a `world`, only its first rank does."""
     if _dumps.isEnabledFor(logging.DEBUG) and not (world and world.number):
         _dumps.debug("fxshard: %s\n%s", stage, text())

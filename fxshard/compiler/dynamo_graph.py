@@ -38,12 +38,12 @@ class DynamoGraph:
         return self._key and cache.key_of(stage, self._key, signature, *settings)
 
     def device(self, args: Sequence[Any]) -> torch.device:
-        """A graph may compute on a GPU although all of its arguments are on the CPU."""
+        """Returns the device that the graph computes on, which may be a GPU although all arguments are on the CPU."""
         devices = [*(args[position].device for position in self.tensors), *self._devices]
         return max(devices, key=lambda device: device.type != "cpu", default=torch.get_default_device())
 
     def state(self, args: Sequence[Any]) -> set[int]:
-        """The parameters and buffers."""
+        """Returns the positions of the parameters and buffers."""
         return {
             position
             for position in self.tensors
@@ -51,7 +51,7 @@ class DynamoGraph:
         }
 
     def updated(self, args: Sequence[Any], mutations: Mutations) -> set[int]:
-        """The large tensors that it writes to, which may be sharded in place as the state is."""
+        """Returns the positions of large tensors that the graph writes to, which may be sharded in place."""
         written = mutations.written - mutations.marked
         return {
             position for position in written if args[position].nbytes > PLAIN_BYTES and not args[position].requires_grad
@@ -64,7 +64,7 @@ class DynamoGraph:
         return self.find_mutations(self.bind(args).signature(args, self.numbers))
 
     def find_mutations(self, signature: Signature) -> Mutations:
-        """It raises what eager would for a write that is not allowed."""
+        """Returns what the graph writes to. It raises what eager would for a write that is not allowed."""
         if signature not in self._mutations:
             key = self.cache_key("mutations", signature)
             self._mutations[signature] = cache.remembered(key, lambda: find_mutations(self.module, signature))

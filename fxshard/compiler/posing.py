@@ -37,7 +37,7 @@ class Roots:
 
 
 def pose(captured: Capture, roots: Roots, context: CompileContext, target: Target, pending_bytes: int) -> Problem:
-    """`pending_bytes` are the activations that earlier graphs have saved for their backward."""
+    """Returns the planner's problem. `pending_bytes` are what earlier graphs have saved for their backward."""
     graph, options, world = captured.graph, context.options, target.world
     stored = [
         layout or (context.saved.layout_of(name, graph_input.value.shape) if context.saved else None)
@@ -63,7 +63,7 @@ def pose(captured: Capture, roots: Roots, context: CompileContext, target: Targe
 
 
 def _open_pins(roots: Roots, stored: Sequence[Layout | None], options: Options, mesh: Mesh) -> dict[int, Layout]:
-    """With stages, `shardings` says how a weight is split within its stage, and the plan says which that is."""
+    """Returns the layouts that `shardings` gives weights within a stage. The plan still chooses which stage that is."""
     pins = {}
     for root in roots.kept:
         name, shape = roots.names[root], roots.signature.roots[root].geometry.shape

@@ -36,7 +36,7 @@ def verdict_key(world: World, axis: int) -> str:
 
 
 def connect(world: World, group: str, thresholds: Thresholds) -> SymmetricMemory:
-    """Every rank must call it. It raises on all of them if it fails on any."""
+    """Sets up symmetric memory for a group. Every rank must call it, and all raise if it fails on any."""
     if isinstance(earlier := transport.transport_of(group, is_cpu=False), SymmetricMemory):
         return SymmetricMemory(group, earlier.buffer, thresholds)  # A CUDA graph may have captured that buffer.
     buffer, _ = world.together("setting up symmetric memory", lambda: symmetric_buffer(BUFFER_BYTES))
@@ -45,7 +45,7 @@ def connect(world: World, group: str, thresholds: Thresholds) -> SymmetricMemory
 
 
 def adopt_symmetric_memory(world: World) -> None:
-    """Every rank must call this together."""
+    """Switches to symmetric memory where `fxshard check` has approved it. Every rank must call this together."""
     for axis, group in enumerate(world.rank.group_names):
         if world.mesh.shape[axis] == 1:
             continue

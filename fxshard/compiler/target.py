@@ -22,7 +22,7 @@ class Target:
 
     @staticmethod
     def of_ranks(world: World, options: Options) -> Target:
-        """Every rank must call this together."""
+        """Returns the target for live ranks. Every rank must call this together."""
         _require_same_options(options, world)
         if (name := options.hardware) is None:
             hardware = hardware_for(world)

@@ -43,7 +43,7 @@ class TransferInfo(NamedTuple):
 
 class Flow:
     def __init__(self, graph: Graph, kept: Iterable[Value] = ()) -> None:
-        """`kept` are handed on beside the graph's results."""
+        """`kept` are values that the graph hands on beside its results."""
         self._makers = {value: call for call in graph.calls for value in call.outputs}
         self._bucket_size = min(_LARGEST_BUCKET, max(1, len(graph.inputs) // 2))
         self._readers: dict[Value, list[Call]] = collections.defaultdict(list)
@@ -86,7 +86,7 @@ class Flow:
                 self.late.update(value for value in call.outputs if all(map(self._is_last, self._readers[value])))
 
     def _note_gradient_dtypes(self, call: Call) -> None:
-        """Under autocast a weight's gradient is computed in 16 bits, and only then cast to the weight's dtype."""
+        """Notes the dtype that a gradient will end in. Under autocast it is computed in 16 bits and cast afterwards."""
         if call.is_backward and is_elementwise(call):
             for dtype in [self._gradient_dtypes[value] for value in call.outputs if value in self._gradient_dtypes]:
                 for value in call.inputs:
@@ -111,7 +111,7 @@ class Flow:
             self.written.add(result)
 
     def comes_from_outside(self, value: Value) -> bool:
-        """Whether no block makes it, and it is not just one block's weight."""
+        """Returns whether a value is made outside all blocks, and is not just one block's weight."""
         if (maker := self._makers.get(value)) is not None:
             return maker not in self.blocks
         readers = self._readers[value]  # Of an input, a constant or a tangent.
@@ -121,7 +121,7 @@ class Flow:
         return self._makers.get(value)
 
     def base(self, value: Value) -> Value:
-        """What `value` is a view of, or itself."""
+        """Returns what `value` is a view of, or itself."""
         return self._bases.get(value, value)
 
     def _is_last(self, call: Call) -> bool:
@@ -145,7 +145,7 @@ class Flow:
         )
 
     def _is_in_memory(self, value: Value) -> bool:
-        """Values between elementwise calls of one pass are not, since those fuse."""
+        """Returns whether a value reaches memory. Those between elementwise calls of one pass fuse away."""
         maker = self._makers.get(value)
         if maker is None or value in self._results or is_heavy(maker):
             return True
@@ -154,7 +154,7 @@ class Flow:
         return any(is_heavy(user) or user.is_backward != maker.is_backward for user in self._users[value])
 
     def passes(self, call: Call) -> tuple[float, ...]:
-        """For each input and output of a call, how often the call passes its bytes to or from memory."""
+        """Returns how often a call moves the bytes of each input and output to or from memory."""
         if call not in self._passes:
             self._passes[call] = self._count_passes(call)
         return self._passes[call]

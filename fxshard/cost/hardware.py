@@ -60,12 +60,12 @@ class Hardware:
         return self.between_hosts is not None and math.prod(shape[axis:]) > self.ranks_per_host
 
     def pair(self, axis: int, shape: Sequence[int]) -> Timing:
-        """From a rank to its neighbour along an axis."""
+        """Returns the timing of a message from a rank to its neighbour along an axis."""
         within = self.links[max(0, len(self.links) - len(shape) + axis)]
         return (self.between_hosts if self.between_hosts and self.spans_hosts(axis, shape) else within).all_to_all
 
     def link(self, axis: int, shape: Sequence[int]) -> Link:
-        """For one group along an axis, with its hops counted."""
+        """Returns the link of one group along an axis, with the latency of its hops included."""
         ranks, within = shape[axis], self.links[max(0, len(self.links) - len(shape) + axis)]
         together = ranks
         if self.spans_hosts(axis, shape):
@@ -97,7 +97,7 @@ def gpu_profile(
     product_share: float,
     attention_speed: float,
 ) -> Hardware:
-    """From peak figures, with bandwidths in GB/s one way. docs/predictions.md has their sources and the shares."""
+    """Builds a GPU's profile from peak figures, in GB/s one way. docs/predictions.md has the sources."""
 
     def link(seconds: float, hop_seconds: float, speed: float) -> Link:
         ring = Timing(seconds, speed, hop_seconds)
@@ -135,7 +135,7 @@ BUILT_IN = {
 
 
 def default_hardware(device_type: str) -> Hardware:
-    """For choices that cannot wait for a measurement."""
+    """Returns a built-in profile, for choices that cannot wait for a measurement."""
     return BUILT_IN["cpu" if device_type == "cpu" else "h100"]
 
 
@@ -149,7 +149,7 @@ def save_profile(
 
 
 def load_profile(name: str | os.PathLike[str]) -> Hardware:
-    """A built-in profile, or one from a file."""
+    """Returns a built-in profile, or one from a file."""
     if isinstance(name, str) and name.lower() in BUILT_IN:
         return BUILT_IN[name.lower()]
     where, remedy = f"hardware profile {os.fspath(name)!r}", f"Name a valid profile, or one of {', '.join(BUILT_IN)}."

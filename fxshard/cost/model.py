@@ -44,7 +44,7 @@ _MOST_BUCKET_BYTES = 256 << 20
 
 
 def has_all_gather(device_type: str) -> bool:
-    """On gloo, the functional all-gather corrupts the heap when another collective ends at the same moment.
+    """Returns False for gloo, whose functional all-gather corrupts the heap if another collective ends at that moment.
 
     Gloo's worker threads write each finished collective's name to one string, with no lock, and only this one's is long
     enough to be allocated. An all-to-all is faster there anyway.
@@ -54,7 +54,7 @@ def has_all_gather(device_type: str) -> bool:
 
 @functools.lru_cache(maxsize=1 << 14)
 def _misaligned(layout: Layout) -> float:
-    """The share of ranks whose part of a matrix has to be padded."""
+    """Returns the share of ranks whose part of a matrix has to be padded."""
     shares = [0.0]
     for dim in range(len(layout.shape))[-2:] if len(layout.shape) > 1 else ():
         sizes = part_sizes(layout.shape[dim], tuple(layout.splits(dim).values()))
@@ -64,7 +64,7 @@ def _misaligned(layout: Layout) -> float:
 
 
 def _flops_in_tiles(strategy: Strategy) -> float:
-    """A GPU computes whole tiles of a product, and in the last wave of those about half of it is idle."""
+    """Returns the FLOPs that a GPU pays for: whole tiles of a matmul, and half of an idle last wave."""
     (*batch, rows, columns), depth = strategy.outputs[0].largest_shape, strategy.inputs[-2].largest_shape[-1]
     padded = math.prod([*batch, *(-(-size // _TILE) * _TILE for size in (rows, columns))])
     return 2.0 * (padded * depth + _WAVE_ELEMENTS / 2 * min(depth, _DEEPEST_TILE))
@@ -88,7 +88,7 @@ class CostModel:
         stands_in_for: str | None = None,
         stage_axis: int | None = None,
     ) -> None:
-        """The graph's tensors are on `device_type`. Ahead of a job, that may stand in for another."""
+        """The graph's tensors are on `device_type`. Ahead of a job they may stand in for those on `stands_in_for`."""
         self.mesh, self.hardware, self.device_type, self.reduce_dtype = mesh, hardware, device_type, reduce_dtype
         self._stands_in_for, self.stage_axis = stands_in_for, stage_axis
         self.axes = [
@@ -106,7 +106,7 @@ class CostModel:
         return CostModel(self.mesh, self.hardware, self.device_type, self.reduce_dtype, self._stands_in_for, axis)
 
     def of_call(self, call: Call, strategy: Strategy, passes: tuple[float, ...]) -> CallCost:
-        """`passes` is what `Flow.passes` gives."""
+        """Returns the cost of a call under a strategy. `passes` comes from `Flow.passes`."""
         if (cost := self._calls.get(key := (call.signature, strategy, passes))) is None:
             cost = self._calls[key] = self.call_cost(call, analyse(call), strategy, passes)
         return cost
@@ -130,7 +130,7 @@ class CostModel:
         return min(sending.collectives * way.seconds + sending.comm_bytes / way.bytes_per_second for way in timings)
 
     def work_seconds(self, call: Call, analysis: Analysis, strategy: Strategy, passes: Sequence[float]) -> float:
-        """The part of that which more ranks can divide."""
+        """Returns the part of a call's time that more ranks can divide."""
         tensors = zip(call.inputs + call.outputs, strategy.inputs + strategy.outputs, passes, strict=True)
         traffic = [(count, layout.largest_numel * value.dtype.itemsize) for value, layout, count in tensors]
         seconds = self._memory_seconds(sum(count * nbytes for count, nbytes in traffic))
@@ -149,7 +149,7 @@ class CostModel:
         return seconds
 
     def arithmetic_seconds(self, call: Call) -> float:
-        """For all of a call's FLOPs on one rank."""
+        """Returns the time that all of a call's FLOPs would take on one rank."""
         if not (flops := flops_of(call)):
             return 0.0
         speedup = self.hardware.half_precision_speedup if call.inputs[0].dtype.itemsize <= 2 else 1.0
@@ -159,7 +159,7 @@ class CostModel:
         return flops / (self.hardware.flops_per_second * speedup)
 
     def may_differ(self, call: Call) -> bool:
-        """Whether ranks that all compute a call from the same bits may round it differently.
+        """Returns whether ranks that all compute a call from the same bits may round it differently.
 
         On CUDA many kernels add with atomics, and each rank tunes its own reductions. CPUs use atomics to scatter.
         """
@@ -168,7 +168,7 @@ class CostModel:
         return self.threads > 1 and call.op in _SCATTERED_SUMS
 
     def agreeing_steps(self, layout: Layout, axes: Collection[int]) -> tuple[Step, ...]:
-        """Those that give the replicas along `axes` the first one's bits: a sum to which the others add zeros."""
+        """Returns steps that give replicas along `axes` the first one's bits, by a sum with zeros."""
         placements = (
             SUM if axis in axes and placement == REPLICATE and axis in self.axes else placement
             for axis, placement in enumerate(layout.placements)
@@ -177,12 +177,12 @@ class CostModel:
         return route(layout, terms, self.mesh) + route(terms, layout, self.mesh)
 
     def agreeing_seconds(self, source: Layout, target: Layout, transfer_info: TransferInfo) -> float:
-        """For the axes along which the move between the two sends nothing."""
+        """Returns the time to make replicas agree, along the axes on which the reshard itself sends nothing."""
         axes = [axis for axis, placement in enumerate(source.placements) if placement == REPLICATE]
         return sum(self._step_seconds(step, transfer_info) for step in self.agreeing_steps(target.reduced(), axes))
 
     def state_seconds(self, value: Value, layout: Layout, is_trained: bool) -> float:
-        """What an input or an output costs outside the graph: the optimizer's step, and Python if it is split."""
+        """Returns an input's or output's time outside the graph: the optimizer's step, and Python if it is split."""
         python = 0.0 if layout.is_replicated else self.hardware.dispatch_seconds
         if not is_trained:
             return python * (value.nbytes <= SMALL_BYTES)  # A large one is not worth keeping whole for that.
@@ -193,7 +193,7 @@ class CostModel:
         return self._memory_seconds(_HOLDING_PASSES * layout.largest_numel * value.dtype.itemsize)
 
     def move_seconds(self, source: Layout, target: Layout, transfer_info: TransferInfo, hiding: float = 0.0) -> float:
-        """`hiding` is the share of the transfers in the background for which there is computing to do meanwhile."""
+        """Returns a reshard's time. `hiding` is the share of background transfers that overlaps with computing."""
         if (known := self._moves.get(key := (source, target, transfer_info))) is None:
             steps = route(source, target, self.mesh)
             sends = [step for step in steps if step.kind != "local"]
@@ -215,7 +215,7 @@ class CostModel:
         return sending + (seconds - sending) / transfer_info.siblings
 
     def wire_dtype(self, step: Step, transfer_info: TransferInfo) -> torch.dtype:
-        """A gradient is summed in its own dtype or in `reduce_dtype`, which also widens other sums of 16 bits."""
+        """Returns the dtype that is sent: a gradient's own, or `reduce_dtype`, which also widens other 16-bit sums."""
         is_sum = (
             step.kind != "local" and step.source.placements[step.axis] == SUM and transfer_info.dtype.is_floating_point
         )
@@ -244,7 +244,7 @@ class CostModel:
         return estimates
 
     def unfused_share(self, collective: Collective, axis: int, transfer_info: TransferInfo) -> float:
-        """Of the sending, that which is left once an activation's collective is pipelined with its product."""
+        """Returns the share of an activation's collective that stays exposed once it is pipelined with its matmul."""
         is_fused = collective in ("all_gather", "reduce_scatter") and not self.hardware.spans_hosts(
             axis, self.mesh.shape
         )
@@ -266,7 +266,7 @@ class CostModel:
         return min(_MOST_BUCKET_BYTES, _BUCKET_LATENCIES * timing.seconds * timing.bytes_per_second)
 
     def copying_seconds(self, step: Step, transfer_info: TransferInfo) -> float:
-        """For packing what is sent and assembling the result. Both take longer where elements lie apart."""
+        """Returns the time to pack what is sent and to assemble the result. Both are slower for scattered elements."""
         if step.kind == "local":
             return self._memory_seconds(_SLICING_PASSES * step.target.largest_numel * transfer_info.dtype.itemsize)
         placements = (step.source.placements[step.axis], step.target.placements[step.axis])
@@ -279,7 +279,7 @@ class CostModel:
         return moving + self._mapping_seconds(step.target.largest_numel * transfer_info.dtype.itemsize)
 
     def _mapping_seconds(self, nbytes: int) -> float:
-        """What page faults add to the writing of a result."""
+        """Returns what page faults add to the writing of a result."""
         if nbytes < FRESH_BYTES or (speed := self.hardware.fresh_bytes_per_second) is None:
             return 0.0
         return max(0.0, nbytes / speed - self._memory_seconds(nbytes))

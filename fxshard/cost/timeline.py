@@ -24,7 +24,7 @@ class Timeline:
 
     @property
     def exposed_seconds(self) -> float:
-        """What communication adds to the computing."""
+        """The time that communication adds to the computing."""
         return max(0.0, self.now - self.compute_seconds)
 
     @property

@@ -40,7 +40,7 @@ class _Box:
 
 
 def _scrambled(way: int) -> int:
-    """The store adds the votes up, and the mean of different ones must not be one of them."""
+    """Hashes a vote. The store adds the votes up, and the mean of different ones must not equal one of them."""
     return int.from_bytes(hashlib.blake2b(str(way).encode(), digest_size=4).digest(), "little")
 
 
@@ -79,5 +79,5 @@ class _VotedGraph:
 
 
 def deciding_together(compiled: Callable[[Any], Any], watchdog: Watchdog | Alone) -> Callable[[Any], Any]:
-    """`compiled` is one of Inductor's CUDA graphs that holds collectives among the watchdog's ranks."""
+    """Wraps a CUDA graph with collectives, so that the watchdog's ranks all record or replay it together."""
     return _VotedGraph(compiled, watchdog) if isinstance(watchdog, Watchdog) else compiled

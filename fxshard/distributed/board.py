@@ -53,7 +53,7 @@ class Status:
 
 
 def neighbours_of(me: int, ranks: Sequence[int]) -> list[int]:
-    """In a ring. If any two ranks are in different steps, then some two neighbours are."""
+    """Returns a rank's neighbours in a ring. If any two ranks are in different steps, then some two neighbours are."""
     place = ranks.index(me)
     return sorted({ranks[place - 1], ranks[(place + 1) % len(ranks)]} - {me})
 
@@ -68,7 +68,7 @@ class Board:
         store.add(_WORK, 0)
 
     def post(self, status: Status) -> None:
-        """A fault, or else the first ending, reaches every rank."""
+        """Publishes this rank's status. A fault, or else the first ending, reaches every rank."""
         self._store.set(str(status.rank), text := _text(status))
         if status.fault:
             self._store.set(_ALARM, text)
@@ -85,7 +85,7 @@ class Board:
         return {post["rank"]: Status(**post) for post in posts if post}, work
 
     def read(self, ranks: Iterable[int]) -> dict[int, Status]:
-        """For any ranks, to explain a fault."""
+        """Returns the statuses of any ranks, to explain a fault."""
         keys = list(map(str, ranks))
         posted = keys if self._store.check(keys) else [key for key in keys if self._store.check([key])]
         posts = dict(zip(posted, self._store.multi_get(posted) if posted else (), strict=True))

@@ -33,7 +33,7 @@ _MOST_SPLIT_RESULTS = 16
 
 
 def redistribute(local: torch.Tensor, source: Layout, target: Layout, rank: Rank) -> torch.Tensor:
-    """This rank's part under `target`, at once. It may be a view of `local`."""
+    """Reshards at once, and returns this rank's part under `target`. That may be a view of `local`."""
     for step in route(source, target, rank.mesh):
         pieces = Pieces(local, step, rank)
         if step.kind == "local":
@@ -186,7 +186,7 @@ def _needs_kernel(count: int, model: torch.Tensor) -> bool:
 
 
 def _pack(pieces: Sequence[torch.Tensor]) -> torch.Tensor:
-    """A flat tensor of a dtype that can be sent. Not all of the pieces may be empty."""
+    """Packs the pieces, not all of which may be empty, into a flat tensor of a dtype that can be sent."""
     pieces = [piece for piece in pieces if piece.numel()]
     dtype = torch.uint8 if pieces[0].dtype == torch.bool else pieces[0].dtype
     if len(pieces) == 1:
@@ -201,7 +201,7 @@ def _from_wire(flat: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
 
 
 def _stretches(tensor: torch.Tensor, dim: int, lengths: Sequence[int]) -> Sequence[torch.Tensor]:
-    """Tracing a `split` takes time and memory that grow with the square of the number of its results."""
+    """Slices a tensor into pieces. Tracing a `split` would take time quadratic in the number of its results."""
     if len(lengths) <= 1:
         return [tensor] * len(lengths)
     if len(lengths) <= _MOST_SPLIT_RESULTS or not is_tracing():
@@ -216,7 +216,7 @@ def _views(flat: torch.Tensor, shapes: Sequence[Sequence[int]]) -> list[torch.Te
 
 
 def _unpack(flat: torch.Tensor, shapes: Sequence[Sequence[int]]) -> list[torch.Tensor]:
-    """Views, unless there are so many that copying each of them by itself, as results need, would be slow."""
+    """Cuts a flat tensor into views, or into copies if there are so many that copying later would be slow."""
     if not _needs_kernel(len(shapes), flat):
         return _views(flat, shapes)
     parts = packing.unpack_op(flat, [math.prod(shape) for shape in shapes], flat.dtype)

@@ -19,7 +19,7 @@ def cheapest_strategy(
     device_type: str,
     in_place: bool = False,
 ) -> Strategy | None:
-    """With `in_place`, the first input stays as it is and the output is laid out alike. Only then may there be none."""
+    """Returns the strategy that sends least. `in_place` keeps the first input's layout, and may leave none."""
     per_axis = [_choices(call, analysis, layouts, axis, device_type) for axis in range(mesh.ndim)]
     strategies = filter(None, (combine(call, choices) for choices in itertools.product(*per_axis)))
     if in_place:

@@ -26,13 +26,13 @@ _GRACE_SECONDS, _ABORT_SECONDS = 1.0, 5.0
 
 @per_job
 def guard_endings() -> None:
-    """For a job over NCCL, whether the program or fxshard has made its group."""
+    """Makes a job over NCCL end without a hang, whether the program or fxshard has made its process group."""
     around_shutdown(_shut_down)
     at_end(_at_exit)
 
 
 def destroy_at_exit(forget: Callable[[], None]) -> None:
-    """For the group that fxshard has made. `forget` drops fxshard's own references to it."""
+    """Destroys the group that fxshard has made when the job ends. `forget` drops fxshard's references to it."""
 
     def leave() -> None:
         forget()
@@ -43,7 +43,7 @@ def destroy_at_exit(forget: Callable[[], None]) -> None:
 
 
 def _is_failing() -> bool:
-    """Also in a `finally` block that an exception is passing through."""
+    """Returns whether the job is ending with an error, also in a `finally` block that an exception passes through."""
     error = sys.exc_info()[1] or getattr(sys, "last_value", None)
     return bool(known_fault()) or (bool(error.code) if isinstance(error, SystemExit) else error is not None)
 
@@ -55,7 +55,7 @@ def _at_exit() -> None:
 
 
 def _shut_down(shut_down: Callable[[], None]) -> None:
-    """For each group in turn, when the default one is destroyed."""
+    """Shuts one group down when the default one is destroyed, or aborts them all after an error."""
     release_cuda_graphs()
     if uses_nccl() and _is_failing():
         _abort()

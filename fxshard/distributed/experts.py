@@ -76,13 +76,13 @@ class _Routing:
         return each.repeat_interleave(incoming.view(-1), output_size=sum(received))
 
     def there(self, rows: torch.Tensor, repeats: int = 1) -> torch.Tensor:
-        """Each of `rows` stands for that many pairs."""
+        """Sends rows to their experts' ranks. Each row stands for `repeats` pairs of a token and an expert."""
         for hop in self._hops:
             rows, repeats = _exchange(rows.index_select(0, hop.order // repeats), hop.received, hop.sent, hop.group), 1
         return rows.index_select(0, self._order // repeats)
 
     def back(self, rows: torch.Tensor) -> torch.Tensor:
-        """With zeros for the pairs that no rank along these axes has computed. It writes to `rows`."""
+        """Sends results back, with zeros for pairs that no rank here has computed. It writes to `rows`."""
         if not self._hops:
             rows.masked_fill_((self.ids >= self._experts)[:, None], 0)
         rows = torch.empty_like(rows).index_copy_(0, self._order, rows)

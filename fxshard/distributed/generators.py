@@ -12,7 +12,7 @@ from fxshard.distributed.world import World
 
 @contextlib.contextmanager
 def first_ranks_generators(world: World, device_types: Collection[str] | None = None) -> Iterator[None]:
-    """Those of `device_types`, or else the CPU's and the world's. A rank that was seeded otherwise keeps its own."""
+    """Gives the generators the first rank's state for a while. A rank that was seeded otherwise keeps its own."""
     if world.mesh.size == 1:
         yield
         return
@@ -31,7 +31,7 @@ def first_ranks_generators(world: World, device_types: Collection[str] | None = 
 
 
 def default_generator(device_type: str, world: World) -> torch.Generator:
-    """That of the world's own GPU, whichever is current in this thread."""
+    """Returns the default generator of the CPU or of the world's own GPU, whichever GPU is current in this thread."""
     if device_type == "cpu":
         return torch.default_generator
     torch.cuda.init()

@@ -46,7 +46,7 @@ def _number(variable: str) -> int:
 
 
 def _launcher() -> _Launcher | None:
-    """The one that started this process as a rank of a job."""
+    """Returns the launcher that started this process as a rank of a job, if any did."""
     if os.environ.get("WORLD_SIZE") == "1" and "MASTER_ADDR" not in os.environ:
         return None
     found = (each for each in _LAUNCHERS if each.size in os.environ and each.rank in os.environ)
@@ -54,7 +54,7 @@ def _launcher() -> _Launcher | None:
 
 
 def is_alone() -> bool:
-    """Whether there is no process group, and no launcher has started this process as a rank."""
+    """Returns whether there is no process group, and no launcher has started this process as a rank."""
     return not dist.is_initialized() and _launcher() is None
 
 
@@ -63,7 +63,7 @@ def job_size() -> int:
 
 
 def own_device(wanted: torch.device | str | None) -> torch.device:
-    """By default, and for "cuda" with no index, the GPU that the launcher means this process to have."""
+    """Returns the device to use. By default, and for a bare "cuda", that is the GPU of the local rank."""
     device = torch.device(wanted or ("cuda" if torch.cuda.is_available() else "cpu"))
     if device.type != "cuda" or device.index is not None:
         return device
@@ -74,7 +74,7 @@ def own_device(wanted: torch.device | str | None) -> torch.device:
 
 
 def host_name() -> str:
-    """Equal on the ranks of one host. Two of torchrun's agents on one machine count as two hosts."""
+    """Returns a name that is equal on the ranks of one host. Two torchrun agents on one machine count as two hosts."""
     return f"{platform.node()} {os.environ.get('GROUP_RANK', '')}"
 
 
@@ -84,14 +84,14 @@ class Hosts(NamedTuple):
 
     @staticmethod
     def of(names: Sequence[str]) -> Hosts:
-        """From each rank's `host_name`."""
+        """Sums up the hosts from each rank's `host_name`."""
         runs = [len(list(run)) for _, run in itertools.groupby(names)]
         most = max(len(list(run)) for _, run in itertools.groupby(sorted(names)))
         return Hosts(most, set(runs) == {most})
 
 
 def backend_names(group: dist.ProcessGroup | None = None) -> dict[str, str]:
-    """For each device type that a group serves. `get_backend` says "undefined" unless one was named."""
+    """Returns a group's backend for each device type. `get_backend` says "undefined" unless one was named."""
     return dict(entry.split(":") for entry in dist.get_backend_config(group).split(","))
 
 
@@ -161,14 +161,14 @@ def gloo_connecting_late(is_wanted: bool) -> Iterator[None]:
 
 
 def gpu_name(index: int) -> str:
-    """Equal on ranks that NCCL would refuse to put in one communicator, unless it is empty."""
+    """Returns a name that two ranks in one NCCL communicator must not share, or "" if they may share a GPU."""
     if os.environ.get("NCCL_MULTI_RANK_GPU_ENABLE") == "1":
         return ""
     return f"{torch.cuda.get_device_properties(index).uuid} {os.environ.get('NCCL_HOSTID', '')}"
 
 
 def shared_gpu_message(ranks: Sequence[int], gpus: Sequence[tuple[str, int, int]]) -> str:
-    """From each rank's `gpu_name`, device index and count of devices. Returns nothing if no two share a GPU."""
+    """Returns an error message if two ranks share a GPU, or "". `gpus` has each one's name, index and device count."""
     owners: dict[str, int] = {}
     for rank, (name, index, devices) in zip(ranks, gpus, strict=True):
         if name and owners.setdefault(name, rank) != rank:

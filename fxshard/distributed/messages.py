@@ -14,7 +14,7 @@ Wait = Callable[[], object]
 
 
 def _as_bytes(tensor: torch.Tensor) -> torch.Tensor:
-    """Of a dense tensor, whose dims of size 1 may have any stride."""
+    """Returns a dense tensor as flat bytes. Its dims of size 1 may have any stride."""
     return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)
 
 
@@ -27,7 +27,7 @@ class Post:
         self._group_name, self._device = group_name, device
 
     def send(self, tensors: Sequence[torch.Tensor], receiver: int) -> Wait:
-        """The tensors must stay as they are until the result has been called."""
+        """Starts sending, and returns a function that waits. The tensors must stay as they are until then."""
         group = transport.group_named(self._group_name)
         buffers = [_as_bytes(tensor.to(self._device).contiguous()) for tensor in tensors if tensor.numel()]
         works = [(group.send([buffer], receiver, 0), buffer) for buffer in buffers]
@@ -48,7 +48,7 @@ class Post:
         return wait
 
     def stand_by(self) -> None:
-        """For a message between two other stages."""
+        """Takes part in a message between two other stages, where that is needed."""
 
 
 class TracedPost(Post):
@@ -61,7 +61,7 @@ class TracedPost(Post):
         self._stage, self._stages = stage, stages
 
     def _exchange(self, outgoing: Sequence[torch.Tensor], peer: int, incoming_bytes: int) -> torch.Tensor:
-        """Each rank sends itself a byte, since a compiler may drop a collective on empty tensors."""
+        """Sends one message as an all-to-all. Each rank sends itself a byte, since a compiler may drop an empty one."""
         own = [torch.zeros(1, dtype=torch.uint8, device=self._device)]
         packed = torch.cat([*outgoing, *own] if peer < self._stage else [*own, *outgoing])
         sent, received = [0] * self._stages, [0] * self._stages

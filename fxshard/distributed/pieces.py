@@ -34,7 +34,7 @@ class Chunking(NamedTuple):
 
     @property
     def chunked_dim(self) -> int:
-        """Of what `unfolded` gives."""
+        """The dim of the result of `unfolded` that is cut among the peers."""
         return self.dim + (self.stripes > 1)
 
     def unfolded(self, tensor: torch.Tensor) -> torch.Tensor:
@@ -53,7 +53,7 @@ class Pieces:
         self.before, self.after = step.source.placements[step.axis], step.target.placements[step.axis]
 
     def kept(self) -> torch.Tensor:
-        """The result of a step that sends nothing."""
+        """Returns the result of a step that sends nothing."""
         if 0 in (shape := self.step.target.local_shape(self.coordinate)):
             return self.local.new_zeros(shape)
         if isinstance(self.after, Partial):
@@ -71,7 +71,7 @@ class Pieces:
         return [ranges.count(self._sent(sender, self.me, dim)) for dim in range(self.local.ndim)]
 
     def combine(self, pieces: Sequence[torch.Tensor]) -> torch.Tensor:
-        """The result, from each peer's piece. Terms combine in the order of peers, so all get the same bits."""
+        """Combines the peers' pieces. Partial sums add up in the peers' order, so all get the same bits."""
         if isinstance(self.before, Split):
             dim = self.before.dim
             return merge(pieces, [self._sent(peer, self.me, dim) for peer in self.peers], dim)
@@ -85,19 +85,19 @@ class Pieces:
         return functools.reduce(torch.add, (piece.to(wide) for piece in pieces)).to(dtype)
 
     def chunking(self) -> Chunking | None:
-        """For an even step, if the peers' pieces follow each other along the dim that it splits or joins."""
+        """Returns an even step's chunking, if the peers' pieces follow each other along its dim."""
         split, whole = (
             (self.before, self.step.target) if isinstance(self.before, Split) else (self.after, self.step.source)
         )
         return self.chunking_of(split, whole) if isinstance(split, Split) else None
 
     def chunking_of(self, split: Split, whole: Layout) -> Chunking | None:
-        """`whole` does not split that dim along the step's axis."""
+        """Returns how `split` chunks a dim that `whole` does not split along the step's axis."""
         stripes = _stripes(split.parts, whole.held(split.dim, self.coordinate))
         return Chunking(split.dim, stripes) if stripes else None
 
     def _sent(self, sender: int, receiver: int, dim: int) -> Runs:
-        """The indices of `dim` in what one peer sends another."""
+        """Returns the indices of `dim` in what one peer sends another."""
         axis = self.step.axis
         wanted = self.step.target.held(dim, (*self.coordinate[:axis], receiver, *self.coordinate[axis + 1 :]))
         if isinstance(self.before, Split) and dim == self.before.dim:
@@ -108,7 +108,7 @@ class Pieces:
 
 @cached(1 << 10)
 def _stripes(parts: Parts, held: Runs) -> int:
-    """How many equal stretches of `held` are each chunked among the parts. 0 if they are cut in any other way."""
+    """Returns how many equal runs of `held` are each chunked among the parts, or 0 if they are cut in any other way."""
     places = tuple(ranges.positions(ranges.intersect(part, held), held) for part in parts)
     stripes, size = max(1, len(places[0])), ranges.count(held)
     chunks = ranges.chunk(size, stripes * len(parts))

@@ -30,7 +30,7 @@ class Stack:
 
     @staticmethod
     def of(pieces: Pieces) -> Stack | None:
-        """None unless the pieces are regular, and sizes fixed. All peers come to the same answer."""
+        """Returns None unless the pieces are regular and the sizes fixed. All peers come to the same answer."""
         step, before, after = pieces.step, pieces.before, pieces.after
         is_fixed = all(isinstance(size, int) for size in step.source.shape)
         if step.ranks <= MANY_PEERS or step.is_shift or before == SOFTMAX or not is_fixed:
@@ -44,7 +44,7 @@ class Stack:
         return stack if stack.row_length else None
 
     def outgoing(self) -> torch.Tensor:
-        """With a single row if all peers get the same."""
+        """Returns a row for each peer, or a single row if all peers get the same."""
         local, cut = self._pieces.local, self._cut
         if self._joined:
             local = _padded(local, self._joined.dim, self._row_shape[self._joined.dim])
@@ -54,7 +54,7 @@ class Stack:
         return local.unflatten(cut.dim, (cut.stripes, self._ranks, -1)).movedim(cut.dim + 1, 0).reshape(self._ranks, -1)
 
     def combine(self, rows: torch.Tensor) -> torch.Tensor:
-        """The result, from a row of each peer, or from the one row that the collective has made of those."""
+        """Combines a row of each peer, or the one row that the collective has made of those, into the result."""
         stacked, before = rows.reshape(len(rows), *self._row_shape), self._pieces.before
         if self._joined:
             dim, stripes = self._joined
@@ -71,7 +71,7 @@ class Stack:
 
 
 def _is_sparse(split: Split) -> bool:
-    """Padding would then be most of what is sent."""
+    """Returns whether a split is so uneven that padding would be most of what is sent."""
     total, largest, *_ = ranges.extent(split.parts)
     return largest * len(split.parts) > 2 * total
 

@@ -49,7 +49,7 @@ class LocalShard(NamedTuple):
 
 @functools.lru_cache(maxsize=1 << 12)
 def _describe_move(source: Layout, target: Layout, mesh: Mesh, dtype: torch.dtype) -> str | None:
-    """Unless it sends nothing."""
+    """Describes a reshard for the watchdog, or returns None if it sends nothing."""
     if all(step.kind == "local" for step in route(source, target, mesh)):
         return None
     return f"turns the sharded tensor {source.describe(mesh, dtype)} into {target.describe(mesh, dtype)}"
@@ -75,14 +75,14 @@ class ShardedStorage:
     awaits_sum: bool = False  # It is a gradient that stays partial until `no_sync` is over.
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Snapshot:
-        """Only `async_save` copies a store by itself."""
+        """Returns a snapshot on the CPU. Only `async_save` copies a store by itself."""
         alone = dataclasses.replace(self.world, device_mesh=None)
         return Snapshot(
             self.local.detach().to("cpu", copy=True), self.layout, self.geometry, alone, history=self.history
         )
 
     def is_like(self, other: ShardedStorage) -> bool:
-        """Whether the same place in both local tensors stands for the same element."""
+        """Returns whether the same place in both local tensors stands for the same element."""
         return (
             (self.layout is other.layout or self.layout == other.layout)
             and self.geometry.strides == other.geometry.strides
@@ -90,12 +90,12 @@ class ShardedStorage:
         )
 
     def layout_of(self, view: Geometry) -> Layout:
-        """The layout that `read` gives."""
+        """Returns the layout that `read` gives."""
         stages = self._stages(view)
         return stages[-1].strategy.outputs[0] if stages else self.layout
 
     def is_local(self, view: Geometry) -> bool:
-        """Whether `read` sends nothing."""
+        """Returns whether `read` sends nothing."""
         stages = self._stages(view)
         before = (self.layout, *(stage.strategy.outputs[0] for stage in stages))
         return all(stage.strategy.inputs[0] == layout for stage, layout in zip(stages, before, strict=False))
@@ -136,7 +136,7 @@ class ShardedStorage:
         return LocalShard(execute(*stage, [local], self.world.rank.coordinate)[0], stage.strategy.outputs[0])
 
     def _undo(self, stage: _Stage, outer: torch.Tensor, inner: torch.Tensor) -> torch.Tensor:
-        """The new value of `outer`, where this rank could take `inner` from it only by copying."""
+        """Returns the new value of `outer`, where this rank could take `inner` from it only by copying."""
         if stage.call.op != aten.slice.Tensor:
             return inner.contiguous().view(-1).view(outer.dtype).view(outer.shape)
         dim, window = sliced_window(stage.call)
@@ -182,7 +182,7 @@ class Wrapper(torch.Tensor):
         return tensor
 
     def _alias(self, geometry: Geometry, signs: tuple[bool, bool] = NO_SIGNS) -> Wrapper:
-        """Another tensor over the same store, which torch too sees as sharing this one's storage."""
+        """Returns another tensor over the same store, which torch too sees as sharing this one's storage."""
         with torch.inference_mode(self.is_inference()):
             alias = self._over(self._store, geometry)
             set_geometry(alias, self, *geometry[:3])
@@ -193,7 +193,7 @@ class Wrapper(torch.Tensor):
 
     @classmethod
     def _holding(cls, shard: LocalShard, strides: tuple[int, ...], world: World, history: int = 0) -> Wrapper:
-        """A new tensor whose dims are in the order of `strides`."""
+        """Returns a new tensor whose dims are in the order of `strides`."""
         geometry = Geometry.dense(shard.layout.shape, shard.local.dtype, like=strides)
         local = in_order(shard.local, geometry.strides)
         return cls._over(ShardedStorage(local, shard.layout, geometry, world, history=history, is_result=True))
@@ -204,7 +204,7 @@ def store_of(tensor: Wrapper) -> ShardedStorage:
 
 
 def is_root(tensor: Wrapper) -> bool:
-    """Whether the tensor is all of its store, as stored."""
+    """Returns whether the tensor is all of its store, as stored."""
     if tensor._is_made_as_root:
         return True
     shape, strides, _, dtype = tensor._store.geometry
@@ -217,7 +217,7 @@ def layout_of(tensor: Wrapper) -> Layout:
 
 
 def shard_of(tensor: torch.Tensor, world: World) -> LocalShard:
-    """Any tensor as a shard in `world`. One from another mesh is gathered."""
+    """Returns any tensor as a shard in `world`. One from another mesh is gathered."""
     if isinstance(tensor, Wrapper) and tensor._store.world.matches(world):
         shard = tensor._store.read(Geometry.of(tensor))
         if tensor._is_made_as_root or (signs := lazy_signs(tensor)) == NO_SIGNS:
@@ -228,7 +228,7 @@ def shard_of(tensor: torch.Tensor, world: World) -> LocalShard:
 
 
 def whole(tensor: torch.Tensor) -> torch.Tensor:
-    """All of a tensor's values, as a plain tensor that may share its memory."""
+    """Returns all of a tensor's values, as a plain tensor that may share its memory."""
     if not isinstance(tensor, Wrapper):
         return tensor
     world = tensor._store.world

@@ -86,7 +86,7 @@ class Tallies:
 
 
 def _fastest_tally(watchdog: Watchdog, store: dist.Store, plain: StoreTally) -> StoreTally | SharedTally:
-    """All ranks must call it, and only once."""
+    """Returns a tally in shared memory if there is any, or else `plain`. All ranks must call it, only once."""
     me, segment = watchdog.ranks.index(watchdog.me), None
     if not me:
         with contextlib.suppress(OSError):

@@ -71,7 +71,7 @@ def list_ranks(ranks: Sequence[int]) -> str:
 
 
 def _closed_connections(ranks: Iterable[int]) -> dict[int, RuntimeError]:
-    """A killed rank posts nothing, but gloo refuses at once to receive from it. Beside NCCL it may not be connected."""
+    """Returns the ranks whose gloo connection has closed, as after a kill. Beside NCCL it does not look."""
     errors = {}
     for rank in ranks if backend_names().get("cpu") == "gloo" and not uses_nccl() else ():
         try:
@@ -99,7 +99,7 @@ class _Habits:
         self._next: dict[Hashable, int | None] = {}  # None if there have been several.
 
     def take(self, what: str) -> bool:
-        """Whether nothing else has ever come next: after the last step, or failing that, after all recent ones."""
+        """Notes a step, and returns whether no other has ever followed the last step, or the recent ones."""
         step, is_usual = zlib.crc32(what.encode()), False
         if len(self._next) > _MOST_KNOWN:
             self._next.clear()
@@ -115,7 +115,7 @@ class _Habits:
 
 class Watchdog:
     def __init__(self, ranks: tuple[int, ...], store: dist.Store, me: int) -> None:
-        """All of `ranks` must make theirs together."""
+        """All of `ranks` must make their watchdogs together."""
         self.ranks, self.me, self.timeout_seconds = ranks, me, timeout_seconds()
         self._steps: collections.deque[Step] = collections.deque([(0, 0, "starts")], _KEPT_STEPS)
         self._status, self._last, self._is_working = Status(me), "", False
@@ -138,7 +138,7 @@ class Watchdog:
         on_close(lambda: setattr(self, "is_closed", True))
 
     def _await_roll(self, is_done: Callable[[], bool]) -> None:
-        """No rank has posted anything yet."""
+        """Waits for the roll call, before any rank has posted a status."""
         probed, doing = 0.0, f"\n  rank {self.me}: first uses fxshard at {user_line()}\n"
         for waited in polls(len(self.ranks)):
             lost = {}
@@ -178,7 +178,7 @@ class Watchdog:
         meets: bool = False,
         computes: bool = False,
     ) -> Iterator[None]:
-        """Around communication. `what`, `sends` and `meets` must be the same on all ranks. The rest is for messages.
+        """Surrounds communication. `what`, `sends` and `meets` must be the same on all ranks. The rest is for messages.
 
         With `meets`, the ranks wait for each other on the host first, where a slow one runs into no backend's timeout.
         A step that `computes` may raise for values that only some ranks hold.
@@ -215,7 +215,7 @@ class Watchdog:
             self._inside_since = None
 
     def _require_same_error(self, what: str, error: Exception) -> None:
-        """The program may handle it only if all ranks have it. Others would take its next collective for this."""
+        """Ends the job unless all ranks have the error, as their collectives would no longer match."""
         line, patience = user_line(), min(self.timeout_seconds, _SAME_ERROR_SECONDS)
         count, checksum, _ = self._steps[-1]
         with self._lock:
@@ -238,7 +238,7 @@ class Watchdog:
 
     @contextlib.contextmanager
     def working(self) -> Iterator[None]:
-        """The others wait for as long as this takes."""
+        """Marks long local work, for which the other ranks wait without a timeout."""
         before, self._is_working = self._is_working, True
         try:
             yield
@@ -247,19 +247,19 @@ class Watchdog:
 
     @contextlib.contextmanager
     def using_store(self) -> Iterator[None]:
-        """The rank that hosts the store may be gone."""
+        """Explains an error of the store, whose host may be gone."""
         try:
             yield
         except dist.DistError as error:
             raise ShardingError(self._fail(self._explain_loss(error))) from error
 
     def wait_until(self, is_done: Callable[[], bool]) -> None:
-        """For something that the others put in the store. It raises if they never will."""
+        """Waits for something that the others put in the store, and raises if they never will."""
         if not is_done():
             self._await(is_done)
 
     def summarised(self, what: str, mine: Any, summarise: Callable[[list[Any]], Any]) -> Any:
-        """What `summarise` makes of all ranks' reports, by way of the store, and so before any backend starts."""
+        """Summarises all ranks' reports through the store, which works before any backend has started."""
         with self.step(what, user_line(), sends=False), self.using_store():
             store, place = dist.PrefixStore("roll call", self.store), self.ranks.index(self.me)
             return roll_call(store, place, len(self.ranks), mine, summarise, self.wait_until)[1]
@@ -295,7 +295,7 @@ class Watchdog:
         return ""
 
     def _not_coming(self, statuses: dict[int, Status], beats: dict[int, int]) -> str:
-        """`beats` keeps since when each rank has been blocked. A single post may be out of date."""
+        """Says which rank will not come to save. `beats` keeps since when each is blocked, as one post may be stale."""
         for rank, status in statuses.items():
             if status.fault or status.ending or status.count > self.count:
                 return f"rank {rank} {status.ending or 'has gone on without saving'}"
@@ -311,7 +311,7 @@ class Watchdog:
         return self.store.clone()  # type: ignore[attr-defined]
 
     def from_first(self, data: bytes) -> bytes:
-        """The lowest rank's `data`, by way of the store. For use once within a step."""
+        """Returns the lowest rank's `data`, by way of the store. For use once within a step."""
         keys = {rank: f"step {self._steps[-1][0]} for {rank}" for rank in self.ranks[1:]}
         if self.me not in keys:
             self._mailbox.multi_set(list(keys.values()), [data] * len(keys))
@@ -374,14 +374,14 @@ class Watchdog:
                         raise ShardingError(self._fail(self._explain_loss(error)))
 
     def _are_blocked(self, statuses: dict[int, Status]) -> bool:
-        """Whether all that have yet to come are in a collective of the program's own, and so wait for this rank."""
+        """Returns whether all ranks that are behind wait for this one in a collective of the program's own."""
         behind = [
             status.is_blocked for rank, status in statuses.items() if status.count < self.count and rank != self.me
         ]
         return bool(behind) and all(behind)
 
     def _first_difference(self, status: Status) -> tuple[Step, Step] | None:
-        """This rank's step and the other's."""
+        """Returns this rank's step and the other's where they first differ, if they do."""
         with self._lock:
             first, last = self._steps[0][0], self._steps[-1][0]
             pairs = [(self._steps[step[0] - last - 1], step) for step in status.steps if first <= step[0] <= last]
@@ -392,7 +392,7 @@ class Watchdog:
         return any(s.fault or self._first_difference(s) or (s.ending and s.count < count) for s in statuses.values())
 
     def _verdict(self) -> str:
-        """What has gone wrong, if the store shows anything."""
+        """Describes what has gone wrong, if the store shows anything."""
         if fault := next((status.fault for status in self._board.look()[0].values() if status.fault), None):
             return fault
         statuses, (count, _, text) = self._board.read(self.ranks), self._steps[-1]
@@ -430,7 +430,7 @@ class Watchdog:
         return f"another rank is gone, and may have been killed:\n  rank {self.me}: {doing}\n{reason}"
 
     def _fail(self, message: str) -> str:
-        """From here on the ranks are out of step, so every step raises."""
+        """Records and returns a fault. From here on the ranks are out of step, so every step raises."""
         self._status.fault = self._status.fault or message or "ranks are out of step."
         with contextlib.suppress(dist.DistError):
             self._post()
@@ -472,7 +472,7 @@ class Watchdog:
                     self._fail(verdict)
 
     def _frozen(self, beats: dict[int, tuple[int, float]]) -> str:
-        """For when all have come to this step. A rank that is only slow within it goes on posting."""
+        """Names the neighbours that have stopped posting in this step. A slow one goes on posting."""
         if not (
             silent := [rank for rank, (_, since) in beats.items() if time.monotonic() - since > self.timeout_seconds]
         ):
@@ -528,7 +528,7 @@ os.register_at_fork(after_in_child=_note_fork)
 
 
 def watchdog_of(ranks: tuple[int, ...]) -> Watchdog | Alone:
-    """All of `ranks` must call it together, the first time."""
+    """Returns the watchdog of `ranks`, all of which must call this together the first time."""
     if len(ranks) == 1 or not dist.is_initialized() or dist.get_backend() == "fake":
         return Alone()
     known, ranks = _watchdogs().setdefault(dist.group.WORLD, {}), tuple(sorted(ranks))
@@ -539,6 +539,6 @@ def watchdog_of(ranks: tuple[int, ...]) -> Watchdog | Alone:
 
 
 def known_fault() -> str:
-    """How ranks of the present process group are out of step, if that is known."""
+    """Describes how ranks of the current process group are out of step, if that is known."""
     watchdogs = _watchdogs().get(dist.group.WORLD, {}).values() if dist.is_initialized() else ()
     return next(filter(None, (each._status.fault for each in watchdogs)), "")

@@ -45,7 +45,7 @@ class World:
 
     @staticmethod
     def described(mesh: Mesh, device_type: str) -> World:
-        """For a process on its own that plays the first rank. Each axis's name stands in for its group's."""
+        """Returns a world for a lone process that plays the first rank. Each axis's name stands in for its group's."""
         return World(None, device_type, Rank(mesh, (0,) * mesh.ndim, mesh.names), (0,))
 
     @property
@@ -67,7 +67,7 @@ class World:
         return max(self.watchdog.hosts.most_ranks, int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
 
     def neutral(self) -> Neutral:
-        """A context for fxshard's own work, in which this rank's GPU is the current one in any thread."""
+        """Returns a context for fxshard's own work, in which this rank's GPU is the current one in any thread."""
         return Neutral(self.gpu)
 
     @functools.cached_property
@@ -78,18 +78,18 @@ class World:
         return Layout.replicated(shape, self.mesh.ndim)
 
     def matches(self, other: World) -> bool:
-        """Whether a layout means the same in both. Axis names may differ."""
+        """Returns whether a layout means the same in both. Axis names may differ."""
         if self is other:
             return True
         return (self.device_type, self.mesh.shape, self.ranks) == (other.device_type, other.mesh.shape, other.ranks)
 
     def _groups(self) -> list[dist.ProcessGroup]:
-        """Innermost first. Going axis by axis needs no group over the whole mesh, which may be part of a larger one."""
+        """Returns the axes' groups, innermost first. A part of a larger mesh has no group of all its ranks."""
         axes = [axis for axis, size in enumerate(self.mesh.shape) if size > 1]
         return [self.device_mesh.get_group(axis) for axis in reversed(axes) if self.device_mesh is not None]
 
     def gather(self, mine: Any, what: str, detail: Callable[[], str] = str, meets: bool = False) -> list[Any]:
-        """Every rank's object, in the order of `ranks`. `what` and `detail` complete "rank 0 ..." in errors."""
+        """Returns every rank's object, in the order of `ranks`. `what` and `detail` complete "rank 0 ..." in errors."""
         gathered = [mine]
         # The backend's own threads write to the buffers.
         with self.watchdog.step(what, user_line(), detail, meets=meets), self.neutral(), torch.inference_mode(False):
@@ -106,7 +106,7 @@ class World:
                 raise ShardingError(f"{what} differs between ranks {self.ranks[0]} and {rank}. {remedy}")
 
     def from_first(self, tensor: torch.Tensor) -> torch.Tensor:
-        """The first rank's values of a tensor that has one shape on all."""
+        """Returns the first rank's values of a tensor that has one shape on all."""
         what = f"takes the first rank's {dtype_name(tensor.dtype)}{list(tensor.shape)}"
         with self.watchdog.step(what, user_line()), self.neutral(), torch.inference_mode(False):
             copy = tensor.detach().to(self.device, memory_format=torch.contiguous_format, copy=True)
@@ -115,7 +115,7 @@ class World:
         return copy.to(tensor.device)
 
     def from_first_on_host(self, data: torch.Tensor) -> torch.Tensor:
-        """The same for a few bytes on the CPU, without waiting for any GPU. The first rank waits for nobody."""
+        """Returns a few of the first rank's bytes without waiting for a GPU. The first rank waits for nobody."""
         if self.device_type == "cpu":
             return self.from_first(data)
         with self.watchdog.step(f"takes the first rank's {len(data)} bytes", user_line()):
@@ -153,7 +153,7 @@ def _worlds() -> dict[Any, tuple[Any, World]]:
 
 
 def world_for(mesh: DeviceMesh | Mesh | None, device: torch.device) -> World:
-    """`mesh`, or all ranks if it is None. Under a launcher this makes a process group if there is none."""
+    """Returns the world of `mesh`, or of all ranks for None. Under a launcher it makes any missing group."""
     device = torch.device("cuda", torch.cuda.current_device()) if device == torch.device("cuda") else device
     with Neutral(), torch.inference_mode(False):
         world = _given_world(mesh, device) if isinstance(mesh, DeviceMesh) else _whole_world(mesh, device)
@@ -214,7 +214,7 @@ def _claim_gpu(device: torch.device, ranks: tuple[int, ...], backend: str) -> No
 
 
 def _device_mesh(mesh: Mesh, device_type: str) -> DeviceMesh:
-    """Where there are GPUs, a bare `init_process_group()` gives NCCL alone, which cannot send CPU tensors."""
+    """Makes a `DeviceMesh`. It adds gloo for CPUs where a bare `init_process_group()` has given NCCL alone."""
     backends: Any = None
     if device_type in ("cpu", "cuda") and device_type not in backend_names():
         backends = dict.fromkeys(range(mesh.ndim), dist.get_default_backend_for_device(device_type))

@@ -29,7 +29,7 @@ def geometry_in(row: GeometryRow) -> Geometry:
 
 
 def named_arguments(positional: Sequence[str], args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
-    """Each argument and all that it holds, under names such as `cache.layers[0].keys`."""
+    """Returns each argument and all that it holds, under names such as `cache.layers[0].keys`."""
     names = (positional[index] if index < len(positional) else f"args[{index}]" for index in range(len(args)))
     named = [*zip(names, args, strict=True), *kwargs.items()]
     return {path: item for name, value in named for path, item in _walk(name, value, _DEEPEST)}
@@ -52,7 +52,7 @@ def plain_values(named: Mapping[str, Any]) -> dict[str, str]:
 
 
 def describe_result(value: Any, known: Callable[[Any], ResultRow | None]) -> ResultRow:
-    """`known` describes arguments and tensors."""
+    """Describes a result for the export's interface. `known` describes arguments and tensors."""
     if isinstance(value, _PLAIN):
         return ResultRow(kind="value", text=json.dumps(value))
     if (described := known(value)) is not None:

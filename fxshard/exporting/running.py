@@ -58,7 +58,7 @@ class ProgramInput:
 def load_exported(
     path: str | os.PathLike[str], *, mesh: Any = None, device: torch.device | str | None = None
 ) -> Exported:
-    """This rank's program and weights. Every rank must call it. An export is code, so load only one that you trust."""
+    """Loads this rank's program and weights. Every rank must call it. An export is code: load only a trusted one."""
     folder, target = Path(path).expanduser(), own_device(device)
     world = world_for(None if mesh is None else parse_mesh(mesh), target)
     manifest, _ = world.together("load_exported", lambda: Manifest.read(folder))
@@ -70,7 +70,7 @@ def load_exported(
 
 
 def _default_dtype_of(graph: torch.fx.Graph) -> torch.dtype:
-    """The one that it was traced under, as shown by an op that makes floats without being given any or a dtype."""
+    """Returns the default dtype that a graph was traced under, from an op that is given no floats or dtype."""
     for node in graph.nodes:
         given = [source.meta.get("val") for source in node.all_input_nodes]
         is_told = leaves(torch.dtype, (node.args, node.kwargs)) or any(
@@ -137,7 +137,7 @@ class Exported:
         ]
 
     def state_dict(self) -> dict[str, torch.Tensor]:
-        """The parameters, buffers and other tensors that came with the export, as its calls have left them."""
+        """Returns the parameters, buffers and other tensors that came with the export, as its calls have left them."""
         return {
             row.name: self._state[row.name]
             for row in self._interface.inputs[self._interface.constants :]
@@ -218,7 +218,7 @@ class Exported:
         return roots  # type: ignore[return-value]
 
     def _prepare(self, roots: Sequence[torch.Tensor]) -> None:
-        """As compiled code does, it compares plain arguments, and shards large ones that it updates."""
+        """Compares plain arguments, and shards large ones that the program updates, as compiled code does."""
         plain = [
             (row, root, layout)
             for row, root, (_, layout) in zip(self._interface.inputs, roots, self._inputs, strict=True)
@@ -247,7 +247,7 @@ def _read(path: Path) -> tuple[torch.export.ExportedProgram, str]:
 
 
 def rename_groups(module: torch.fx.GraphModule, names: Mapping[str, str]) -> None:
-    """A process group's name depends on which others the job has made before it. It is a collective's last argument."""
+    """Renames the groups in a graph's collectives. A name depends on which groups the job has made before."""
     for node in module.graph.nodes:
         if getattr(node.target, "namespace", None) == collectives.name and isinstance(node.args[-1], str):
             node.args = (*node.args[:-1], names[node.args[-1]])

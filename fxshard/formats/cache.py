@@ -31,7 +31,7 @@ def cache_folder() -> Path:
 
 
 def is_private(entry: Path) -> bool:
-    """Whether no other user can have written a file in one of the cache's folders. Some entries are code."""
+    """Returns whether no other user can have written a file in one of the cache's folders. Some entries are code."""
     for path in (entry.parent.parent, entry.parent, entry):
         try:
             status = path.stat()
@@ -49,7 +49,7 @@ def _warn_of_open(path: Path) -> None:
 
 
 def write_entry(entry: Path, data: bytes) -> None:
-    """For its user alone, whatever the umask."""
+    """Writes a cache entry that only its user can read or write, whatever the umask."""
     for folder in (entry.parent.parent, entry.parent):
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     write_whole(entry, data, permissions=0o600)

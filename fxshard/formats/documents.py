@@ -15,7 +15,7 @@ from fxshard.formats.units import brief
 def read_json(
     path: str | os.PathLike[str], where: str, version: int | None, most_bytes: int, remedy: str
 ) -> dict[str, Any]:
-    """The object in a file whose format is at most `version`. Other people's formats have no `version`."""
+    """Reads the object in a file whose format is at most `version`. Other people's formats have no `version`."""
     try:
         with Path(path).expanduser().open("rb") as file:
             data = file.read(most_bytes + 1)

@@ -35,7 +35,7 @@ class Numbering(dict[Any, int]):
 
 
 def rows_of(layouts: Numbering) -> dict[str, Any]:
-    """The fields `layouts` and `placements` of a file."""
+    """Returns the fields `layouts` and `placements` of a file."""
     placements = Numbering()
     rows = tuple((layout.shape, placements.of(layout.placements)) for layout in layouts)
     return {"layouts": rows, "placements": tuple(map(_written, placements))}

@@ -38,7 +38,7 @@ class LinkRow(Schema):
 
 
 def _for_each_collective(link: Any) -> Any:
-    """A link may be a single timing."""
+    """Expands a link that is a single timing into one timing for each collective."""
     is_timing = isinstance(link, dict) and "bytes_per_second" in link
     return dict.fromkeys(LinkRow.model_fields, TimingRow.model_validate(link)) if is_timing else link
 

@@ -38,7 +38,7 @@ class Schema(BaseModel):
 
     @classmethod
     def decode(cls, stored: dict[str, Any]) -> Self:
-        """From a whole file's object."""
+        """Validates the object of a whole file."""
         return cls.model_validate({key: value for key, value in stored.items() if key != "version"})
 
     def encode(self, version: int) -> bytes:
@@ -49,7 +49,7 @@ class Schema(BaseModel):
 
 
 def first_fault(error: ValidationError) -> str:
-    """Such as `links[0].seconds is -5. Use a positive number`."""
+    """Describes the first fault, such as `links[0].seconds is -5. Use a positive number`."""
     fault = error.errors()[0]
     steps = (f".{step}" if str(step).isidentifier() else f"[{brief(step)}]" for step in fault["loc"])
     place = "".join(steps).lstrip(".") or "it"

@@ -24,7 +24,7 @@ _EXAMPLES = {"bytes": "60GiB", "bytes_per_second": "450 GB/s", "flops_per_second
 
 
 def quantity(value: Any, kind: str = "", may_be_zero: bool = False) -> float:
-    """A positive number, or text with a unit of that `kind`. The message of its ValueError goes after a name."""
+    """Parses a positive number, or text with a unit of that `kind`. The message of its ValueError goes after a name."""
     number = value.total_seconds() if kind == "seconds" and isinstance(value, datetime.timedelta) else value
     if kind and isinstance(value, str) and (match := re.fullmatch(r"\s*([\d._]+(?:[eE][-+]?\d+)?)\s*(\S*)\s*", value)):
         if re.fullmatch(r"[KMGTP]b/s", match[2]):

@@ -21,7 +21,7 @@ AroundCalls = Callable[[], AbstractContextManager[Any]]
 
 
 def on_torch_compile(backend: Callable[..., Any], notify: Callable[[Any, dict[str, Any]], AroundCalls]) -> None:
-    """`notify` gets each model or function that is compiled for `backend`, and its options.
+    """Calls `notify` with each model or function that is compiled for `backend`, and its options.
 
     Its result makes a context for each call. This also catches the `torch.compile` that is loading the backend.
     """
@@ -39,7 +39,7 @@ def on_torch_compile(backend: Callable[..., Any], notify: Callable[[Any, dict[st
 
 
 def around_forwarded_methods(around: Callable[[torch.nn.Module, str], AbstractContextManager[Any] | None]) -> None:
-    """For the methods that a compiled module passes on to the original one. `around` may decline with None."""
+    """Surrounds the methods that a compiled module passes on to the original one. `around` may decline with None."""
     original = OptimizedModule.__getattr__
 
     def get_attribute(compiled: Any, name: str) -> Any:

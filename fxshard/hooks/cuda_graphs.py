@@ -32,7 +32,7 @@ _voting = _Voting()
 
 
 def call_with_ballot(compiled: Callable[[Any], Any], inputs: Any, ballot: Ballot) -> Any:
-    """Inductor records or replays only if `ballot` finds that all ranks would. Otherwise the call runs eagerly."""
+    """Calls `compiled`. Inductor records or replays only if `ballot` finds that all ranks would."""
     _consult_ballots()
     _voting.ballot = ballot
     try:
@@ -43,7 +43,7 @@ def call_with_ballot(compiled: Callable[[Any], Any], inputs: Any, ballot: Ballot
 
 
 def vote_for_eager() -> None:
-    """Before each collective of generated code. If no vote has been cast by then, no graph is involved."""
+    """Casts a vote for running eagerly, unless one was cast. Generated code calls this before each collective."""
     if (ballot := _take_ballot()) is not None:
         ballot.is_shared(EAGER)
 
@@ -61,7 +61,7 @@ def _consult_ballots() -> None:
     refusal = trees.CheckInvariantStatus.StaticInputIdxMismatch, lambda: "another rank cannot replay it"
 
     def would_replay(node: Any, inputs: Any) -> bool:
-        """A check that succeeds lets go of the inputs, which an eager run would still need."""
+        """Checks a recorded graph without letting go of the inputs, which an eager run would still need."""
         dying, node.expected_dead_indices_after_graph = node.expected_dead_indices_after_graph, []
         try:
             return check(node, list(inputs))[0] == trees.CheckInvariantStatus.SUCCESS

@@ -64,7 +64,7 @@ def before_distributed_checkpoints(prepare: Callable[[list[int]], None]) -> None
             begin(self.group)
 
     def state_made(state: Any) -> Any:
-        """`async_save` makes its wrapper later, in another thread."""
+        """Catches the start of `async_save`, which makes its wrapper later, in another thread."""
         if "async_stager" in (given := sys._getframe(1).f_locals) and not given.get("no_dist"):
             begin(given["process_group"])
         return make_state(state)
@@ -74,7 +74,7 @@ def before_distributed_checkpoints(prepare: Callable[[list[int]], None]) -> None
 
 
 def drop_index_before_overwriting() -> None:
-    """Torch keeps the old index until it has replaced the files, so a save that is killed would load as a mixture."""
+    """Removes a checkpoint's old index before its files are replaced, so that a killed save does not load."""
     writer = _module("filesystem")._FileSystemWriter
     original = writer.prepare_global_plan
 

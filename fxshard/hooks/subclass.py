@@ -25,7 +25,7 @@ def allow_foreach(cls: type) -> None:
 
 
 def convert_through_data(cls: type) -> None:
-    """`Module.to` and parametrizations would swap a tensor subclass, which Dynamo's references forbid."""
+    """Keeps `Module.to` and parametrizations from swapping instances of `cls`, which Dynamo's references forbid."""
     for name in ("torch.nn.modules.module", "torch.nn.utils.parametrize"):
         wrap(importlib.import_module(name), "is_traceable_wrapper_subclass", functools.partial(_is_other, cls))
 
@@ -54,7 +54,7 @@ def gather_in_state_dicts(cls: type, gather: Callable[[Any], torch.Tensor]) -> N
 
 
 def handle_higher_order_ops(cls: type, handler: Callable[..., Any]) -> None:
-    """They refuse a tensor subclass that has not registered with each of them."""
+    """Registers `handler` with every higher-order op, each of which would otherwise refuse a tensor subclass."""
     for op in torch._ops._higher_order_ops.values():
         op.python_key_table.setdefault(cls, functools.partial(handler, op))
         on_close(functools.partial(op.python_key_table.pop, cls), f"torch.ops.higher_order.{op.name()}")

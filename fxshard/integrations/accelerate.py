@@ -45,7 +45,7 @@ _OTHER_SHARDERS = (DistributedType.FSDP, DistributedType.DEEPSPEED, DistributedT
 
 
 def needs_cpu_flag() -> bool:
-    """Without it, accelerate takes each of the ranks on a machine with no GPU for a job of its own."""
+    """Returns whether accelerate needs `cpu=True`. Without a GPU it would take each rank for a job of its own."""
     return job_size() > 1 and not torch.accelerator.is_available()
 
 
@@ -67,7 +67,7 @@ class Accelerator(accelerate.Accelerator):
 
     @classmethod
     def _adopt(cls, accelerator: accelerate.Accelerator, options: dict[str, Any]) -> None:
-        """For one that a `Trainer` has made, which says itself when it works on a batch."""
+        """Converts an accelerator that a `Trainer` has made. That says itself when it works on a batch."""
         accelerator.__class__ = cls
         accelerator._configure(options, loss_only=False)
         accelerator._follows_loaders = False
@@ -84,7 +84,7 @@ class Accelerator(accelerate.Accelerator):
 
     @property
     def num_processes(self) -> int:
-        """One while the script works on a global batch, or on values that `gather` has returned as one process's."""
+        """The number of ranks, or 1 while the script works on a global batch or on gathered values."""
         if is_one_process(self) or (self._follows_loaders and (self._has_gathered or self._is_in_loader())):
             return 1
         self._has_told_count |= self._follows_loaders and not sys._getframe(1).f_globals["__name__"].startswith(_OWN)
@@ -103,7 +103,7 @@ class Accelerator(accelerate.Accelerator):
 
     @contextlib.contextmanager
     def as_one_process(self) -> Iterator[None]:
-        """The library's own functions gather too. They get the first rank's values, since a reward may be noisy."""
+        """Makes the job look like one process. Gathers give the first rank's values, as a reward may be noisy."""
         world = world_for(Options.parse(self._options).mesh, self.device)
 
         def first_tensors(tree: Any) -> Any:
@@ -117,7 +117,7 @@ class Accelerator(accelerate.Accelerator):
             yield
 
     def meet(self) -> None:
-        """Ahead of the library's own collectives, in which a rank would hang if a callback had run the model on one."""
+        """Waits for all ranks. The library's collectives would hang if a callback had run the model on one."""
         watchdog = world_for(Options.parse(self._options).mesh, self.device).watchdog
         with watchdog.step("goes on with training", sends=False, meets=True):
             pass
@@ -183,7 +183,7 @@ class Accelerator(accelerate.Accelerator):
             yield
 
     def gather(self, tensor: Any) -> Any:
-        """Every rank has all rows already. Values that differ between ranks are an error."""
+        """Returns `tensor`, since every rank has all rows already. Values that differ between ranks are an error."""
         tensor = plain(tensor)
         world = world_for(Options.parse(self._options).mesh, self.device)
         for value in leaves(torch.Tensor, [tensor]):
@@ -193,7 +193,7 @@ class Accelerator(accelerate.Accelerator):
         return tensor
 
     def gather_for_metrics(self, input_data: Any, use_gather_object: bool = False) -> Any:
-        """No row is repeated to fill a batch, so only a loss, repeated to weigh it, is fitted to the batch's rows."""
+        """Returns the data. No row is repeated to fill a batch, so only a repeated loss is cut to the batch's rows."""
         data = self.gather(input_data)
         rows = getattr(self.gradient_state.active_dataloader, "_rows_per_rank", None)
         if not isinstance(data, torch.Tensor) or not data.ndim:
@@ -212,7 +212,7 @@ class Accelerator(accelerate.Accelerator):
         return tensor
 
     def _note_total(self, name: str) -> None:
-        """A count of processes that the script has taken earlier is out of reach."""
+        """Warns that a count of processes which the script has read earlier is not 1."""
         self._has_gathered = True
         if self._has_told_count and not self._has_warned and self.is_main_process and self.state.num_processes > 1:
             self._has_warned = True
@@ -226,11 +226,11 @@ class Accelerator(accelerate.Accelerator):
         return self.is_local_main_process if self.project_configuration.save_on_each_node else self.is_main_process
 
     def get_state_dict(self, model: torch.nn.Module, unwrap: bool = True) -> Any:
-        """Every rank must call it. It is whole on those that write."""
+        """Returns the state dict, whole on the ranks that write. Every rank must call it."""
         return gathered(super().get_state_dict(model, unwrap), self._writes())
 
     def save(self, obj: Any, f: Any, safe_serialization: bool = False) -> None:
-        """If `obj` has sharded tensors, every rank must call it."""
+        """Saves `obj`. If it has sharded tensors, every rank must call this."""
         super().save(gathered(obj, self._writes(), settles=False), f, safe_serialization)
 
     def save_model(self, model: torch.nn.Module, *args: Any, **kwargs: Any) -> None:
@@ -249,12 +249,12 @@ class Accelerator(accelerate.Accelerator):
         return folder
 
     def _saving_alone(self) -> contextlib.AbstractContextManager[None]:
-        """For when the state has been gathered. A rank that writes nothing has no use for it."""
+        """Returns a context for saving state that has been gathered. A rank that writes nothing has no use for that."""
         own = super().get_state_dict
         return attribute_replaced(self, "get_state_dict", lambda *a, **k: own(*a, **k) if self._writes() else {})
 
     def load_state(self, *args: Any, **kwargs: Any) -> None:
-        """From a job of any number of ranks."""
+        """Loads the state that a job of any number of ranks has saved."""
         super().load_state(*args, **{"map_location": "cpu", **kwargs})
         share_generators(self.device)
         (self.step,) = broadcast_object_list([self.step]) if dist.is_initialized() else [self.step]

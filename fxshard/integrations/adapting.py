@@ -27,7 +27,7 @@ from fxshard.tensor.saving import check_before_saving, gathered_to_save
 
 
 def _state_to_save(model: torch.nn.Module, given: dict[str, Any] | None) -> dict[str, Any] | None:
-    """None if nothing in it is sharded."""
+    """Returns the state dict to gather, or None if nothing in it is sharded."""
     if given is not None or any(isinstance(t, Wrapper) for t in (*model.parameters(), *model.buffers())):
         state = model.state_dict() if given is None else given
         if any(isinstance(value, Wrapper) for value in state.values()):
@@ -57,13 +57,13 @@ def _save_adapters(original: Callable[..., Any], model: Any, *args: Any, **kwarg
 
 
 def _save_own_state(original: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:
-    """For a method that takes no state dict."""
+    """Saves a model through a method that takes no state dict."""
     with contextlib.nullcontext() if _state_to_save(model, None) is None else whole_state_dict(model, is_kept=True):
         return original(model, *args, **kwargs)
 
 
 def _flatten_tensors(original: Callable[..., Any], tensors: Any, *args: Any, **kwargs: Any) -> Any:
-    """All of safetensors' ways to save come here, before they open a file."""
+    """Gathers sharded tensors for safetensors, all of whose ways to save come here before they open a file."""
     if isinstance(tensors, dict) and any(isinstance(value, Wrapper) for value in tensors.values()):
         tensors = gathered_to_save(tensors, tensors)
     else:
@@ -72,7 +72,7 @@ def _flatten_tensors(original: Callable[..., Any], tensors: Any, *args: Any, **k
 
 
 def _find_tied_names(original: Callable[..., Any], state: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
-    """safetensors goes by addresses, which sharded tensors lack. Memory that is never touched stands in."""
+    """Finds tied tensors for safetensors, which goes by addresses. Untouched memory stands in for sharded tensors."""
     memory_of = functools.cache(lambda store: store.geometry.empty("cpu"))
 
     def stand_in(tensor: Wrapper) -> torch.Tensor:
@@ -83,7 +83,7 @@ def _find_tied_names(original: Callable[..., Any], state: dict[str, Any], *args:
 
 
 def _name_array_library(original: Callable[..., Any], cls: type) -> Any:
-    """opt_einsum goes by the package that defines a tensor's class."""
+    """Tells opt_einsum that sharded tensors are torch's. It goes by the package that defines a tensor's class."""
     return "torch" if issubclass(cls, Wrapper) else original(cls)
 
 

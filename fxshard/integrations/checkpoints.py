@@ -17,7 +17,7 @@ from fxshard.tensor.saving import gathered_to_save
 
 
 def gathered(tree: Any, is_kept: bool, only: Iterable[Wrapper] | None = None, settles: bool = True) -> Any:
-    """With its sharded tensors whole on the CPU, or `only` those. Unless `is_kept`, it is returned as it is.
+    """Returns `tree` with its sharded tensors, or `only` those, whole on the CPU. Unless `is_kept`, it is unchanged.
 
     If it `settles`, the ranks are compared even where nothing is sharded, so every rank must call it.
     """
@@ -32,7 +32,7 @@ def gathered(tree: Any, is_kept: bool, only: Iterable[Wrapper] | None = None, se
 
 
 def adapter_weights(model: Any, state: Mapping[str, Any], embeddings: bool | str = "auto") -> list[Wrapper]:
-    """The sharded tensors that a PEFT model saves. The frozen ones, which are most of it, need not be gathered."""
+    """Returns the sharded tensors that a PEFT model saves. The frozen ones, which are most of it, need no gathering."""
     select = sys.modules["peft"].get_peft_model_state_dict
     saved = (select(model, dict(state), adapter, save_embedding_layers=embeddings) for adapter in model.peft_config)
     return [tensor for tensors in saved for tensor in tensors.values() if isinstance(tensor, Wrapper)]
@@ -40,14 +40,14 @@ def adapter_weights(model: Any, state: Mapping[str, Any], embeddings: bool | str
 
 @contextlib.contextmanager
 def whole_state_dict(owner: Any, is_kept: bool, only: Iterable[Wrapper] | None = None) -> Iterator[None]:
-    """Every rank enters this. Inside, the ranks that keep it get a whole `state_dict()` from a model or optimizer."""
+    """Makes `state_dict()` of a model or optimizer whole on the ranks that keep it. Every rank must enter this."""
     state = gathered(owner.state_dict(), is_kept, only)
     with attribute_replaced(owner, "state_dict", lambda *_, **__: state.copy()):
         yield
 
 
 def load_state_late(optimizer: torch.optim.Optimizer) -> None:
-    """Loaded state stays on the CPU until the next step, when its parameter has a layout. Whole, it might not fit."""
+    """Keeps loaded state on the CPU until the next step, when its parameter has a layout. Whole, it might not fit."""
     held: list[tuple[torch.Tensor, str, torch.Tensor]] = []
     waiting: list[tuple[torch.Tensor, str]] = []
 
@@ -70,7 +70,7 @@ def load_state_late(optimizer: torch.optim.Optimizer) -> None:
             optimizer.state[parameter][key] = value
 
     def move(*_: Any) -> None:
-        """That of sharded parameters has been laid out by now."""
+        """Moves the state of plain parameters to their device. That of sharded ones has been laid out by now."""
         while waiting:
             parameter, key = waiting.pop()
             if type(value := optimizer.state[parameter].get(key)) is torch.Tensor:

@@ -42,7 +42,7 @@ def generate(original: Callable[..., Any], model: Any, *args: Any, **kwargs: Any
 
 
 def _plain_logits(model: Any) -> contextlib.AbstractContextManager[None]:
-    """Sampling needs whole rows, so they are gathered once, where the library first sees them."""
+    """Gathers the logits once, where the library first sees them, since sampling needs whole rows."""
     update = model._update_model_kwargs_for_generation
 
     def gathering(outputs: Any, *args: Any, **kwargs: Any) -> Any:
@@ -55,7 +55,7 @@ def _plain_logits(model: Any) -> contextlib.AbstractContextManager[None]:
 
 @contextlib.contextmanager
 def _always_masked(model: Any) -> Iterator[None]:
-    """The library leaves out a mask that hides nothing, which would double the number of graphs."""
+    """Always passes an attention mask. The library omits one that hides nothing, which would double the graphs."""
     prepare = model.prepare_inputs_for_generation
 
     @functools.wraps(prepare)
@@ -70,7 +70,7 @@ def _always_masked(model: Any) -> Iterator[None]:
 
 
 def _is_all_so_far(input_ids: torch.Tensor, kwargs: dict[str, Any]) -> bool:
-    """A cache that the user passes may hold earlier tokens. A static one has its mask made outside the graph."""
+    """Returns whether `input_ids` are all tokens so far. A cache may hold more, or be static and masked elsewhere."""
     cache = kwargs.get("cache", kwargs.get("past_key_values"))
     if cache is None or cache.is_compileable:
         return False

@@ -45,7 +45,7 @@ class Strategy(DDPStrategy):
 
     @classmethod
     def register_strategies(cls, strategy_registry: Any) -> None:
-        """It must not take the names of its base class."""
+        """Registers nothing, since this class must not take the names of its base class."""
 
     @property
     def distributed_sampler_kwargs(self) -> dict[str, Any]:
@@ -53,7 +53,7 @@ class Strategy(DDPStrategy):
 
     @property
     def world_size(self) -> int:
-        """Within a step, the batch is that of one process."""
+        """The number of ranks, or 1 within a step, whose batch is that of one process."""
         return 1 if is_one_process(self) else super().world_size
 
     def connect(self, model: LightningModule) -> None:
@@ -117,7 +117,7 @@ class Strategy(DDPStrategy):
             yield
 
     def reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
-        """For `sync_dist=True`. Every rank has the global batch's value, and one that differs is an error."""
+        """Returns the value for `sync_dist=True`, which must be the global batch's on every rank."""
         world = world_for(Options.parse(self._options).mesh, self.root_device)
         for value in leaves(torch.Tensor, [tensor := plain(tensor)]):
             record_plain(None, value, "the reduced tensor", "reduces the global batch's values", world)
@@ -127,7 +127,7 @@ class Strategy(DDPStrategy):
         return self.reduce(tensor).unsqueeze(0)
 
     def reduce_boolean_decision(self, decision: bool, all: bool = True) -> bool:
-        """The ranks may really differ in these, as in whether they see a file."""
+        """Combines the ranks' decisions, which may really differ, as in whether they see a file."""
         votes = super().reduce(torch.tensor(int(decision), device=self.root_device), reduce_op="sum")
         return bool(votes == self.world_size if all else votes)
 
@@ -139,14 +139,14 @@ class Strategy(DDPStrategy):
             optimizer.load_state_dict(state)
 
     def teardown(self) -> None:
-        """The model and the optimizers stay where they are. On the CPU they would be whole on every rank."""
+        """Leaves the model and the optimizers where they are. On the CPU they would be whole on every rank."""
         assert self.accelerator is not None and self.cluster_environment is not None
         for part in (self.cluster_environment, self.precision_plugin, self.accelerator, self.checkpoint_io):
             part.teardown()
 
 
 def _keep_seeds(worker: int) -> None:
-    """Torch has seeded this worker alike on all ranks. Lightning would add a seed for each rank."""
+    """Leaves a worker's seed as torch has set it, alike on all ranks. Lightning would add a seed for each rank."""
 
 
 class _Logs:

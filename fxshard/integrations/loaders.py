@@ -21,7 +21,7 @@ from fxshard.errors import UsageError
 
 
 def global_batches(loader: DataLoader[Any], ranks: int) -> DataLoader[Any]:
-    """A copy of `loader` each of whose batches is `ranks` of the original's."""
+    """Returns a copy of `loader` each of whose batches is `ranks` of the original's."""
     changes: dict[str, Any] = {"_iterator": None}
     if loader.batch_sampler is not None:
         batches = changes["batch_sampler"] = _joined(loader.batch_sampler, ranks)
@@ -79,7 +79,7 @@ class _JoinedBatches(Sampler[list[int]]):
 
 
 def share_generators(device: torch.device) -> None:
-    """Every rank takes the first one's random state, so that all shuffle, augment and mask alike."""
+    """Gives every rank the first one's random state, so that all shuffle, augment and mask alike."""
     if not dist.is_initialized():
         return
     modules = [torch, *([torch.cuda] * (device.type == "cuda"))]

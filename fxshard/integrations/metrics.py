@@ -19,12 +19,12 @@ _global_batches = per_job(threading.Event)
 
 
 def count_rows_once() -> None:
-    """For a job whose loaders give every rank all rows. A metric then needs no other rank."""
+    """Turns off the syncing of metrics, for a job whose loaders give every rank all rows."""
     _global_batches().set()
 
 
 def sync_unless_alike(sync: Callable[..., None], metric: Any, *args: Any, **kwargs: Any) -> None:
-    """A state that is the same on every rank is one value, as any plain tensor is. Others are added up."""
+    """Adds up the ranks' states, unless they are the same on every rank and so stand for one value."""
     if _global_batches().is_set():
         return None
     if live_ledgers() and kwargs.get("should_sync", True) and metric.distributed_available_fn():

@@ -19,13 +19,13 @@ _NOTHING = object()
 
 
 def checked_options(options: Mapping[str, Any] | None) -> dict[str, Any]:
-    """A wrong option is refused at once, and not at the first step."""
+    """Returns a copy of the options, and refuses a wrong one now and not at the first step."""
     Options.parse(options or {})
     return dict(options or {})
 
 
 def leave_meta_device(model: torch.nn.Module, device: torch.device, options: Mapping[str, Any]) -> None:
-    """A model that names a checkpoint may be meant to start from it, or only to have its shape."""
+    """Initialises a model on the meta device, unless it names a checkpoint that it may be meant to load."""
     empty = [module for module in model.modules() if any(parameter.is_meta for parameter in module.parameters())]
     if name := next(filter(None, (getattr(module, "name_or_path", None) for module in empty)), None):
         raise UsageError(
@@ -39,12 +39,12 @@ def leave_meta_device(model: torch.nn.Module, device: torch.device, options: Map
 def compiled_call(
     model: torch.nn.Module, options: Mapping[str, Any], function: Callable[..., Any] = call_module
 ) -> Callable[..., Any]:
-    """`function` takes the model first. Dynamo counts the recompiles of each such call apart."""
+    """Compiles `function`, which takes the model first. Dynamo counts the recompiles of each such call apart."""
     return torch.compile(own_copy(function).__get__(model), backend="fxshard", options=dict(options))
 
 
 def loss_of(model: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-    """The model's output with nothing but its loss, so that a graph need not keep the logits."""
+    """Returns the model's output with nothing but its loss, so that a graph need not keep the logits."""
     outputs = call_module(model, *args, **kwargs)
     if isinstance(outputs, dict) and "loss" in outputs:
         return {"loss": outputs["loss"]}
@@ -52,13 +52,13 @@ def loss_of(model: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def plain(tree: Any) -> Any:
-    """For code that hands tensors to NumPy or to one rank."""
+    """Gathers the sharded tensors in a tree, for code that hands them to NumPy or to one rank."""
     return tree_map_only(ShardedTensor, ShardedTensor.full_tensor, tree)
 
 
 @contextlib.contextmanager
 def attribute_replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
-    """On the instance, and only for a while, so that a copy or a pickle of it is unaffected."""
+    """Sets an attribute on the instance within the context only, so that a copy or a pickle of it is unaffected."""
     before = vars(owner).get(name, _NOTHING)
     vars(owner)[name] = value
     try:

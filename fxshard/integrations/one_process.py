@@ -16,7 +16,7 @@ _FLAG = "_is_one_process"
 
 
 def as_one_process(owner: Any) -> contextlib.AbstractContextManager[None]:
-    """`owner` is what the library asks for the number, and must itself ask `is_one_process`."""
+    """Makes `is_one_process(owner)` true within the context. `owner` is what the library asks for the number."""
     return attribute_replaced(owner, _FLAG, True)
 
 

@@ -92,7 +92,7 @@ class TrainerMixin(_Base):  # type: ignore[misc,valid-type]
 
     @contextlib.contextmanager
     def _as_one_process(self) -> Iterator[None]:
-        """Inside and outside, a batch's size times the number of processes is the global batch's."""
+        """Makes the job look like one process, whose batch size is the global one."""
         with contextlib.ExitStack() as stack:
             if (ranks := self.args.world_size) > 1:
                 stack.enter_context(attribute_replaced(self, "_train_batch_size", self._train_batch_size * ranks))
@@ -132,7 +132,7 @@ class TrainerMixin(_Base):  # type: ignore[misc,valid-type]
 
     @_on_global_batches
     def compute_loss(self, model: Any, inputs: Any, return_outputs: bool = False, *args: Any, **kwargs: Any) -> Any:
-        """Where only the model's own loss is read, the graph drops the logits."""
+        """Computes the loss. Where only the model's own loss is read, the graph drops the logits."""
         compute = super().compute_loss
         is_libraries = getattr(compute, "__func__", None) is transformers.Trainer.compute_loss
         reads_logits = return_outputs or self.label_smoother is not None or self.compute_loss_func is not None
@@ -144,16 +144,16 @@ class TrainerMixin(_Base):  # type: ignore[misc,valid-type]
 
     @_on_global_batches
     def prediction_step(self, *args: Any, **kwargs: Any) -> Any:
-        """`preprocess_logits_for_metrics` gets sharded logits, and usually leaves little to gather."""
+        """Predicts. `preprocess_logits_for_metrics` gets sharded logits, and usually leaves little to gather."""
         results = super().prediction_step(*args, **kwargs)
         return results if self.preprocess_logits_for_metrics is not None else plain(results)
 
     def floating_point_ops(self, inputs: Any) -> Any:
-        """This rank's share, since the library adds them up."""
+        """Returns this rank's share, since the library adds them up."""
         return super().floating_point_ops(inputs) / self.args.world_size
 
     def save_model(self, *args: Any, **kwargs: Any) -> None:
-        """Every rank must call it."""
+        """Saves the whole model. Every rank must call it."""
         model = uncompiled(self.model)
         only = adapter_weights(model, model.state_dict()) if is_peft_model(model) else None
         with whole_state_dict(model, self.args.should_save, only):
@@ -178,7 +178,7 @@ class TrainerMixin(_Base):  # type: ignore[misc,valid-type]
         self.accelerator.wait_for_everyone()  # The others would otherwise start a step, and time out in it.
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
-        """The library would put all of the optimizer's state on each GPU."""
+        """Loads the optimizer's state on the CPU. The library would put all of it on each GPU."""
         paths = [os.path.join(checkpoint or "", name) for name in (OPTIMIZER_NAME, SCHEDULER_NAME)]
         if checkpoint is None or not all(map(os.path.isfile, paths)):
             return super()._load_optimizer_and_scheduler(checkpoint)
@@ -187,7 +187,7 @@ class TrainerMixin(_Base):  # type: ignore[misc,valid-type]
         self.lr_scheduler.load_state_dict(load(paths[1]))
 
     def _load_rng_state(self, checkpoint: str | None) -> None:
-        """The job that saved it may have had fewer ranks."""
+        """Loads the random state and shares the first rank's, since the job that saved it may have had fewer ranks."""
         super()._load_rng_state(checkpoint)
         share_generators(self.args.device)
 

@@ -37,7 +37,7 @@ class Builder:
     def emit(
         self, op: Any, *args: Any, like: Value, shape: Sequence[int] | None = None, dtype: torch.dtype | None = None
     ) -> Value:
-        """One call whose result is as `like`, but for what is given."""
+        """Adds one call and returns its result, which is as `like` but for what is given."""
         result = Value(like.shape if shape is None else tuple(shape), dtype or like.dtype, like.device)
         return self.add(Call(op, args, {}, (result,)))[0]
 
@@ -46,7 +46,7 @@ class Builder:
         return maker if maker is not None and maker.op == op else None
 
     def before_widening(self, value: Value) -> Value:
-        """The half-precision tensor that `value` is a cast and reshaped copy of, or else `value`."""
+        """Returns the half-precision tensor that `value` is a cast and reshaped copy of, or else `value`."""
         reshaped = self._made_by(value, aten.view.default)
         wide = value if reshaped is None else reshaped.inputs[0]
         cast = self._made_by(wide, aten._to_copy.default) or self._made_by(wide, prims.convert_element_type.default)
@@ -91,7 +91,7 @@ class Builder:
         return self.emit(aten.slice_scatter.default, value, source, dim, *_bounds(first, length, step), like=value)
 
     def convert(self, value: Value, like: Value) -> Value:
-        """`value` with the dtype and on the device of `like`."""
+        """Returns `value` with the dtype and on the device of `like`."""
         if (value.dtype, value.device) == (like.dtype, like.device):
             return value
         settings = {"dtype": like.dtype} | ({} if value.device == like.device else {"device": like.device})

@@ -20,7 +20,7 @@ _MOST_HASHED_ELEMENTS = 4096
 
 
 def fingerprint(graph: Graph) -> str:
-    """Equal on ranks that can share a plan. It depends on no name in fxshard's code, and on nothing compiled before."""
+    """Returns a hash that is equal on ranks which can share a plan. Nothing compiled before it plays a part."""
     return hashlib.sha256("\n".join(canonical_lines(graph)).encode()).hexdigest()
 
 

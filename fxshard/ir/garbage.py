@@ -11,7 +11,7 @@ _OBJECTS_BETWEEN_COLLECTIONS = 200_000
 
 @contextlib.contextmanager
 def collecting_seldom() -> Iterator[None]:
-    """For work that makes millions of objects and hardly any garbage, which Python would scan again and again."""
+    """Makes Python collect garbage seldom, for work that makes millions of objects and hardly any garbage."""
     thresholds = gc.get_threshold()
     gc.set_threshold(max(thresholds[0], _OBJECTS_BETWEEN_COLLECTIONS) if thresholds[0] else 0, *thresholds[1:])
     try:

@@ -30,7 +30,7 @@ class Geometry(NamedTuple):
 
     @staticmethod
     def dense(shape: Sequence[int], dtype: torch.dtype, like: Sequence[int] | None = None) -> Geometry:
-        """Without gaps, and with dims in the order of the strides `like`."""
+        """Returns a geometry without gaps, with its dims in the order of the strides `like`."""
         return Geometry(tuple(shape), dense_strides(shape, like), 0, dtype)
 
     @property
@@ -54,12 +54,12 @@ class Geometry(NamedTuple):
         return self.offset * self.dtype.itemsize, (self.offset + (reach if self.numel else 0)) * self.dtype.itemsize
 
     def covers(self, view: Geometry) -> bool:
-        """Whether `view_steps` can lead from here to `view`."""
+        """Returns whether `view_steps` can lead from here to `view`."""
         (start, stop), (low, high) = self.byte_range, view.byte_range
         return self.is_dense and start % view.dtype.itemsize == 0 and (low == high or start <= low <= high <= stop)
 
     def shifted(self, start_bytes: int) -> Geometry:
-        """As seen from a storage that begins `start_bytes` later."""
+        """Returns this geometry as seen from a storage that begins `start_bytes` later."""
         return self._replace(offset=self.offset - start_bytes // self.dtype.itemsize)
 
     def empty(self, device: torch.device | str) -> torch.Tensor:
@@ -92,7 +92,7 @@ def same_strides(shape: Sequence[int], first: Sequence[int], second: Sequence[in
 
 
 def copy_in_order(tensor: torch.Tensor, like: Sequence[int]) -> torch.Tensor:
-    """A dense copy with dims in the order of the strides `like`."""
+    """Returns a dense copy with dims in the order of the strides `like`."""
     order = memory_order(like)
     if order == sorted(order):
         return tensor.clone(memory_format=torch.contiguous_format)
@@ -100,14 +100,14 @@ def copy_in_order(tensor: torch.Tensor, like: Sequence[int]) -> torch.Tensor:
 
 
 def in_order(tensor: torch.Tensor, like: Sequence[int]) -> torch.Tensor:
-    """As `copy_in_order`, but `tensor` itself if it is stored that way."""
+    """Returns `tensor` if it is dense with its dims in the order of the strides `like`, and otherwise such a copy."""
     if same_strides(tensor.shape, tensor.stride(), dense_strides(tensor.shape, like)):
         return tensor
     return copy_in_order(tensor, like)
 
 
 def with_strides(tensor: torch.Tensor, strides: Sequence[int]) -> torch.Tensor:
-    """`tensor`, or a copy of it, with just these strides. It must be constant along any that is 0."""
+    """Returns `tensor`, or a copy of it, with just these strides. It must be constant along any that is 0."""
     if same_strides(tensor.shape, tensor.stride(), strides):
         return tensor
     distinct = tensor[tuple(slice(None if stride else 1) for stride in strides)]
@@ -115,7 +115,7 @@ def with_strides(tensor: torch.Tensor, strides: Sequence[int]) -> torch.Tensor:
 
 
 def reshape_stops(before: Sequence[int], after: Sequence[int]) -> list[list[int]]:
-    """The shapes to pass through. Dims that do not nest, as in 6 x 4 to 4 x 6, are merged on the way.
+    """Returns the shapes to pass through. Dims that do not nest, as in 6 x 4 to 4 x 6, are merged on the way.
 
     Shards can then shift by single elements, where the rows of the two shapes have few borders in common.
     """
@@ -177,7 +177,7 @@ class _Steps:
 
 
 def view_steps(root: Geometry, view: Geometry) -> list[ViewStep]:
-    """Ops that turn a tensor at `root` into one at `view`, which it must cover.
+    """Returns the ops that turn a tensor at `root` into one at `view`, which it must cover.
 
     Only a view that no slices can express, such as a diagonal, ends in `as_strided`, on a 1-D tensor from its start.
     """

@@ -61,7 +61,7 @@ def leaves(kind: type, tree: Any) -> list[Any]:
 
 
 def freeze(tree: Any, describe: Callable[[Value], Hashable]) -> Hashable:
-    """A hashable form of an op's arguments in which 1, 1.0 and True differ, as do 0.0 and -0.0."""
+    """Returns a hashable form of an op's arguments in which 1, 1.0 and True differ, as do 0.0 and -0.0."""
     if isinstance(tree, Value):
         return describe(tree)
     if isinstance(tree, list | tuple):
@@ -109,13 +109,13 @@ class Call:
 
     @functools.cached_property
     def input_names(self) -> tuple[str, ...]:
-        """For each input, the parameter of the op that it is passed to."""
+        """The name of the op's parameter that each input is passed to."""
         named = [*zip(_parameters(self.op), self.args, strict=False), *self.kwargs.items()]
         return tuple(name for name, arg in named for _ in leaves(Value, arg))
 
     @functools.cached_property
     def signature(self) -> Hashable:
-        """Equal for calls that are sharded in the same ways at the same costs."""
+        """A key that is equal for calls which are sharded in the same ways at the same costs."""
         tree = (self.args, self.kwargs, self.outputs)
         return (
             self.op,
@@ -128,7 +128,7 @@ class Call:
 
     @property
     def name(self) -> str:
-        """Of the op, for messages."""
+        """The op's name, for messages."""
         return kernel_name(self.kwargs) if self.op is functional_launch else str(self.op)
 
     @property
@@ -145,7 +145,7 @@ class Call:
         return self.args[position] if position < len(self.args) else self.kwargs.get(name, default)
 
     def replace_args(self, /, **changes: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        """The arguments, with the named ones replaced."""
+        """Returns the arguments, with the named ones replaced."""
         args, kwargs = list(self.args), dict(self.kwargs)
         for name, value in changes.items():
             if (position := _parameters(self.op)[name][0]) < len(args):
@@ -198,7 +198,7 @@ class Graph:
 
     @property
     def side_outputs(self) -> list[Output]:
-        """Large ones beside a loss, such as logits. Their tangents are usually zeros, which backward may overwrite."""
+        """The large outputs beside a loss, such as logits. Backward may overwrite their tangents."""
         differentiable = [output for output in self.outputs if output.tangent is not None]
         has_loss = any(not output.value.ndim for output in differentiable)
         return [output for output in differentiable if has_loss and output.value.nbytes > SMALL_BYTES]
@@ -207,13 +207,13 @@ class Graph:
         return list(dict.fromkeys(call.body for call in self.calls if call.body is not None))
 
     def arguments(self, backward: bool) -> list[Value]:
-        """What the caller gives one pass."""
+        """Returns what the caller gives one pass."""
         if backward:
             return [output.tangent for output in self.outputs if output.tangent is not None]
         return [edge.value for edge in self.inputs]
 
     def results(self, backward: bool) -> Iterator[tuple[ResultKind, Value, Input | Output]]:
-        """What one pass hands back, each with the input or output that decides its layout."""
+        """Yields what one pass hands back, each with the input or output that decides its layout."""
         if not backward:
             yield from (("output", output.value, output) for output in self.outputs)
         for graph_input in self.inputs:
@@ -223,7 +223,7 @@ class Graph:
                 yield "write", written, graph_input
 
     def numbering(self) -> dict[Value, int]:
-        """A number for each value that is the same on every rank."""
+        """Returns a number for each value that is the same on every rank."""
         values = [*self.arguments(backward=False), *self.constants, *self.arguments(backward=True)]
         values += [value for call in self.calls for value in call.outputs]
         return {value: number for number, value in enumerate(values)}

@@ -18,7 +18,7 @@ aten = torch.ops.aten
 
 
 def inlined(graph: Graph) -> Graph:
-    """Values are numbered, and calls are named in plans, by their places in the result."""
+    """Returns the flat graph. Plans name values and calls by their places in it."""
     inliner = _Inliner(graph)
     for call in graph.calls:
         if call.body is None:
@@ -74,7 +74,7 @@ class _Inliner:
         return self._outer.get(value, value)
 
     def _copy(self, call: Call, values: dict[Value, Value], number: int) -> Sequence[Value]:
-        """Work that copies have in common, such as preparing a mask, is done once."""
+        """Copies a call of a body. Work that copies have in common, such as preparing a mask, is done once."""
         args, kwargs = map_leaves(Value, values.__getitem__, (call.args, call.kwargs))
         key = (call, freeze((args, kwargs), id))
         if key in self._known and call.outputs and not call.is_random:
@@ -86,7 +86,7 @@ class _Inliner:
         return self._known[key].outputs
 
     def _seed(self, draw: Call) -> Value:
-        """One draw from torch's generator serves the whole graph."""
+        """Returns the seed on a draw's device. One draw from torch's generator serves the whole graph."""
         if self._flat.seed is None:
             self._flat.seed = draw.outputs[0]
             self._copies[-1].append(dataclasses.replace(draw))
@@ -96,7 +96,7 @@ class _Inliner:
         return self._add(draw, aten._to_copy.default, (seed,), device=wanted.device)
 
     def _streams(self, draw: Call, count: int, number: int) -> Value:
-        """A seed whose first `count` streams are the next ones of the graph's. Each copy gets it in the same way."""
+        """Returns a seed whose first `count` streams are the graph's next ones. All copies compute it alike."""
         first, self._flat.streams = self._flat.streams, self._flat.streams + count
         if not self._shifted or (self._shifted[0], self._shifted[1].device) != (first - count, draw.outputs[0].device):
             self._shifted = first - count, self._add(draw, aten.add.Tensor, (self._seed(draw), first - count))

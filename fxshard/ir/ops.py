@@ -101,7 +101,7 @@ def _experts_backward(gradient: Tensor, choices: Tensor, up: Tensor, down: Tenso
 
 
 def dispatches(node: torch.fx.Node) -> bool:
-    """Whether it sends tokens to their experts, and so communicates and makes the host wait."""
+    """Returns whether a node sends tokens to their experts, and so communicates and makes the host wait."""
     return node.target in (experts_of_shard, experts_of_shard_backward) and bool(node.args[-1])
 
 

@@ -15,7 +15,7 @@ _NO_MESH = Mesh((1,), ("rank",))
 
 
 def value_names(graph: Graph) -> dict[Value, str]:
-    """By the numbers that plans know them by."""
+    """Names each value by the number that plans know it by."""
     return {value: f"%{number}" for value, number in graph.numbering().items()}
 
 
@@ -24,7 +24,7 @@ def type_text(value: Value) -> str:
 
 
 def call_text(call: Call, names: Mapping[Value, str], types: Sequence[str]) -> str:
-    """`types` are those of its outputs."""
+    """Returns one call as text. `types` are those of its outputs."""
 
     def text(argument: Any) -> str:
         if isinstance(argument, list | tuple):
@@ -43,7 +43,7 @@ def passes_text(
     type_of: Callable[[Value], str],
     body: Callable[[bool], Iterator[str]],
 ) -> str:
-    """Each pass with what it takes and returns. `body` gives the lines of forward, or of backward."""
+    """Returns each pass as text, with what it takes and returns. `body` gives the lines of forward or of backward."""
     names, labels = value_names(graph), dict(zip(graph.inputs, input_names, strict=True))
     takes = (
         [(edge.value, label) for edge, label in labels.items()] + [(value, "constant") for value in graph.constants],
@@ -60,7 +60,7 @@ def passes_text(
 
 
 def graph_text(graph: Graph, input_names: Sequence[str]) -> str:
-    """Each subgraph is listed once, ahead of the graph that calls it."""
+    """Returns the graph as text. Each subgraph is listed once, ahead of the graph that calls it."""
     names, sections = value_names(graph), []
     subgraphs = {subgraph: f"@{number}" for number, subgraph in enumerate(graph.subgraphs())}
     for subgraph, name in subgraphs.items():

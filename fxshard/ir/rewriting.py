@@ -39,7 +39,7 @@ class Copier:
         return copy
 
     def new_call(self, op: Any, args: Sequence[Any], output: Value, **fields: Any) -> Call:
-        """An argument that is `SHAPE` stands for the output's."""
+        """Makes a call. An argument that is `SHAPE` stands for the output's shape."""
         call = Call(op, tuple(list(output.shape) if arg is SHAPE else arg for arg in args), {}, (output,), **fields)
         if not self.template.shapes.keys().isdisjoint((*call.inputs, output)):
             self.template.arguments[call] = (

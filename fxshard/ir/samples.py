@@ -21,13 +21,13 @@ _VERDICTS: dict[Hashable, str] = {}
 
 
 def tolerance(dtypes: Collection[torch.dtype]) -> float:
-    """What rounding explains, as a share of a result's length, where those dtypes are involved."""
+    """Returns the relative error that rounding explains where these dtypes are involved."""
     bits = min((torch.finfo(dtype).bits for dtype in dtypes if dtype.is_floating_point or dtype.is_complex), default=64)
     return {8: 0.25, 16: 0.05, 32: 1e-3}.get(bits, 1e-7)
 
 
 def error_of(actual: torch.Tensor, expected: torch.Tensor, floor: float = 0.0) -> float:
-    """As a share of the expected length. `floor` is a size for each element, below which that is only noise."""
+    """Returns the error as a share of the expected norm. `floor` is the size below which an element is only noise."""
     if (actual.shape, actual.dtype) != (expected.shape, expected.dtype):
         return torch.inf
     wide = torch.complex128 if actual.is_complex() else torch.float64
@@ -41,7 +41,7 @@ def error_of(actual: torch.Tensor, expected: torch.Tensor, floor: float = 0.0) -
 
 
 def objection(what: str, key: Hashable, find: Callable[[], str]) -> str:
-    """Why the rewrite `what` must not be made, which is also logged, or nothing. `find` runs once for each `key`."""
+    """Returns and logs why the rewrite `what` must not be made, or "". `find` runs once for each `key`."""
     if (what, key) not in _VERDICTS:
         if len(_VERDICTS) > _MOST_VERDICTS:
             _VERDICTS.clear()
@@ -58,7 +58,7 @@ def objection(what: str, key: Hashable, find: Callable[[], str]) -> str:
 def difference(
     original: Callable[..., Any], replacement: Callable[..., Any], inputs: Sequence[Any], with_gradients: bool = True
 ) -> str:
-    """In the results, in what is left in the inputs, or in the gradients. Empty if there is none."""
+    """Describes how two functions differ in their results, their writes or their gradients, or returns ""."""
     expected, actual = (_observed(function, inputs, with_gradients) for function in (original, replacement))
     most = tolerance([tensor.dtype for tensor in tree_leaves([inputs, expected]) if isinstance(tensor, torch.Tensor)])
     for kind in expected:
@@ -86,7 +86,7 @@ def _observed(function: Callable[..., Any], inputs: Sequence[Any], with_gradient
 
 
 def sample(shape: Sequence[int], dtype: torch.dtype, seed: int = 0, below: int = 2) -> torch.Tensor:
-    """Normal floats, or integers from 0 to `below`. It leaves torch's generator as it is."""
+    """Returns normal floats, or integers from 0 to `below`. It leaves torch's generator as it is."""
     generator = torch.Generator().manual_seed(seed)
     if dtype.is_floating_point or dtype.is_complex:
         wide = dtype if dtype.itemsize >= 4 else torch.float32

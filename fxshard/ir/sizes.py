@@ -26,7 +26,7 @@ SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
 def mapped(kind: Any, function: Callable[[Any], Any], tree: _Tree) -> _Tree:
-    """As `map_leaves`, and also through named tuples and through dataclasses that compare by value."""
+    """Maps leaves as `map_leaves` does, and also within named tuples and dataclasses that compare by value."""
 
     def visit(item: Any) -> Any:
         if isinstance(item, kind):
@@ -58,7 +58,7 @@ def has_formulas(tree: Any) -> bool:
 
 
 def hinted(tree: _Tree) -> _Tree:
-    """With the numbers of the call that is being traced. It adds no guard."""
+    """Replaces each symbolic number by its value in the call that is being traced. It adds no guard."""
     return mapped(SYMBOLIC, hint_of, tree)
 
 
@@ -67,7 +67,7 @@ def symbol(number: int) -> sympy.Symbol:
 
 
 def formulas(tree: _Tree, symbols: dict[sympy.Basic, sympy.Basic]) -> _Tree:
-    """With each symbolic number as a formula, in which `symbols` are replaced."""
+    """Replaces each symbolic number by its formula, with `symbols` substituted."""
 
     def formula(number: Any) -> Any:
         expression = expression_of(number).xreplace(symbols)
@@ -101,7 +101,7 @@ class Symbols(Sizes):
         return formulas(tree, self._names) if self.numbers else tree
 
     def guards(self) -> list[str]:
-        """All that has been assumed of them so far."""
+        """Returns all that has been assumed of the sizes so far, as Python expressions."""
         return guards_of(self.mode, self.numbers) if self.numbers else []
 
     @property

@@ -49,7 +49,7 @@ class Split:
         return self._hash
 
     def holders(self, shape: tuple[int, ...]) -> frozenset[int] | None:
-        """The coordinates that hold all of the dim, if the others hold none of it."""
+        """Returns the coordinates that hold all of the dim, if the others hold none of it."""
         whole = ranges.span(0, shape[self.dim])
         if any(part and part != whole for part in self.parts):
             return None
@@ -95,24 +95,24 @@ class Layout:
         return Layout(self.shape, (*self.placements[:axis], placement, *self.placements[axis + 1 :]))
 
     def reduced(self) -> Layout:
-        """This layout once its partial values are complete."""
+        """Returns this layout once its partial values are complete."""
         if not self.is_partial:
             return self
         return Layout(self.shape, tuple(REPLICATE if isinstance(p, Partial) else p for p in self.placements))
 
     def splits(self, dim: int) -> dict[int, Parts]:
-        """The parts of each axis that splits `dim`."""
+        """Returns the parts of each axis that splits `dim`."""
         return {axis: p.parts for axis, p in enumerate(self.placements) if isinstance(p, Split) and p.dim == dim}
 
     def splits_like(self, other: Layout) -> bool:
-        """Whether the two differ at most in where their dims are cut."""
+        """Returns whether two layouts differ at most in where their dims are cut."""
         return all(
             a == b or (isinstance(a, Split) and isinstance(b, Split) and a.dim == b.dim)
             for a, b in zip(self.placements, other.placements, strict=True)
         )
 
     def contains(self, other: Layout) -> bool:
-        """Whether every rank holds all that it would under `other`, which is split alike."""
+        """Returns whether every rank holds all that it would under `other`, which is split alike."""
         return self.splits_like(other) and not any(
             any(map(ranges.subtract, b.parts, a.parts))
             for a, b in zip(self.placements, other.placements, strict=True)
@@ -137,7 +137,7 @@ class Layout:
 
     @functools.cached_property
     def disjoint(self) -> Layout:
-        """With each index that several coordinates of a splitting axis hold left to the first of them."""
+        """This layout, with each index that several coordinates of an axis hold left to the first of them."""
         placements = (Split(p.dim, ranges.disjoint(p.parts)) if isinstance(p, Split) else p for p in self.placements)
         return Layout(self.shape, tuple(placements))
 
@@ -151,7 +151,7 @@ class Layout:
         return math.prod(self.largest_shape)
 
     def describe(self, mesh: Mesh, dtype: torch.dtype) -> str:
-        """Such as `bf16[8192@dp, 4096] partial(tp)`. Splits unlike `torch.chunk`'s show their sizes."""
+        """Returns text such as `bf16[8192@dp, 4096] partial(tp)`. Splits unlike `torch.chunk`'s show their sizes."""
         name = str(dtype).removeprefix("torch.")
         kind = name.rstrip("0123456789")
         inner, stages = self, ""
@@ -183,13 +183,13 @@ class Layout:
 
 @functools.lru_cache(maxsize=1 << 14)
 def largest_part(size: int, splits: tuple[Parts, ...]) -> int:
-    """The most indices of a dim that one rank holds when all of `splits` apply to it."""
+    """Returns the most indices of a dim that one rank holds when all of `splits` apply to it."""
     return max(part_sizes(size, splits))
 
 
 @functools.lru_cache(maxsize=1 << 14)
 def part_sizes(size: int, splits: tuple[Parts, ...]) -> Mapping[int, int]:
-    """For each number of indices that a rank is left with, how many coordinates of those axes have it."""
+    """Returns, for each number of indices that a rank is left with, how many coordinates of those axes have it."""
     if len(splits) == 1:
         return collections.Counter(ranges.counts(splits[0]))
     held = [ranges.span(0, size)]

@@ -16,7 +16,7 @@ _MOST_SLICES = 8  # Beyond this, one indexed read is cheaper to compile and to r
 
 
 def _as_slice(runs: Sequence[tuple[int, int]]) -> tuple[int, int, int] | None:
-    """The start, stop and step that select `runs`, if there are any such."""
+    """Returns the start, stop and step that select `runs`, if there are any such."""
     if len(runs) <= 1:
         return (*runs[0], 1) if runs else (0, 0, 1)
     step = runs[1][0] - runs[0][0]
@@ -26,7 +26,7 @@ def _as_slice(runs: Sequence[tuple[int, int]]) -> tuple[int, int, int] | None:
 
 
 def index_tensor(runs: Sequence[tuple[int, int]], device: torch.device) -> torch.Tensor:
-    """The indices in `runs`. Regular ones are computed, so that they fuse and put no table in the graph."""
+    """Returns the indices in `runs`. Regular ones are computed, so that they fuse and put no table in the graph."""
     if not runs:
         return torch.zeros(0, dtype=torch.int64, device=device)
     first, stop = runs[0]
@@ -40,7 +40,7 @@ def index_tensor(runs: Sequence[tuple[int, int]], device: torch.device) -> torch
 
 
 def take(tensor: torch.Tensor, dim: int, runs: Sequence[tuple[int, int]] | range) -> torch.Tensor:
-    """The positions `runs` of `dim`, in the order given: a view where a slice can select them."""
+    """Returns the positions `runs` of `dim`, in the order given: a view where a slice can select them."""
     if isinstance(runs, range):
         return aten.slice(tensor, dim, runs.start, runs.stop, runs.step)
     if (window := _as_slice(runs)) is not None:
@@ -51,7 +51,7 @@ def take(tensor: torch.Tensor, dim: int, runs: Sequence[tuple[int, int]] | range
 
 
 def put(tensor: torch.Tensor, dim: int, runs: Runs | range, source: torch.Tensor) -> torch.Tensor:
-    """`tensor` with `source` at the positions `runs` of `dim`."""
+    """Returns `tensor` with `source` at the positions `runs` of `dim`."""
     if not runs:
         return tensor
     if isinstance(runs, range):
@@ -74,7 +74,7 @@ def merge(pieces: Sequence[torch.Tensor], contents: Sequence[Runs], dim: int) ->
 
 
 def locate(index: torch.Tensor, held: Runs) -> tuple[torch.Tensor, torch.Tensor]:
-    """For global indices: their local positions (0 where not held), and whether they are held."""
+    """Returns the local position of each global index, or 0 where it is not held, and whether it is held."""
     if len(held) <= _MOST_SLICES:
         position, owned = torch.zeros_like(index), torch.zeros_like(index, dtype=torch.bool)
         for start, stop in held:

@@ -51,7 +51,7 @@ class Mesh:
         return itertools.product(*map(range, self.shape))
 
     def coordinate_of(self, rank: int) -> Coordinate:
-        """Ranks count through the mesh in row-major order."""
+        """Returns a rank's coordinate. Ranks count through the mesh in row-major order."""
         if type(rank) is not int or not 0 <= rank < self.size:
             raise UsageError(f"rank is {rank!r}, but there are {self.size} ranks. Use one from 0 to {self.size - 1}.")
         return tuple(rank // math.prod(self.shape[axis + 1 :]) % size for axis, size in enumerate(self.shape))

@@ -34,7 +34,7 @@ def _first_like(parts: Parts) -> Parts:
 
 
 def shared(parts: Parts) -> Parts:
-    """Equal to `parts`. If they are many, it is hashed only once, and equal to its like by identity."""
+    """Returns a value equal to `parts` that is cheap to hash and to compare, even if the parts are many."""
     if len(parts) <= MANY_PARTS or isinstance(parts, _SharedParts):
         return parts
     try:
@@ -77,7 +77,7 @@ class Extent(NamedTuple):
 
 @cached(1 << 14)
 def extent(parts: Parts) -> Extent:
-    """Of symbolic sizes only the total is symbolic."""
+    """Sums up the sizes of the parts. With symbolic sizes, only the total is symbolic."""
     sizes = list(map(hint, counts(parts)))
     return Extent(sum(counts(parts)), max(sizes, default=0), min(sizes, default=0), max(map(len, parts), default=0))
 
@@ -111,7 +111,7 @@ def subtract(first: Runs, second: Runs) -> Runs:
 
 
 def positions(subset: Runs, held: Runs) -> Runs:
-    """Where the indices of `subset` lie in a tensor that stores just `held`, in order."""
+    """Returns where the indices of `subset` lie in a tensor that stores just `held`, in order."""
     starts = [start for start, _ in held]
     before = [0, *itertools.accumulate(stop - start for start, stop in held)]
     runs = []
@@ -152,7 +152,7 @@ def covered(parts: Parts) -> Runs:
 
 @cached(1 << 12)
 def disjoint(parts: Parts) -> Parts:
-    """With each index left to the first part that has it."""
+    """Returns the parts with each index left to the first part that has it."""
     if extent(parts).total == count(covered(parts)):
         return parts
     earlier = itertools.accumulate(parts, lambda a, b: normalize(a + b), initial=span(0, 0))
@@ -160,5 +160,5 @@ def disjoint(parts: Parts) -> Parts:
 
 
 def is_partition(parts: Parts, size: int) -> bool:
-    """Whether each index is in exactly one of `parts`, which are known to cover them all."""
+    """Returns whether each index is in exactly one of `parts`, which are known to cover them all."""
     return extent(parts).total == size

@@ -30,17 +30,17 @@ def overlap(first: Region, second: Region) -> Region:
 
 
 def boxes(region: Region) -> Iterator[Region]:
-    """The regions with one run on each dim that make up `region`."""
+    """Yields the regions with one run on each dim that make up `region`."""
     return itertools.product(*([(run,) for run in runs] for runs in region))
 
 
 def slices(box: Region, held: Region) -> Slices:
-    """Where a box lies in a tensor that stores `held`."""
+    """Returns where a box lies in a tensor that stores `held`."""
     return tuple(slice(*ranges.positions(run, runs)[0]) for run, runs in zip(box, held, strict=True))
 
 
 def copy_overlap(target: torch.Tensor, wanted: Region, source: Any, held: Region, within: Region | None = None) -> None:
-    """From `source`, which holds `held` and need only be sliceable, to `target`, which holds `wanted`.
+    """Copies the overlap from `source`, which holds `held` and may be lazy, to `target`, which holds `wanted`.
 
     `within` may name a part of their overlap.
     """
@@ -61,7 +61,7 @@ def copy_overlap(target: torch.Tensor, wanted: Region, source: Any, held: Region
 
 
 def cut(weight: Any, wanted: Region) -> torch.Tensor:
-    """A fresh, contiguous copy of a region of a tensor, or of a lazy safetensors slice, of which it reads no more."""
+    """Returns a contiguous copy of a region of a tensor, or of a lazy safetensors slice, of which it reads no more."""
     shape = whole_shape(weight)
     model = weight if isinstance(weight, torch.Tensor) else weight[(slice(0, 0),) * len(shape) or ...]
     target = torch.empty(shape_of(wanted), dtype=model.dtype, device=model.device)

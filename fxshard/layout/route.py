@@ -40,7 +40,7 @@ class Step:
         return self.kind == "all_to_all" and self.source.splits_like(self.target)
 
     def ways(self, dtype: torch.dtype) -> dict[Collective, float]:
-        """The collectives that can carry out this step, each with the most elements that a rank sends or receives."""
+        """Returns the possible collectives, each with the most elements that a rank sends or receives."""
         # The backends' max and min do not propagate NaN, so only sums are left to them.
         can_add = self.source.placements[self.axis] == SUM and dtype in WIRE_DTYPES
         named: list[Collective] = []
@@ -53,14 +53,14 @@ class Step:
         return {way: max(self.sent_by(way), self.received_elements) for way in (*named, "all_to_all")}
 
     def sent_by(self, collective: Collective) -> float:
-        """In any other way than by name, an all-reduce sends each rank's whole term to every peer."""
+        """Returns the elements that a rank sends. Summing by all-to-all sends everything to every peer."""
         is_direct = self.kind == "all_reduce" != collective
         return self.sent_elements * self.ranks / 2 if is_direct else self.sent_elements
 
 
 @functools.lru_cache(maxsize=1 << 14)
 def _is_even(layout: Layout, axis: int) -> bool:
-    """Whether the shards of each group along `axis` have one shape and no overlaps, as named collectives need."""
+    """Returns whether each group's shards along `axis` have one shape and no overlaps, as named collectives need."""
     split = layout.placements[axis]
     assert isinstance(split, Split)
     others = tuple(parts for other, parts in layout.splits(split.dim).items() if other != axis)
@@ -120,19 +120,19 @@ def _step(source: Layout, axis: int, after: Placement, ranks: int) -> Step:
 
 
 def supplied(parts: Parts, sender: int, receiver: int, wanted: Runs) -> Runs:
-    """Which of the `wanted` indices one coordinate supplies. The receiver's own copy comes first, then the lowest."""
+    """Returns which `wanted` indices one coordinate supplies. The receiver's own copy comes first, then the lowest."""
     if sender == receiver:
         return ranges.intersect(wanted, parts[receiver])
     return ranges.intersect(ranges.subtract(wanted, parts[receiver]), ranges.disjoint(parts)[sender])
 
 
 def wanted_by(receiver: int, placement: Placement, dim: int, size: int) -> Runs:
-    """The indices of `dim` that `placement` alone leaves with a coordinate."""
+    """Returns the indices of `dim` that `placement` alone leaves with a coordinate."""
     return placement.parts[receiver] if isinstance(placement, Split) and placement.dim == dim else ranges.span(0, size)
 
 
 def _exchanged_shares(shape: tuple[int, ...], before: Split, after: Placement) -> tuple[float, float]:
-    """The largest shares of the tensor that one coordinate sends and receives."""
+    """Returns the largest shares of the tensor that one coordinate sends and receives."""
     size = shape[before.dim]
     if not isinstance(after, Split):
         sent, received = _exchanged_indices(size, before.parts, None, None)
@@ -147,7 +147,7 @@ def _exchanged_shares(shape: tuple[int, ...], before: Split, after: Placement) -
 
 @functools.lru_cache(maxsize=1 << 14)
 def _exchanged_indices(size: int, held: Parts, wanted: Parts | None, across: Parts | None) -> tuple[int, int]:
-    """Each index counts once for each index that its receiver has `across`. No pair of ranks is looked at."""
+    """Counts the indices that are exchanged, each once for every index that its receiver has `across`."""
     owned, weights = ranges.disjoint(held), (1,) * len(held) if across is None else ranges.counts(across)
     if wanted is None and ranges.is_partition(held, size) and owned == held:
         total, pairs = sum(weights), set(zip(ranges.counts(held), weights, strict=True))

@@ -42,7 +42,7 @@ class Sharder:
 
     @torch.no_grad()
     def merge(self, parts: Sequence[torch.Tensor]) -> torch.Tensor:
-        """The whole weight, from every rank's part."""
+        """Returns the whole weight, from every rank's part."""
         if len(parts) != self.world_size:
             raise UsageError(f"{self._name}: got {len(parts)} parts for {self.world_size} ranks. Pass one for each.")
         weight = parts[0].new_empty(self.full_shape)
@@ -62,7 +62,7 @@ class Sharder:
 def shard_weight(
     weight: Any, dim: int, rank: int, world_size: int, *, segments: Sequence[int] | None = None, unit: int = 1
 ) -> torch.Tensor:
-    """A copy of one rank's part of a tensor, or of a lazy safetensors slice.
+    """Returns a copy of one rank's part of a tensor, or of a lazy safetensors slice.
 
     Each of the fused `segments` of `dim` is split by itself, as `torch.chunk` does, but in whole `unit`s. Given either
     of them, units that are fewer than the ranks are repeated, as key/value heads must be.
@@ -74,7 +74,7 @@ def shard_weight(
 def unshard_weight(
     parts: Sequence[torch.Tensor], dim: int, size: int, *, segments: Sequence[int] | None = None, unit: int = 1
 ) -> torch.Tensor:
-    """The inverse of `shard_weight`, from every rank's part. `size` is the whole length of `dim`."""
+    """Returns the inverse of `shard_weight`, from every rank's part. `size` is the whole length of `dim`."""
     if not len(parts):
         raise UsageError("unshard_weight: got no parts. Pass one for each rank.")
     shape = list(_shape_of(parts[0], "unshard_weight"))

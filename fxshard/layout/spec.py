@@ -17,7 +17,7 @@ AxesPerDim = tuple[tuple[int, ...], ...]
 
 
 def parse_spec(spec: Spec, ndim: int, mesh: Mesh, where: str) -> tuple[AxesPerDim, dict[int, Partial]]:
-    """The axes that split each dim, outermost first, and the axes over which the value is partial."""
+    """Returns the axes that split each dim, outermost first, and the axes over which the value is partial."""
     if not isinstance(spec, tuple | list):
         raise UsageError(f"{where}: a spec is a tuple with one entry per dim, such as ('tp', None), but got {spec!r}.")
     if any(isinstance(entry, dtensor.Placement) for entry in spec):
@@ -74,7 +74,7 @@ def layout_from_spec(spec: Spec, shape: Sequence[int], mesh: Mesh, where: str) -
 
 
 def spread(shape: Sequence[int], mesh: Mesh) -> Layout:
-    """A split over all axes, of the first dim that leaves the ranks nearly equal parts."""
+    """Returns a split over all axes, of the first dim that leaves the ranks nearly equal parts."""
     waste = [-size % mesh.size / max(size, 1) for size in shape]
     dim = next((dim for dim, share in enumerate(waste) if share <= 0.05), waste.index(min(waste)))
     return layout_from_spec(
@@ -83,7 +83,7 @@ def spread(shape: Sequence[int], mesh: Mesh) -> Layout:
 
 
 def nearest_placements(layout: Layout) -> tuple[dtensor.Placement, ...]:
-    """The DTensor placements that split the same dims, though perhaps at other places."""
+    """Returns the DTensor placements that split the same dims, though perhaps at other places."""
     return tuple(
         dtensor.Shard(p.dim)
         if isinstance(p, Split)

@@ -10,7 +10,7 @@ from fxshard.layout.layout import REPLICATE, Layout, Split
 
 
 def on_stages(layout: Layout, axis: int, holders: Collection[int], stages: int) -> Layout:
-    """A tensor with no elements to leave out is on all."""
+    """Returns the layout of a tensor that only the stages `holders` have. An empty or 0-d tensor is on all."""
     if len(holders) == stages or not layout.shape or 0 in layout.shape:
         return layout.with_placement(axis, REPLICATE)
     parts = tuple(ranges.span(0, layout.shape[0] * (stage in holders)) for stage in range(stages))
@@ -18,14 +18,14 @@ def on_stages(layout: Layout, axis: int, holders: Collection[int], stages: int) 
 
 
 def holders_of(layout: Layout, axis: int | None, stages: int) -> frozenset[int] | None:
-    """The stages that have the tensor. None if it is really split among them, or partial."""
+    """Returns the stages that have the tensor, or None if it is really split among them, or partial."""
     if axis is None or (placement := layout.placements[axis]) == REPLICATE:
         return frozenset(range(stages))
     return placement.holders(layout.shape) if isinstance(placement, Split) else None
 
 
 def fullest_bytes(sizes: Iterable[tuple[Layout, float]]) -> float:
-    """Their sum, on the stage where that is largest."""
+    """Returns the sum of the sizes on the stage where that is largest."""
     everywhere, on_stage = 0.0, collections.defaultdict[int, float](float)
     for layout, nbytes in sizes:
         held = (p.holders(layout.shape) for p in layout.placements if isinstance(p, Split))

@@ -111,7 +111,7 @@ def compile_halves(
     spare_tangents: Collection[int],
     watchdog: Watchdog | Alone,
 ) -> Halves:
-    """`static` are forward's inputs that keep their address from call to call, which CUDA graphs need not copy.
+    """Compiles forward and backward. `static` are inputs that keep their address, which CUDA graphs need not copy.
 
     Backward may overwrite the `spare_tangents`, which count from the first tangent.
     """
@@ -182,7 +182,7 @@ def link_halves(both: Sequence[Code], donated: Sequence[int]) -> Halves:
 
 
 def _donated(returned: Sequence[torch.fx.Node], results: int) -> list[int]:
-    """Large saved products that nothing else can reach, whose memory backward may reuse for their gradients."""
+    """Returns the large saved matmul results that nothing else can reach, whose memory backward may reuse."""
     holders = collections.Counter(storage_id(node.meta["val"]) for node in returned)
     reusable = []
     for position, node in enumerate(returned[results:]):
@@ -206,7 +206,7 @@ def _donating(backward: Compiled, donated: Sequence[int]) -> Compiled:
 
 
 def fused(local: LocalGraph, mode: str = "default", donated: Sequence[int] = (), **settings: Any) -> Compiled:
-    """All of it as one graph."""
+    """Compiles a local graph as one part."""
     scatter_into_dense_terms(local.module)
     return _compile_part(Part(local.module, local.inputs, donated), local, mode, **settings)
 
@@ -232,14 +232,14 @@ def _linked(compiled: Any) -> Compiled:
 
 
 def final_form(local: LocalGraph, options: Options) -> torch.fx.GraphModule:
-    """The graph after fxshard's own passes, to be read. Inductor runs further ones of its own."""
+    """Returns the graph after fxshard's own passes, for reading. Inductor runs further ones of its own."""
     if options.fuse:
         scatter_into_dense_terms(local.module)
     return runnable(local)
 
 
 def _unfused(local: LocalGraph) -> Compiled:
-    """The graph takes its inputs out of the list, so that each is freed after its last use, as the plan assumes."""
+    """Returns a callable that runs op by op. It pops its inputs, so each is freed after its last use, as planned."""
     graph = (module := runnable(local)).graph
     placeholders, first = graph.find_nodes(op="placeholder"), next(iter(graph.nodes))
     with graph.inserting_before(first):
@@ -252,7 +252,7 @@ def _unfused(local: LocalGraph) -> Compiled:
 
 
 def runnable(local: LocalGraph) -> torch.fx.GraphModule:
-    """The graph, ready to be run op by op."""
+    """Returns the graph, ready to be run op by op."""
     in_place.write_in_place(local.module.graph)
     return with_reshapes(local.module)
 

@@ -35,7 +35,7 @@ class Part(NamedTuple):
 
 
 def partition(local: LocalGraph, donated: Collection[int]) -> tuple[list[Part], Wiring] | None:
-    """The distinct parts, and the order in which to call them. None if no part would be called twice."""
+    """Returns the distinct parts and the order in which to call them, or None if no part would be called twice."""
     graph = local.module.graph
     # `as_strided` counts from the start of a storage, and a part does not know where in one its inputs lie.
     if not local.segments or graph.find_nodes(op="call_function", target=aten.as_strided.default):
@@ -68,12 +68,12 @@ def _value(node: Node) -> Any:
 
 
 def _is_size(node: Node) -> bool:
-    """The caller works these out, and passes them in."""
+    """Returns whether a node is a size. The caller works those out and passes them in."""
     return isinstance(_value(node), torch.SymInt) or node.target in (aten.sym_size.int, aten.sym_stride.int)
 
 
 def _is_free(node: Node) -> bool:
-    """Each part that needs such a node has its own copy, which then takes no memory."""
+    """Returns whether each part that needs a node can have its own copy, which then takes no memory."""
     if node.op == "get_attr" or (
         node.op == "call_function" and isinstance(_value(node), torch.SymFloat | torch.SymBool)
     ):
@@ -82,7 +82,7 @@ def _is_free(node: Node) -> bool:
 
 
 def _readers(node: Node) -> Iterator[Node]:
-    """All that read its memory. A collective does so until it is awaited."""
+    """Yields all nodes that read a node's memory. A collective does so until it is awaited."""
     for user in node.users:
         if not _is_size(user):
             yield user
@@ -112,14 +112,14 @@ class _Cutter:
             self._keep_write_safe(write)
 
     def _earliest_home(self, node: Node) -> int:
-        """For the copies and the writes that end a graph, which go with the block whose results they are."""
+        """Returns the segment for a final copy or write: that of the block whose result it is."""
         sources = node.all_input_nodes
         neighbours = [source for source in sources if source in self._homes]
         neighbours = neighbours or [user for source in sources for user in source.users if user in self._homes]
         return max((self._homes[neighbour] for neighbour in neighbours), default=self._last)
 
     def _keep_write_safe(self, write: Node) -> None:
-        """A write comes after all reads of the old value, and stays in place only in one part with all those."""
+        """Keeps a write after all reads of the old value, and a large one in their part, to stay in place."""
         target, source = write.all_input_nodes
         is_large = hint(_value(target).numel()) * _value(target).element_size() > SMALL_BYTES
         touched = self._segments_of([*_readers(target), *(_readers(source) if is_large else ())])

@@ -28,7 +28,7 @@ def group_between_stages(plan: GraphPlan, rank: Rank) -> str:
 def argument_geometries(
     graph: Graph, plan: GraphPlan, rank: Rank, root_geometries: Sequence[Geometry], instance: Instance
 ) -> dict[Value, Geometry]:
-    """How a stage's runner has the constants, inputs and tangents that are on that stage."""
+    """Returns the geometries in which a stage's runner has its constants, inputs and tangents."""
     pipeline = plan.pipeline
     assert pipeline is not None
     layouts, stage = plan.assignment.result_layouts(graph), stage_of(pipeline, rank)
@@ -60,7 +60,7 @@ def lower_segments(
     decompositions: dict[Any, Callable[..., Any]] | None,
     template: Template,
 ) -> list[LocalGraph]:
-    """Each takes what an earlier one on this stage has made as that has left it in memory. All else is dense."""
+    """Traces a stage's segments. Each takes an earlier one's results with their strides, and all else as dense."""
     pipeline = plan.pipeline
     assert pipeline is not None
     symbols, stage = Symbols(template.hints), stage_of(pipeline, rank)

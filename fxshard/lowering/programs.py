@@ -57,7 +57,7 @@ class RankProgram:
         return [codegen.final_form(local, self.options) for local in self.lower()]
 
     def compile(self, graphs: Sequence[LocalGraph], static_roots: Collection[int], world: World) -> Halves:
-        """`static_roots` are the inputs that keep their address from call to call."""
+        """Compiles the graphs. `static_roots` are the inputs that keep their address from call to call."""
         (forward, backward, *_), constants = (*graphs, None), len(self.graph.constants)
         tangents = [output for output in self.graph.outputs if output.tangent is not None]
         static = [*range(constants), *(constants + root for root in static_roots)]
@@ -107,7 +107,7 @@ class _StageProgram(RankProgram):
         return None if codes is None else self._linked(codes, world)
 
     def with_fused_collectives(self, world: World) -> None:
-        """Stages have different graphs, so the ranks could not agree on the fusions."""
+        """Fuses nothing. Stages have different graphs, so the ranks could not agree on the fusions."""
 
     def _linked(self, codes: Sequence[Code], world: World) -> Halves:
         post = Post(group_between_stages(self.plan, self.rank), world.device)

@@ -43,7 +43,7 @@ class Replayer:
     def begin(
         self, key: Hashable, sizes: Any, inputs: Tensors, work: Callable[[], Callable[[], Tensors]]
     ) -> Callable[[], Tensors]:
-        """`work` has two stages, as a collective does. It may depend on nothing but `inputs`, `key` and `sizes`.
+        """Traces or replays `work`, which has two stages like a collective and depends only on the arguments.
 
         `key` is as planned. `sizes` is whatever shows the symbolic sizes, which may differ where planned ones do not.
         """
@@ -109,7 +109,7 @@ def _copy(nodes: Sequence[Node], copies: dict[Node, Node]) -> None:
 
 
 def _rebuild(results: Sequence[_Result], inputs: Tensors, copies: dict[Node, Node]) -> Tensors:
-    """Fake tensors that share memory as the recorded ones did."""
+    """Returns fake tensors that share memory as the recorded ones did."""
     tensors, known = list(inputs), {node_of(tensor): tensor for tensor in inputs}
     for node, geometry, device, storage, nbytes in results:
         if copies[node] not in known:

@@ -93,7 +93,7 @@ class _Lifter:
         return parts if isinstance(formula, int) else self.known.get((formula, parts))
 
     def follow(self, choice: _Choice) -> bool:
-        """If the factor's split follows from a known one, notes all that follow from it."""
+        """Notes all splits that follow from a factor's, if that follows from a known one. Returns whether it does."""
         call, factor = choice.call, choice.factor
         tensors = list(zip(call.inputs + call.outputs, factor.inputs + factor.outputs, choice.placements, strict=True))
         parts = self._lookup(factor.size, choice.parts)
@@ -117,7 +117,7 @@ class _Lifter:
         _require(hinted(parts) == planned and (known is None or known == parts))
 
     def guess(self, size: Any, planned: Parts) -> None:
-        """Each border keeps its distance from the nearest one of an even split."""
+        """Guesses a split's formula: each border keeps its distance from the nearest border of an even split."""
         ranks, (content, rest) = len(planned), sympy.factor_terms(self.symbols.formulas(size)).as_coeff_Mul()
         unit, borders = self.symbols.of(rest), set(itertools.chain(*itertools.chain(*planned)))
         if content > 1 and not any(border % hinted(unit) for border in borders):
@@ -134,7 +134,7 @@ class _Lifter:
         self._note(size, planned, parts)
 
     def complete(self, value: Value, layout: Layout) -> None:
-        """For a layout that no call need have."""
+        """Finds formulas for a layout that no call need have."""
         for split in layout.placements:
             if isinstance(split, Split) and self.template.is_dynamic(value, split):
                 size = self.symbols.of(self.template.shapes[value][split.dim])

@@ -82,7 +82,7 @@ class Runner:
         ]
 
     def _own(self, is_backward: bool) -> list[Value]:
-        """The arguments of a pass that are on this stage."""
+        """Returns the arguments of a pass that are on this stage."""
         pairs: list[tuple[Value | None, Input | Output]] = [(edge.value, edge) for edge in self._graph.inputs]
         pairs = [(edge.tangent, edge) for edge in self._graph.outputs] if is_backward else pairs
         return [value for value, edge in pairs if value and self._stage in (self._holders[edge] or [self._stage])]
@@ -191,7 +191,7 @@ class Runner:
     def _results(
         self, slots: _Slots, is_backward: bool, targets: Mapping[Input, torch.Tensor], taken: set[int], sized: _Sized
     ) -> tuple[list[torch.Tensor], list[tuple[torch.Tensor, torch.Tensor]]]:
-        """Fresh tensors in the layouts that the caller expects, and the writes that are left to do."""
+        """Returns fresh tensors in the layouts that the caller expects, and the writes that are left to do."""
         fresh, writes = [], []
         for (kind, _, edge), delivery in zip(
             self._graph.results(is_backward), self._pipeline.deliveries[is_backward], strict=True
@@ -255,7 +255,7 @@ def _blank(value: Value, shape: Sequence[int], fold: Fold | None) -> torch.Tenso
 
 
 def _apart(tensor: torch.Tensor) -> torch.Tensor:
-    """A copy with the same strides, whatever those are."""
+    """Returns a copy with the same strides, whatever those are."""
     span = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
     return tensor.as_strided((span,), (1,)).clone().as_strided(tensor.shape, tensor.stride())
 
@@ -284,7 +284,7 @@ def unrolled(
     root_geometries: Sequence[Geometry],
     segments: Sequence[LocalGraph],
 ) -> LocalGraph:
-    """A stage's whole forward as one graph."""
+    """Traces a stage's whole forward as one graph."""
     pipeline, layouts, symbols = plan.pipeline, plan.assignment.result_layouts(graph), Symbols(())
     values = [*graph.constants, *graph.arguments(backward=False)]
     device = next((value.device for value in values if value.device.type != "cpu"), torch.device("cpu"))

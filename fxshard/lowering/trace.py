@@ -53,7 +53,7 @@ class LocalGraph:
 
 
 def local_geometry(edge: Input | Output, layout: Layout, rank: Rank) -> Geometry:
-    """How a rank stores its part of an input, an output, or the gradient or tangent of one."""
+    """Returns how a rank stores its part of an input, an output, or the gradient or tangent of one."""
     return Geometry.dense(layout.local_shape(rank.coordinate), edge.value.dtype, like=edge.strides)
 
 
@@ -67,7 +67,7 @@ def lower(
     template: Template | None = None,
     shares: bool = True,
 ) -> tuple[LocalGraph, LocalGraph | None]:
-    """With a `template` the graphs have symbolic sizes, and the geometries of the whole inputs may hold formulas.
+    """Traces a rank's forward and backward. With a `template` they have symbolic sizes, and so may `root_geometries`.
 
     With `shares`, what is saved may be an input or output that `is_shared`, and the caller has to protect it.
     """
@@ -106,7 +106,7 @@ class Tracer:
         return self.half(False, geometries, self.graph.inputs)
 
     def half(self, is_backward: bool, geometries: list[Geometry], targets: list[Input]) -> LocalGraph:
-        """`targets` are the inputs that come last among the tensors, and that it may write to."""
+        """Traces one pass. `targets` are the inputs that come last among the tensors, and that it may write to."""
         graph, plan, mode, values = self.graph, self.plan, self.symbols.mode, list(self.graph.numbering())
         held = starting_layouts(graph, plan, self.rank.mesh.ndim, is_backward)
         saved = [] if is_backward else [(values[number], layout) for number, layout in plan.saved]
@@ -133,7 +133,7 @@ class Tracer:
 
 
 def _compact(tensor: torch.Tensor, strides: Sequence[int]) -> torch.Tensor:
-    """`tensor` in the order of `strides`, and keeping no more memory alive than its own."""
+    """Returns `tensor` in the order of `strides`, and keeping no more memory alive than its own."""
     is_part = hint(tensor.untyped_storage().nbytes()) != hint(tensor.numel()) * tensor.element_size()
     return (copy_in_order if is_part else in_order)(tensor, strides)
 

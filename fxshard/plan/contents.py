@@ -68,7 +68,7 @@ class Contents:
         return any(entry.fingerprint for entry in self.entries.values())
 
     def compared(self) -> Contents:
-        """Itself, once each graph has its rivals."""
+        """Finds each graph's rivals if that is still to be done, and returns `self`."""
         for entry in self.entries.values():
             if entry.find_rivals is not None:
                 entry.rivals, entry.find_rivals = entry.find_rivals(), None
@@ -94,7 +94,7 @@ _MOST_DIFFERENCES = 5
 
 
 def refuse_if_for_another(saved: Contents, mesh: Mesh, parameters: Mapping[str, str], is_whole_model: bool) -> None:
-    """`parameters` are described as in `Contents`. Those of one graph may be only some of the plan's."""
+    """Raises if a saved plan is for another mesh or model. One graph's `parameters` may be only some of the plan's."""
     differences = [f"its mesh is {saved.mesh}, not {mesh}"] * (saved.mesh.shape != mesh.shape)
     for name in {**parameters, **(saved.parameters if is_whole_model else {})}:
         if (ours := parameters.get(name, "missing")) != (theirs := saved.parameters.get(name, "missing")):

@@ -37,7 +37,7 @@ class Assignment:
         return dict(zip([*graph.inputs, *graph.outputs], self.inputs + self.outputs, strict=True))
 
     def gradient_layouts(self, graph: Graph, layouts: Mapping[Input | Output, Layout]) -> dict[Input | Output, Layout]:
-        """For inputs that have `layouts`."""
+        """Returns the layout of each input's gradient, given the inputs' `layouts`."""
         gradients: dict[Input | Output, Layout] = {edge: gradient_layout(layouts[edge]) for edge in graph.inputs}
         for root, axis in self.deferred:
             gradients[graph.inputs[root]] = gradients[graph.inputs[root]].with_placement(axis, SUM)
@@ -141,12 +141,12 @@ class GraphPlan:
 
 
 def gradient_layout(stored: Layout) -> Layout:
-    """Each term of a partial sum has the whole gradient."""
+    """Returns the layout of a tensor's gradient. Each rank's share of a partial sum has the whole gradient."""
     return stored.reduced()
 
 
 def starting_layouts(graph: Graph, plan: GraphPlan, axes: int, is_backward: bool) -> list[Held]:
-    """What one pass is given, in order: the constants and the inputs, or what is saved and the tangents."""
+    """Returns what one pass is given, in order: the constants and the inputs, or what is saved and the tangents."""
     layouts = plan.assignment.result_layouts(graph)
     if not is_backward:
         constants = [(value, Layout.replicated(value.shape, axes)) for value in graph.constants]
@@ -157,7 +157,7 @@ def starting_layouts(graph: Graph, plan: GraphPlan, axes: int, is_backward: bool
 
 
 def result_layouts(graph: Graph, assignment: Assignment, is_backward: bool) -> list[tuple[Value, Layout]]:
-    """What one pass hands back, and in which layouts."""
+    """Returns what one pass hands back, and in which layouts."""
     layouts = assignment.result_layouts(graph)
     gradients = assignment.gradient_layouts(graph, layouts)
     return [

@@ -45,7 +45,7 @@ def _tree(stored: dict[str, StateSharding]) -> _Module:
 
 
 def _picture(layout: Layout, mesh: Mesh) -> dict[str, Any]:
-    """The ranks as cells that share a colour if they hold the same part, and the first rank's part of the tensor."""
+    """Draws the ranks as cells, of one colour if they hold the same part, and the first rank's part."""
     axes = [axis for axis, placement in enumerate(layout.placements) if isinstance(placement, Split)]
     columns = mesh.shape[-1] * (mesh.shape[0] if mesh.ndim > 2 else 1)
     rows, parts, cells = mesh.size // columns, dict[tuple[int, ...], int](), []
@@ -65,7 +65,7 @@ def _picture(layout: Layout, mesh: Mesh) -> dict[str, Any]:
 
 
 def _chart(memory: Memory) -> list[tuple[str, str, str]]:
-    """Each kind of memory, its colour, and its band in a box of 1000 by 100."""
+    """Returns each kind of memory, its colour, and its band in a box of 1000 by 100."""
     bands, lower = [], [0.0] * max(map(len, memory.timeline.values()), default=0)
     for kind, row in memory.timeline.items():
         upper = [low + 100 * nbytes / max(1, memory.peak_bytes) for low, nbytes in zip(lower, row, strict=False)]

@@ -97,7 +97,7 @@ def touched(event: Run | Message) -> Iterator[Slot]:
 
 
 def last_uses(events: Sequence[Run | Message], kept: Sequence[Slot]) -> list[list[Slot]]:
-    """For each event, the slots that no later one touches."""
+    """Returns for each event the slots that no later one touches."""
     seen, dying = set(kept), []
     for event in reversed(events):
         dying.append([slot for slot in dict.fromkeys(touched(event)) if slot not in seen])

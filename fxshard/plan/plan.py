@@ -62,7 +62,7 @@ class Plan:
         return {stage: sum(r.timings.get(stage, 0.0) for r in self._reports) for stage in ("trace", "solve", "lower")}
 
     def sharder(self, name: str) -> Sharder:
-        """The function that splits the parameter or buffer `name` as this plan stores it. It needs no ranks."""
+        """Returns the function that splits the parameter or buffer `name` as this plan stores it. It needs no ranks."""
         if (stored := self._contents.stored.get(name)) is None:
             close = difflib.get_close_matches(str(name), self._contents.stored, n=1)
             hint = f"Did you mean {close[0]!r}?" if close else "print(plan) lists those that it does."
@@ -78,11 +78,11 @@ class Plan:
         return Plan(files.load(path))
 
     def to_html(self) -> str:
-        """A page that explains the plan, and needs no other file."""
+        """Returns a page that explains the plan, and needs no other file."""
         return page_of(self._contents.compared())
 
     def code(self) -> str:
-        """This rank's program for each graph, as Python with local shapes. After `make_plan`, the first rank's."""
+        """Returns this rank's program as Python with local shapes. After `make_plan`, the first rank's."""
         parts = [
             f"# Graph {number}, {module.meta.get('title', phase)}\n{module.print_readable(print_output=False)}"
             for number, entry in enumerate(self._contents.entries.values(), start=1)
@@ -101,7 +101,7 @@ class Plan:
 
 
 def contents_of(option: Any) -> Contents | None:
-    """Of what the option `plan` names."""
+    """Returns the contents of the plan that the option `plan` names."""
     if not isinstance(option, Plan | str | os.PathLike | None):
         raise UsageError(f"option 'plan' is {option!r}. Pass a Plan, or the path of a saved one.")
     return None if option is None else option._contents if isinstance(option, Plan) else files.load(option)

@@ -39,7 +39,7 @@ def assemble(
     flow: Flow | None = None,
     is_segment: bool = False,
 ) -> GraphPlan:
-    """`trained` are the inputs that an optimizer will update. In a segment, pins already make the replicas agree."""
+    """Builds a plan. An optimizer updates the inputs `trained`. In a segment, pins make the replicas agree."""
     halos = find_halos(graph, match_twins(graph, assignment, costs.device_type), costs)
     assignment = halos.assignment
     assembly = _Assembly(

@@ -12,12 +12,12 @@ from fxshard.rules import Strategy, analyse
 
 
 def defer_sums(graph: Graph, assignment: Assignment, trained: Collection[int]) -> Assignment:
-    """Along each axis where a weight is replicated, and its gradient is a partial sum but for linear calls."""
+    """Leaves a replicated weight's gradient unsummed where only linear calls follow its partial sum."""
     strategies = list(assignment.calls)
     makers = {value: number for number, call in enumerate(graph.calls) if call.is_backward for value in call.outputs}
 
     def linear_calls(value: Value | None, axis: int) -> list[int] | None:
-        """Those between partial sums and `value`, if nothing else leads to it."""
+        """Returns the linear calls between partial sums and `value`, or None if anything else leads to it."""
         if value is None or (number := makers.get(value)) is None:
             return None
         call = graph.calls[number]

@@ -19,7 +19,7 @@ from fxshard.rules.kinds import is_elementwise, is_view
 
 
 def decisive_values(graph: Graph) -> set[Value]:
-    """The floats from which indices or masks are computed, unless those only gate a gradient, as ReLU's does."""
+    """Returns the floats that decide indices or masks, unless those only gate a gradient, as ReLU's does."""
     of_tangents = set(graph.arguments(backward=True))
     for call in graph.calls:
         of_tangents.update(call.outputs if of_tangents.intersection(call.inputs) else ())
@@ -48,7 +48,7 @@ def agreed_results(graph: Graph, trained: Collection[int], flow: Flow) -> set[Va
 
 
 def drifting_values(graph: Graph, trained: Collection[int], costs: CostModel, flow: Flow) -> set[Value]:
-    """For the solver: results that may differ between replicas, and must agree but for elementwise calls."""
+    """Returns the results that may differ between replicas, and must agree but for elementwise calls."""
     reached, drifting = decisive_values(graph) | agreed_results(graph, trained, flow), set[Value]()
     for call in reversed(graph.calls):
         if made := reached.intersection(call.outputs):

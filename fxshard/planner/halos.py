@@ -114,7 +114,7 @@ def _slicing(calls: dict[int, Call], root: Value, layout: Layout) -> dict[int, S
 
 
 def _widen(layout: Layout, reads: Sequence[tuple[Value, Layout]], calls: dict[int, Call]) -> tuple[Layout, set[int]]:
-    """A layout of the root from which all `reads` are local, and the slices that lead to them."""
+    """Returns a layout of the root from which all `reads` are local, and the slices that lead to them."""
     makers, used = {call.outputs[0]: number for number, call in calls.items()}, set()
     for value, wanted in reads:
         path = []

@@ -45,7 +45,7 @@ class Budget:
 
     @property
     def aim_bytes(self) -> int | None:
-        """What the search tries to stay under. It takes the least peak if it cannot."""
+        """The peak that the search tries to stay under. It takes the least peak if it cannot."""
         return self.target_bytes and int(self.target_bytes / (_HEADROOM if self.leaves_headroom else 1))
 
     @property
@@ -157,7 +157,7 @@ class Footprint(Holdings):
         self._sum_up()
 
     def _keep_pool(self) -> None:
-        """CUDA graphs keep all that their passes allocate, also while the optimizer runs, and copy their tangents."""
+        """Counts the pool of CUDA graphs, which keep all that their passes allocate and copy their tangents."""
 
         def is_pooled(block: Allocation) -> bool:
             return block.kind not in (_INPUT, _OPTIMIZER, _OTHER, _PENDING) and block.first < self._now
@@ -209,7 +209,7 @@ class Footprint(Holdings):
         return [self._result(held, _GRADIENT if is_backward else _TEMPORARY) for held in fresh]
 
     def _result(self, held: Held, kind: str) -> Allocation:
-        """A result that is only a part of some memory is copied out of it."""
+        """Returns the allocation of a result. One that is only a part of some memory is copied out of it."""
         blocks, nbytes = list(self._needs.get(held, ())), held_bytes(*held)
         if len(blocks) == 1 and blocks[0].nbytes == nbytes and blocks[0].kind not in (_INPUT, _GRADIENT):
             # CUDA's attention wants other strides than a result has, so keys that are returned and saved exist twice.
@@ -228,7 +228,7 @@ class Footprint(Holdings):
         return call, reads, list(zip(call.outputs, strategy.outputs, strict=True))
 
     def _in_memory(self, steps: list, kept: list[Held]) -> set[Held]:
-        """What has to exist as a whole, because something that does not fuse reads it or a view of it."""
+        """Returns what has to exist as a whole, because something that does not fuse reads it or a view of it."""
         reached = set(kept)
         for step in reversed(steps):
             if isinstance(step, Transfer):
@@ -256,7 +256,7 @@ class Footprint(Holdings):
                 self._reusing += [(block, blocks)] * fuses
 
     def _reuse_dying_inputs(self) -> None:
-        """A fused kernel writes over an input of the same size that nothing reads later, even a large saved product."""
+        """Lets a fused kernel overwrite an input of the same size that nothing reads later, even a large saved one."""
         for block, inputs in self._reusing:
             dying = [b for b in inputs if b.last == block.first < block.last and b.nbytes == block.nbytes]
             if any(
@@ -300,7 +300,7 @@ class Footprint(Holdings):
 
 
 def _is_sent_as_it_is(bucket: Bucket) -> bool:
-    """A lone tensor that is cut along its first dim needs no packing."""
+    """Returns whether a bucket needs no packing, as a lone tensor that is cut along its first dim does not."""
     step = bucket.transfers[0].step
     splits = [p for layout in (step.source, step.target) if isinstance(p := layout.placements[step.axis], Split)]
     is_whole = bucket.collective != "all_to_all" or step.ranks == 2

@@ -70,7 +70,7 @@ class Peaks:
         return max(formula.peak_bytes(numbers) for formula in self._formulas)
 
     def fits(self, numbers: Sequence[int]) -> bool:
-        """Whether the plan keeps, at these sizes, to the tightest bound that it met at its own."""
+        """Returns whether the plan keeps, at these sizes, to the tightest bound that it met at its own."""
         budget, hints = self._problem.budget, self._problem.template.hints
         if budget.limit_bytes is None or all(number <= hint for number, hint in zip(numbers, hints, strict=True)):
             return True

@@ -76,7 +76,7 @@ def plan_graph(problem: Problem, options: Options, saved: Contents | None) -> En
 def _searched(
     problem: Problem, axes: Sequence[int | None], options: Options, progress: Progress
 ) -> tuple[Entry, float]:
-    """The fastest that fits of the plans with stages along `axes` and without. Also the seconds spent on assembling."""
+    """Returns the fastest plan that fits, with stages along `axes` or without, and the seconds spent on assembling."""
     entries, assembling = [], 0.0
     is_optional = options.pipeline == "auto" and None not in axes and not any(is_settled_on(problem, at) for at in axes)
     if not axes or is_optional:
@@ -139,7 +139,7 @@ def _rebuilt(problem: Problem, assignment: Assignment, staging: Staging | None) 
 
 
 def _suits(assignment: Assignment, graph: Graph, boundary: Boundary, costs: CostModel) -> bool:
-    """A file may have been edited, or made under other rules, so nothing in it is taken on trust."""
+    """Returns whether an assignment is valid for a graph. A file may have been edited, so nothing is taken on trust."""
     edges = [edge.value for edge in graph.inputs] + [edge.value for edge in graph.outputs]
     layouts, calls = assignment.inputs + assignment.outputs, graph.calls
     if (len(assignment.inputs), len(layouts), len(assignment.calls)) != (len(graph.inputs), len(edges), len(calls)):
@@ -253,7 +253,7 @@ def warn_of_eager(entry: Entry, mesh: Mesh) -> None:
 
 
 def warn_of_costly(plan: GraphPlan, costs: CostModel) -> None:
-    """Once for each op and source line, of fallbacks that take a noticeable share of a step."""
+    """Warns of fallbacks that take a noticeable share of a step, once for each op and source line."""
     seconds, axis = collections.defaultdict[tuple[str, str, str], float](float), costs.mesh.ndim - 1
     for fallback, arithmetic in zip(plan.fallbacks, plan.fallback_arithmetic_seconds, strict=True):
         sending = fallback.comm_bytes / costs.timing("all_gather", axis).bytes_per_second

@@ -42,7 +42,7 @@ def boundary_of(
     mesh: Mesh,
     spread: Collection[int] = (),
 ) -> Boundary:
-    """`stored` has None for each root whose layout is the solver's to choose.
+    """Returns what the caller fixes. `stored` has None for each root whose layout is the solver's to choose.
 
     Large ones that `materialize` has `spread` over the ranks stay split, unless a limit says what a rank may hold.
     """
@@ -71,7 +71,7 @@ def budget_of(
     trains: bool,
     pending_bytes: int,
 ) -> Budget:
-    """For a graph whose inputs have `names`, after the graphs that `earlier` has planned."""
+    """Returns the memory budget of a graph whose inputs have `names`, after the graphs that `earlier` has planned."""
     read_names, sizes = set(names), list[tuple[Layout, float]]()
     for name, entry in earlier.stored.items():
         sizes.append((entry.layout, entry.shard_bytes * (name not in read_names) * (1 + (entry.is_trained and trains))))

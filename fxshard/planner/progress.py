@@ -20,7 +20,7 @@ class Progress:
         return max(0.0, self._started + self._limit_seconds - time.monotonic())
 
     def report(self, news: str) -> None:
-        """Quietly at first. Once a user may wonder whether anything is happening, it shows by default."""
+        """Logs progress, quietly at first, and by default once a user may wonder what is happening."""
         seconds = time.monotonic() - self._started
         _log.log(
             logging.WARNING if seconds > _PATIENCE_SECONDS else logging.INFO, "fxshard: %s (%.0f s)", news, seconds

@@ -63,12 +63,12 @@ def count_collectives(runs: Iterable[Runs]) -> int:
 
 
 def _generic(name: str) -> str:
-    """Without its place in a named list: `layers.3.1.bias` is `layers.*.1.bias`."""
+    """Returns a name without its place in a named list: `layers.3.1.bias` becomes `layers.*.1.bias`."""
     return re.sub(r"([^.\d]\d*\.)\d+(?=\.)", r"\1*", name)
 
 
 def module_names(problem: Problem) -> dict[Value, str]:
-    """A value belongs to the module whose weight it is, or is the gradient of, or else to the last that it passed."""
+    """Returns each value's module: the one whose weight or gradient it is, or else the last that it passed."""
     graph, weights = problem.graph, problem.boundary.weights
     modules = {root: _generic(problem.names[root]).rpartition(".")[0] or problem.names[root] for root in weights}
     sources = weight_sources(graph, weights)
@@ -116,7 +116,7 @@ def _sent_by(run: Runs, mesh: Mesh) -> Iterator[tuple[Exchange, int, float, Valu
 
 
 def _listed(names: Iterable[str]) -> str:
-    """Such as `layers.*.mlp.{gate_proj, up_proj}`."""
+    """Joins names into text such as `layers.*.mlp.{gate_proj, up_proj}`."""
     leaves = collections.defaultdict(list)
     for parent, _, leaf in (name.rpartition(".") for name in names):
         leaves[parent].append(leaf)
@@ -128,7 +128,7 @@ def _listed(names: Iterable[str]) -> str:
 
 
 def coarse_lanes(lanes: Mapping[str, Sequence[Span]]) -> dict[str, tuple[Span, ...]]:
-    """Where there are many spans, neighbours are joined. Those keep their total time, and the longest one's name."""
+    """Joins neighbouring spans where there are many. They keep their total time, and the longest one's name."""
 
     def joined(spans: Sequence[Span]) -> Span:
         longest = max(spans, key=lambda span: span.stop - span.start)
@@ -143,7 +143,7 @@ def coarse_lanes(lanes: Mapping[str, Sequence[Span]]) -> dict[str, tuple[Span, .
 
 
 def value_labels(graph: Graph, names: Sequence[str]) -> dict[Value, str]:
-    """`names` are those of the graph's inputs."""
+    """Returns labels for a graph's values. `names` are those of its inputs."""
     labels = {value: call.source or str(call.op) for call in graph.calls for value in call.outputs}
     for graph_input, name in zip(graph.inputs, names, strict=True):
         labels[graph_input.value] = _generic(name)

@@ -40,7 +40,7 @@ class Task:
 
 
 def schedule(tasks: Sequence[Task]) -> tuple[list[Action], list[int]]:
-    """The actions, and the positions among them of the blocks' borders.
+    """Returns the actions, and the positions among them of the blocks' borders.
 
     `tasks` are in a valid order. Whatever none of them makes is at hand.
     """
@@ -205,7 +205,7 @@ class _Scheduler:
         return task.may_wait is not None and not any(self.makers.get(key) in self.done for key in task.may_wait)
 
     def _missing(self, wanted: Iterable[Task]) -> list[Task]:
-        """What has yet to be done of `wanted` and all that they need, in order."""
+        """Returns what has yet to be done of `wanted` and all that they need, in order."""
         missing, pending = set(), list(wanted)
         while pending:
             if (task := pending.pop()) not in missing and task not in self.done:
@@ -214,7 +214,7 @@ class _Scheduler:
         return sorted(missing, key=self.positions.__getitem__)
 
     def _overlap(self, missing: list[Task], ahead: Sequence[Task]) -> None:
-        """Light tasks run before the collectives start, as they may add to the buckets. Heavy ones run meanwhile."""
+        """Runs light tasks before the collectives start, as they may add to the buckets, and heavy ones meanwhile."""
         if all(task.is_early for task in missing):
             return
         for is_heavy in (False, True):

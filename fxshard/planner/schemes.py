@@ -25,7 +25,7 @@ _DATA, _REPLICATED = "data", "replicated"
 
 
 def weight_sources(graph: Graph, weights: Collection[int]) -> dict[Value, int]:
-    """The weights and what is only a view or a cast of one, each with that weight's number among the inputs."""
+    """Returns the weights and their views and casts, each with that weight's number among the inputs."""
     sources = {graph.inputs[root].value: root for root in weights}
     for call in graph.calls:
         if len(call.inputs) == 1 and call.inputs[0] in sources and is_elementwise(call):
@@ -34,7 +34,7 @@ def weight_sources(graph: Graph, weights: Collection[int]) -> dict[Value, int]:
 
 
 def scheme_of(graph: Graph, assignment: Assignment, weights: Collection[int], costs: CostModel) -> str:
-    """Such as "FSDP 8 x TP 8, 12 of 32 blocks recomputed". An axis that holds stages is named PP."""
+    """Names a scheme, such as "FSDP 8 x TP 8, 12 of 32 blocks recomputed". An axis that holds stages is PP."""
     sources, mesh = weight_sources(graph, weights), costs.mesh
     pairs = zip(graph.calls, assignment.calls, strict=True)
     heavy = [(call, strategy, flops_of(call)) for call, strategy in pairs if not call.is_backward and is_heavy(call)]

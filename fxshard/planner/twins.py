@@ -17,7 +17,7 @@ from fxshard.rules.strategies import choose, combine, identify, pull
 
 
 def match_twins(graph: Graph, assignment: Assignment, device_type: str) -> Assignment:
-    """The solver nearly always has by itself, since backward reads what forward has left in those layouts."""
+    """Splits the backward of attention with dropout as its forward is. The solver nearly always has by itself."""
     strategies = dict(zip(graph.calls, assignment.calls, strict=True))
     for forward, backward in paired_calls(graph).items():
         layouts = dict(zip(forward.input_names, strategies[forward].inputs, strict=True))

@@ -47,7 +47,7 @@ class _Tiling:
         self._band = Band(queries[-1], keys[-1], *band)
 
     def tiles(self) -> Iterator[tuple[Tile, slice, slice]]:
-        """Each with its place among the local queries and keys."""
+        """Yields each tile with its place among the local queries and keys."""
         is_plain = not self._recipe and self._band.lowest is None
         for queries, keys in itertools.product(self._queries, self._keys):
             for tile in (self._causal_tiles if is_plain else self._masked_tiles)(queries, keys):
@@ -75,7 +75,7 @@ class _Tiling:
                 yield from (Tile((start, stop), (key, min(key + columns, last))) for key in range(first, last, columns))
 
     def mask(self, tile: Tile) -> tuple[torch.Tensor | None, torch.Tensor | None] | None:
-        """What to add to its scores, and which of its queries see no key. None if a CPU finds that none does."""
+        """Returns a tile's additive mask and the queries that see no key, or None if a CPU finds it empty."""
         values = [self._part(operand, tile) for operand in self._operands]
         values = recipe_function(self._recipe)(values) if self._recipe else []
         added, visible = (values[0].to(self._query.dtype), []) if self._is_additive else (None, values)
@@ -105,7 +105,7 @@ class _Tiling:
 def mask_of_rows(
     operands: Sequence[torch.Tensor], mask: str, band: Sequence[int | None], queries: Stretch, shape: Sequence[int]
 ) -> torch.Tensor:
-    """What the tiles add to the scores of some queries, where the scores of all have `shape`."""
+    """Returns what the tiles add to the scores of some queries, where the scores of all have `shape`."""
     rows = torch.full((*shape[:2], queries[1] - queries[0], shape[3]), -math.inf, dtype=torch.float64, device="cpu")
     tiling = _Tiling(rows, operands, mask, band, queries, (0, shape[3]))
     for tile, local_rows, columns in tiling.tiles():
@@ -122,14 +122,14 @@ def _local(stretch: Stretch, held: Runs) -> slice:
 
 
 def merged(*halves: tuple[torch.Tensor, torch.Tensor]) -> tuple[torch.Tensor, torch.Tensor]:
-    """The result and the log-sum-exp of the keys of two such pairs together, in float32."""
+    """Returns the result and the log-sum-exp of the keys of two such pairs together, in float32."""
     total = torch.logaddexp(*(logsumexp for _, logsumexp in halves))
     first, second = (result * (logsumexp - finite_peak(total)).exp()[..., None] for result, logsumexp in halves)
     return first + second, total
 
 
 def _blank(like: torch.Tensor, width: int, dtype: torch.dtype) -> torch.Tensor:
-    """With positions outside the heads in memory, as the kernels have them."""
+    """Returns a blank result with positions outside the heads in memory, as the kernels have them."""
     batch, heads, positions, _ = like.shape
     return like.new_empty((batch, positions, heads, width), dtype=dtype).transpose(1, 2)
 
@@ -142,7 +142,7 @@ def _as_declared(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
 def _attend(
     query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, scale: float | None, *tiling: Any
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """A query that sees none of these keys gets zeros, and a log-sum-exp of minus infinity."""
+    """Returns the result and the log-sum-exp. A query that sees none of these keys gets zeros and minus infinity."""
     tiles = list((plan := _Tiling(query, *tiling)).tiles())
     is_alone = len(tiles) == 1 and tiles[0][1] == slice(0, query.shape[2])
     result = logsumexp = None
@@ -180,7 +180,7 @@ def _attend_backward(
     scale: float | None,
     *tiling: Any,
 ) -> tuple[torch.Tensor, ...]:
-    """`result` and `logsumexp` are those of all keys, which makes each tile's gradients a term of the whole ones."""
+    """Returns the gradients. `result` and `logsumexp` are those of all keys, so the tiles' gradients add up."""
     tiles, inputs = list((plan := _Tiling(query, *tiling)).tiles()), (query, key, value)
     is_alone = len(tiles) == 1 and tiles[0][1:] == (slice(0, query.shape[2]), slice(0, key.shape[2]))
     logsumexp = finite_peak(logsumexp)

@@ -19,23 +19,23 @@ class Band:
     highest: int | None = None
 
     def seen(self, start: int, stop: int) -> tuple[int, int]:
-        """The stretch of keys of which some of these queries see each."""
+        """Returns the range of keys that at least one of these queries sees."""
         first = 0 if self.lowest is None else max(0, start + self.lowest)
         return first, self.keys if self.highest is None else min(self.keys, stop + self.highest)
 
     def hides_none(self, queries: tuple[int, int], keys: tuple[int, int]) -> tuple[bool, bool]:
-        """Whether its lower border, and whether its upper one, passes these by."""
+        """Returns whether the band's lower border, and whether its upper one, hides none of these pairs."""
         return (
             self.lowest is None or keys[0] >= queries[1] - 1 + self.lowest,
             self.highest is None or keys[1] - 1 <= queries[0] + self.highest,
         )
 
     def pairs(self, runs: Runs) -> int:
-        """Of one of these queries and a key that it sees."""
+        """Counts the pairs of one of these queries and a key that it sees."""
         keys = hint(self.keys)
 
         def keys_below(offset: int, queries: int) -> int:
-            """The sum of `q + offset`, kept within the keys, over all q below `queries`."""
+            """Returns the sum of `q + offset`, kept within the keys, over all q below `queries`."""
             ramps = (max(0, queries + offset - 1 - skipped) for skipped in (0, keys))
             first, second = (length * (length + 1) // 2 for length in ramps)
             return first - second
@@ -58,7 +58,7 @@ class Band:
 
 
 def balanced(size: int, pieces: tuple[int, ...]) -> Parts:
-    """The last of several nested splits of causal queries. The first gives rank r of n the chunks r and 2n - 1 - r."""
+    """Returns the last of several nested splits of causal queries. The first gives rank r chunks r and 2n - 1 - r."""
     first, *rest = pieces
     levels = ranges.nested_chunks(size, [2 * first, *rest])
     if rest:

@@ -56,7 +56,7 @@ def _splits(size: int, mesh: Mesh, axis: int) -> list[Parts]:
 
 
 def strategies_of(call: Call, mesh: Mesh) -> Iterator[Strategy]:
-    """Each factor on each axis. On one axis, also with uneven, empty, reversed and interleaved parts."""
+    """Yields a strategy for each factor and axis. On one axis, also uneven, empty, reversed and interleaved ones."""
     factors, device_type = analyse(call).factors, (call.inputs + call.outputs)[0].device.type
 
     def choices(axis: int) -> list[AxisChoice]:
@@ -92,7 +92,7 @@ def check_strategy(
 def _run_everywhere(
     call: Call, strategy: Strategy, mesh: Mesh, inputs: Sequence[torch.Tensor]
 ) -> dict[Coordinate, list[torch.Tensor]]:
-    """Where ranks gather summaries, all run again once for each such step, with what the others offered last time."""
+    """Runs a call on every rank. Where ranks gather summaries, all run again for each, with what the others offered."""
     offered: dict[tuple[Coordinate, int], torch.Tensor] = {}
 
     def run(coordinate: Coordinate) -> list[torch.Tensor]:
@@ -119,7 +119,7 @@ def _index(layout: Layout, coordinate: Coordinate) -> tuple[torch.Tensor, ...]:
 
 
 def part_of(tensor: torch.Tensor, layout: Layout, coordinate: Coordinate, mesh: Mesh) -> torch.Tensor:
-    """What one rank holds, worked out element by element. Each term of a partial value differs from the whole."""
+    """Returns what one rank holds, element by element. Each rank's share of a partial value differs from the whole."""
     part = tensor[_index(layout, coordinate)].clone()
     for placement, along_axis, size in zip(layout.placements, coordinate, mesh.shape, strict=True):
         if placement == SUM:
@@ -130,7 +130,7 @@ def part_of(tensor: torch.Tensor, layout: Layout, coordinate: Coordinate, mesh: 
 
 
 def completed(parts: Mapping[Coordinate, torch.Tensor], layout: Layout, coordinate: Coordinate) -> torch.Tensor:
-    """One rank's part, once the terms of a partial value are combined."""
+    """Returns one rank's part, once the ranks' shares of a partial value are combined."""
     kinds = {axis: placement.op for axis, placement in enumerate(layout.placements) if isinstance(placement, Partial)}
     terms = [
         p
@@ -144,7 +144,7 @@ def completed(parts: Mapping[Coordinate, torch.Tensor], layout: Layout, coordina
 
 
 def _comparable(tensor: torch.Tensor, layout: Layout) -> torch.Tensor:
-    """Softmax terms that stand for the same result may differ in their peak."""
+    """Returns a form for comparing. Softmax statistics of the same result may differ in their peak."""
     if SOFTMAX not in layout.placements:
         return tensor
     mass = tensor[..., 1:2]

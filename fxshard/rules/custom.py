@@ -53,7 +53,7 @@ def as_overload(op: Any, where: str) -> OpOverload:
 
 
 def _parse(equation: Any, where: str) -> tuple[list[list[str]], list[list[str]], list[int]]:
-    """The labels of the inputs and of the outputs, and the positions of the inputs that are marked as added."""
+    """Returns the labels of the inputs and of the outputs, and the positions of the inputs that are marked as added."""
     sides = [side.split(",") for side in equation.split("->")] if isinstance(equation, str) else []
     terms = [[match for term in side if (match := _TERM.fullmatch(term))] for side in sides]
     if len(sides) != 2 or list(map(len, terms)) != list(map(len, sides)) or any(match[1] for match in terms[1]):
@@ -101,7 +101,7 @@ def _labels(term: Sequence[str], value: Value, misfit: str) -> list[Hashable]:
 
 
 def _local(call: LocalCall) -> Any:
-    """A custom kernel may count on the order of its inputs in memory."""
+    """Runs a custom op with eager's order of dims in memory, on which its kernel may count."""
     orders = iter(call.whole.input_strides)
     args, kwargs = map_leaves(torch.Tensor, lambda t: in_order(t, next(orders)), (call.local.args, call.local.kwargs))
     return call.local.op(*args, **kwargs)

@@ -118,7 +118,7 @@ def unsafe_index(*args: Any) -> torch.Tensor:
 
 @_decomposes(aten.index_put.default)
 def masked_put(tensor: torch.Tensor, indices: list[Any], values: torch.Tensor, accumulate: bool = False) -> Any:
-    """`tensor[mask] = number` has a fixed shape, unlike other writes through a mask."""
+    """Decomposes `tensor[mask] = number`, which has a fixed shape, unlike other writes through a mask."""
     indexed = [(dim, index) for dim, index in enumerate(indices) if index is not None]
     dim, mask = indexed[0]
     if len(indexed) > 1 or mask.dtype != torch.bool or values.numel() != 1:
@@ -135,7 +135,7 @@ def unsafe_index_put(*args: Any, **kwargs: Any) -> torch.Tensor:
 
 @_decomposes(aten.convolution_backward.default)
 def convolution_backward(gradient: torch.Tensor, tensor: torch.Tensor, weight: torch.Tensor, *args: Any) -> Any:
-    """Each of the three gradients is split along other dims, so each is a call of its own."""
+    """Makes a call of each of the three gradients, since each is split along other dims."""
     _, *settings, transposed, _, groups, (for_input, for_weight, for_bias) = args
     if not (for_input or for_bias or transposed) or not (gradient.numel() and tensor.numel()):
         return NotImplemented
@@ -162,7 +162,7 @@ def convolution_backward(gradient: torch.Tensor, tensor: torch.Tensor, weight: t
 
 @_decomposes(aten._adaptive_avg_pool2d.default, aten._adaptive_avg_pool3d.default)
 def adaptive_average(tensor: torch.Tensor, sizes: Sequence[int]) -> Any:
-    """With windows of one size it is plain pooling, which splits in space."""
+    """Decomposes adaptive pooling with windows of one size into plain pooling, which splits in space."""
     if (kernel := _even_windows(tensor, sizes)) is None:
         return NotImplemented
     return (aten.avg_pool2d if len(sizes) == 2 else aten.avg_pool3d)(tensor, kernel)
@@ -235,7 +235,7 @@ _SINGLE_NAMES = {"norm": "linalg_vector_norm", "maximum": "clamp_min", "minimum"
 
 
 def for_each(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
-    """A `_foreach_` op, in place or not, as one op for each tensor."""
+    """Decomposes a `_foreach_` op, in place or not, into one op for each tensor."""
     name = op.overloadpacket.__name__.removeprefix("_foreach_")
     stem = name.removesuffix("_")
     single = getattr(aten, _SINGLE_NAMES.get(stem, stem) + name[len(stem) :], None)

@@ -30,7 +30,7 @@ def execute(
     op: Any = None,
     group_names: tuple[str, ...] = (),
 ) -> list[torch.Tensor]:
-    """Local outputs from local inputs that are laid out as `strategy` says. `op` may name the call's in-place form."""
+    """Computes a rank's outputs from inputs that are laid out as `strategy` says. `op` may name the in-place form."""
     if analysis.rule is None and len(call.input_strides) == len(inputs):
         arrange = _with_exact_strides if call.op is functional_launch else in_order
         inputs = [arrange(tensor, strides) for tensor, strides in zip(inputs, call.input_strides, strict=True)]
@@ -58,7 +58,7 @@ def execute(
 
 
 def _with_exact_strides(tensor: torch.Tensor, strides: Sequence[int]) -> torch.Tensor:
-    """A Triton kernel has been told them as plain numbers."""
+    """Returns a tensor with just these strides, which a Triton kernel has been told as plain numbers."""
     if Geometry(hinted(tuple(tensor.shape)), tuple(strides), 0, tensor.dtype).is_dense:
         return in_order(tensor, strides)
     if leaves(torch.SymInt, tuple(tensor.shape)):

@@ -67,12 +67,12 @@ def window(dim: int, size: int, start: int, length: int, step: int = 1) -> Along
 
 
 def is_float8(value: Value) -> bool:
-    """Torch has no arithmetic in these, so they are never a partial sum."""
+    """Returns whether a value is float8. Torch has no arithmetic in those, so they are never a partial sum."""
     return value.dtype.is_floating_point and value.dtype.itemsize == 1
 
 
 def linear(call: Call) -> list[Factor]:
-    """The op can be applied to each term of a partial sum."""
+    """Returns the factor of an op that can be applied to each rank's share of a partial sum."""
     if all(value.dtype.is_floating_point and not is_float8(value) for value in call.inputs + call.outputs):
         return [Factor(0, (SUM,) * len(call.inputs), (SUM,) * len(call.outputs))]
     return []
@@ -88,7 +88,7 @@ def labelled(
     reduction: Partial | Replicate = SUM,
     added: Iterable[int] = (),
 ) -> list[Factor]:
-    """One factor for each label. Labels name a tensor's last dims, and a dim of size 1 is broadcast.
+    """Returns one factor for each label. Labels name a tensor's last dims, and a dim of size 1 is broadcast.
 
     `None` labels a dim that is never split, and in place of an output's labels, an output that no split affects.
     The inputs at the positions `added` are terms of the result, like a bias, so they are partial wherever it is.

@@ -40,7 +40,7 @@ class Digit:
         return guess if self.push(guess) == runs else None
 
     def rounded(self, runs: Runs) -> Runs:
-        """As `pull`, with each border moved to the nearest one between two indices of the factor."""
+        """Returns what `pull` does, with each border moved to the nearest one between two indices of the factor."""
         first, half = ranges.intersect(runs, ranges.span(0, self.size * self.inner)), self.inner // 2
         return ranges.normalize(((start + half) // self.inner, (stop + half) // self.inner) for start, stop in first)
 
@@ -63,11 +63,11 @@ class Window:
         return None
 
     def behind(self, runs: Runs) -> Runs:
-        """The stretches of the factor in which these indices of the dim lie."""
+        """Returns the stretches of the factor in which these indices of the dim lie."""
         return ranges.normalize((self.start + a * self.step, self.start + (b - 1) * self.step + 1) for a, b in runs)
 
     def positions(self, held: Runs) -> Runs | range:
-        """Where the window's elements lie in a tensor that stores the indices `held` of the factor."""
+        """Returns where the window's elements lie in a tensor that stores the indices `held` of the factor."""
         if self.step == 1:
             return ranges.positions(ranges.intersect(held, ranges.span(self.start, self.start + self.length)), held)
         pushed = self.push(held)
@@ -113,7 +113,7 @@ class Reach(Need):
         return ranges.normalize(self.bounds(*run) for run in runs)
 
     def pull(self, runs: Runs) -> Runs:
-        """Each index goes to the rank that holds the middle of what it reads."""
+        """Maps indices back to the factor. Each goes to the rank that holds the middle of what it reads."""
 
         def middle(index: int) -> int:
             return min(max((index * self.scale + (self.low + self.high) // 2) // self.divisor, 0), self.dim_size - 1)

@@ -22,7 +22,7 @@ def is_view(call: Call) -> bool:
 
 
 def is_heavy(call: Call) -> bool:
-    """Whether a call is a kernel of its own, which fuses with nothing."""
+    """Returns whether a call is a kernel of its own, which fuses with nothing."""
     return (rule := rule_for(call.op)) is None or rule.flops is not None
 
 
@@ -31,5 +31,5 @@ def is_elementwise(call: Call) -> bool:
 
 
 def is_exact(call: Call) -> bool:
-    """Whether a call's results have the same bits under any kernel, as it only moves, selects or counts."""
+    """Returns whether a call's results have the same bits under any kernel, as it only moves, selects or counts."""
     return getattr(call.op, "overloadpacket", None) in _EXACT or not call.inputs

@@ -12,19 +12,19 @@ LINEAR: dict[Any, tuple[tuple[str, ...], ...]] = {}
 
 
 def linear_in(groups: str, *ops: Any) -> None:
-    """Scaling a group's arguments together scales all results. `|` parts the groups, as in "self | other"."""
+    """Declares that scaling a group of arguments scales all results. `|` parts groups, as in "self | other"."""
     declared = tuple(tuple(group.split()) for group in groups.split("|"))
     for op in ops:
         LINEAR.update(dict.fromkeys(overloads(op) if hasattr(op, "overloads") else [op], declared))
 
 
 def groups_of(call: Call) -> tuple[tuple[str, ...], ...]:
-    """An op of another library is known by its name."""
+    """Returns the groups of arguments in which a call is linear. An op of another library is known by its name."""
     return LINEAR.get(call.op) or LINEAR.get(call.op.name(), ())
 
 
 def is_linear(call: Call, scaled: Collection[Value], zeros: Collection[Value]) -> bool:
-    """Whether its results scale with those of its inputs that are `scaled`."""
+    """Returns whether a call's results scale with those of its inputs that are `scaled`."""
 
     def scales(argument: Any) -> bool:
         if values := leaves(Value, argument):

@@ -43,12 +43,12 @@ class LocalCall:
         return self.layout(name).held(dim, self.coordinate)
 
     def all_held(self, dim: int) -> list[Runs]:
-        """What each of the ranks that split `dim` of the first input holds of it."""
+        """Returns what each of the ranks that split `dim` of the first input holds of it."""
         splits = self.input_layouts[0].splits(dim).values()
         return [functools.reduce(ranges.intersect, sets) for sets in itertools.product(*splits)]
 
     def from_peers(self, summary: torch.Tensor, dim: int) -> Sequence[tuple[Runs, torch.Tensor]]:
-        """The summary of each of those ranks, with what it holds. The factor must declare `summary_bytes`."""
+        """Returns the summary of each of those ranks, with what it holds. The factor must declare `summary_bytes`."""
         assert self.gather is not None
         gathered = functools.reduce(self.gather, reversed(self.input_layouts[0].splits(dim)), summary)
         return list(zip(self.all_held(dim), gathered.reshape(-1, *summary.shape), strict=True))
@@ -60,7 +60,7 @@ class LocalCall:
         return list(self.output_layouts[position].local_shape(self.coordinate))
 
     def filled(self, fill: Any = 0, position: int = 0) -> torch.Tensor:
-        """A constant in place of an output, for ranks whose shards are too empty for the op."""
+        """Returns a constant in place of an output, for ranks whose shards are too empty for the op."""
         value = self.whole.outputs[position]
         return torch.full(self.output_shape(position), fill, dtype=value.dtype, device=value.device)
 
@@ -96,7 +96,7 @@ RULES: dict[Any, Rule] = {}
 
 
 def overloads(*ops: Any) -> Iterator[OpOverload]:
-    """Each of `ops`, with a packet standing for all of its overloads on tensors that write to nothing."""
+    """Yields each of `ops`, with a packet standing for all of its overloads on tensors that write to nothing."""
     for op in ops:
         if isinstance(op, OpOverload):
             yield op
@@ -143,7 +143,7 @@ def _is_plainly_pointwise(op: OpOverload) -> bool:
 
 
 def flops_of(call: Call) -> float:
-    """In products, attention and convolutions, whether or not they can be split. Torch's formulas cover custom ops."""
+    """Counts the FLOPs of matmuls, attention and convolutions, split or not. Torch's formulas cover custom ops."""
     if (known := rule_for(call.op)) is not None and known.flops is not None:
         return known.flops(call)
     if (formula := flop_registry.get(getattr(call.op, "overloadpacket", None))) is None:
@@ -169,7 +169,7 @@ class Analysis:
     reason: str = ""  # Why there is no rule.
 
     def sendings(self, call: Call, strategy: Strategy) -> list[Sending]:
-        """What ranks send each other within the call."""
+        """Returns what ranks send each other within the call."""
         if self.rule is not None and self.rule.sendings is not None:
             return list(self.rule.sendings(call, strategy))
         return list(summaries(self.factors, strategy))

@@ -48,7 +48,7 @@ class Strategy:
 
 @cached(1 << 14)
 def push(through: IndexMap | None, parts: Parts) -> Parts | None:
-    """The split of a dim that a split of the factor amounts to."""
+    """Returns the split of a dim that a split of the factor amounts to."""
     if through is None:
         return parts
     if isinstance(through, Dealt):
@@ -62,7 +62,7 @@ def push(through: IndexMap | None, parts: Parts) -> Parts | None:
 
 @cached(1 << 14)
 def pull(through: IndexMap | None, parts: Parts, roughly: bool = False) -> Parts | None:
-    """The split of the factor that suits this split of a dim. `roughly` accepts a reshape that moves some elements."""
+    """Returns the factor's split for this split of a dim. `roughly` accepts a reshape that moves some elements."""
     if isinstance(through, Lookup) and len(parts) > _MOST_TABLE_PARTS:
         return None
     if roughly and isinstance(through, Digit) and through.outer == 1:
@@ -76,7 +76,7 @@ def _all_or_none(parts: Iterator[Any], count: int) -> Parts | None:
 
 
 def choose(call: Call, factor: Factor, parts: Parts, device_type: str) -> AxisChoice | None:
-    """The choice that splits `factor` into `parts`, if that is possible on a mesh of `device_type`."""
+    """Returns the choice that splits `factor` into `parts`, if that is possible on a mesh of `device_type`."""
     is_combined = factor.summary_bytes or factor.sends or any(isinstance(use, Partial) for use in factor.outputs)
     if is_combined and not ranges.is_partition(parts, factor.size):
         return None  # Overlaps would be counted twice.
@@ -112,7 +112,7 @@ def _placement(use: Use, parts: Parts) -> Placement | None:
 
 
 def combine(call: Call, choices: Sequence[AxisChoice]) -> Strategy | None:
-    """The strategy with one choice for each mesh axis, unless those mix kinds of partial, whose order would matter.
+    """Returns the strategy with one choice for each axis, unless those mix kinds of partial, whose order would matter.
 
     Nor can a call's shards go round two rings at once. And ranks that pass shards on must all have some, since a
     compiler may drop a call on empty tensors, for which the others would then wait.
@@ -140,7 +140,7 @@ def _may_be_empty(layout: Layout) -> bool:
 def identify(
     call: Call, factors: Sequence[Factor], placements: tuple[Placement, ...], device_type: str
 ) -> Iterator[tuple[int, Parts]]:
-    """The factors, by their places, and their splits that give a call's tensors `placements` along one axis."""
+    """Yields the place and the split of each factor that gives a call's tensors `placements` along one axis."""
     for index, factor in enumerate(factors):
         for placement, use in zip(placements, factor.inputs + factor.outputs, strict=True):
             if isinstance(placement, Split) and isinstance(use, Along) and use.dim == placement.dim:
@@ -151,7 +151,7 @@ def identify(
 
 
 def is_offered(call: Call, factors: Sequence[Factor], strategy: Strategy, device_type: str) -> bool:
-    """Whether `choose` and `combine` can arrive at a strategy that came from elsewhere."""
+    """Returns whether `choose` and `combine` can arrive at a strategy that came from elsewhere."""
     layouts, values = strategy.inputs + strategy.outputs, call.inputs + call.outputs
     if len(strategy.inputs) != len(call.inputs) or [layout.shape for layout in layouts] != [
         value.shape for value in values

@@ -50,7 +50,7 @@ class Kernel:
         return Reach(self.inputs, self.outputs, low, self.padding, divisor=self.stride)
 
     def piece(self, start: int, stop: int) -> TilePiece:
-        """For these outputs. It is no shorter than the kernel, which some ops insist on."""
+        """Returns the piece of input for these outputs. It is no shorter than the kernel, which some ops insist on."""
         high = self.reading.bounds(start, stop)[1]
         first = max(0, min(start * self.stride - self.padding, high - self.extent) // self.stride)
         return TilePiece(first * self.stride, max(high, min(self.inputs, first * self.stride + self.extent)), first)
@@ -63,13 +63,13 @@ class Kernel:
 
 
 def per_dim(setting: int | Sequence[int], dims: int) -> list[int]:
-    """One number may stand for all dims."""
+    """Expands a setting in which one number may stand for all dims."""
     numbers = [setting] if isinstance(setting, int) else list(setting)
     return numbers * dims if len(numbers) == 1 else numbers
 
 
 def kernels_of(call: Call, inputs: Sequence[int], outputs: Sequence[int], sizes: Sequence[int]) -> dict[int, Kernel]:
-    """By dim, for the last `len(sizes)` dims."""
+    """Returns the kernel along each of the last `len(sizes)` dims."""
     settings = (call.arg("stride") or sizes, call.arg("padding"), call.arg("dilation") if call.has("dilation") else 1)
     rows = zip(sizes, *(per_dim(setting, len(sizes)) for setting in settings), strict=True)
     return {
@@ -83,7 +83,7 @@ def split_kernels(kernels: Mapping[int, Kernel], layout: Layout) -> dict[int, Ke
 
 
 def tiles(call: LocalCall, layout: Layout, dims: Sequence[int]) -> Iterator[Tile]:
-    """Usually just one. Axes that split the same dim can leave a rank several."""
+    """Yields a rank's tiles. There is usually one, but axes that split the same dim can leave several."""
     for runs in product(*(layout.held(dim, call.coordinate) for dim in dims)):
         yield dict(zip(dims, runs, strict=True))
 
@@ -91,7 +91,7 @@ def tiles(call: LocalCall, layout: Layout, dims: Sequence[int]) -> Iterator[Tile
 def join_tiles(
     call: LocalCall, dims: Sequence[int], compute: Callable[[Tile], Sequence[torch.Tensor]]
 ) -> list[torch.Tensor]:
-    """The local outputs, from those of each tile."""
+    """Returns the local outputs, from those of each tile."""
     layout = call.output_layouts[0]
     results = [compute(tile) for tile in tiles(call, layout, dims)]
     for dim in reversed(dims):
@@ -102,7 +102,7 @@ def join_tiles(
 
 
 def cut(call: LocalCall, name: str, tile: Tile) -> torch.Tensor:
-    """A tile that this rank holds of an argument."""
+    """Returns a tile that this rank holds of an argument."""
     tensor = call.arg(name)
     for dim, bounds in tile.items():
         tensor = take(tensor, dim, ranges.positions(ranges.span(*bounds), call.held(name, dim)))
@@ -110,7 +110,7 @@ def cut(call: LocalCall, name: str, tile: Tile) -> torch.Tensor:
 
 
 def reframe(tensor: torch.Tensor, origins: Mapping[int, int], tile: Tile) -> torch.Tensor:
-    """`tile` of an image that is zero but for `tensor`, which begins at `origins`."""
+    """Returns `tile` of an image that is zero but for `tensor`, which begins at `origins`."""
     padding = [0] * (2 * tensor.ndim)
     for dim, (start, stop) in tile.items():
         low, high = (min(max(border - origins[dim], 0), tensor.shape[dim]) for border in (start, stop))
@@ -132,7 +132,7 @@ def starts(tile: Mapping[int, Sequence[int]]) -> dict[int, int]:
 def input_piece(
     call: LocalCall, name: str, kernels: Mapping[int, Kernel], tile: Tile
 ) -> tuple[torch.Tensor, dict[int, TilePiece]]:
-    """What to run the op on, for a tile of its output."""
+    """Returns what to run the op on, for a tile of its output."""
     read = {dim: kernels[dim].reading.bounds(*bounds) for dim, bounds in tile.items()}
     pieces = {dim: kernels[dim].piece(*bounds) for dim, bounds in tile.items()}
     return reframe(cut(call, name, read), starts(read), {dim: piece[:2] for dim, piece in pieces.items()}), pieces

@@ -43,7 +43,7 @@ def has_control_flow(module: GraphModule) -> bool:
 
 
 def _is_switch(node: Node) -> bool:
-    """Such as the start of a `no_grad`, whose end may lie in another stretch."""
+    """Returns whether a node switches a setting, as `no_grad` does, which may end in another segment."""
     values = [_example(other) for other in (node, *node.all_input_nodes)]
     return node.op == "call_function" and not leaves(torch.Tensor, values) and not isinstance(values[0], SYMBOLIC)
 

@@ -43,7 +43,7 @@ class Calls:
         return Calls, (self._model(), self.options)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Calls:
-        """A compiled module's copy has a copy of its model by now."""
+        """Returns the calls of the copied model, which a compiled module's copy has by now."""
         return Calls(memo.get(id(self._model())), self.options)
 
     @contextlib.contextmanager
@@ -65,16 +65,16 @@ class Calls:
 
 
 def calls_of(model: torch.nn.Module) -> Calls | None:
-    """If `model` has been compiled for fxshard."""
+    """Returns the calls of `model`, if it has been compiled for fxshard."""
     return _of_models().get(model)
 
 
 def compiled_around(part: torch.nn.Module) -> Calls | None:
-    """Of a compiled model that has `part` inside."""
+    """Returns the calls of a compiled model that has `part` inside."""
     return next((calls for model, calls in _of_models().items() if model is not part and part in model.modules()), None)
 
 
 def around_method(model: torch.nn.Module, name: str) -> contextlib.AbstractContextManager[None] | None:
-    """For a method that is looked up on the result of `torch.compile(model)`."""
+    """Returns the context for a method that is looked up on the result of `torch.compile(model)`."""
     calls = calls_of(model)
     return None if calls is None else calls.coverage.method(model, name)

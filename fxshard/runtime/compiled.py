@@ -101,7 +101,7 @@ class CompiledGraph(DynamoGraph):
         return self.sized_graphs[key](args)
 
     def is_reordered(self, names: Names, state: Collection[int], world: World) -> bool:
-        """Whether a position stands for different arguments on different ranks. Everything else goes by position."""
+        """Returns whether a position stands for different arguments on different ranks. All else goes by position."""
         if world not in self._reordered:
             weights = [names()[position] for position in sorted(state)]
             self._reordered[world] = are_reordered(names(), weights, world)
@@ -127,7 +127,7 @@ class CompiledGraph(DynamoGraph):
             del self.sized_graphs[oldest]
 
     def _forget(self, key: Hashable, family: Hashable) -> None:
-        """A float that changes at every step would otherwise keep the code for each of its values."""
+        """Drops the code for one value of a float, which would pile up for a float that changes at every step."""
         oldest = self.sized_graphs.pop(key, None)
         self._families.pop(family, None)
         self._mutations.clear()
@@ -179,7 +179,7 @@ class _SizedGraph:
         self.mark_worlds = {mark: world_for(parse_mesh(MARKS[mark][0]), self.device) for mark in self.mutations.marks}
 
     def resized(self) -> _SizedGraph:
-        """For other sizes, at which the graph writes to the same arguments."""
+        """Returns a copy for other sizes, at which the graph writes to the same arguments."""
         other = copy.copy(self)
         other.specializations, other.refusals, other.reruns, other.has_compiled = {}, {}, {}, False
         other.steady = None
@@ -252,7 +252,7 @@ class _SizedGraph:
         return results
 
     def _shardable(self, args: Sequence[Any], world: World) -> list[int]:
-        """The plain tensors that may be laid out anew."""
+        """Returns the positions of the plain tensors that may be laid out anew."""
         return [
             position
             for position in (self.storable if world.mesh.size > 1 else ())
@@ -281,7 +281,7 @@ class _SizedGraph:
         return call
 
     def _world(self, args: Sequence[Any], names: Names) -> World:
-        """The `mesh` option, or else the mesh of the marks and the sharded arguments, or else all ranks."""
+        """Returns the world of the `mesh` option, or else of the marks and sharded arguments, or else of all ranks."""
         marked = dict.fromkeys(self.mark_worlds.values(), "mark_sharding")
         stores = {
             store_of(args[position]): position for position in self.graph.tensors if isinstance(args[position], Wrapper)
@@ -458,7 +458,7 @@ class _SizedGraph:
         self.graph.context.use_plan(world.mesh).record((self, binding.pattern), specialization.entry, stored)
 
     def _run_eagerly(self, args: Sequence[Any], reason: str, names: Names, world: World) -> Any:
-        """Eager ops on sharded tensors keep every promise too, only without a plan or fusion."""
+        """Runs the graph op by op on the sharded tensors, which is exact but has no plan or fusion."""
         plan, calls = self.graph.context.use_plan(world.mesh), self.eager_calls.get(reason, 0)
         if not calls:
             largest = max(
@@ -490,7 +490,7 @@ class _SizedGraph:
 
 
 def _unread(binding: Binding, specialization: Specialization) -> set[int]:
-    """The positions of the arguments whose values play no part."""
+    """Returns the positions of the arguments whose values play no part."""
     graph = specialization.program.graph
     read = {value for call in graph.calls for value in call.inputs}
     read |= {value for is_backward in (False, True) for _, value, _ in graph.results(is_backward)}
@@ -498,7 +498,7 @@ def _unread(binding: Binding, specialization: Specialization) -> set[int]:
 
 
 def _once(find: Names) -> Names:
-    """`functools.cache` takes longer to set up than a call has to spare."""
+    """Caches the result of `find`. `functools.cache` takes longer to set up than a call has to spare."""
     names: list[str] = []
 
     def remembered() -> list[str]:
@@ -509,7 +509,7 @@ def _once(find: Names) -> Names:
 
 
 def _fits(specialization: Specialization, stored: Sequence[Layout | None]) -> bool:
-    """Whether a specialization was compiled for these layouts, or chose its own for those that are open."""
+    """Returns whether a specialization was compiled for these layouts, or chose its own for those that are open."""
     return all(
         root_number in specialization.free if layout is None else layout == planned
         for root_number, (layout, planned) in enumerate(zip(stored, specialization.layouts, strict=True))

@@ -84,7 +84,7 @@ class Coverage:
 
     @contextlib.contextmanager
     def method(self, model: torch.nn.Module, name: str) -> Iterator[None]:
-        """Around a method that the compiled module passes on to the original one."""
+        """Surrounds a method that the compiled module passes on to the original one, and warns if it ran uncompiled."""
         forwards, graph_calls = list[None](), Coverage.graph_calls
         with model.register_forward_pre_hook(lambda *_: forwards.append(None)):
             yield

@@ -24,13 +24,13 @@ def has_dtensors(model: torch.nn.Module) -> bool:
 
 @contextlib.contextmanager
 def as_one_device_program(model: torch.nn.Module) -> Iterator[None]:
-    """For one call. The hooks of `parallelize_module` would hand the model's code each rank's own part."""
+    """Takes the hooks of `parallelize_module` out for one call, as they would hand the model each rank's own part."""
     with hooks_removed(model, _PARALLEL_STYLES), parameters_replaced(model, DTensor, from_dtensor):
         yield
 
 
 def taking_dtensors(module: torch.fx.GraphModule, graph: Callable[..., Sequence[Any]]) -> Callable[..., Any]:
-    """`graph`, with `DTensor`s for arguments and results wherever Dynamo has traced them."""
+    """Wraps `graph` so that it takes and returns `DTensor`s wherever Dynamo has traced them."""
     inputs = [node.meta.get("example_value") for node in module.graph.find_nodes(op="placeholder")]
     if not any(isinstance(example, DTensor) for example in inputs):
         return graph

@@ -54,13 +54,13 @@ class Dimensions:
         ]
 
     def live(self, args: Sequence[Any]) -> list[int]:
-        """The positions of those that can stay symbols in this call."""
+        """Returns the positions of the sizes that can stay symbols in this call."""
         return sorted(
             index for index in self._positions.values() if args[index] >= _LEAST_SIZE and index not in self._fixed
         )
 
     def generalised(self, signature: Signature, args: Sequence[Any]) -> Signature | None:
-        """With formulas in the live symbols. `signature` must have one root for each tensor."""
+        """Returns `signature` with formulas in the live symbols. It must have one root for each tensor."""
         live = self.live(args)
         names = {
             expression: symbol(live.index(index)) if index in live else sympy.Integer(args[index])
@@ -98,7 +98,7 @@ class DynamicSpecialization:
     def at_sizes(
         self, numbers: Sequence[int], signature: Signature, stored: Sequence[Layout | None]
     ) -> Specialization | None:
-        """For a call with `signature`, unless this has assumed something that fails there, or needs too much memory."""
+        """Returns the code for a call with `signature`, unless a guard fails or it needs too much memory."""
         specialization, sizes = self.specialization, Sizes(numbers)
         graph, template = specialization.captured.graph, specialization.captured.template
         if not (guards_hold(template.guards, numbers) and specialization.peaks.fits(numbers)):

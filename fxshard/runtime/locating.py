@@ -39,7 +39,7 @@ class Judge:
         self._most, self._world = max(tolerance(dtypes), 0.01 * is_tf32), world
 
     def errors(self, rows: Sequence[tuple[torch.Tensor | None, torch.Tensor | None, float]]) -> list[float]:
-        """Zero where they agree. Each row has the actual tensor, the expected one, and the size of mere noise."""
+        """Returns each row's error, or zero where its actual and expected tensors agree up to the given noise."""
         mine = [self._error(*row) for row in rows]
         return list(map(max, zip(*self._world.gather(mine, "verifies a call"), strict=True)))
 
@@ -55,7 +55,7 @@ class Judge:
 
 
 def evaluate(graph: Graph, given: Mapping[Value, torch.Tensor], world: World) -> dict[Value, torch.Tensor]:
-    """Each value of the global graph, whole, from torch's own kernels."""
+    """Computes each value of the global graph, whole, with torch's own kernels."""
     with torch.no_grad(), world.neutral(), first_ranks_generators(world):
         values = {value: whole(tensor.detach()) for value, tensor in given.items()} | graph.constants
         for call in graph.calls:
@@ -78,7 +78,7 @@ def first_wrong_call(
     judge: Judge,
     same_draws: Callable[[], AbstractContextManager[None]],
 ) -> Call | None:
-    """None if all are right, so that the fault lies in capture or around the calls. Every rank must call it."""
+    """Returns the first wrong call, or None if the fault lies outside the calls. Every rank must call it."""
     graph, world = specialization.captured.graph, specialization.program.world
     with same_draws():
         expected = evaluate(graph, given, world)
@@ -96,7 +96,7 @@ def first_wrong_call(
 
 
 def _beginning(specialization: Specialization, given: Mapping[Value, torch.Tensor], stop: int) -> Program:
-    """The calls before `stop` as one pass, split as planned. It returns all that later calls would read, whole."""
+    """Compiles the calls before `stop` as one pass, split as planned, which returns all that later calls would read."""
     graph, world, options = specialization.captured.graph, specialization.program.world, specialization.options
     planned = specialization.entry.assignment
     assert planned is not None

@@ -51,7 +51,7 @@ def _awaiting_backward() -> weakref.WeakSet[Any]:
 
 
 def pending_bytes() -> int:
-    """What compiled calls have saved for a backward that is still to come, as those before a graph break have."""
+    """Returns the bytes that compiled calls have saved for a backward still to come, as before a graph break."""
     return sum(node.program.saved_bytes for node in _awaiting_backward())
 
 
@@ -121,7 +121,7 @@ class Program:
     def resized(
         self, layouts: dict[Input | Output, Layout], strides: Sequence[tuple[int, ...]], sizes: tuple[int, ...]
     ) -> Program:
-        """For halves that take `sizes`. `strides` are those of the whole inputs."""
+        """Returns the program for halves that take `sizes`. `strides` are those of the whole inputs."""
 
         def half(planned: Half) -> Half:
             return dataclasses.replace(
@@ -142,7 +142,7 @@ class Program:
     def run_forward(
         self, roots: Sequence[torch.Tensor], identity: int
     ) -> tuple[list[torch.Tensor], list[torch.Tensor], Shared]:
-        """The outputs, and what is saved."""
+        """Returns the outputs, and what is saved."""
         results = self._run(self.forward, list(self.constants), roots, range(len(roots)), self.written)
         outputs = [
             self._wrap(local, output, self.layouts[output], identity + index)
@@ -311,7 +311,7 @@ class _Node(torch.autograd.Function):
 
 
 def _despite_writes(ctx: Any, tangents: Sequence[torch.Tensor | None]) -> list[torch.Tensor | None] | None:
-    """The gradients, if only unused outputs needed the tensors that were written to. Eager would not look at those."""
+    """Returns the gradients if only unused outputs needed the tensors that were written to, as in eager."""
     program, tensors = ctx.program, saved_unchecked(ctx)
     watched = [edge for edge in (*program.inputs, *program.outputs) if edge.is_watched]
     watched_now = zip(watched, tensors[ctx.saved_count :], ctx.versions, strict=True)

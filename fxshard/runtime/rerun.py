@@ -49,7 +49,7 @@ def _anchor() -> torch.Tensor:
 
 
 def _written_roots(graph: Graph) -> dict[int, bool]:
-    """For each, whether its old value reaches an output. That of batch norm's running statistics does not."""
+    """Returns for each written root whether its old value reaches an output. Batch norm's running statistics do not."""
     needed = {output.value for output in graph.outputs}
     for call in reversed(graph.calls):
         needed.update(call.inputs if needed.intersection(call.outputs) else ())

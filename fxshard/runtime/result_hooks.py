@@ -18,7 +18,7 @@ from fxshard.errors import ShardingError
 
 
 def feeding_results(module: GraphModule) -> dict[int, list[int]]:
-    """For the position of a result, those of the results that its gradient passes through."""
+    """Returns for the position of each result those of the results that its gradient passes through."""
     returned: Any = module.graph.output_node().args[0]
     positions = {node: at for at, node in enumerate(returned or ()) if _is_tracked(node)}
     behind: dict[Node, frozenset[int]] = {}

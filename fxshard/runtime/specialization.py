@@ -47,7 +47,7 @@ class Specialization:
     def __call__(
         self, args: Sequence[Any], roots: list[torch.Tensor], call: CallInfo, written: list[torch.Tensor]
     ) -> list[Any]:
-        """The versions of the `written` arguments rise before any result is made as a view of one."""
+        """Runs the code. The versions of the `written` arguments rise before any result is made as a view of one."""
         self.calls[0] += 1
         outputs = self.program(roots, call)
         if written:
@@ -69,7 +69,7 @@ def specialize(
     context: CompileContext,
     world: World,
 ) -> Specialization:
-    """Every rank must call this together."""
+    """Compiles a graph for given roots. Every rank must call this together."""
     with world.neutral():
         target = Target.of_ranks(world, context.options)
     planned, halves = compile_graph(module, key, roots, meshes, context, target, pending_bytes())

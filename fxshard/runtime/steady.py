@@ -26,7 +26,7 @@ class SteadyCall:
 
     @staticmethod
     def of(args: Sequence[Any], plain: Sequence[int], world: World, chosen: Specialization) -> SteadyCall | None:
-        """None if the choice hangs on more: on where a view lies, or on whether an open layout is trained."""
+        """Returns None if the choice depends on more: on where a view lies, or on whether an open layout is trained."""
         is_sharded = [isinstance(arg, Wrapper) for arg in args]
         facts = list(map(_FACTS, itertools.compress(args, is_sharded)))
         if any(is_provisional or not is_root for *_, is_provisional, is_root in facts):

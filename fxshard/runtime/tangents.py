@@ -21,13 +21,13 @@ def _reach(graph: Graph) -> dict[Value, int]:
 
 
 def tangents_reaching_gradients(graph: Graph) -> list[int]:
-    """For each input, those that its gradient depends on."""
+    """Returns for each input the tangents that its gradient depends on, as bits."""
     reach = _reach(graph)
     return [0 if graph_input.gradient is None else reach.get(graph_input.gradient, 0) for graph_input in graph.inputs]
 
 
 def is_needed(graph: Graph, value: Value, arrived: int) -> bool:
-    """Whether the memory of a value from forward may affect the gradients, if the other tangents are zero."""
+    """Returns whether the memory of a value from forward may affect the gradients, if the other tangents are zero."""
     for call in reversed(graph.calls):
         if value in call.outputs and (
             getattr(call.op, "is_view", True) or call.op == torch.ops.aten._unsafe_view.default

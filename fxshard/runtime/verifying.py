@@ -67,7 +67,7 @@ class Verification:
         self._copied = [at for at, root in enumerate(signature.roots) if at in written or not root.is_parameter]
 
     def run(self) -> None:
-        """Every rank must call it, and all raise on a mismatch."""
+        """Compares the two runs. Every rank must call it, and all raise on a mismatch."""
         is_keyed = self._graph.seed is not None  # Eager would draw other numbers.
         if any(call.draws_by_shard for call in self._graph.calls) or (is_keyed and not self._is_at_planned_sizes):
             if not self._world.number:
@@ -137,7 +137,7 @@ class Verification:
         )
 
     def _first_fault(self, actual: _Observed, expected: _Observed) -> tuple[str, Value | None, float] | None:
-        """What differs, the value that the graph has for it, and by how much."""
+        """Returns what differs, the value that the graph has for it, and by how much."""
         graph, names, replaced = self._graph, self._names, {output.replaces for output in self._graph.outputs}
         rows: list[tuple[str, Value | None, torch.Tensor | None, torch.Tensor | None, float]] = []
         for at, output in enumerate(graph.outputs):

@@ -27,7 +27,7 @@ _log = logging.getLogger("fxshard")
 
 
 def check_machine() -> None:
-    """Every rank must call this together. It raises on all of them if a result is not eager's on any."""
+    """Runs all checks. Every rank must call this, and all raise if a result is not eager's on any."""
     started, device = time.monotonic(), own_device(None)
     world = world_for(None, device)
 

@@ -41,7 +41,7 @@ def _attend(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> torc
 
 
 def check_dropout(backend: SDPBackend, world: World, device: torch.device) -> Finding:
-    """With the identity for values, the result is the weights that were kept."""
+    """Checks attention's dropout. With the identity for values, the result is the weights that were kept."""
     heads, mesh = 2 * world.mesh.size, world.mesh.axes
     shape = (1 + _FEWEST_MASKS // heads, heads, _LENGTH, _LENGTH)
     plain = [torch.randn(shape) / 2, torch.randn(shape) / 2, torch.eye(_LENGTH).expand(shape)]

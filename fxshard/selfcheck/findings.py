@@ -36,7 +36,7 @@ class Check(NamedTuple):
 
 
 def difference(actual: Any, expected: Any) -> float:
-    """The largest over two trees of tensors. It is infinite for other shapes, or for a NaN."""
+    """Returns the largest difference between two trees of tensors. It is infinite for other shapes, or for a NaN."""
     largest = 0.0
     for ours, theirs in zip(tree_leaves(actual), tree_leaves(expected), strict=True):
         ours, theirs = (whole(tensor.detach()).cpu().double() for tensor in (ours, theirs))
@@ -48,7 +48,7 @@ def difference(actual: Any, expected: Any) -> float:
 
 
 def worst(findings: Sequence[Finding]) -> Finding:
-    """Of those of all ranks: the largest difference, time and peak."""
+    """Combines the findings of all ranks into their largest difference, time and peak."""
 
     def largest(comparisons: Sequence[Comparison | None]) -> Comparison | None:
         return max(filter(None, comparisons), key=lambda comparison: comparison.measured or 0.0, default=None)

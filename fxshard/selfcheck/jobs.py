@@ -68,7 +68,7 @@ def checks(world: World, device: torch.device) -> Iterator[Check]:
 
 
 def _results(model: torch.nn.Module, run: Callable[..., Any], batches: Sequence[Sequence[torch.Tensor]]) -> list[Any]:
-    """Each step's result, and the last gradients and buffers. The weights stay, so that rounding does not add up."""
+    """Returns each step's result, and the last gradients and buffers. The weights stay, so rounding does not add up."""
     results = []
     for batch in batches:
         model.zero_grad()

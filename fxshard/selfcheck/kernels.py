@@ -32,7 +32,7 @@ def _check(kernel: Callable[[Draw], Pair], dtype: torch.dtype, device: torch.dev
 
 
 def _losses(statistics: cross_entropy.Statistics) -> tuple[torch.Tensor, tuple[torch.Tensor, ...]]:
-    """Each row's, and what the gradient kernels need for their sum."""
+    """Returns each row's loss, and what the gradient kernels need for their sum."""
     terms, picked, _ = statistics
     peak, mass = terms.unbind(1)
     return peak + mass.log() - picked, (peak, 1 / mass, -torch.ones_like(peak), torch.zeros_like(peak))
@@ -82,7 +82,7 @@ def _put_rows(draw: Draw) -> Pair:
 
 
 def _keyed_uniform(draw: Draw) -> Pair:
-    """A part that the device draws is that part of what the CPU draws."""
+    """Checks that a part which the device draws equals that part of what the CPU draws."""
     device, seed, shape = draw().device, torch.randint(1 << 62, ()), (_ROWS, _CLASSES)
     rows, columns = map(torch.arange, shape)
     part = keyed_uniform(seed.to(device), 1, shape, [rows[5:].to(device), columns[::3].to(device)])

@@ -19,7 +19,7 @@ _MOST_CALLS = 20  # In a round.
 
 
 def seconds_of(step: Callable[[], Any], world: World) -> float:
-    """The median over rounds. Within one, the host can run ahead of a GPU as it does in a job."""
+    """Returns a step's median time over rounds. Within one, the host can run ahead of a GPU as it does in a job."""
     synchronize, calls, rounds = torch.get_device_module(world.device_type).synchronize, 1, []
     for _ in range(1 + _ROUNDS):
         synchronize()
@@ -40,7 +40,7 @@ class _MallocInfo(ctypes.Structure):
 
 
 def peak_bytes_of(step: Callable[[], Any], world: World, held_bytes: int) -> int | None:
-    """A CPU's is `held_bytes`, and the most that a step adds to glibc's heap. None where that cannot be read."""
+    """Returns a step's peak, or None. A CPU's is `held_bytes` plus the most that the step adds to glibc's heap."""
     if world.device_type == "cuda":
         torch.cuda.reset_peak_memory_stats()
         step()

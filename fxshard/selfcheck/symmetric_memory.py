@@ -38,7 +38,7 @@ _Pair = tuple[Callable[[], Any], Callable[[], Any]]  # By NCCL, and by symmetric
 
 
 def checks(world: World) -> Iterator[Check]:
-    """For each number of neighbouring GPUs that can make up a mesh's innermost axis."""
+    """Yields a check for each number of neighbouring GPUs that can make up a mesh's innermost axis."""
     per_host = world.mesh.shape[-1]
     for ranks in range(2, per_host + 1) if world.device_type == "cuda" else ():
         if per_host % ranks == 0:
@@ -51,7 +51,7 @@ def _try_on(mesh: Mesh, device: torch.device) -> Finding:
 
 
 def try_it(world: World) -> Finding:
-    """Along the last axis. Whatever goes wrong here, jobs then use NCCL, so that alone fails no check."""
+    """Tries symmetric memory along the last axis. After any fault jobs use NCCL, so that fails no check."""
     axis = world.mesh.ndim - 1
     cache.remember(key := verdict_key(world, axis), Thresholds())  # This is what stays if the trial never ends.
     if not _is_linked(world, axis):
@@ -74,7 +74,7 @@ def try_it(world: World) -> Finding:
 
 @contextlib.contextmanager
 def _deadline() -> Iterator[None]:
-    """Nothing can interrupt a kernel that waits for a peer, so the process has to end."""
+    """Ends the process if the context takes too long, since nothing can interrupt a kernel that waits for a peer."""
 
     def give_up() -> None:
         _log.critical("fxshard: symmetric memory did not answer within %g s. Jobs here will use NCCL alone.", _SECONDS)
@@ -88,7 +88,7 @@ def _deadline() -> Iterator[None]:
 
 
 def _is_linked(world: World, axis: int) -> bool:
-    """Whether NVLink joins all ranks of every group along `axis`."""
+    """Returns whether NVLink joins all ranks of every group along `axis`."""
     try:
         peers = nvlink_peers() if is_allowed() else set()
     except RuntimeError:
@@ -145,7 +145,7 @@ class _Trial:
         return most
 
     def _least_bytes(self, pair_of: Callable[[torch.dtype, int, int, int], _Pair]) -> float:
-        """Of the whole matrix that is gathered or scattered."""
+        """Returns the least size, of the whole matrix that is gathered or scattered, from which fusing gains."""
         if not self._are_right([pair_of(dtype, 32, 64, dim) for dtype in DTYPES for dim in (0, 1)]):
             return math.inf
         least = math.inf
@@ -187,7 +187,7 @@ class _Trial:
         return max(8, width // self.ranks // 8 * 8)
 
     def _integers(self, *shape: int, dtype: torch.dtype) -> torch.Tensor:
-        """So small that short sums of their products are exact."""
+        """Returns integers so small that short sums of their products are exact."""
         return torch.randint(-1, 2, shape, generator=self.generator, dtype=torch.int8, device="cpu").cuda().to(dtype)
 
     def _all(self, verdict: bool) -> bool:

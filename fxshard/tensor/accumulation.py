@@ -26,13 +26,13 @@ _depth = 0  # Not for each thread, since CUDA's backward has a thread of its own
 
 @per_job
 def _pending() -> dict[int, tuple[weakref.ref[torch.Tensor], torch.Tensor | None]]:
-    """Each weight whose gradient awaits its sum, with the tensor that was its `.grad` before."""
+    """Returns each weight whose gradient awaits its sum, with the tensor that was its `.grad` before."""
     return {}
 
 
 @contextlib.contextmanager
 def no_sync() -> Iterator[None]:
-    """Compiled calls in here do not sum the gradients of whole weights over the ranks. The next one outside does."""
+    """Leaves the gradients of replicated weights unsummed over the ranks, until a backward outside this context."""
     global _depth
     _depth += 1
     try:
@@ -46,7 +46,7 @@ def is_accumulating() -> bool:
 
 
 def expect_terms(weights: Sequence[tuple[torch.Tensor, Layout]], world: World) -> None:
-    """In a backward that is about to give each of these a gradient in that layout."""
+    """Prepares weights for a backward that is about to give each a partial gradient in the given layout."""
     for weight, layout in weights:
         if not weight.is_leaf:
             continue

@@ -39,7 +39,7 @@ def _warn_of_borrowing(line: str) -> None:
 
 
 def lent(tensor: Wrapper) -> torch.Tensor | None:
-    """A plain tensor over the same memory. None where a layout was chosen for it, or more would have to be gathered."""
+    """Returns a plain tensor over the same memory, or None if a layout was chosen or more would have to be gathered."""
     store, view = store_of(tensor), Geometry.of(tensor)
     if view.dtype != store.geometry.dtype:
         return None

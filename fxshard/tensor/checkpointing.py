@@ -38,12 +38,12 @@ def _chunk(box: Region) -> Any:
 
 
 def _boxes(tensor: Wrapper, region: Region) -> list[Region]:
-    """An empty tensor has one, or the checkpoint would not know of it."""
+    """Returns the boxes of a region. An empty tensor has one, or the checkpoint would not know of it."""
     return list(regions.boxes(region)) if tensor.numel() else [regions.everything(tensor.shape)]
 
 
 def write_items(tensor: Wrapper, name: str, _: Any) -> list[Any]:
-    """Torch drops a box that several ranks have, but refuses boxes that merely overlap."""
+    """Returns what this rank writes. Torch drops a box that several ranks have, but refuses mere overlaps."""
     settle_before_saving({name: tensor})
     planner, metadata = _types("planner"), _types("metadata")
     written_region = _shard(tensor).layout.disjoint.region(store_of(tensor).world.rank.coordinate)
@@ -59,13 +59,13 @@ def write_items(tensor: Wrapper, name: str, _: Any) -> list[Any]:
 
 
 def chunks(tensor: Wrapper) -> list[Any]:
-    """What to load. Each box that `write_items` lists is one, so that an offset says which box is meant."""
+    """Returns what to load. Each box that `write_items` lists is one chunk, so that an offset says which is meant."""
     layout, coordinate = _shard(tensor, is_written=True).layout, store_of(tensor).world.rank.coordinate
     return list(map(_chunk, _boxes(tensor, _runs(layout.region(coordinate), layout.disjoint.region(coordinate)))))
 
 
 def _runs(held: Region, written_region: Region) -> Region:
-    """`held`, with its runs cut where `own` begins and ends."""
+    """Returns `held`, with its runs cut where `written_region` begins and ends."""
     return tuple(
         tuple(sorted(mine + ranges.subtract(runs, mine))) for runs, mine in zip(held, written_region, strict=True)
     )

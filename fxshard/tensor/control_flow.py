@@ -30,7 +30,7 @@ class _NoEffect(torch.autograd.Function):
 
 
 def _depending_on(results: Sequence[Any], unused: Sequence[Any]) -> tuple[Any, ...]:
-    """Torch gives an operand that the code which ran did not use a gradient of zeros, which an optimizer acts on."""
+    """Gives operands that the code did not use a gradient of zeros, as torch does, which an optimizer acts on."""
     trained = [operand for operand in unused if isinstance(operand, torch.Tensor) and operand.requires_grad]
     if not trained or not torch.is_grad_enabled():
         return tuple(results)
@@ -73,7 +73,7 @@ def map_rows(body: Body, sequences: Sequence[torch.Tensor], constants: Sequence[
 
 
 def _rows(tensor: torch.Tensor) -> Sequence[torch.Tensor]:
-    """Every rank needs every step's row, and one gather is cheaper than one for each."""
+    """Returns a tensor's rows. Every rank needs every step's row, and one gather is cheaper than one for each."""
     is_split = isinstance(tensor, Wrapper) and layout_of(tensor).splits(0)
     return (tensor.full_tensor() if is_split else tensor).unbind()  # type: ignore[attr-defined]
 

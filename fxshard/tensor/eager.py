@@ -55,7 +55,7 @@ _FRESH_DRAWS = (aten.uniform_, aten.normal_)  # They read nothing of their desti
 
 @per_job
 def _warned() -> set[OpOverload]:
-    """The ops that have gathered a large tensor."""
+    """Returns the ops that have gathered a large tensor."""
     return set()
 
 
@@ -132,14 +132,14 @@ class _Op:
         return self.cls._holding(LocalShard(local, layout), tensor.stride(), self.world)
 
     def leaves_mesh(self) -> bool:
-        """A mere copy to the CPU, as for saving, is whole on a mesh of CPUs as it is on one of GPUs."""
+        """Returns whether the op is a mere copy to the CPU, as for saving, which is whole on any mesh."""
         tensor, device = self.args[0], self.kwargs.get("device")
         is_mere_copy = self.kwargs.get("dtype") in (None, tensor.dtype)
         is_mere_copy &= self.kwargs.get("memory_format") in (None, torch.preserve_format)
         return device is not None and (device.type != self.world.device_type or (device.type == "cpu" and is_mere_copy))
 
     def _write_through_signs(self, targets: list[Wrapper]) -> Any:
-        """To conjugate or negative views. The op writes to copies of their values, which are then stored."""
+        """Writes to conjugate or negative views. The op writes to copies of their values, which are then stored."""
         copies = {id(target): aten.clone.default(target) for target in targets}
         args, kwargs = map_leaves(Wrapper, lambda t: copies.get(id(t), t), (self.args, self.kwargs))
         result, originals = self.op(*args, **kwargs), {id(copies[id(target)]): target for target in targets}
@@ -150,7 +150,7 @@ class _Op:
         return map_leaves(torch.Tensor, lambda tensor: originals.get(id(tensor), tensor), result)
 
     def to_other_device(self) -> torch.Tensor:
-        """The result is whole. The meta device needs no values."""
+        """Copies to another device, whole. The meta device needs no values."""
         tensor = self.args[0]
         if self.kwargs["device"].type == "meta":
             return self.op(self._model(), **self.kwargs)
@@ -159,7 +159,7 @@ class _Op:
         return self.op(in_order(whole(tensor), tensor.stride()), **self.kwargs)
 
     def _with_sparse(self) -> Any:
-        """A sharded result is dense, so such an op takes a sparse operand as it would a dense one."""
+        """Runs an op with a sparse operand as with a dense one, since a sharded result is dense."""
         op, targets = self.op, written_tensors(self.op, self.args, self.kwargs)
         if op == aten.add_.Tensor and self.args[1].is_sparse and self.args[1].sparse_dim() == 1:
             rows = self.args[1].coalesce()  # An optimizer's update of some rows of a table.
@@ -183,7 +183,7 @@ class _Op:
             return gathering(self.world.rank)(summary, axis)
 
     def _model(self) -> torch.Tensor:
-        """The first argument on the meta device, over a storage as large as its store."""
+        """Returns the first argument on the meta device, over a storage as large as its store."""
         tensor = self.args[0]
         nbytes = store_of(tensor).geometry.byte_range[1]
         flat = torch.empty(nbytes // tensor.element_size(), dtype=tensor.dtype, device="meta")
@@ -224,7 +224,7 @@ class _Op:
         return tensor
 
     def _new_tensor(self) -> torch.Tensor:
-        """One of the same shape has the same layout, which keeps gradients split. Any other is plain."""
+        """Returns a new tensor, in the same layout if it has the same shape, so gradients stay split."""
         tensor, size = self.args[:2]
         store = store_of(tensor)
         model, layout = store.local.new_empty(0, dtype=tensor.dtype), store.layout_of(Geometry.of(tensor)).reduced()
@@ -261,7 +261,7 @@ class _Op:
         )
 
     def _as_eager(self, item: Any, like: Any) -> Any:
-        """A result of a decomposition, fresh and with the strides that the op itself gives."""
+        """Returns a result of a decomposition, fresh and with the strides that the op itself gives."""
         if not isinstance(item, torch.Tensor) or not isinstance(like, _Result):
             return item
         is_alias = any(storage_id(item) == storage_id(tensor) for tensor in self.tensors)
@@ -387,7 +387,7 @@ class _Op:
 
 
 def _apart(operand: torch.Tensor, store: ShardedStorage) -> torch.Tensor:
-    """Views that eager finds harmless together may overlap in a way that it rejects once they are local."""
+    """Keeps an operand apart from `store`. Views that eager accepts may overlap once they are local."""
     return operand.clone() if storage_id(operand) == storage_id(store.local) else operand
 
 
@@ -398,7 +398,7 @@ def _assign(store: ShardedStorage, view: Geometry, source: LocalShard) -> None:
 
 @functools.cache
 def _functional_form(op: OpOverload) -> OpOverload | None:
-    """For an op that writes to its first argument only, the one that returns the new value."""
+    """Returns the op that returns the new value, for one that writes to its first argument only."""
     name, arguments = op.overloadpacket.__name__, schema(op).arguments
     packet = getattr(getattr(torch.ops, op.namespace), name.removesuffix("_"), None)
     if (
@@ -437,7 +437,7 @@ class _Inference:
 
 @functools.lru_cache(maxsize=1 << 12)
 def _infer(inference: _Inference) -> tuple[list[Any], Any] | None:
-    """The flattened result on whole tensors. None if it depends on data, or the arguments are wrong.
+    """Returns the flattened result on whole tensors, or None if it depends on data or the arguments are wrong.
 
     The op then runs on gathered tensors, where it gives its own result or its own error on every rank.
     """

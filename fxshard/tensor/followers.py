@@ -42,7 +42,7 @@ def _notes() -> dict[World, weakref.WeakKeyDictionary[torch.UntypedStorage, _Not
 
 
 def note_update(op: OpOverload, args: tuple[Any, ...]) -> None:
-    """For any eager op. Those of interest update a plain tensor from a sharded one of its shape."""
+    """Notes an eager op if it updates a plain tensor from a sharded one of its shape."""
     name = op.overloadpacket.__name__.removeprefix("_foreach_")
     if name not in (*_AVERAGING, "copy_") or not isinstance(args[1], torch.Tensor | list | tuple):
         return
@@ -57,7 +57,7 @@ def note_update(op: OpOverload, args: tuple[Any, ...]) -> None:
 
 
 def take_followers() -> dict[World, dict[int, tuple[torch.Tensor, Layout]]]:
-    """The noted parameters that nothing trains, and large averaged tensors, by numbers that the ranks share."""
+    """Returns the noted parameters that nothing trains, and large averaged tensors, by numbers that the ranks share."""
     followers: dict[World, dict[int, tuple[torch.Tensor, Layout]]] = {world: {} for world in _notes()}
     for tensor in gc.get_objects() if _notes() else ():
         # Autograd raises if it is asked about certain views whose base has changed.

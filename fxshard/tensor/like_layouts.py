@@ -54,7 +54,7 @@ def _handler(op: OpOverload) -> Handler | None:
 
 
 def common_store(args: Iterable[Any]) -> ShardedStorage | None:
-    """A store like that of each tensor, if they are alike. Plain scalars go with anything."""
+    """Returns a store like that of each tensor, if they are alike. Plain scalars go with anything."""
     first = None
     for arg in args:
         if isinstance(arg, Wrapper):
@@ -144,7 +144,7 @@ def _has_rows(op: OpOverload, position: int, arg: Any) -> bool:
 
 
 def _unscale(cls: type[Wrapper], op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """For `GradScaler`. Each rank checks its own parts, and one sum tells all whether any has found an infinity."""
+    """Unscales for `GradScaler`. Each rank checks its own parts, and one sum tells all if any has found an infinity."""
     gradients, found_inf = args[:2]
     if isinstance(found_inf, Wrapper) or _lists(cls, op, args, kwargs) is NotImplemented:
         return NotImplemented

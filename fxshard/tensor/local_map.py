@@ -32,7 +32,7 @@ from fxshard.tensor.sharded import FromLocal, wrapped
 def local_map(
     function: Callable[..., Any], mesh: Any, in_specs: Sequence[Spec | None], out_specs: Any
 ) -> Callable[..., Any]:
-    """A function of whole tensors that runs `function` on each rank's parts of them. Differentiable.
+    """Returns a function of whole tensors that runs `function` on each rank's parts of them. Differentiable.
 
     `in_specs` has a spec for each argument, or None for one that is passed as it is. `out_specs` is the spec of the
     result, or a list of them if `function` returns several. It says how the ranks' results make up a whole tensor.

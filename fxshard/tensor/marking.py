@@ -114,7 +114,7 @@ def refuse_dtensor(value: Any, where: str) -> None:
 
 @without_dynamo
 def from_dtensor(tensor: dtensor.DTensor) -> torch.Tensor:
-    """Over the same memory, with no exchange. Differentiable."""
+    """Returns a `DTensor` as a sharded tensor over the same memory, with no exchange. Differentiable."""
     world, placements = world_for(tensor.device_mesh, tensor.device), tensor.placements
     layout = layout_from_spec(placements, tensor.shape, world.mesh, "a DTensor")
     local = tensor.to_local(grad_placements=nearest_placements(layout.reduced()))
@@ -127,7 +127,7 @@ def from_dtensor(tensor: dtensor.DTensor) -> torch.Tensor:
 
 
 def as_dtensor(tensor: torch.Tensor, mesh: DeviceMesh, placements: Sequence[dtensor.Placement]) -> dtensor.DTensor:
-    """With the `placements`, except that a sum is complete."""
+    """Returns a `DTensor` with the `placements`, except that a partial sum is completed."""
     if isinstance(tensor, ShardedTensor):
         converted = tensor.to_dtensor()
     else:

@@ -58,7 +58,7 @@ def _is_partitioned(parameter: Wrapper) -> bool:
 
 
 def step_muon(group: dict[str, Any], lists: list[list[Any]]) -> None:
-    """The ranks take turns to orthogonalise a whole update, so each does its share of that work."""
+    """Runs Muon's update. The ranks take turns to orthogonalise whole updates, so each does its share of that work."""
     rate, momentum = float(group["lr"]), group["momentum"]
     for world, rows in _take_rows(group, lists).items():
         rows.sort(key=lambda row: sorted(row.store.layout.shape))  # Those of one round take equally long.
@@ -85,7 +85,7 @@ def _held_by(owner: tuple[int, ...], shape: tuple[int, ...], world: World) -> La
 
 
 def step_adafactor(group: dict[str, Any], lists: list[list[Any]]) -> None:
-    """Many parameters share two sums: of the statistics of their gradients, and of the norms of their updates."""
+    """Runs Adafactor's update. Many parameters share two sums: of their statistics, and of their updates' norms."""
     rate, (least_root, least_scale) = float(group["lr"]), group["eps"]
     for world, rows in _take_rows(group, lists).items():
         for batch in _batches(rows):
@@ -126,7 +126,7 @@ def _region(row: _Row, summed_dim: int) -> ranges.Region:
 
 
 def _statistics(row: _Row) -> list[torch.Tensor]:
-    """This rank's terms of the parameter's squared norm, and of those of the gradient's rows and columns."""
+    """Returns this rank's share of the parameter's squared norm, and of those of the gradient's rows and columns."""
     terms = [_square_norm(row.store.local)]
     for dim, variance in zip((-1, -2), row.state, strict=False) if row.gradient.ndim > 1 else ():
         terms.append(terms[0].new_zeros(variance.shape))
@@ -135,7 +135,7 @@ def _statistics(row: _Row) -> list[torch.Tensor]:
 
 
 def _sum_parts(rows: Sequence[_Row], terms: Sequence[Sequence[torch.Tensor]], world: World) -> None:
-    """In place. Of the ranks that hold the same part, the first one's term counts."""
+    """Sums over the ranks in place. Of the ranks that hold the same part, only the first one's share counts."""
     for row, tensors in zip(rows, terms, strict=True):
         placements = zip(row.store.layout.placements, world.rank.coordinate, strict=True)
         for tensor in tensors if any(placement == REPLICATE and index for placement, index in placements) else ():

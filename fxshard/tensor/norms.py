@@ -18,7 +18,7 @@ Tensors = Sequence[torch.Tensor]
 
 
 def foreach_norm(tensors: Tensors, order: float = 2, dtype: torch.dtype | None = None, *, root: bool = True) -> Any:
-    """Or `NotImplemented`, for what has to go tensor by tensor. Without `root` they are sums of powers."""
+    """Returns the norms, or `NotImplemented` to go tensor by tensor. Without `root` they are sums of powers."""
     is_widened = dtype is None or all(torch.promote_types(tensor.dtype, dtype) == dtype for tensor in tensors)
     if not order > 0 or not is_widened or (order == math.inf and not root):
         return NotImplemented

@@ -36,7 +36,7 @@ def meet_to_save(tensors: Mapping[str, Wrapper]) -> None:
 
 
 def check_before_saving(tensors: Iterable[torch.Tensor]) -> None:
-    """Before a file is opened, so that a refusal leaves the old one. Whole tensors may be saved by any one rank."""
+    """Compares the ranks before a file is opened, so a refusal keeps it. One rank alone may save plain tensors."""
     if sharded := [t for t in tensors if isinstance(t, Wrapper) and not isinstance(store_of(t), Snapshot)]:
         meet_to_save({f"tensor {number}": tensor for number, tensor in enumerate(sharded)})
     elif threading.current_thread() is threading.main_thread():
@@ -50,7 +50,7 @@ def _before_torch_save(pickled_tensors: Callable[[], list[torch.Tensor]]) -> Non
 
 
 def _on_cpu(tensor: Wrapper) -> torch.Tensor:
-    """All of its store, as a flat tensor of bytes."""
+    """Returns all of a tensor's store on the CPU, as a flat tensor of bytes."""
     store = store_of(tensor)
     with torch.inference_mode(False), torch.no_grad():
         root = store.geometry.empty("cpu").copy_(whole(tensor._over(store)))
@@ -65,7 +65,7 @@ def _view(memory: torch.Tensor, like: Wrapper) -> torch.Tensor:
 
 
 def gathered_to_save(state: Mapping[str, Any], names: Iterable[str], is_kept: bool = True) -> dict[str, Any]:
-    """`state`, with the sharded tensors among `names` whole. Those that shared memory still do.
+    """Returns `state`, with the sharded tensors among `names` whole. Those that shared memory still do.
 
     A rank that writes nothing need not keep them, and gets an empty dict.
     """
@@ -81,7 +81,7 @@ def gathered_to_save(state: Mapping[str, Any], names: Iterable[str], is_kept: bo
 
 
 def plain_twin(tensor: Wrapper) -> torch.Tensor:
-    """What a pickle holds in place of `tensor`."""
+    """Returns what a pickle holds in place of `tensor`."""
     meet_to_save({"a tensor": tensor})
     # It is gathered even if it is known, since ranks forget at different times.
     memory, store = _on_cpu(tensor), store_of(tensor)
@@ -95,5 +95,5 @@ def plain_twin(tensor: Wrapper) -> torch.Tensor:
 
 @per_job
 def guard_saves() -> None:
-    """Once fxshard is in use."""
+    """Makes `torch.save` compare the ranks first."""
     before_torch_save(_before_torch_save)

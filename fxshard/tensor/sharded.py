@@ -107,19 +107,19 @@ class ShardedTensor(Wrapper, metaclass=KnownToDynamo):
 
     @without_dynamo
     def to_local(self) -> torch.Tensor:
-        """This rank's part. It shares this tensor's memory wherever slices can select it, and is differentiable."""
+        """Returns this rank's part, over the same memory wherever slices can select it. Differentiable."""
         return _ToLocal.apply(self, self._layout())
 
     @without_dynamo
     def full_tensor(self) -> torch.Tensor:
-        """A plain copy of the whole tensor, on every rank. Differentiable."""
+        """Returns a plain copy of the whole tensor, on every rank. Differentiable."""
         if store_of(self).is_state and not layout_of(self).is_replicated:
             settle_before_saving({"a parameter or buffer": self})
         return _ToLocal.apply(self, store_of(self).world.replicated(tuple(self.shape)), True)
 
     @without_dynamo
     def to_dtensor(self) -> dtensor.DTensor:
-        """The same values as a `DTensor`. Data moves only if DTensor cannot express the layout."""
+        """Returns the same values as a `DTensor`. Data moves only if DTensor cannot express the layout."""
         placements = nearest_placements(self._layout())
         layout = layout_from_spec(placements, self.shape, store_of(self).world.mesh, "to_dtensor")
         strides = Geometry.dense(self.shape, self.dtype, like=self.stride()).strides
@@ -160,7 +160,7 @@ class ShardedTensor(Wrapper, metaclass=KnownToDynamo):
 
     @without_dynamo
     def numpy(self, *, force: bool = False) -> Any:
-        """An op's result becomes whole, and shares the array's memory. Any other gives a read-only copy."""
+        """Returns an array: an op's result is replicated and shares it, and any other gives a read-only copy."""
         is_plain = self.is_cpu and lazy_signs(self) == NO_SIGNS and (force or not self.requires_grad)
         world = store_of(self).world
         with recorded_if_sending("gathers or reshards a tensor", history_of(self), world):
@@ -195,7 +195,7 @@ class ShardedTensor(Wrapper, metaclass=KnownToDynamo):
             _introduce_to_torch().layouts_changed()
 
     def _become_plain(self, value: torch.Tensor) -> None:
-        """For `Module.cpu()`, which leaves the mesh's devices. It then converts the gradient that it took before."""
+        """Becomes a plain tensor for `Module.cpu()`, which then converts the gradient that it took before."""
         if is_held_by_autograd(self):
             raise ShardingError(
                 f"cannot move {self!r} to {value.device}, since a live autograd graph uses it. Delete earlier "
@@ -244,7 +244,7 @@ class ShardedTensor(Wrapper, metaclass=KnownToDynamo):
         return twin  # type: ignore[return-value]
 
     def data_ptr(self) -> int:
-        """It has no memory of its own, at any offset."""
+        """Returns 0, since a sharded tensor has no memory of its own."""
         return 0
 
     def __dlpack__(self, *args: Any, **kwargs: Any) -> Any:
@@ -277,7 +277,7 @@ class ShardedTensor(Wrapper, metaclass=KnownToDynamo):
 
     @staticmethod
     def __tensor_unflatten__(inner: dict[str, torch.Tensor], context: None, shape: Any, strides: Any) -> torch.Tensor:
-        """Dynamo traces a sharded tensor as a plain one of the whole shape."""
+        """Returns a plain fake tensor of the whole shape, which is what Dynamo traces in place of a sharded one."""
         if not isinstance(untransformed(inner["_token"]), FakeTensor) and not inner["_token"].is_meta:
             raise ShardingError("a ShardedTensor cannot be made from its inner tensors. Pass its full_tensor().")
         return inner["_token"].new_empty_strided(shape, strides)
@@ -300,7 +300,7 @@ def _run_higher_order(op: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def laid_out(tensor: torch.Tensor, layout: Layout, strides: tuple[int, ...], world: World) -> ShardedTensor:
-    """A fresh sharded tensor with the values of any tensor."""
+    """Returns a fresh sharded tensor with the values of any tensor."""
     shard = shard_of(tensor, world)
     if shard.layout.is_replicated and not layout.is_partial:
         local = in_order(cut(shard.local.detach(), layout.region(world.rank.coordinate)), strides)
@@ -311,7 +311,7 @@ def laid_out(tensor: torch.Tensor, layout: Layout, strides: tuple[int, ...], wor
 
 
 def _like(store: ShardedStorage, plain: torch.Tensor) -> Wrapper:
-    """A copy in the store's layout, if it has that shape."""
+    """Returns a copy in the store's layout, if it has that shape."""
     layout = store.layout if plain.shape == store.geometry.shape else store.world.replicated(tuple(plain.shape))
     record_plain(store.history, plain, "the new data", "sets the data of a sharded tensor", store.world)
     copy = laid_out(plain.detach(), layout, plain.stride(), store.world)
@@ -320,7 +320,7 @@ def _like(store: ShardedStorage, plain: torch.Tensor) -> Wrapper:
 
 
 def wrapped(shard: LocalShard, strides: tuple[int, ...], world: World, history: int = 0) -> torch.Tensor:
-    """A tensor over a shard's memory, which is plain if every rank holds all of it."""
+    """Returns a tensor over a shard's memory, which is plain if every rank holds all of it."""
     return shard.local if shard.layout.is_replicated else ShardedTensor._holding(shard, strides, world, history)
 
 
@@ -331,7 +331,7 @@ def _before_step(*_: Any) -> None:
 
 @per_job
 def _introduce_to_torch() -> StateFollower:
-    """Once something is sharded. Not on import, which must leave torch as it is."""
+    """Installs the hooks for `ShardedTensor` once something is sharded. Importing must leave torch as it is."""
     allow_foreach(ShardedTensor)
     convert_through_data(ShardedTensor)
     gather_in_state_dicts(ShardedTensor, ShardedTensor.full_tensor)

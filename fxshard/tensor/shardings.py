@@ -20,7 +20,7 @@ _log = logging.getLogger("fxshard")
 
 
 def _matches(name: str, pattern: str) -> bool:
-    """`*.weight` also matches a `weight` at the top level."""
+    """Returns whether a name matches a pattern. `*.weight` also matches a `weight` at the top level."""
     return fnmatch.fnmatchcase(name, pattern) or fnmatch.fnmatchcase(f".{name}", pattern)
 
 
@@ -36,7 +36,7 @@ def warn_of_unmatched(specs: Sequence[tuple[str, Any]], names: Sequence[str]) ->
 
 class Shardings:
     def __init__(self, specs: Sequence[tuple[str, Any]], waits_for_plan: bool = False) -> None:
-        """If it `waits_for_plan`, a tensor whose layout is open gets its pin from the plan, together with its stage."""
+        """With `waits_for_plan`, a tensor whose layout is open gets its pin from the plan, together with its stage."""
         self._specs, self._waits_for_plan = specs, waits_for_plan
         self._seen: weakref.WeakValueDictionary[int, torch.Tensor] = weakref.WeakValueDictionary()
 

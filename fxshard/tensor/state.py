@@ -59,7 +59,7 @@ def _is_due(tensor: torch.Tensor) -> bool:
 def free_tensors(
     candidates: Mapping[int, torch.Tensor], is_state: Callable[[int], bool], name: Callable[[int], str], world: World
 ) -> frozenset[int]:
-    """The keys of those plain `candidates` whose layout is still open, and that every rank can swap now.
+    """Returns the keys of those plain `candidates` whose layout is still open, and that every rank can swap now.
 
     Parameters and buffers that are met for the first time take the first rank's values.
     """
@@ -113,14 +113,14 @@ def settle(tensor: torch.Tensor, is_trained: bool) -> None:
 
 
 def is_open(tensor: torch.Tensor) -> bool:
-    """Whether it is sharded in a layout that nobody chose, or whole because only inference has seen it."""
+    """Returns whether nobody chose a tensor's layout, or it is replicated as only inference has seen it."""
     if not isinstance(tensor, Wrapper) or not tensor._store.is_provisional:
         return False
     return is_root(tensor) and (_trains(tensor) or not tensor._store.layout.is_replicated)
 
 
 def provisional_among(tensors: Sequence[torch.Tensor]) -> list[int]:
-    """The positions of those that are split in a layout that nobody chose."""
+    """Returns the positions of the tensors that are split in a layout that nobody chose."""
     stores = {index: tensor._store for index, tensor in enumerate(tensors) if isinstance(tensor, Wrapper)}
     return [index for index, store in stores.items() if store.is_provisional and not store.layout.is_replicated]
 

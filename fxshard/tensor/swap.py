@@ -27,7 +27,7 @@ from fxshard.tensor.sharded import ON_FIRST_SHARDING, OWN_ATTRIBUTES, laid_out, 
 
 
 def obstacle(tensor: torch.Tensor) -> str | None:
-    """Why swapping `tensor` would cut it off from something, and the remedy."""
+    """Returns why swapping `tensor` would cut it off from something, and the remedy, or None."""
     if not isinstance(tensor, Wrapper) and type(tensor) not in (torch.Tensor, torch.nn.Parameter):
         return f"it is a {type(tensor).__name__}, which sharding would replace. Use a plain Tensor or Parameter"
     if has_live_aliases(tensor):
@@ -64,14 +64,14 @@ def unshard_in_place(tensor: torch.Tensor) -> None:
 
 
 def replace_in_place(tensor: torch.Tensor, new: torch.Tensor) -> None:
-    """For a leaf with no gradient, such as one on the meta device."""
+    """Swaps new values into a leaf with no gradient, such as one on the meta device."""
     _replace(tensor, lambda _: new, lambda _: None)
     if isinstance(tensor, Wrapper):
         pin_gradient(tensor)
 
 
 def take_sharded_data(tensor: torch.Tensor, value: Wrapper) -> None:
-    """For `tensor.data = value`, which makes a plain tensor a sharded one over the same store."""
+    """Carries out `tensor.data = value`, which makes a plain tensor a sharded one over the same store."""
     if tensor.requires_grad and not (value.is_floating_point() or value.is_complex()):
         raise RuntimeError("data set to a tensor that requires gradients must be floating point or complex dtype")
     if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or not tensor.is_leaf or is_held_by_autograd(tensor):

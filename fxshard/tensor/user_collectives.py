@@ -36,7 +36,7 @@ def _warn_once(name: str) -> None:
 
 
 def run_collective(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """It is complete on return, even if it was asked not to be."""
+    """Runs a user's collective on gathered tensors. It is complete on return, even if it was asked not to be."""
     name = op.overloadpacket.__name__
     if name in _BETWEEN_TWO:
         raise ShardingError(

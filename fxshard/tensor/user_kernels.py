@@ -16,7 +16,7 @@ from fxshard.tensor.eager import gathered_for
 
 @without_dynamo
 def launch_whole(launch: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """The kernel gets eager's strides and aliasing. It may write to any argument, so each is stored again."""
+    """Runs a kernel on gathered tensors with eager's strides and aliasing, and stores all of them again."""
     roots = {store_of(tensor): tensor._over(store_of(tensor)) for tensor in leaves(Wrapper, (args, kwargs))}
     if not roots:
         return launch(*args, **kwargs)

@@ -46,7 +46,7 @@ def _chains(code: CodeType) -> Iterator[Chain]:
 
 @functools.cache
 def _constructor_chains(cls: Any) -> frozenset[Chain]:
-    """Of the user's own `__init__`s, and of the methods and functions that those name, but for the replayed ones."""
+    """Returns the attribute chains in the user's `__init__`s and in what they call, except replayed methods."""
     pending = [vars(base).get("__init__") for base in cls.__mro__]
     seen, chains = set[FunctionType](), set[Chain]()
     while pending:
@@ -68,7 +68,7 @@ def _chains_of(module: Any) -> frozenset[Chain]:
 
 
 def _enclosing(model: torch.nn.Module, name: str) -> Iterator[tuple[torch.nn.Module, list[str]]]:
-    """Each module around a tensor, with the path from it to the tensor."""
+    """Yields each module around a tensor, with the path from it to the tensor."""
     module, path = model, name.split(".")
     while path:
         yield (module := getattr(module, "_orig_mod", module)), path
@@ -76,7 +76,7 @@ def _enclosing(model: torch.nn.Module, name: str) -> Iterator[tuple[torch.nn.Mod
 
 
 def _hides_write(chain: Chain, path: Sequence[str], is_tied: bool) -> bool:
-    """Whether it may write through `.data` to the tensor at `path`, or put another in its place."""
+    """Returns whether a chain may write through `.data` to the tensor at `path`, or put another in its place."""
     if "data" in chain[1:]:
         owner, after = chain[: chain.index("data", 1)], chain[chain.index("data", 1) + 1 :]
         if after and after != ("=",) and not _is_in_place(after[-1]):
@@ -99,13 +99,13 @@ def is_written_unseen(model: torch.nn.Module, slot: Slot) -> bool:
 
 
 def may_be_written(model: torch.nn.Module, slot: Slot) -> bool:
-    """Whether a constructor around it writes to any tensor."""
+    """Returns whether the constructor of any module around a slot writes to a tensor."""
     modules = (module for module, _ in _enclosing(model, slot.names[0]))
     return any(chain and _is_in_place(chain[-1]) for module in modules for chain in _chains_of(module))
 
 
 def is_set_by_library(model: torch.nn.Module, slot: Slot) -> bool:
-    """`transformers` builds its models on the meta device too, so their `_init_weights` sets all that matters."""
+    """Returns whether `transformers` sets a slot. It builds on the meta device too, so `_init_weights` suffices."""
     modules = [module for module, _ in _enclosing(model, slot.names[0])]
     first = next((depth for depth, module in enumerate(modules) if is_pretrained(module)), None)
     return first is not None and not any(

@@ -79,7 +79,7 @@ def _copy(files: Sequence[Path], folder: Path) -> None:
 
 
 def _layouts(checkpoint: Checkpoint, plan: Contents) -> list[tuple[Source, Layout]]:
-    """Each tensor of the checkpoint with its layout. Every rank gets the whole of one that the plan does not store."""
+    """Returns each tensor of the checkpoint with its layout. One that the plan does not store is replicated."""
     wanted = {*plan.stored, *plan.parameters}
     tensors, tied = naming.renamed(checkpoint, wanted), {}
     if not plan.parameters.keys() <= tensors.keys() and (model := _model_beside(checkpoint)) is not None:
@@ -99,7 +99,7 @@ def _layouts(checkpoint: Checkpoint, plan: Contents) -> list[tuple[Source, Layou
 
 
 def _model_beside(checkpoint: Checkpoint) -> torch.nn.Module | None:
-    """The model that a Hugging Face folder describes, which knows the other names of its tensors."""
+    """Returns the model that a Hugging Face folder describes, which knows the other names of its tensors."""
     if not (checkpoint.path / "config.json").is_file():
         return None
     try:

@@ -34,7 +34,7 @@ class _Record:
         self.state = state
 
     def __setitem__(self, key: Any, value: Any) -> None:
-        """For an `OrderedDict`, which only parts that are not read use."""
+        """Accepts the items of an `OrderedDict`, which only parts that are not read use."""
 
 
 class _Unpickler(pickle.Unpickler):

@@ -24,7 +24,7 @@ _KINDS = "Name a file of weights or its index, a folder of them, a distributed c
 
 
 def locate(name: Any) -> Path:
-    """A path that exists. A hub name is downloaded, or found in the hub's cache."""
+    """Returns a path that exists. A hub name is downloaded, or found in the hub's cache."""
     if not isinstance(name, str | os.PathLike):
         raise UsageError(f"the checkpoint is a {type(name).__name__}. {_KINDS} For a dict, use load_state_dict.")
     path = Path(name).expanduser()

@@ -30,7 +30,7 @@ def initial_values(
     allocate: Callable[[Slot], torch.Tensor],
     world: World,
 ) -> dict[Slot, torch.Tensor]:
-    """For the `wanted` ones of `slots`. The others are on the meta device meanwhile, so nothing is drawn for them."""
+    """Initialises the `wanted` slots. The others are on the meta device meanwhile, so nothing is drawn for them."""
     if not wanted:
         return {}
     owners, blanks = {module for slot in wanted for module, _, _ in slot.places}, {}
@@ -59,7 +59,7 @@ def initial_values(
 def _refuse_lost_writes(
     model: torch.nn.Module, slots: Sequence[Slot], wanted: Sequence[Slot], owners: set[torch.nn.Module], warns: bool
 ) -> None:
-    """A rehearsal on the meta device counts the writes that initialising makes. Any further ones would be lost."""
+    """Refuses tensors with more writes than a rehearsal of initialising makes. The others would be lost."""
     wanted = [slot for slot in wanted if not constructors.is_set_by_library(model, slot)]
     if not wanted:
         return
@@ -116,7 +116,7 @@ def _is_set(value: Any, blank: torch.Tensor, blank_version: int) -> bool:
 
 
 def _method(module: torch.nn.Module, names: Sequence[str], *args: Any) -> Callable[..., Any] | None:
-    """The first of these methods that takes `args`."""
+    """Returns the first of these methods that takes `args`."""
     for name in names:
         try:
             inspect.signature(method := getattr(module, name)).bind(*args)
@@ -127,7 +127,7 @@ def _method(module: torch.nn.Module, names: Sequence[str], *args: Any) -> Callab
 
 
 def _initialise(module: torch.nn.Module, owners: set[torch.nn.Module], done: set[Any]) -> list[torch.nn.Module]:
-    """In the order in which constructors do it. Returns the modules that no model's `_init_weights` has had yet."""
+    """Initialises in the order that constructors do. Returns the modules that no `_init_weights` has had yet."""
     if module in done or owners.isdisjoint(module.modules()):
         return []
     done.add(module)

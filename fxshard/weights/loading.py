@@ -131,7 +131,7 @@ class _Loading:
             _log.warning("%s: the model has no use for %s.", path, listed(mentioned))
 
     def _require_one_checkpoint(self) -> None:
-        """Each rank reads only its own part. Unless the files are the very same, their values are sampled."""
+        """Raises if ranks read different checkpoints. Unless the files are the very same, their values are sampled."""
 
         def files() -> list[Any]:
             paths = sorted({source.file.resolve() for source in self.sources.values()})
@@ -203,7 +203,7 @@ class _Loading:
 
 
 def _refuse_unscaled(sources: Iterable[Source], unused: Collection[str]) -> None:
-    """Values in float8 mean nothing without the scales that are stored beside them."""
+    """Refuses float8 values whose scales have no place in the model, since they mean nothing without those."""
     for source in (source for source in sources if source.dtype.is_floating_point and source.dtype.itemsize == 1):
         beside = [name for name in unused if name.rpartition(".")[0] == source.name.rpartition(".")[0]]
         if scales := sorted(beside) or sorted(name for name in unused if "scale" in name):
@@ -230,7 +230,7 @@ def _refuse_unswappable(slots: Sequence[Slot]) -> None:
 
 @without_dynamo
 def full_state_dict(model: torch.nn.Module, *, only_rank: int | None = None) -> dict[str, Any]:
-    """The state dict with whole, plain tensors on the CPU, gathered one at a time. Tied ones stay one tensor.
+    """Returns the state dict with whole, plain tensors on the CPU, gathered one at a time. Tied ones stay one tensor.
 
     Every rank must call it. With `only_rank`, the others get an empty dict, and never hold more than one tensor.
     """

@@ -21,18 +21,18 @@ from fxshard.weights.source import Checkpoint, Piece, Source
 
 
 def is_pretrained(module: Any) -> bool:
-    """Whether it is a model of `transformers`, which need not be installed."""
+    """Returns whether a module is a model of `transformers`, which need not be installed."""
     return any(base.__name__ == "PreTrainedModel" for base in type(module).__mro__)
 
 
 def is_in_head(names: Sequence[str], model: Any) -> bool:
-    """Whether a tensor is outside the body of a `transformers` model, and so may be new for its task."""
+    """Returns whether a tensor is outside the body of a `transformers` model, and so may be new for its task."""
     has_head = is_pretrained(model) and model.base_model is not model
     return has_head and not any(name.startswith(f"{model.base_model_prefix}.") for name in names)
 
 
 def worth_mentioning(unused: Collection[str], model: Any) -> list[str]:
-    """Not an optimizer's state, nor what a `transformers` model expects to find and has no use for."""
+    """Returns the unused names to warn of: not an optimizer's state, nor what `transformers` expects to ignore."""
     expected = [r"(^|\.)(state\..+\.\w+|param_groups\..+)$"]
     if is_pretrained(model):
         expected += [*(getattr(model, "_keys_to_ignore_on_load_unexpected", None) or ()), r"\.(inv_freq|position_ids)$"]
@@ -40,7 +40,7 @@ def worth_mentioning(unused: Collection[str], model: Any) -> list[str]:
 
 
 def renamed(checkpoint: Checkpoint, wanted: Collection[str], model: Any = None) -> dict[str, Source]:
-    """All of the checkpoint's tensors, under the names in `wanted` where they are among those."""
+    """Returns all of the checkpoint's tensors, under the names in `wanted` where they are among those."""
     tensors = {plain_name(name): source for name, source in checkpoint.tensors.items()}
     if is_pretrained(model):
         tensors = _as_transformers_loads(tensors, model, converts=checkpoint.mesh is None)
@@ -56,7 +56,7 @@ def _splits(name: str) -> Iterator[tuple[str, str]]:
 
 
 def _prefixes(names: Collection[str], wanted: Collection[str], checkpoint: Checkpoint) -> tuple[str, str]:
-    """One to take off the checkpoint's names, as under a key "model", or one to put on, as for a model with a head."""
+    """Returns a prefix to take off the checkpoint's names, such as "model.", and one to put on, for a head."""
     votes = collections.Counter({("", ""): sum(name in names for name in wanted)})
     votes.update((prefix, "") for name in names for prefix, rest in _splits(name) if rest in wanted)
     votes.update(("", prefix) for name in wanted for prefix, rest in _splits(name) if rest in names)
@@ -74,7 +74,7 @@ def _prefixes(names: Collection[str], wanted: Collection[str], checkpoint: Check
 
 
 def find(names: Sequence[str], shape: Sequence[int], tensors: Mapping[str, Source], checkpoint: Checkpoint) -> Source:
-    """The tensor that has any of `names`, which are tied."""
+    """Returns the tensor that has any of `names`, which are tied."""
     source = next((tensors[name] for name in names if name in tensors), None)
     if source is None:
         close = difflib.get_close_matches(names[0], tensors, n=1)
@@ -89,7 +89,7 @@ def find(names: Sequence[str], shape: Sequence[int], tensors: Mapping[str, Sourc
 
 
 def _as_transformers_loads(tensors: dict[str, Source], model: Any, converts: bool) -> dict[str, Source]:
-    """With the renames and conversions that `from_pretrained` applies, such as stacking experts."""
+    """Returns the tensors with the renames and conversions of `from_pretrained`, such as stacking experts."""
     try:
         loading = importlib.import_module("transformers.core_model_loading")
         steps = importlib.import_module("transformers.conversion_mapping").get_model_conversion_mapping(model)

@@ -20,7 +20,7 @@ SUFFIXES = (".bin", ".pt", ".pth", ".ckpt", ".pkl")
 
 
 def read_pickle(path: Path) -> dict[str, Source]:
-    """Nested dicts give dotted names. The format from before torch 1.6 cannot be mapped, and is read whole."""
+    """Reads a file of `torch.save`. Nested dicts give dotted names. The format from before torch 1.6 is read whole."""
     is_mapped = zipfile.is_zipfile(path)
     tensors, sources = _load(path, is_mapped), {}
     for name, tensor in tensors.items():

@@ -59,7 +59,7 @@ class Manifest:
         (folder / MANIFEST).write_bytes(file.encode(VERSION))
 
     def rank_in(self, world: World, folder: Path) -> int:
-        """Which of the files is this process's."""
+        """Returns the number of the file that belongs to this process."""
         if world.mesh.shape != self.mesh.shape:
             name = next((name for name, (_, layout) in self.tensors.items() if not layout.is_replicated), "everything")
             raise UsageError(
@@ -95,7 +95,7 @@ class Manifest:
             )
 
     def open(self, folder: Path, rank: int | None = None) -> Checkpoint:
-        """With a `rank`, only that one's file need exist, and only its parts can be read."""
+        """Opens the checkpoint. With a `rank`, only that one's file need exist, and only its parts can be read."""
         ranks = range(self.mesh.size) if rank is None else [rank]
         for each in ranks:
             self.check(folder, each)

@@ -23,7 +23,7 @@ class Slot:
     is_saved: bool = False  # Whether a state dict has it.
 
     def current(self) -> torch.Tensor:
-        """What is in the first place now."""
+        """Returns the tensor that is in the first place now."""
         _, table, key = self.places[0]
         return table[key]
 
@@ -48,7 +48,7 @@ def slots_of(model: torch.nn.Module) -> list[Slot]:
 
 @contextlib.contextmanager
 def borrowed(slots: Sequence[Slot]) -> Iterator[None]:
-    """Whatever is put in the places meanwhile, they hold their own tensors again afterwards."""
+    """Restores each slot's own tensor after the context, whatever was put in its places meanwhile."""
     try:
         yield
     finally:

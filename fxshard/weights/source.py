@@ -49,7 +49,7 @@ class Source:
         return target
 
     def equals(self, other: Source, region: Region) -> bool:
-        """Within a region, a slab at a time. If their dtypes differ, the narrower one counts."""
+        """Compares two sources within a region, a slab at a time. If their dtypes differ, the narrower one counts."""
         dtype = min(self.dtype, other.dtype, key=lambda dtype: dtype.itemsize)
         return all(
             torch.equal(*(source.read(rows).to(dtype).view(-1).view(torch.uint8) for source in (self, other)))
@@ -58,7 +58,7 @@ class Source:
         )
 
     def sample(self) -> int:
-        """A checksum of a few rows, spread over the tensor."""
+        """Returns a checksum of a few rows, spread over the tensor."""
         region = regions.everything(self.shape)
         if self.shape and self.shape[0] > _SAMPLED_ROWS:
             rows = (number * (self.shape[0] - 1) // (_SAMPLED_ROWS - 1) for number in range(_SAMPLED_ROWS))
@@ -83,7 +83,7 @@ class Checkpoint:
 
 
 def inside(folder: Path, name: Any, where: str) -> Path:
-    """The file that an index names. It may be a link, as in a Hugging Face cache."""
+    """Returns the file that an index names. It may be a link, as in a Hugging Face cache."""
     parsed = PureWindowsPath(name if isinstance(name, str) else "")  # It knows both kinds of separator.
     if not parsed.parts or parsed.anchor or ".." in parsed.parts or "\0" in name:
         raise UsageError(f"{where} is said to be in {str(name)[:200]!r}, outside its folder. Do not trust this index.")

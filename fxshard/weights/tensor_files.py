@@ -38,7 +38,7 @@ REMEDY = "Download or write it again."
 
 
 def read_header(path: Path) -> tuple[dict[str, Source], dict[str, str]]:
-    """The tensors of a file, and its metadata."""
+    """Returns the tensors of a file, and its metadata."""
     try:
         with safe_open(path, "pt") as file:
             lazy = {name: file.get_slice(name) for name in file.offset_keys()}
@@ -62,7 +62,7 @@ def opened(path: Path, name: str) -> Iterator[Any]:
 
 
 def _cut_short(path: Path) -> str | None:
-    """The library does not say where a truncated file ends."""
+    """Describes where a truncated file ends, which the library does not say."""
     with contextlib.suppress(OSError, ValueError, TypeError, LookupError, AttributeError, RecursionError, struct.error):
         with path.open("rb") as file:
             (length,) = struct.unpack("<Q", file.read(8))

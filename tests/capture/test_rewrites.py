@@ -20,9 +20,9 @@ from fxshard.kernels.linear_cross_entropy import linear_gradients_op
 from fxshard.lowering.cpu import fusing, halo_cat, products
 from fxshard.rules import linearity
 from fxshard.rules.ops import attention
-from tests import test_context_parallel as long
 from tests.offline import graph_of
 from tests.planner.test_pipeline import Clipped
+from tests.rules import test_context_parallel as long
 from tests.rules import test_experts, test_rules
 from tests.support import assert_same, compiled, last_graph_plan, slow_arithmetic
 

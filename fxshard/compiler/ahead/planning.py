@@ -65,7 +65,7 @@ def make_plan(
 
 
 def _meshes(devices: int, hardware: Hardware, pipeline: str | None) -> list[Mesh]:
-    """Two axes for each size of the inner one that fits in a host, and one axis. Stages take a further one."""
+    """Returns the shapes to try: two axes whose inner one fits in a host, or one axis. Stages add another."""
     per_host = hardware.ranks_per_host
     sizes = [n for n in range(per_host, 1, -1) if n < devices and devices % n == 0]
     shapes = [*({"outer": devices // inner, "inner": inner} for inner in sizes), {"rank": devices}]
@@ -80,7 +80,7 @@ def _meshes(devices: int, hardware: Hardware, pipeline: str | None) -> list[Mesh
 
 
 def plan_trace(trace: Trace, meshes: Sequence[Mesh], hardware: Hardware, options: Options, progress: Progress) -> Plan:
-    """On the fastest of `meshes` on which it fits. They share `time_limit`, and the likeliest come first."""
+    """Plans on the fastest mesh on which the model fits. They share `time_limit`, and the likeliest come first."""
     candidates, misfits, rivals, deadline = list[MeshCandidate](), [], {}, Progress(options.time_limit)
     for mesh in meshes:
         rivals[mesh] = Rival(str(mesh), None, 0, fits=True)

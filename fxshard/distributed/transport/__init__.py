@@ -44,7 +44,7 @@ def group_named(name: str) -> dist.ProcessGroup:
 
 
 def transport_of(group_name: str, is_cpu: bool) -> Transport:
-    """All ranks of the group must call it together, the first time."""
+    """Returns a group's transport. All of its ranks must call this together the first time."""
     if (transport := _TRANSPORTS.get((group_name, is_cpu))) is None:
         group = _GROUPS.get(group_name)
         is_gloo = is_cpu and group is not None and group.size() > 1 and "cpu:gloo" in dist.get_backend_config(group)
@@ -58,7 +58,7 @@ def use(transport: Transport, is_cpu: bool) -> None:
 
 
 def sent_bytes() -> int:
-    """By this rank so far, other than through a process group."""
+    """Returns the bytes that this rank has sent so far, other than through a process group."""
     return sum(transport.sent_bytes() for transport in _TRANSPORTS.values())
 
 
@@ -108,7 +108,7 @@ def carry_graph(module: torch.fx.GraphModule) -> torch.fx.GraphModule:
 
 
 def carry_generated(compiled: Any, before: Callable[[], None] | None = None) -> Any:
-    """The same for what Inductor has compiled. `before` is called ahead of each collective."""
+    """Routes the collectives of Inductor's code through the transports. `before` is called ahead of each one."""
 
     def preceded(function: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
         return function if before is None else lambda *args, **kwargs: (before(), function(*args, **kwargs))[1]

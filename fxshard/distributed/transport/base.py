@@ -47,9 +47,9 @@ class Transport:
         return collectives.all_gather_into_tensor.default(tensor, ranks, self.group_name)
 
     def all_to_all(self, tensor: torch.Tensor, received: Sequence[int], sent: Sequence[int]) -> torch.Tensor:
-        """The sizes count rows, for each peer."""
+        """Exchanges rows with all peers. `received` and `sent` count the rows for each."""
         return collectives.all_to_all_single.default(tensor, received, sent, self.group_name)
 
     def sent_bytes(self) -> int:
-        """So far, past the process group."""
+        """Returns the bytes sent so far, other than through the process group."""
         return 0

@@ -39,7 +39,7 @@ class Address(NamedTuple):
 
 
 def _host() -> tuple[str, int]:
-    """Equal for processes that see each other in /proc."""
+    """Returns a key that is equal for processes that see each other in /proc."""
     return Path("/proc/sys/kernel/random/boot_id").read_text(), os.stat("/proc/self/ns/pid").st_ino
 
 

@@ -31,7 +31,7 @@ _UNWANTED = "it is switched off"
 
 
 def connect(group: dist.ProcessGroup) -> Transport:
-    """All ranks of `group` must call it. Unless each of them can map one segment, gloo serves."""
+    """Returns shared memory if every rank can map it, and otherwise gloo. All ranks of `group` must call it."""
 
     def from_all(mine: Any) -> list[Any]:
         reports = [None] * group.size()
@@ -123,7 +123,7 @@ class SharedMemory(Transport):
         return result
 
     def _finish(self, status: int) -> None:
-        """A collective that waits long pauses now and then, which also lets Python handle signals."""
+        """Waits for a collective to end. A long one pauses now and then, which also lets Python handle signals."""
         deadline = time.monotonic() + self._timeout_seconds
         try:
             while status >= _LATE:

@@ -18,7 +18,7 @@ class SymmetricMemory(Transport):
     name = "symmetric memory"
 
     def __init__(self, group_name: str, buffer: torch.Tensor, thresholds: Thresholds) -> None:
-        """The group's ranks have met over `buffer`."""
+        """The group's ranks must have had their rendezvous over `buffer`."""
         super().__init__(group_name)
         self.buffer, self.thresholds, self._ops = buffer, thresholds, symmetric_ops()
 

@@ -49,7 +49,7 @@ def _for_one_row(row: torch.Tensor, matrix: torch.Tensor) -> Faster | None:
 
 
 def _row_product(stretches: int, row: torch.Tensor, matrix: torch.Tensor) -> torch.Tensor:
-    """One row times a matrix, as in decoding. A generated reduction fuses with its neighbours, unlike a BLAS call."""
+    """Multiplies one row by a matrix, as in decoding. A generated reduction fuses with its neighbours, unlike BLAS."""
     row = materialised(row)  # Fusion would otherwise compute it again for each column.
     return torch.cat([(row * stretch).sum(1) for stretch in matrix.t().chunk(stretches)]).unsqueeze(0)
 
@@ -90,7 +90,7 @@ def _attention_of_one_query(
     attn_mask: torch.Tensor | None = None,
     scale: float | None = None,
 ) -> Any:
-    """As in decoding. It fuses with its neighbours, so keys and values that several heads share are not copied."""
+    """Computes attention for one query, as in decoding. It fuses, so shared keys and values are not copied."""
     (batch, heads, _, width), (_, groups, keys, _) = query.shape, value.shape
     scores = (
         (materialised(query).view(batch, groups, -1, 1, width) * key[:, :, None]).sum(-1).view(batch, heads, 1, keys)

@@ -18,7 +18,7 @@ _SHORTEST_ROW = 16  # A choice between pieces that changes within a vector regis
 
 
 def for_thin_rim(tensors: Sequence[torch.Tensor], dim: int = 0) -> Faster | None:
-    """For a `cat`."""
+    """Returns a faster form of a `cat` that adds a thin rim to a large tensor, if this is one."""
     return Faster(_selected) if _has_thin_rim(tensors, dim) else None
 
 

@@ -37,7 +37,7 @@ product = torch.ops.fxshard.product.default
 
 
 def is_onednn_faster() -> bool:
-    """By the kind of CPU and not by a timing, so that ranks which repeat a product round it alike."""
+    """Returns whether to use oneDNN. It goes by the kind of CPU and not by a timing, so that all ranks round alike."""
     has_both = torch.backends.mkldnn.is_available() and torch.backends.mkl.is_available()
     return bool(has_both and torch.backends.mkldnn.enabled) and _is_amd_with_avx512()
 

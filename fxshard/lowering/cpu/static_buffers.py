@@ -29,7 +29,7 @@ _FORGETFUL = (
 
 
 def with_static_buffers(compiled: Compiled) -> Compiled:
-    """For a forward pass that Inductor has compiled."""
+    """Makes a forward pass that Inductor has compiled keep its small buffers from call to call."""
     idle: list[Compiled] = []  # Each thread that is in the function needs buffers of its own.
     calls, maker = 0, functools.cache(lambda: _maker_of(compiled))
 
@@ -72,7 +72,7 @@ def _names(node: ast.AST) -> Iterator[str]:
 
 
 def _escaping(statements: Sequence[ast.stmt]) -> set[str]:
-    """The variables that a result may share memory with, or that an unfinished collective may still read."""
+    """Returns the variables that a result may share memory with, or that an unfinished collective may still read."""
     escaping, assigned = set[str](), set[str]()
     for statement in reversed(statements):
         if isinstance(statement, ast.Return):

@@ -14,7 +14,7 @@ aten = torch.ops.aten
 
 
 def accumulate_in_place(graph: Graph) -> None:
-    """`total.copy_(total + a @ b)` would write the product, read it back, and copy the sum."""
+    """Adds a matmul straight into its total, sparing `total.copy_(total + a @ b)` a write, a read and a copy."""
     for copy in graph.find_nodes(op="call_function", target=aten.copy_.default):
         total, new = copy.args[:2]
         if (

@@ -42,7 +42,7 @@ def is_same_op(op: Any, faster: Faster, args: Any, kwargs: Any) -> bool:
 
 
 def is_same_as(nodes: Sequence[Node], op: Any, args: Any) -> bool:
-    """Whether one call of `op` does what the `nodes` do, of which the last has the result. `args` may hold nodes."""
+    """Returns whether one call of `op` gives what the last of `nodes` does. `args` may hold nodes."""
     inputs = [*dict.fromkeys(source for node in nodes for source in node.all_input_nodes if source not in nodes)]
     tensors = [node for node in inputs if isinstance(node.meta["val"], torch.Tensor)]
     small = Shrunk([node.meta["val"] for node in tensors])

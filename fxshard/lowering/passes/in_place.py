@@ -88,7 +88,7 @@ def _follow_window(scatter: Node, tensor: torch.Tensor, chain: _Chain) -> bool:
 
 
 def _is_safe(graph: Graph, chain: _Chain, copy: Node) -> bool:
-    """Whether everything that reads a version of the input does so before the next write."""
+    """Returns whether everything that reads a version of the input does so before the next write."""
     order = {node: position for position, node in enumerate(graph.nodes)}
     links, writes = set(chain.nodes), set(chain.writes)
     if not writes or any(order[a] > order[b] for a, b in zip(chain.writes, chain.writes[1:], strict=False)):

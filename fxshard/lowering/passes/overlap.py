@@ -36,12 +36,12 @@ _NEVER_FUSED = (
 
 
 def is_view(node: Node) -> bool:
-    """Whether `node` may share memory with its first argument."""
+    """Returns whether `node` may share memory with its first argument."""
     return getattr(node.target, "is_view", False) or node.target in (*RESHAPES, operator.getitem)
 
 
 def is_window_of(node: Node, scatter: Node) -> bool:
-    """Whether `node` reads just the elements that `scatter` replaces."""
+    """Returns whether `node` reads just the elements that `scatter` replaces."""
 
     def bounds(args: tuple[Any, ...]) -> tuple[Any, ...]:
         return (*args, *(0, None, None, 1)[len(args) :])
@@ -51,7 +51,7 @@ def is_window_of(node: Node, scatter: Node) -> bool:
 
 
 def _memories(graph: Graph) -> dict[Node, Node]:
-    """For each node, the one whose memory it would have if all scatters were done in place."""
+    """Returns for each node the one whose memory it would have if all scatters were done in place."""
     memory: dict[Node, Node] = {}
     for node in graph.nodes:
         follows = node.op == "call_function" and (is_view(node) or node.target in _SCATTERS)
@@ -60,7 +60,7 @@ def _memories(graph: Graph) -> dict[Node, Node]:
 
 
 def wait_before_writes(graph: Graph) -> None:
-    """A collective reads its input until it is awaited, which passes that write in place do not know."""
+    """Awaits each collective before its input is overwritten, which passes that write in place would not."""
     memory, in_flight = _memories(graph), dict[Node, Collection[Node]]()
     inputs = set(graph.find_nodes(op="placeholder"))
     waits = {
@@ -83,7 +83,7 @@ def isolate_sources(graph: Graph) -> None:
     targets = {memory[node] for node in graph.nodes if node.target in _SCATTERS}
 
     def is_elementwise(source: Node, scatter: Node) -> bool:
-        """Whether each element of `source` reads the destination only at the place where it will be written."""
+        """Returns whether each element of `source` reads the destination only at the place where it will be written."""
         pending, seen = [source], set()
         while pending:
             node = pending.pop()
@@ -109,7 +109,7 @@ def isolate_sources(graph: Graph) -> None:
 
 
 def _is_updated_window(node: Node, scatter: Node) -> bool:
-    """Whether `node` is the scatter's own window, reshaped and updated but with its elements in their order."""
+    """Returns whether `node` is the scatter's own window, reshaped and updated but with its elements in their order."""
     while node.target in (*RESHAPES, *_SCATTERS):
         node = node.args[0]  # type: ignore[assignment]
     return is_window_of(node, scatter)

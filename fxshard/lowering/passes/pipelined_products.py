@@ -26,7 +26,7 @@ Fusion = Callable[[], None]
 
 
 def possible_fusions(local: LocalGraph) -> dict[int, Fusion]:
-    """For a graph at fixed sizes."""
+    """Returns the fusions of collectives and matmuls that a graph with fixed sizes allows."""
     finders = {collectives.all_gather_into_tensor.default: _gather, collectives.reduce_scatter_tensor.default: _scatter}
     starts = [node for node in local.module.graph.nodes if is_collective(node.target)]
     order = {node: position for position, node in enumerate(local.module.graph.nodes)}
@@ -55,7 +55,7 @@ def _dim_of(node: Node, position: int) -> Any:
 
 
 def _split_behind(cat: Node) -> Node | None:
-    """If `cat` joins all the pieces of one split, in order, and nothing else reads those."""
+    """Returns the split whose pieces `cat` joins, if it joins them all in order and nothing else reads them."""
     pieces: Any = cat.args[0] if cat.target == aten.cat.default else []
     if not pieces or any(piece.target is not operator.getitem or len(piece.users) > 1 for piece in pieces):
         return None
@@ -71,14 +71,14 @@ def _views_of(node: Node) -> Iterator[Node]:
 
 
 def _rows_behind(node: Any) -> Node:
-    """What `node` is a reshape of, with the same last dim."""
+    """Returns what `node` is a reshape of, with the same last dim."""
     while node.target in RESHAPES and _value(node.args[0]).shape[-1:] == _value(node).shape[-1:]:
         node = node.args[0]
     return node
 
 
 def _is_gathered(node: Any) -> bool:
-    """Such a product is left to its all-gather."""
+    """Returns whether a matmul's operand comes from an all-gather, with which it is fused instead."""
     node = _rows_behind(node)
     source = (_split_behind(node) or node).all_input_nodes[:1] if node.target == aten.cat.default else [node]
     return any(is_collective(wait.target) for wait in source)
@@ -103,7 +103,7 @@ def _gather(local: LocalGraph, start: Node, order: dict[Node, int]) -> Fusion | 
     readers = sorted({user for node in (whole, *views) for user in node.users} - set(views), key=order.__getitem__)
 
     def steps_to(operand: Any) -> list[Node] | None:
-        """The views and casts that must move up for it to be at hand."""
+        """Returns the views and casts that must move up for an operand to be at hand."""
         if _is_gathered(operand) and _multiplies_from_left(_rows_behind(operand)):
             return None  # It is this gather's result, or that of one which may move.
         is_early = order[operand] < order[readers[0]]
@@ -177,13 +177,13 @@ def _add(local: LocalGraph, before: Node, op: Any, *args: Any, **kwargs: Any) ->
 
 
 def _replace(old: Node, new: Node, add: Callable[..., Node]) -> None:
-    """The fused ops put the split dim outermost, and what follows expects rows."""
+    """Replaces a node by a fused op's result. That has the split dim outermost, and what follows expects rows."""
     dense = new if _value(new).is_contiguous() else add(aten.clone.default, new, memory_format=torch.contiguous_format)
     old.replace_all_uses_with(add(aten.view.default, dense, list(_value(old).shape)))
 
 
 def _erase(dead: Node) -> None:
-    """With all that follows from it. A wait counts as a side effect, and would otherwise stay."""
+    """Erases a node and all that follows from it. A wait counts as a side effect, and would otherwise stay."""
     while dead.users:
         _erase(next(iter(dead.users)))
     dead.graph.erase_node(dead)

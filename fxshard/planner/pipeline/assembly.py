@@ -50,7 +50,7 @@ class StagedProblem:
         return 1 if self.staging.axis is None else self.costs.mesh.shape[self.staging.axis]
 
     def fixed_holders(self, layout: Layout | None) -> frozenset[int] | None:
-        """A tensor that is really split among the stages is gathered on the way in."""
+        """Returns the stages that hold a fixed layout. One that is split among them is gathered on all."""
         if layout is None:
             return None
         return holders_of(layout, self.staging.axis, self.stages) or frozenset(range(self.stages))
@@ -157,7 +157,7 @@ class Assembled:
         return fixed or (inner if axis is None else on_stages(inner, axis, holders, self.pipeline.stages))
 
     def _plan(self) -> GraphPlan:
-        """As the caller sees it: it has the layouts on the whole mesh, and no actions of its own."""
+        """Returns the plan as the caller sees it, with the layouts on the whole mesh and no actions of its own."""
         problem, stages = self.staged.problem, range(self.pipeline.stages)
         boundary, costs = problem.boundary, self.staged.costs
         fixed = [None if root in boundary.unstaged else layout for root, layout in enumerate(boundary.inputs)]

@@ -32,17 +32,17 @@ _EXCESS_PRICE = 0.4  # The same for each further such width, so a cut goes withi
 
 
 def is_remade(call: Call) -> bool:
-    """Whether whoever reads its result makes that anew, for nothing."""
+    """Returns whether a call is so cheap, like a view, that whoever reads its result makes that anew."""
     return is_view(call) and call.op not in (ops.pin, ops.attention_results)
 
 
 def is_shared_draw(call: Call) -> bool:
-    """Every stage makes such a draw, which keeps their generators in step."""
+    """Returns whether every stage makes this random draw, which keeps their generators in step."""
     return call.is_random and not call.draws_by_shard
 
 
 def movable_calls(graph: Graph, staged: Collection[int]) -> set[Call]:
-    """Views, casts of weights, and light work on what every stage has. `staged` are the inputs that only some have."""
+    """Returns the calls that any stage can run: views, casts of weights, and light work on what all have."""
     bound, weights, movable = {graph.inputs[root].value for root in staged}, weight_sources(graph, staged), set[Call]()
     for call in graph.calls:
         is_free = is_shared_draw(call) or (bound.isdisjoint(call.inputs) and not (is_heavy(call) and call.outputs))
@@ -53,7 +53,7 @@ def movable_calls(graph: Graph, staged: Collection[int]) -> set[Call]:
 
 
 def turning_point(graph: Graph, weights: Collection[int]) -> int:
-    """The number of the first call of backward, even if the compiled function differentiates by itself."""
+    """Returns the number of the first call of backward, even if the compiled function differentiates by itself."""
     sources, latest, seen = weight_sources(graph, weights), None, set[int]()
     for number, call in enumerate(graph.calls):
         read = {sources[value] for value in call.inputs if value in sources} if is_heavy(call) else set()
@@ -88,7 +88,7 @@ class Cutter:
         self._measure(weights)
 
     def _behind(self, value: Value) -> frozenset[Value]:
-        """What has to be at hand to make it anew. A value that every stage can make stands for itself."""
+        """Returns what must be at hand to make a value anew. A value that every stage can make stands for itself."""
         return self._sources.get(value, frozenset([value]))
 
     def _reads(self, call: Call) -> set[Value]:
@@ -125,7 +125,7 @@ class Cutter:
                 wanted[value] = place
 
     def _likeness(self, call: Call) -> Hashable:
-        """Equal for a call of forward and its repetition, whatever views and casts lie before them."""
+        """Returns a key that a call of forward shares with its repetition, apart from views and casts."""
         reads = self._reads(call)
         makers = {self._makers[value] for value in reads if value in self._makers} - self._movable
         return (
@@ -142,7 +142,7 @@ class Cutter:
         return self._makers.get(call.arg("hidden")) if call.op == ops.experts_backward else None
 
     def _gradient_makers(self) -> dict[Call, Value]:
-        """The calls from the sum over the batch to a weight's gradient, each with that weight."""
+        """Returns the calls from the sum over the batch to a weight's gradient, each with that weight."""
         owners = {}
         for edge in (self._graph.inputs[root] for root in self._staged):
             pending = [edge.gradient]
@@ -189,7 +189,7 @@ class Cutter:
         self._candidates = np.array(sorted({0, *inner[:_MOST_PLACES], count}))
 
     def _narrowest(self, first: int, last: int) -> int:
-        """A cut at a place comes before the call there. Of equals it takes a block's border, or else the first."""
+        """Returns the narrowest place to cut before. Among equals it takes a block's border, or the first."""
 
         def is_inside(place: int) -> bool:
             return 0 < place < len(self._forward) and self._forward[place - 1].block == self._forward[place].block
@@ -197,7 +197,7 @@ class Cutter:
         return min(range(first, last + 1), key=lambda place: (self._widths[place], is_inside(place)))
 
     def balanced(self, stages: int, rounds: int) -> list[int]:
-        """Where each chunk but the first starts, if each stage has `rounds` of them."""
+        """Returns where each chunk but the first starts, if each stage has `rounds` of them."""
         at, chunks = self._candidates, stages * rounds
         share, widths = max(self._seconds[-1] / chunks, 1e-30), self._widths[at]
         usual = max(1.0, min(widths[1:-1], default=1.0), float(np.quantile(widths, 0.1)))
@@ -217,14 +217,14 @@ class Cutter:
         return [int(at[end]) for end in list(ends)[:0:-1]]
 
     def _message_seconds(self, widths: np.ndarray) -> np.ndarray:
-        """What they take from each side's computing in a step."""
+        """Returns the time that messages of these widths take from each side's computing in a step."""
         assert self._costs.stage_axis is not None
         link, hardware = self._costs.hardware.pair(self._costs.stage_axis, self._costs.mesh.shape), self._costs.hardware
         sending = widths / self._ranks / link.bytes_per_second / 2 + link.seconds * (widths > 0)
         return (1 - hardware.overlap) * self._graph.microbatches * sending
 
     def estimate(self, starts: Sequence[int], stages: int) -> tuple[float, float]:
-        """The seconds of a step, and the most weights that a stage has as a multiple of its share."""
+        """Returns the seconds of a step, and the most weights that a stage has as a multiple of its share."""
         borders, count = np.array([0, *starts, len(self._forward)]), self._graph.microbatches
         held = np.diff(self._held[borders]).reshape(-1, stages).sum(0).max() * stages / max(1.0, self._held[-1])
         forward, backward = (np.diff(self._passes[:, borders]) / count).tolist()
@@ -236,7 +236,7 @@ class Cutter:
         return float(self._widths[list(starts)].mean())
 
     def following(self, holders: Mapping[int, Collection[int]], stages: int) -> list[int]:
-        """The starts of chunks that take each call to a stage where its weights already are."""
+        """Returns the starts of chunks that take each call to a stage where its weights already are."""
         reads = sorted((at, root) for root in holders for at in self._readers[self._graph.inputs[root].value])
         starts, previous = list[int](), -1
         for place, root in reads:
@@ -250,7 +250,7 @@ class Cutter:
         return sorted(generator.randint(0, len(self._forward)) for _ in range(chunks - 1))
 
     def chunks(self, starts: Sequence[int]) -> tuple[int, ...]:
-        """For each call of the graph."""
+        """Returns the chunk of each call of the graph."""
         chunks = {call: bisect.bisect_right(starts, place) for call, place in self._places.items()}
         wanted: dict[Value, set[int]] = collections.defaultdict(set)
         returning = [call for call in self._graph.calls[self._turn :] if call in chunks]

@@ -69,7 +69,7 @@ class StageFootprint(Holdings):
         transient.grows_with = max(made, key=lambda held: held_bytes(*held), default=None)
 
     def _aliases_of(self, segment: Segment) -> dict[int, int]:
-        """For each result that is only a view of an input, the places of the two."""
+        """Returns, for each result that is only a view of an input, the places of the two."""
         if segment not in self._aliases:
             graph, plan = segment.graph, segment.plan
             values, roots = list(graph.numbering()), {edge.value: place for place, edge in enumerate(graph.inputs)}

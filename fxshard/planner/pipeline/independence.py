@@ -34,7 +34,7 @@ class _Recorder(TorchDispatchMode):
 
 
 def is_same_for_all(call: Call, factor: Factor, parts: Parts, smaller: Call) -> bool:
-    """`smaller` is the call with the shapes that `parts` leave."""
+    """Returns whether every microbatch runs the same ops as `smaller`, the call with the shapes that `parts` leave."""
     analysis = analyse(call)
     if analysis.rule is None or analyse(smaller).rule is None:
         return False

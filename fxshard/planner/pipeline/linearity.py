@@ -47,7 +47,7 @@ def _underflows_early(dtype: torch.dtype) -> bool:
 
 
 def _is_linear(call: Call, scaled: set[Value], zeros: set[Value]) -> bool:
-    """As its op declares. Where the call can be made small, that is also tried with its own arguments."""
+    """Returns whether a call is linear, as its op declares. One that can be made small is also tried on samples."""
     are_floats = all(value.dtype.is_floating_point or value.dtype.is_complex for value in call.outputs)
     if not are_floats or not is_linear(call, scaled, zeros):
         return False

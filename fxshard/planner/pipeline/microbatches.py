@@ -65,7 +65,7 @@ def loop_over_microbatches(
     mesh: Mesh,
     stage_axis: int | None,
 ) -> Looped:
-    """`batch` has the arguments' cuts. The result has the same inputs and outputs, and may share calls with `graph`."""
+    """Returns the graph for one microbatch, with the same inputs and outputs. `batch` has the arguments' cuts."""
     looper = _Looper(graph, Copier(template), count, batch if count > 1 else {}, weights)
     for is_backward in (False, True):
         looper.run_pass(is_backward)
@@ -143,7 +143,7 @@ class _Looper:
         return sum(value.nbytes << 10 * (value in self._looped) for value, cut in pairs if self._cuts.get(value) == cut)
 
     def _ways(self, call: Call, wanted: tuple[Value, Cut] | None = None) -> Iterator[_Way]:
-        """Those that keep the cut of an input, or else that give an output the `wanted` one."""
+        """Yields the splits of a call that keep an input's cut, or else give an output the `wanted` one."""
         cuts = dict([wanted]) if wanted else {value: self._cuts[value] for value in call.inputs if value in self._cuts}
         if not cuts or (call.is_random and not call.draws_by_shard):
             return
@@ -164,7 +164,7 @@ class _Looper:
                         yield _Way(factor, outer, known[: len(call.inputs)], known[len(call.inputs) :])
 
     def _divides(self, value: Value, cut: Cut) -> bool:
-        """At all sizes."""
+        """Returns whether the microbatches divide a value's dim at all sizes."""
         size = self.copier.formulas(value)[cut.dim]
         if isinstance(size, int):
             return size > 0 and not size % (cut.outer * self._count)
@@ -227,7 +227,7 @@ class _Looper:
         return output
 
     def _fold(self, part: Value, fold: str, result: Value) -> None:
-        """Sums are kept in float32, as one product over the whole batch would keep them."""
+        """Combines the microbatches' results. Sums stay in float32, as within one large matmul."""
         if fold == "sum" and part.dtype in (torch.float16, torch.bfloat16):
             wide = self._emit(ops.total, (part, fold), self.copier.value(part, dtype=torch.float32), True)
             self._emit(prims.convert_element_type.default, (wide, result.dtype), result, False)
@@ -265,7 +265,7 @@ class _Looper:
         return self._parts[value, cut]
 
     def _remade(self, value: Value, cut: Cut, depth: int) -> Value | None:
-        """From parts of what it is made of. The whole is then dropped, unless something else reads it."""
+        """Makes a part of a value from parts of its inputs. The whole is dropped if nothing else reads it."""
         maker = self._makers.get(value)
         if maker is None or depth > _DEEPEST_REMAKING or maker.is_random or len(maker.outputs) > 1:
             return None
@@ -277,7 +277,7 @@ class _Looper:
         return None
 
     def _drawn(self, draw: Call, cut: Cut) -> Value:
-        """The same numbers as in the whole."""
+        """Returns a microbatch's part of a random draw, with the same numbers as in the whole."""
         (seed, stream, _), (whole,) = draw.args, draw.outputs
         every = self.copier.value(whole, lambda shape: shape[cut.dim : cut.dim + 1], dtype=torch.int64)
         settings = {"start": 0, "step": 1, "dtype": torch.int64, "device": whole.device, "requires_grad": False}

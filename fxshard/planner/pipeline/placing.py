@@ -60,7 +60,7 @@ class Placer:
     def place(
         self, is_backward: bool, holders: Mapping[Input | Output, Collection[int] | None], agreed: Collection[Value]
     ) -> list[dict[int, Value]]:
-        """For each result of the pass, its value on the stages that hold it. None leaves that to where it is made.
+        """Returns each result of a pass on each stage that holds it. None in `holders` leaves it where it is made.
 
         The replicas of the `agreed` results get the same bits.
         """
@@ -88,7 +88,7 @@ class Placer:
         return delivered
 
     def _home(self, value: Value) -> int | None:
-        """The chunk that makes it, or what it is a view of."""
+        """Returns the chunk that makes it, or what it is a view of."""
         while (number := self._numbers.get(value)) is not None:
             if self._chunks[number] != ANYWHERE:
                 return self._chunks[number]
@@ -98,7 +98,7 @@ class Placer:
         return None
 
     def _copy(self, number: int, chunk: int) -> Sequence[Value]:
-        """The outputs of a call, as that chunk is to read them."""
+        """Returns the outputs of a call, as that chunk is to read them."""
         pending = [(number, chunk)]
         while pending:  # Not by recursion, since a chain of light calls may be long.
             key, where = self._key(*pending[-1])
@@ -113,7 +113,7 @@ class Placer:
         return self._copies[self._key(number, chunk)[0]]
 
     def _key(self, number: int, chunk: int) -> tuple[Hashable, int]:
-        """What names the copy that `chunk` reads, and the chunk that makes it."""
+        """Returns what names the copy that `chunk` reads, and the chunk that makes it."""
         call, home = self._graph.calls[number], self._chunks[number]
         is_again = self._is_backward and (number in self._repeated or is_remade(call))
         if home != ANYWHERE:
@@ -171,7 +171,7 @@ class Placer:
         return pinned
 
     def _in_memory(self, value: Value, chunk: int) -> Value:
-        """A view, too, as something that a segment hands on."""
+        """Returns a value, even a view, as a tensor that a segment can hand on."""
         if (maker := self.makers.get(value)) is None or not is_remade(maker.call):
             return value
         if (key := (value, "in memory")) not in self._pins:

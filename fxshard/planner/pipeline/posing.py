@@ -24,7 +24,7 @@ def open_weights(problem: Problem) -> list[int]:
 
 
 def is_settled_on(problem: Problem, axis: int | None) -> bool:
-    """Whether an earlier graph has put most of the weights on stages."""
+    """Returns whether an earlier graph has put most of the weights on stages."""
     placed = placed_inputs(problem, axis)
     sizes = [(root in placed, problem.graph.inputs[root].value.nbytes) for root in problem.boundary.weights]
     return 2 * sum(nbytes for is_placed, nbytes in sizes if is_placed) > sum(nbytes for _, nbytes in sizes) or (
@@ -43,7 +43,7 @@ def placed_inputs(problem: Problem, axis: int | None) -> dict[int, frozenset[int
 
 
 def staged_inputs(problem: Problem, axis: int | None) -> frozenset[int]:
-    """Weights, large state, and state that is written with what one stage computes."""
+    """Returns the inputs that live on stages: weights, large state, and state that one stage's results overwrite."""
     graph, boundary = problem.graph, problem.boundary
     is_open = [
         (layout is None or root in boundary.unstaged) and edge.value.ndim and edge.value.nbytes
@@ -62,7 +62,7 @@ def staged_inputs(problem: Problem, axis: int | None) -> frozenset[int]:
 
 
 def batch_arguments(problem: Problem, dim: int) -> dict[Value, Cut]:
-    """The arguments that have the batch along `dim`: its size is the commonest there, or else the first."""
+    """Returns the arguments that have the batch along `dim`. Its size is the commonest there, or else the first."""
     arguments = [
         edge.value
         for root, edge in enumerate(problem.graph.inputs)
@@ -93,7 +93,7 @@ def staged_problem(problem: Problem, staging: Staging, graph: Graph | None = Non
 
 
 def checked_staging(problem: Problem, staging: Staging) -> StagedProblem | None:
-    """None unless one from a file suits the graph."""
+    """Returns None unless a staging from a file suits the graph."""
     is_axis = staging.axis is None or staging.axis in problem.costs.axes
     if (
         not is_axis

@@ -25,7 +25,7 @@ from fxshard.planner.schemes import scheme_of
 
 
 def report_on_pipeline(done: Assembled) -> Report:
-    """Its collectives are those of the stage that sends most, and its memory is that of the fullest."""
+    """Returns a report with the collectives of the stage that sends most, and the memory of the fullest."""
     staged, plan, pipeline = done.staged, done.plan, done.pipeline
     problem = dataclasses.replace(staged.problem, graph=staged.graph)
     mesh, stages, origins = problem.costs.mesh, range(pipeline.stages), done.placer.origins

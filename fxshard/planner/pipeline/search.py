@@ -48,7 +48,7 @@ _PASSES_OVER_WEIGHTS = 5  # For each microbatch: two reads, and their gradient w
 
 
 def stage_axes(problem: Problem, options: Options) -> list[int | None]:
-    """The ways to try: an axis for the stages, or None for microbatches alone. Empty for a plan with neither."""
+    """Returns what to try: an axis for the stages, or None for microbatches alone. It is empty for neither."""
     mesh, name, graph = problem.costs.mesh, options.pipeline, problem.graph
     if name not in (None, "auto", *mesh.names):
         known = " and ".join(map(repr, mesh.names))
@@ -81,7 +81,7 @@ class StagedSearch(MemoryConstrainedSearch):
         return done.plan, max(done.footprints, key=lambda footprint: footprint.peak_bytes)
 
     def _savings(self, plain: Candidate) -> list[Rematerialization]:
-        """The stages take turns, since each saving helps only its own."""
+        """Returns the rematerializations with the stages taking turns, since each saving helps only its own."""
         graph, flow, chunks = self.graph, self.space.flow, self._staged.staging.chunks
         plan = assemble(graph, plain.assignment, self.costs, self.boundary.trained, flow)
         savings = list_rematerializations(
@@ -104,7 +104,7 @@ class StagedSearch(MemoryConstrainedSearch):
 def search_pipeline(
     problem: Problem, axis: int | None, options: Options, progress: Progress
 ) -> tuple[Assembled, Candidate, float]:
-    """Also gives the seconds spent on assembling."""
+    """Returns the best plan with stages along `axis`, its candidate, and the seconds spent on assembling."""
     generator = random.Random(options.seed) if options.solver == "random" else None
     counts, spent, limit = _counts(problem, axis, options, generator), 0.0, problem.budget.target_bytes
     results = []
@@ -120,7 +120,7 @@ def search_pipeline(
 
 
 def _counts(problem: Problem, axis: int | None, options: Options, generator: random.Random | None) -> list[int]:
-    """How many microbatches to try: the number that should be fastest, and then more, in case that does not fit."""
+    """Returns the numbers of microbatches to try: the fastest, and a larger one in case that does not fit."""
     if isinstance(options.microbatches, int):
         return [options.microbatches]
     divisors, costs = batch_divisors(problem, 0), problem.costs.within_stages(axis)
@@ -182,7 +182,7 @@ def _cut(problem: Problem, axis: int | None, wanted: int, generator: random.Rand
 def chunks_of(
     problem: Problem, graph: Graph, axis: int | None, generator: random.Random | None, rounds: Sequence[int] = ()
 ) -> tuple[int, ...]:
-    """`rounds` limits how many chunks each stage may have."""
+    """Returns the chunk of each call. `rounds` limits how many chunks each stage may have."""
     staged = staged_inputs(problem, axis)
     if axis is None:
         movable = movable_calls(graph, staged)

@@ -63,7 +63,7 @@ class Segmenter:
         self._group()
 
     def _group(self) -> None:
-        """Each call joins a group of its kind unless that would make two groups wait for each other."""
+        """Puts each call into a group of its kind, unless that would make two groups wait for each other."""
         by_kind: dict[Hashable, list[_Group]] = collections.defaultdict(list)
         last_draws: dict[int, _Group] = {}
         for number, placed in enumerate(self._placer.placed, start=1):
@@ -92,12 +92,12 @@ class Segmenter:
                 last_draws[stage], group.draws = group, number
 
     def writes_in_place(self, target: Value, new: Value) -> bool:
-        """Whether the segment that makes an input's new value is the only one that reads the old."""
+        """Returns whether the segment that makes an input's new value is the only one that reads the old."""
         home = self._homes.get(new)
         return home is not None and not home.is_looped and self._readers[target] == {home}
 
     def segments(self, delivered: Iterable[tuple[int, Value]], writes: dict[Value, Value]) -> list[Segment]:
-        """`delivered` are the results, each with a stage that needs it. `writes` maps inputs to their new values."""
+        """Builds the segments. `delivered` pairs stages with results, and `writes` inputs with new values."""
         stages = collections.defaultdict[Value, set[int]](set)
         for stage, value in delivered:
             stages[value].add(stage)
@@ -221,7 +221,7 @@ class _Body:
         self._calls.append((folding, Strategy((layout, layout), (layout,))))
 
     def in_order(self) -> list[tuple[Call, Strategy]]:
-        """What blocks share goes ahead of the first, which leaves them alike."""
+        """Returns the calls with what blocks share ahead of the first block, which leaves the blocks alike."""
         at_hand, ahead, rest = set(self.inputs), list[Any](), list[Any]()
         for call, strategy in self._calls:
             is_ahead = call.block is None and at_hand.issuperset(call.inputs) and not call.is_random

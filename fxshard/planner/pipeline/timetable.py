@@ -40,7 +40,7 @@ class _Stalled(Exception):
 def timetable(
     pipeline: Pipeline, holders: Mapping[Value, Iterable[int]], costs: CostModel, tangents: Collection[Value] = ()
 ) -> Timetable:
-    """`holders` has the stages of the inputs and `tangents` that only some have."""
+    """Orders all runs and messages. `holders` has the stages of the inputs and `tangents` that only some have."""
     flows = _Flows(pipeline, holders, () if pipeline.is_backward_early else tangents)
     passes = [
         [s for s in pipeline.segments if (s.is_backward and not pipeline.is_backward_early) == late]
@@ -70,7 +70,7 @@ def chain_seconds(
     microbatches: int,
     costs: CostModel,
 ) -> float:
-    """For chunks that take these times on a microbatch, and each hand one tensor on to the next and back."""
+    """Returns a step's time for chunks that take these times on a microbatch, and hand one tensor on and back."""
     chunks = list(range(len(forward)))
     chain = [(chunk, False, forward[chunk]) for chunk in chunks]
     chain += [(chunk, True, backward[chunk]) for chunk in reversed(chunks) if any(backward)]
@@ -190,7 +190,7 @@ class _Play:
         return 1 + later * (2 + (self._slack or 0)) + (self._rounds - 1) * self._pipeline.stages
 
     def _next(self, stage: int) -> tuple[float, Run] | None:
-        """When the stage can start its next run, and which."""
+        """Returns when the stage can start its next run, and which run that is."""
         queue, has_room = self._queues[stage], len(self._in_flight[stage]) < self._room(stage)
 
         def is_admitted(run: Run) -> bool:

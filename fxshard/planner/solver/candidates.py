@@ -132,7 +132,7 @@ class Candidates:
         )
 
     def _outer_sizes(self) -> list[tuple[int, ...]]:
-        """Earlier axes may have split the same dim already, and this one then splits each of their chunks."""
+        """Returns the sizes of earlier axes that may have split the same dim, whose chunks this axis then splits."""
         earlier = [size for size in self._mesh.shape[: self._axis] if size > 1]
         return list(dict.fromkeys(c for n in range(len(earlier) + 1) for c in itertools.combinations(earlier, n)))
 
@@ -140,7 +140,7 @@ class Candidates:
         return ranges.nested_chunks(size, [*outer, self._mesh.shape[self._axis]])[-1]
 
     def _add_aligned(self, member: Hashable) -> None:
-        """Such as 50,257 in seven parts of 6,288 and a rest, where even ones would have 6,283."""
+        """Adds a split at aligned places, such as 50,257 in seven parts of 6,288 and a rest."""
         size, ranks = self._classes.sizes[member], self._mesh.shape[self._axis]
         for outer in self._outer_sizes():
             even = math.ceil(size / math.prod(outer) / ranks)
@@ -175,7 +175,7 @@ class Candidates:
                 self._add(factor, pull(through, parts, roughly=origin == _FIXED), origin)
 
     def _add_segments(self, member: Hashable) -> None:
-        """Where windows tile a dim, as query, key and value do a fused projection's, splits each window by itself."""
+        """Splits each window by itself where windows tile a dim, as in a fused query, key and value."""
         size = self._classes.sizes[member]
         windows = {
             through.start: (through.length, dim)

@@ -51,7 +51,7 @@ class _Program:
         self.upper.append(upper)
 
     def solve(self, integers: int, ceiling: float, progress: Progress) -> tuple[np.ndarray | None, float]:
-        """Values of the first `integers` variables, which must be 0 or 1, and a bound on the cost.
+        """Returns the values of the first `integers` variables, which must be 0 or 1, and a bound on the cost.
 
         A variable that by itself costs more than `ceiling` stays 0.
         """
@@ -94,7 +94,7 @@ class _Program:
 
 
 def _rounded(model: highspy.HighsLp, relaxed: np.ndarray, most: float, progress: Progress) -> np.ndarray | None:
-    """The best pick among the options that the relaxation uses, if it costs at most `most`."""
+    """Returns the best pick among the options that the relaxation uses, if it costs at most `most`."""
     upper = np.array(model.col_upper_)
     model.col_upper_ = np.concatenate([relaxed > 1e-6, upper[len(relaxed) :]])
     highs = _branch(model, progress)
@@ -113,7 +113,7 @@ def _has_solution(highs: highspy.Highs) -> bool:
 
 
 def _run(model: highspy.HighsLp, **options: float) -> highspy.Highs:
-    """On a new instance, since one counts its time limit over all of its runs."""
+    """Solves on a new instance of HiGHS, since one counts its time limit over all of its runs."""
     highs = highspy.Highs()
     for name, value in {"output_flag": False, **options}.items():
         highs.setOptionValue(name, value)
@@ -152,7 +152,7 @@ def _share_move(program: _Program, uses: Sequence[int], seconds: float) -> None:
 def minimise(
     objective: Objective, offered: Sequence[Sequence[PricedStrategy]], known: float, progress: Progress
 ) -> tuple[list[PricedStrategy] | None, float]:
-    """One of the `offered` options for each decision, or None if none was found, and a cost that no pick beats.
+    """Picks one `offered` option for each decision. Returns those or None, and a lower bound on the cost.
 
     `known` is the cost of some pick. Whatever would exceed that even if all else were at its cheapest is left out.
     """

@@ -66,7 +66,7 @@ class MemoryConstrainedSearch:
         return Space(self.graph, self.boundary, self.costs, self.budget.optimizer_state_bytes, self._may_tie)
 
     def find(self, solver: str, seed: int) -> Candidate:
-        """If nothing fits, the plan that needs least."""
+        """Returns the fastest plan that fits, or if nothing fits, the one that needs least memory."""
         is_random, limit = solver == "random", self.budget.aim_bytes
         self._may_tie = not is_random
         self.progress.report(f"{len(self.graph.calls)} calls come to {len(self.space.decisions)} decisions")
@@ -86,7 +86,7 @@ class MemoryConstrainedSearch:
         return best
 
     def find_within(self, breaches: Callable[[Decision, PricedStrategy], float], price: float) -> Candidate:
-        """The fastest of the plans with the fewest breaches of a scheme. `price` is in steps on a single rank."""
+        """Returns the fastest plan with the fewest breaches of a scheme. `price` is in steps on a single rank."""
         seconds, limit = price * self.space.ideal_seconds * self.costs.mesh.size, self.budget.aim_bytes
         objective = Objective(self.space, penalty=lambda *choice: seconds * breaches(*choice))
         chosen = None
@@ -128,7 +128,7 @@ class MemoryConstrainedSearch:
         return list_rematerializations(self.graph, plain.plan, plain.footprint, self.space.flow, self.costs)
 
     def _tighten(self, free: Objective, unlimited: Candidate, fastest: Solution, limit: int) -> Candidate:
-        """Assembling a large plan is slow, so savings are only estimated until a result looks the best."""
+        """Trades time for memory. Assembling is slow, so savings are only estimated until a result looks the best."""
         chosen = fastest.chosen
         outlooks = [self._outlook(unlimited, limit)]
 
@@ -177,7 +177,7 @@ class MemoryConstrainedSearch:
         return _Outlook(plain, savings, peak, seconds)
 
     def _fitted(self, outlook: _Outlook, limit: int) -> Candidate:
-        """With about the fewest savings that bring it within the limit, or else with all that help."""
+        """Returns the candidate with about the fewest savings that make it fit, or else with all that help."""
         tried, savings, count = [outlook.plain], outlook.savings, 0
         totals = [0, *itertools.accumulate(saving.nbytes for saving in savings)]
         while (excess := tried[-1].footprint.peak_bytes - limit) > 0 and count < len(savings):
@@ -189,7 +189,7 @@ class MemoryConstrainedSearch:
         return min(tried, key=lambda candidate: candidate.footprint.peak_bytes)
 
     def _with_fewer(self, outlook: _Outlook, best: Candidate, limit: int) -> Candidate:
-        """The last resort. The poorest savings may raise the peak, so the rest may fit where all do not."""
+        """Tries fewer savings, as a last resort. The poorest may raise the peak, so the rest alone may fit."""
         for power in range(len(outlook.savings).bit_length()):
             if best.footprint.peak_bytes > limit and self.progress.seconds_left:
                 tried = self._taking(outlook.plain, outlook.savings[: -(2**power)])

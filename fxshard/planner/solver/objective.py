@@ -23,13 +23,13 @@ class Objective:
         return seconds + self.penalty(decision, option) if self.penalty else seconds
 
     def of_move(self, edge: Edge, source: Layout, target: Layout) -> float:
-        """Paid once, however many read the value in that layout."""
+        """Returns the cost of a reshard, which is paid once however many calls read the value in that layout."""
         costs = self.space.costs
         agreeing = costs.agreeing_seconds(source, target, edge.transfer_info) if edge.must_agree else 0.0
         return costs.move_seconds(source, target, edge.transfer_info, self.hiding) + agreeing
 
     def of_keeping(self, edge: Edge, source: Layout, target: Layout) -> float:
-        """For each read in backward of a value from forward, which is kept as it is read or else moved again."""
+        """Returns the cost of a read in backward of a forward value, which is kept or resharded again."""
         price = self.price * edge.kept_share
         price = price if edge.origin != "activation" else min(price, self.space.recomputing_price)
         kept, made = (price * layout.largest_numel * edge.transfer_info.dtype.itemsize for layout in (target, source))
@@ -48,7 +48,7 @@ class Objective:
         return total + sum(repeats * self.of_edge(edge, chosen) for edge, repeats in self.space.edges.items())
 
     def alternatives(self, chosen: Sequence[PricedStrategy]) -> dict[int, tuple[Layout, float]]:
-        """For each input, the next-best layout on one axis, and the seconds that it adds while all else stays."""
+        """Returns each input's next-best layout on one axis, and the seconds that it adds while all else stays."""
         groups, touching = self.space.input_groups(), collections.defaultdict(list)
         for edge, repeats in self.space.edges.items():
             for group in {port[0] for port in (edge.maker, *edge.readers)}:

@@ -38,7 +38,7 @@ def rematerializing(assignment: Assignment, savings: Iterable[Rematerialization]
 def list_rematerializations(
     graph: Graph, plan: GraphPlan, footprint: Footprint, flow: Flow, costs: CostModel
 ) -> list[Rematerialization]:
-    """For a plan that has none yet. The cheapest for each byte come first, and of equals the earliest in forward."""
+    """Returns the savings for a plan that has none yet, cheapest for each byte first, and then earliest in forward."""
     numbers, moving = graph.numbering(), collections.Counter[int]()
     for move in plan.reshards:
         if not move.is_backward:
@@ -89,7 +89,7 @@ def list_rematerializations(
 
 
 def _cheap_chains(graph: Graph, flow: Flow, saved: Collection[Value]) -> Iterator[tuple[Value, list[int]]]:
-    """Saved values that a few elementwise calls make of what is saved anyway, such as a gated activation."""
+    """Yields saved values that a few elementwise calls make of what is saved anyway, such as a gated activation."""
     makers = {value: index for index, call in enumerate(graph.calls) if not call.is_backward for value in call.outputs}
     watched = {graph_input.value for graph_input in graph.inputs if graph_input.is_watched}
     for value in [value for value in saved if value in makers and value not in flow.early]:
@@ -106,7 +106,7 @@ def _cheap_chains(graph: Graph, flow: Flow, saved: Collection[Value]) -> Iterato
 
 
 def _stretches(graph: Graph, flow: Flow, saved: Iterable[Value]) -> Iterator[tuple[list[int], set[Value]]]:
-    """The calls to repeat in each stretch of forward but the last, and the values that leave it, which are kept.
+    """Yields the calls to repeat in each segment of forward but the last, and the values that leave it, which are kept.
 
     A stretch ends where little crosses, compared with what it saves. In a transformer that is between two layers.
     """

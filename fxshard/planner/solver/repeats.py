@@ -22,7 +22,7 @@ def _scrambled(numbers: np.ndarray) -> np.ndarray:
 
 
 def group_repeats(kinds: Sequence[int], reads: Sequence[tuple[int, int, int, int]], enough: int) -> list[int]:
-    """A group number for each node. A group is of one kind, and looks alike out to some number of edges.
+    """Returns a group for each node. A group's nodes are of one kind, and look alike out to some number of edges.
 
     That number grows while there are no more than `enough` groups.
 
@@ -48,7 +48,7 @@ def group_copies(
     blocks: Sequence[int | None],
     ends: Collection[int],
 ) -> list[int]:
-    """`groups`, changed so that all copies of a subgraph are decided alike, the first and the last too.
+    """Returns `groups`, changed so that all copies of a subgraph are decided alike, the first and the last too.
 
     They can then share their code. Copies stay apart if their `ends`, the graph's inputs and outputs, are pinned apart.
     """

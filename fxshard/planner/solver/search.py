@@ -31,12 +31,12 @@ class Solution(NamedTuple):
 
 
 def first_choices(space: Space) -> list[PricedStrategy]:
-    """They split only what must be."""
+    """Returns the choices that split only what must be split."""
     return [decision.strategies.options((0,) * space.costs.mesh.ndim)[0] for decision in space.decisions]
 
 
 def best_choices(objective: Objective, progress: Progress, start: list[PricedStrategy] | None = None) -> Solution:
-    """Optimal on one axis and for small problems. Otherwise no axis can improve while the others stay as they are."""
+    """Returns the optimum on one axis and for small problems, and otherwise a plan that no single axis can improve."""
     space = objective.space
     chosen = start or first_choices(space)
     if not (axes := space.costs.axes):
@@ -65,7 +65,7 @@ def best_choices(objective: Objective, progress: Progress, start: list[PricedStr
 
 
 def _with_axes_traded(objective: Objective, best: Solution, progress: Progress) -> Solution:
-    """Two axes may each have the dim of a stack of matrices that suits the other, and neither can move alone.
+    """Lets two axes swap their dims of a stack of matrices, where each suits the other and neither can move alone.
 
     So such tensors and their views are searched on all axes at once, beside the last axis of their readers.
     """
@@ -92,7 +92,7 @@ def _improve(
     progress: Progress,
     frozen: Collection[int] = (),
 ) -> Solution:
-    """The best that differs from `chosen` only on `axes`, and not in the `frozen` decisions."""
+    """Returns the best that differs from `chosen` only on `axes`, and not in the `frozen` decisions."""
     offered = [
         decision.strategies.options(
             [None if axis in axes and number not in frozen else index for axis, index in enumerate(option.pick)]
@@ -129,7 +129,7 @@ def _descend(
 
 
 def random_choices(space: Space, seed: int) -> list[PricedStrategy]:
-    """Any valid plan. Half of the decisions follow an input's layout, so that long split stretches occur too."""
+    """Returns any valid plan. Half of the decisions follow an input's layout, so that long split runs occur too."""
     generator, axes = random.Random(seed), space.costs.mesh.ndim
     makers = {reader: edge.maker for edge in space.edges for reader in edge.readers}
     chosen: list[PricedStrategy] = []

@@ -113,7 +113,7 @@ def _ends(graph: Graph, boundary: Boundary, axes: int) -> list[_End]:
 
 
 def _values(node: Call | _End) -> tuple[Sequence[Value], Sequence[Value]]:
-    """What it reads, and what it makes."""
+    """Returns the values that a node reads, and those that it makes."""
     if isinstance(node, Call):
         return node.inputs, node.outputs
     return [value for value, _ in node.reads], [value for value, _ in node.makes]
@@ -192,7 +192,7 @@ class Space:
         return self.graph.microbatches if isinstance(node, Call) and node.is_looped else 1
 
     def _build_strategy_sets(self, models: Sequence[Call | _End]) -> None:
-        """`models` has one node of each group."""
+        """Builds the strategies of each decision. `models` has one node of each group."""
         calls, mesh = [node for node in models if isinstance(node, Call)], self.costs.mesh
         analyses = {signature: analyse(call) for signature, call in {c.signature: c for c in calls}.items()}
         same = [
@@ -312,7 +312,7 @@ class Space:
         return self._strategy_sets[key]
 
     def joint_size(self) -> int:
-        """About how many variables the problem has with all axes free."""
+        """Returns about how many variables the problem has with all axes free."""
         sizes = [math.prod(decision.strategies.counts) for decision in self.decisions]
         return sum(sizes[edge.maker[0]] * sizes[reader] for edge in self.edges for reader, _ in edge.readers)
 

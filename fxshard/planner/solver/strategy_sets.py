@@ -31,7 +31,7 @@ class AxisStrategy(NamedTuple):
 
 
 def _settled(per_axis: Sequence[AxisStrategy]) -> list[Parts]:
-    """For each axis, the first nesting that best divides what the earlier axes leave of its target."""
+    """Returns for each axis the first nesting that best divides what the earlier axes leave of its target."""
     chosen_parts: list[Parts] = []
     for axis_strategy in per_axis:
         outer = tuple(
@@ -78,7 +78,7 @@ class StrategySet:
         raise NotImplementedError
 
     def options(self, fixed: Sequence[int | None]) -> tuple[PricedStrategy, ...]:
-        """The valid options that make the given choices. Axes with None are free."""
+        """Returns the valid options that make the given choices. Axes with None are free."""
         key = tuple(fixed)
         if key not in self._lists:
             per_axis = [
@@ -91,7 +91,7 @@ class StrategySet:
 
 
 def _wastes_ranks(layout: Layout) -> bool:
-    """Whether axes that split one dim overlap so much that together they divide it no better than one does."""
+    """Returns whether axes that split one dim overlap so much that together they divide it no better than one does."""
     for dim, size in enumerate(layout.shape):
         alone = [ranges.extent(parts).largest for parts in layout.splits(dim).values()]
         dividing = [largest for largest in alone if largest < size]
@@ -101,7 +101,7 @@ def _wastes_ranks(layout: Layout) -> bool:
 
 
 def _intricacy(layout: Layout) -> int:
-    """The plainest layout cuts its first dim as `torch.chunk` does, and nothing else."""
+    """Scores how unusual a layout is. The plainest cuts its first dim as `torch.chunk` does, and nothing else."""
     splits = [placement for placement in layout.placements if isinstance(placement, Split)]
     unusual = sum(split.parts != ranges.chunk(layout.shape[split.dim], len(split.parts)) for split in splits)
     return unusual + sum(split.dim + 1 for split in splits)

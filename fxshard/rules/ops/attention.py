@@ -177,14 +177,14 @@ def attention(call: Call) -> list[Factor]:
 
 
 def can_split_keys(call: Call) -> bool:
-    """With no more keys than queries, moving the keys costs no more than merging the results."""
+    """Returns whether there are more keys than queries. Otherwise moving keys costs no more than merging."""
     query, key = call.arg("query"), call.arg("key")
     is_plain = query.ndim == 4 and not call.arg("dropout_p") and not call.arg("is_causal")
     return is_plain and key.shape[2] > query.shape[2] and 0 not in query.shape and not _is_misreported(call)
 
 
 def _is_misreported(call: Call) -> bool:
-    """Torch 2.11 traces the log-sum-exp as float32 whatever it is, so it can only be passed on untouched."""
+    """Returns whether torch 2.11 misreports the log-sum-exp as float32, so that it can only be passed on untouched."""
     statistics = call.arg("logsumexp") if call.op in BACKWARD else call.outputs[0 if _returns_terms(call) else 1]
     return statistics.dtype.itemsize < call.arg("query").dtype.itemsize
 

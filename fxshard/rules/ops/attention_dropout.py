@@ -33,7 +33,7 @@ _PHILOX_STEP = 4  # A generator's offset is always a multiple of this.
 
 
 def paired_calls(graph: Graph) -> dict[Call, list[Call]]:
-    """The forward calls with dropout whose seeds nothing but backward kernels reads, each with those."""
+    """Returns the forward calls with dropout whose seeds nothing but backward kernels reads, each with those."""
     forward = [call for call in graph.calls if call.op in _SLOTS and call.arg("dropout_p")]
     readers: dict[Value, list[Call | None]] = collections.defaultdict(list)
     for call in graph.calls if forward else ():
@@ -53,7 +53,7 @@ def paired_calls(graph: Graph) -> dict[Call, list[Call]]:
 
 
 def allow_splitting(graph: Graph) -> None:
-    """Unless the user has asked for eager's very numbers."""
+    """Lets each shard of attention draw its own dropout, unless the user has asked for eager's very numbers."""
     for forward, backward in () if inductor_config.fallback_random else paired_calls(graph).items():
         for call in (forward, *backward):
             call.draws_by_shard = True
@@ -84,7 +84,7 @@ class _Generators:
         self._origin = (0, 0)
 
     def reseed(self) -> None:
-        """From the state of the device's own generator, which advances. That is host memory, so nothing waits."""
+        """Reseeds from the device's own generator, which advances. Its state is in host memory, so nothing waits."""
         default = torch.cuda.default_generators[torch.cuda.current_device()]
         self._origin = default.initial_seed(), default.get_offset()
         default.set_offset(self._origin[1] + _PHILOX_STEP)
@@ -96,7 +96,7 @@ class _Generators:
 
     @contextlib.contextmanager
     def standing_in(self, device: torch.device, shard: tuple[int, ...]) -> Iterator[None]:
-        """The kernels take no generator, so the default one is pointed at the shard's state."""
+        """Points the default generator at a shard's state within the context, since the kernels take no generator."""
         if (key := (device.index, shard)) not in self._of_shard:
             self._of_shard[key] = torch.Generator(device).manual_seed(self._seed(shard))
         default = torch.cuda.default_generators[device.index]

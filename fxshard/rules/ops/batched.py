@@ -49,7 +49,7 @@ _MAY_TRANSPOSE = (aten._linalg_det.default, aten._linalg_slogdet.default, aten._
 
 
 def _local_matrices(call: LocalCall) -> Any:
-    """Some ops factor the transpose of a contiguous matrix, and their gradients count on which it was."""
+    """Runs the op in eager's memory order. Some factor a transpose, and their gradients count on that."""
     if call.whole.op not in _MAY_TRANSPOSE:
         return call.run()
     shape, matrices = call.whole.inputs[0].shape, call.arg("A")

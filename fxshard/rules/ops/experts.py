@@ -50,7 +50,7 @@ def _dispatching_axes(choices: Layout, up: Layout) -> list[int]:
 
 
 def _sendings(call: Call, strategy: Strategy) -> Iterator[Sending]:
-    """If the experts are chosen evenly. The counts go first, then the tokens there and back."""
+    """Yields what is sent if the experts are chosen evenly: the counts, and then the tokens there and back."""
     choices, up = strategy.inputs[1:3]
     width = call.arg("up").shape[1] + call.arg("down").shape[2]
     for axis in _dispatching_axes(choices, up):
@@ -79,7 +79,7 @@ def _local(call: LocalCall) -> Any:
 
 
 def _without_products(call: LocalCall) -> list[torch.Tensor | None]:
-    """A rank with none of the inner width still has its part in the second bias."""
+    """Returns the results of a rank with none of the inner width, which still has its part in the second bias."""
     results, names = call.all_filled(), _result_names(call.whole)
     if not call.arg("choices").numel() or not len(call.arg("up")):
         return results
@@ -94,7 +94,7 @@ def _without_products(call: LocalCall) -> list[torch.Tensor | None]:
 
 @rule(ops.experts, ops.experts_backward, local=_local, flops=_flops, sendings=_sendings)
 def experts(call: Call) -> list[Factor]:
-    """Forward and backward list the same factors in the same order."""
+    """Returns the factors, which forward and backward list in the same order."""
     (count, inner, _), (tokens, _) = call.arg("down").shape, call.arg("choices").shape
     segments, is_interleaved, *_ = json.loads(call.arg("activation"))
 

@@ -100,7 +100,7 @@ def _multiply(
 
 
 def _aligned(tensor: torch.Tensor, term: str) -> torch.Tensor:
-    """Padded with zeros. The tokens are never the innermost dim in memory, since each stretch would need aligning."""
+    """Pads an operand with zeros. The tokens are never innermost in memory, as each group would need aligning."""
     step = _ALIGNMENT_BYTES // tensor.element_size()
     padding = [n for name, size in zip(term, tensor.shape, strict=True) for n in (-size % step * (name in "mkn"), 0)]
     padded = F.pad(tensor, padding[::-1]) if any(padding) else tensor
@@ -109,7 +109,7 @@ def _aligned(tensor: torch.Tensor, term: str) -> torch.Tensor:
 
 
 def _dense(tensor: torch.Tensor) -> torch.Tensor:
-    """Torch checks the stride of a dim of size 1 too, which `contiguous` leaves as it is."""
+    """Returns a dense tensor. Torch checks the stride of a dim of size 1 too, which `contiguous` leaves as it is."""
     return tensor.clone(memory_format=torch.contiguous_format) if 1 in tensor.shape else tensor.contiguous()
 
 

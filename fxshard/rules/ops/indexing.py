@@ -27,7 +27,7 @@ aten = torch.ops.aten
 def _localize(
     call: LocalCall, name: str, dim: int, index: torch.Tensor, wraps: bool
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """Local positions for global indices into `dim` of an argument, and which of them this rank holds."""
+    """Returns local positions for global indices into `dim` of an argument, and which of them this rank holds."""
     size = call.layout(name).shape[dim]
     index = index.long()
     if wraps:
@@ -43,7 +43,7 @@ def _zero_unless(owned: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
 
 
 def _by_tables(call: Call, factors: Sequence[Factor], indexed: Sequence[int]) -> list[Factor]:
-    """Where an index is known, a rank needs only the rows that its entries read, or the entries that write its rows."""
+    """Returns factors for known indices: a rank needs only the rows that it reads or the entries that it writes."""
     lookups = []
     for position, (dim, table) in enumerate(zip(indexed, call.tables, strict=False), start=1):
         for factor in factors:
@@ -125,7 +125,7 @@ class _Indexing:
         return [1] * (len(self.labels) - self.first_entry_dim - self.entry_ndim)
 
     def localize(self, call: LocalCall) -> tuple[list[torch.Tensor | None], torch.Tensor | None]:
-        """Local indices, and which entries this rank owns: None if no indexed dim is split."""
+        """Returns local indices, and which entries this rank owns, or None for that if no indexed dim is split."""
         indices, owned = list(call.arg("indices")), None
         for dim in self.indexed:
             if call.layout("self").splits(dim):
@@ -196,7 +196,7 @@ def index_put(call: Call) -> list[Factor]:
 
 
 def _lanes(call: Call, dim: int) -> list[Factor]:
-    """For gather and scatter, whose other tensors may cover only the beginning of each dim of `self`."""
+    """Returns the factors of gather and scatter, whose other tensors may cover only the start of each dim of `self`."""
     tensor, factors = call.inputs[0], []
     for lane in all_but(tensor.ndim, [dim]):
         values = call.inputs + call.outputs

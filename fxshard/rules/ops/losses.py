@@ -50,7 +50,7 @@ def _flops(call: Call) -> float:
 
 
 def _scratch(call: Call, layouts: Sequence[Layout]) -> Scratch:
-    """The chunks of logits, the rows that each of them reads again, and in backward the sum of the rows' gradient."""
+    """Returns the scratch memory: chunks of logits, the rows that each reads again, and in backward their gradient."""
     (rows, width), (classes, _) = (layout.largest_shape for layout in layouts[:2])
     chunk, dtype = min(classes, classes_in_chunk(rows)), call.arg("hidden").dtype
     chunks, narrow, wide = -(-classes // max(1, chunk)), dtype.itemsize, cross_entropy.wide(dtype).itemsize

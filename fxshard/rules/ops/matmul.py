@@ -44,7 +44,7 @@ def _scaled_flops(call: Call) -> float:
 
 
 def _local_scaled(call: LocalCall) -> Any:
-    """The kernels take the first matrix by rows, and the second by columns."""
+    """Runs the scaled matmul, whose kernels take the first matrix by rows and the second by columns."""
     if not call.arg("self").numel():
         return (
             call.filled()
@@ -59,7 +59,7 @@ def _local_scaled(call: LocalCall) -> Any:
 
 @rule(*_SCALED, local=_local_scaled, flops=_scaled_flops)
 def scaled_mm(call: Call) -> list[Factor]:
-    """A product in float8, with one scale for each matrix, or for each row of the first and column of the second."""
+    """Splits a float8 matmul with one scale for each matrix, or for each row of the first and column of the second."""
     (rows, _), (_, columns) = call.inputs[0].shape, call.inputs[1].shape
     by_lines = {"scale_a": ((rows, 1), "m"), "scale_b": ((1, columns), "n")}
     labels: list[Any] = []

@@ -17,7 +17,7 @@ aten, prims = torch.ops.aten, torch.ops.prims
 
 
 def _named_dims(call: Call) -> list[int]:
-    """The dims that a call works along. Naming none means all."""
+    """Returns the dims that a call works along. Naming none means all."""
     ndim = call.inputs[0].ndim
     dims = next((call.arg(name) for name in ("dim", "dims") if call.has(name)), None)
     if dims is None or (dims == [] and call.op not in (aten.any.dims, prims.sum.default)):

@@ -33,17 +33,17 @@ def _split_dim(call: LocalCall) -> int | None:
 
 
 def _has_no_lanes(tensor: torch.Tensor, dim: int) -> bool:
-    """The same for all ranks that share the lanes, so none of them waits for the others."""
+    """Returns whether a shard has no lanes. That holds for all ranks that share them, so none waits for the others."""
     return 0 in (*tensor.shape[:dim], *tensor.shape[dim + 1 :])
 
 
 def _widened(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    """As the kernels accumulate."""
+    """Widens a tensor to the dtype in which the kernels accumulate."""
     return tensor.to(dtype).to(torch.promote_types(dtype, torch.float32 if dtype.is_floating_point else torch.int64))
 
 
 def _pairs(values: torch.Tensor, indices: torch.Tensor) -> torch.Tensor:
-    """In one tensor, of a dtype that holds both exactly."""
+    """Packs values and indices into one tensor, of a dtype that holds both exactly."""
     dtype = torch.float64 if values.is_floating_point() else torch.int64
     return torch.stack([values.to(dtype), indices.to(dtype)])
 

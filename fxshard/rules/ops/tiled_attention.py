@@ -58,7 +58,7 @@ class _Ring:
         self._me, self.size = 0 if self._axis is None else call.coordinate[self._axis], len(self._parts)
 
     def visits(self) -> Iterator[tuple[Tensors, tuple[Any, ...]]]:
-        """Each member's keys and values, with the last arguments of `attend`. The next ones travel meanwhile."""
+        """Yields each member's keys and values, with the last arguments of `attend`. The next ones travel meanwhile."""
         call, tensors = self._call, [self._call.arg("key"), self._call.arg("value")]
         for step in range(self.size):
             arrival = self.pass_on(tensors, step) if step + 1 < self.size else None
@@ -94,7 +94,7 @@ def _local(call: LocalCall) -> Any:
 
 
 def _gradients(call: LocalCall, ring: _Ring) -> Tensors:
-    """Those of the keys follow them round the ring, and take one more step to get home."""
+    """Returns the gradients. Those of the keys follow them round the ring, and take one more step to get home."""
     query, saved = call.arg("query"), list(map(call.arg, ("grad_out", "out", "logsumexp")))
     of_query, arrival = None, None
     for step, (tensors, settings) in enumerate(ring.visits()):

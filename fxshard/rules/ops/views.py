@@ -29,13 +29,13 @@ def expand(call: Call) -> list[Factor]:
 
 
 def _spans(shape: Sequence[int]) -> list[tuple[int, int]]:
-    """For each dim, the strides of row-major order at which it begins and ends."""
+    """Returns for each dim the row-major strides at which it begins and ends."""
     return [(math.prod(shape[dim + 1 :]), math.prod(shape[dim:])) for dim in range(len(shape))]
 
 
 @rule(aten.view.default, local=lambda call: call.arg("self").reshape(call.output_shape()), is_view=True)
 def reshape(call: Call) -> list[Factor]:
-    """A factor is a digit of the flat index that lies within one dim on each side."""
+    """Returns a factor for each digit of the flat index that lies within one dim on each side."""
     before, after = call.inputs[0].shape, call.outputs[0].shape
     if 0 in before:
         return []
@@ -55,7 +55,7 @@ def reshape(call: Call) -> list[Factor]:
 
 
 def _unit_dims(shape: Sequence[int], other: Sequence[int]) -> Iterator[tuple[Along, Along]]:
-    """A split dim of size 1 means that one rank has everything. Any dim on the other side can say the same.
+    """Pairs a dim of size 1, whose split leaves one rank everything, with each dim on the other side.
 
     This is what keeps `x[row]` with the owner of that row.
     """
