@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Callable, Iterable
+import contextlib
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -67,3 +68,14 @@ def lasting_hooks(tensor: torch.Tensor) -> dict[int, Any]:
         tensor._backward_hooks = collections.OrderedDict()
         tensor.grad_fn._register_hook_dict(tensor)  # type: ignore[union-attr]
     return tensor._backward_hooks
+
+
+@contextlib.contextmanager
+def on_saving(notify: Callable[[], None]) -> Iterator[None]:
+    """Calls `notify` whenever autograd saves a tensor, even while Dynamo compiles and has paused such hooks."""
+    was_tracing = torch._C._autograd._saved_tensors_hooks_set_tracing(False)
+    try:
+        with torch.autograd.graph.saved_tensors_hooks(lambda _: notify(), lambda _: torch.empty(0)):
+            yield
+    finally:
+        torch._C._autograd._saved_tensors_hooks_set_tracing(was_tracing)

@@ -14,6 +14,7 @@ import torch._dynamo
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 TracingErrors = (torch._dynamo.exc.Unsupported, torch._dynamo.exc.UserError)
 invoke_subgraph = torch.ops.higher_order.invoke_subgraph  # What `nested_compile_region` leaves in a graph.
+traced_checkpoint = torch.ops.higher_order.tag_activation_checkpoint
 # Calls without tensors that change nothing for good, or only the grad mode.
 SCOPED_SWITCHES = (torch._C._set_grad_enabled, torch.amp.autocast_mode._enter_autocast, torch._C._log_api_usage_once)
 

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch._dynamo.guards import GuardBuilder, match_on_id_for_tensor
+from torch._dynamo.source import GlobalStateSource
 from torch._guards import TracingContext
 
 from fxshard._torch.dynamo import is_buffer, source_of
@@ -52,3 +54,18 @@ def _plain_or_subclass_match(builder: Any, guard: Any, subclass: type) -> None:
     manager.add_lambda_guard(
         lambda tensor: matches_twin(tensor) or matches_plain(tensor), [description], guard.user_stack
     )
+
+
+def guard_global_module_hooks() -> None:
+    """Makes Dynamo trace the frame again once a hook for all modules is added or removed, which it would ignore."""
+    kinds = ("forward_pre", "forward", "backward_pre", "backward")
+    tables = [getattr(torch.nn.modules.module, f"_global_{kind}_hooks") for kind in kinds]
+    handles = list(itertools.chain(*tables))
+
+    def add_guard(builder: Any, guard: Any) -> None:
+        builder.guard_manager.root.add_lambda_guard(
+            lambda _: list(itertools.chain(*tables)) == handles, ["the global module hooks are the same"], None
+        )
+
+    if (context := TracingContext.try_get()) is not None:
+        context.guards_context.dynamo_guards.add(GlobalStateSource().make_guard(add_guard))

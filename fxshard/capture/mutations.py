@@ -29,7 +29,9 @@ class Mutations:
     marks: tuple[int, ...]
 
 
-class _Watcher(TorchDispatchMode):
+class WriteWatcher(TorchDispatchMode):
+    """Lists the tensors that ops write to, and raises for the writes that cannot be traced."""
+
     supports_higher_order_operators = True
 
     def __init__(self) -> None:
@@ -55,7 +57,7 @@ class _Watcher(TorchDispatchMode):
 
 @saved_hooks_paused()
 def find_mutations(module: torch.fx.GraphModule, signature: Signature) -> Mutations:
-    pins, watcher = Pins(emits=False), _Watcher()
+    pins, watcher = Pins(emits=False), WriteWatcher()
     with new_fake_mode(), torch.set_grad_enabled(torch.is_grad_enabled()), Ambient.now().installed():
         with torch.inference_mode(False):  # Inference tensors have no versions.
             roots = [root.fake() for root in signature.roots]

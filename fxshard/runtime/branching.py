@@ -1,10 +1,12 @@
 """A Dynamo graph with `cond`, `while_loop`, `scan` or `map`, whose bodies are compiled as graphs of their own.
 
-So is each stretch between them. Python decides what runs next, as the host does in Inductor's code for these ops.
+So is each run of calls between them, and each checkpoint that `recomputing.py` has marked.
+Python decides what runs next, as the host does in Inductor's code for these ops.
 """
 
 from __future__ import annotations
 
+import functools
 import itertools
 import operator
 from collections.abc import Callable, Hashable, Mapping, Sequence
@@ -23,6 +25,7 @@ from fxshard.ir.graph import leaves
 from fxshard.ir.sizes import SYMBOLIC
 from fxshard.runtime.compiled import CompiledGraph
 from fxshard.runtime.placing import ENCLOSING
+from fxshard.runtime.recomputing import WRITTEN_ONCE, mark_repeated_writes, run_checkpoint
 from fxshard.tensor.control_flow import CONTROL_FLOW
 
 
@@ -31,6 +34,8 @@ def _example(node: Node) -> Any:
 
 
 def _is_control_flow(node: Node) -> bool:
+    if WRITTEN_ONCE in node.meta:
+        return True
     if node.op != "call_function" or node.target not in CONTROL_FLOW or node.kwargs:
         return False
     # A body would be compiled again for each value of a Python number that a loop carries.
@@ -39,6 +44,7 @@ def _is_control_flow(node: Node) -> bool:
 
 
 def has_control_flow(module: GraphModule) -> bool:
+    mark_repeated_writes(module)
     return any(map(_is_control_flow, module.graph.nodes))
 
 
@@ -62,10 +68,13 @@ class _Stretch:
         self._compiled: dict[Hashable, CompiledGraph] = {}
 
     def __call__(self, args: Sequence[Any]) -> Sequence[Any]:
-        key = tuple(
-            (arg.shape, arg.stride(), arg.dtype, arg.device, arg.requires_grad, isinstance(arg, torch.nn.Parameter))
-            for arg in args
-            if isinstance(arg, torch.Tensor)
+        key = (
+            torch.is_grad_enabled(),
+            *(
+                (arg.shape, arg.stride(), arg.dtype, arg.device, arg.requires_grad, isinstance(arg, torch.nn.Parameter))
+                for arg in args
+                if isinstance(arg, torch.Tensor)
+            ),
         )
         if key not in self._compiled:
             self._compiled[key] = CompiledGraph(self._graph_for(args), self._context)
@@ -107,7 +116,7 @@ class BranchingGraph:
 
     def _add_bodies(self, node: Node, context: CompileContext) -> None:
         groups = [arg for arg in node.args if isinstance(arg, list | tuple)]
-        operands = list(itertools.chain(*groups))
+        operands = node.args[1:] if WRITTEN_ONCE in node.meta else list(itertools.chain(*groups))
         for attribute in (arg for arg in node.args if isinstance(arg, Node) and arg.op == "get_attr"):
             if isinstance(body := operator.attrgetter(str(attribute.target))(self._module), GraphModule):
                 for placeholder, operand in zip(body.graph.find_nodes(op="placeholder"), operands, strict=True):
@@ -141,6 +150,8 @@ class BranchingGraph:
                 values.update(zip(step.outputs, step(list(map(value_of, step.inputs))), strict=True))
             else:
                 function: Callable[..., Any] = CONTROL_FLOW.get(step.target, step.target)  # type: ignore[arg-type]
+                if WRITTEN_ONCE in step.meta:
+                    function = functools.partial(run_checkpoint, step.meta[WRITTEN_ONCE])
                 step_args, kwargs = torch.fx.map_arg((step.args, step.kwargs), value_of)
                 values[step] = function(*step_args, **kwargs)
             for source in step.inputs if isinstance(step, _Stretch) else step.all_input_nodes:

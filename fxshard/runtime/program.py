@@ -313,6 +313,8 @@ class _Node(torch.autograd.Function):
 def _despite_writes(ctx: Any, tangents: Sequence[torch.Tensor | None]) -> list[torch.Tensor | None] | None:
     """Returns the gradients if only unused outputs needed the tensors that were written to, as in eager."""
     program, tensors = ctx.program, saved_unchecked(ctx)
+    if not all(isinstance(tensor, torch.Tensor) for tensor in tensors):  # Hooks have packed them.
+        return None
     watched = [edge for edge in (*program.inputs, *program.outputs) if edge.is_watched]
     watched_now = zip(watched, tensors[ctx.saved_count :], ctx.versions, strict=True)
     written = [edge for edge, tensor, before in watched_now if version(tensor) != before]

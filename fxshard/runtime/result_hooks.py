@@ -1,20 +1,24 @@
-"""Refuses a hook or `retain_grad` on a result from which the same graph has computed another.
+"""Refuses any request for the gradient of a result from which the same graph has computed another.
 
 A compiled graph is one autograd node, so the gradient that passes between two of its results would never show.
 """
 
 from __future__ import annotations
 
+import itertools
 import weakref
 from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch.autograd.graph import GradientEdge
 from torch.fx import GraphModule, Node
 
 from fxshard._torch.autograd import lasting_hooks
 from fxshard._torch.tensors import view_base
 from fxshard.errors import ShardingError
+from fxshard.hooks.autograd import track_requested_inputs
+from fxshard.job import per_job
 
 
 def feeding_results(module: GraphModule) -> dict[int, list[int]]:
@@ -44,13 +48,25 @@ class _Guard:
 
     def __call__(self, gradient: torch.Tensor | None) -> None:
         for reference, hooks in self._watched if gradient is not None else ():
-            is_retained = (tensor := reference()) is not None and tensor.retains_grad
-            if is_retained or any(not isinstance(hook, _Guard) for hook in hooks.values()):
+            is_wanted = (tensor := reference()) is not None and (tensor.retains_grad or _is_requested(tensor))
+            if is_wanted or any(not isinstance(hook, _Guard) for hook in hooks.values()):
                 raise ShardingError(
-                    "a result of a compiled call has a hook or retains its gradient, but the call has also computed "
-                    "another result from it, whose share of that gradient cannot be seen. Compile the parts before and "
-                    "after that tensor separately, or call torch._dynamo.graph_break() right after it is made."
+                    "a result of a compiled call has a hook or retains its gradient, or is among the inputs of "
+                    "autograd.grad, but the call has also computed another result from it, whose share of that "
+                    "gradient cannot be seen. Compile the parts before and after that tensor separately, or call "
+                    "torch._dynamo.graph_break() right after it is made."
                 )
+
+
+_requests = per_job(track_requested_inputs)
+
+
+def _is_requested(tensor: torch.Tensor) -> bool:
+    """Returns whether a running backward has the tensor, or its `GradientEdge`, among its inputs."""
+    return any(
+        each is tensor or (isinstance(each, GradientEdge) and each[:2] == (tensor.grad_fn, tensor.output_nr))
+        for each in itertools.chain(*_requests())
+    )
 
 
 def guard_results(results: Sequence[Any], feeding: dict[int, list[int]]) -> None:
@@ -63,4 +79,5 @@ def guard_results(results: Sequence[Any], feeding: dict[int, list[int]]) -> None
         fed = (results[at] for at in filter(has_history, feeding[position]))
         hidden = [tensor for tensor in fed if tensor is not result and tensor is not view_base(result)]
         if hidden:
+            _requests()
             result.register_hook(_Guard([(weakref.ref(tensor), lasting_hooks(tensor)) for tensor in hidden]))

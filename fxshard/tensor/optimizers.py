@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from fxshard._torch.tensors import has_storage, is_held_by_profiler, swap_tensors
 from fxshard._torch.training import edit_next_step
 from fxshard.checks.digests import checksum
 from fxshard.checks.history import record_plain, record_settings
@@ -70,6 +71,15 @@ def _can_cut(tensor: torch.Tensor, shape: torch.Size) -> bool:
     return is_plain and tensor.shape in ((), shape)
 
 
+def under_identity_of(old: torch.Tensor, new: torch.Tensor) -> torch.Tensor:
+    """Returns `old` after swapping `new` into it, so that whoever holds it sees later updates. Failing that, `new`."""
+    is_plain = (type(old) is torch.Tensor or isinstance(old, Wrapper)) and has_storage(old) and not old.requires_grad
+    if not is_plain or old.device != new.device or is_held_by_profiler(old):
+        return new
+    swap_tensors(old, new)
+    return old
+
+
 class StateFollower:
     """For state that was made or loaded before its parameter took a layout. It looks only after such a change."""
 
@@ -92,6 +102,8 @@ class StateFollower:
                     is_alike = isinstance(value, Wrapper) and is_root(value) and store_of(value).is_like(store)
                     is_per_element = isinstance(value, torch.Tensor) and value.ndim and value.shape == parameter.shape
                     if is_per_element and not is_alike:
-                        value = value.to(parameter.device)
-                        state[key] = self._laid_out(value, store.layout, store.geometry.strides, store.world)
+                        new = self._laid_out(
+                            value.to(parameter.device), store.layout, store.geometry.strides, store.world
+                        )
+                        state[key] = under_identity_of(value, new)
         self._checked[optimizer] = optimizer.state

@@ -9,6 +9,7 @@ import torch
 from fxshard._torch.autograd import copy_gradient_dtype, reattach_hooks
 from fxshard._torch.tensors import (
     has_live_aliases,
+    has_storage,
     is_held_by_autograd,
     is_held_by_profiler,
     lazy_signs,
@@ -23,6 +24,7 @@ from fxshard.errors import ShardingError
 from fxshard.hooks.subclass import around_data_assignment
 from fxshard.ir.geometry import Geometry, copy_in_order
 from fxshard.layout import Layout
+from fxshard.tensor.optimizers import under_identity_of
 from fxshard.tensor.sharded import ON_FIRST_SHARDING, OWN_ATTRIBUTES, laid_out, pin_gradient
 
 
@@ -35,6 +37,8 @@ def obstacle(tensor: torch.Tensor) -> str | None:
             "other tensors share its memory (views, or a state_dict), and would be cut off. Delete them first, "
             "or clone it"
         )
+    if tensor.is_leaf and tensor.grad is not None and has_storage(tensor.grad) and has_live_aliases(tensor.grad):
+        return "other tensors share its gradient's memory, such as a flat buffer, and would be cut off. Set it to None"
     if tensor.is_leaf and is_held_by_autograd(tensor):
         return (
             "a live autograd graph uses it, and would lose its gradient. Delete earlier results, such as a loss, first"
@@ -133,6 +137,8 @@ def _replace(tensor: torch.Tensor, convert: Any, convert_gradient: Any) -> None:
             new.__class__ = torch.nn.Parameter
         if is_leaf:
             copy_gradient_dtype(tensor, new)
+        if gradient is not None and (held := tensor.grad) is not None:
+            tensor.grad, gradient = None, under_identity_of(held, gradient)
         swap_tensors(tensor, new)
         if is_leaf:
             reattach_hooks(tensor)

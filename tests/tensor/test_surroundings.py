@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.nn.utils import parametrizations, parametrize
+from torch.utils.checkpoint import checkpoint
 
 import fxshard
 from fxshard.planner.solver import space
@@ -45,6 +46,53 @@ def attributes(shard, compile):
     weight.rate = 0.5
     torch.save(weight, file := io.BytesIO())
     return torch.load(io.BytesIO(file.getvalue()), weights_only=False).rate
+
+
+def a_hook_for_all_modules(shard, compile):
+    model, x = mlp(), torch.randn(4, 6)
+    shard(model[0].weight)
+    run = compile(lambda x: model(x))
+    before = run(x)
+    with nn.modules.module.register_module_forward_hook(lambda module, args, result: result * 2):
+        hooked = run(x)
+    return before, hooked, run(x)
+
+
+def a_gradient_that_is_held_before_sharding(shard, compile):
+    model = mlp()
+    model[0].weight.grad = held = torch.ones(10, 6)
+    (optimizer := torch.optim.SGD(model.parameters(), 0.1, momentum=0.9)).step()
+    momentum = optimizer.state[model[0].weight]["momentum_buffer"]
+    shard(model[0].weight)
+    compile(model)(torch.randn(4, 6)).sum().backward()
+    optimizer.step()
+    return held, held is model[0].weight.grad, momentum
+
+
+def writes_in_checkpoints(shard, compile):
+    """Eager repeats those that come before the last op that saves a tensor, or all if it is reentrant."""
+    model, counts = nn.Sequential(nn.Linear(6, 10), nn.BatchNorm1d(10), nn.Linear(10, 6)), torch.zeros(3).unbind()
+    early, late, alone = (count.clone() for count in counts)
+    shard(model[0].weight)
+
+    def block(x):
+        early.add_(1)
+        x = model(x).tanh()
+        late.add_(1)
+        return x + 1
+
+    def counted(x):
+        x = x.sin()
+        alone.add_(1)
+        return x
+
+    def run(x):
+        for is_reentrant in (False, True):
+            x = checkpoint(block, x, use_reentrant=is_reentrant)
+        return checkpoint(counted, x, use_reentrant=False)
+
+    compile(run)(torch.randn(4, 6, requires_grad=True)).sum().backward()
+    return early, late, alone, list(model.buffers()), [weight.grad for weight in model.parameters()]
 
 
 def a_hook_that_comes_and_goes(shard, compile):
@@ -152,6 +200,7 @@ def a_copy_that_a_thread_saves(shard, compile):
 
 
 PROGRAMS = (
+    a_hook_for_all_modules, a_gradient_that_is_held_before_sharding, writes_in_checkpoints,
     conjugate_views, attributes, a_hook_that_comes_and_goes, sharded_data_for_a_plain_tensor, a_vector_of_parameters,
     parametrizations_in_mid_run, numpy_shares_a_results_memory, a_tensor_from_elements, an_uninitialised_buffer,
     an_lstms_workspace, an_average_through_data, equal_values_restored_on_one_rank, modules_in_each_ranks_own_order,
@@ -258,3 +307,25 @@ def test_a_gradient_that_cannot_be_seen_is_not_left_out(watch):
     hidden.retain_grad()
     loss.backward()
     assert_same(hidden.grad, 2 * hidden)
+
+
+@pytest.mark.ranks(2)
+def test_a_weight_whose_gradient_lies_in_a_flat_buffer_is_not_cut_off_from_it(mesh):
+    model, flat = nn.Linear(64, 64, bias=False), torch.zeros(5000)
+    model.weight.grad = flat[:4096].view(64, 64)
+    with pytest.raises(fxshard.ShardingError, match="share its gradient's memory"):
+        fxshard.mark_sharding(model.weight, mesh, ("x", None))
+    with fast_links():
+        compiled(model, mesh)(torch.ones(1, 64)).sum().backward()
+    assert flat.sum() == 4096
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("name", ["tensor", "edge"])
+def test_asking_for_a_gradient_that_a_graph_would_hide_raises(mesh, name):
+    model = mlp()
+    hidden, loss = compiled(lambda x: (h := model[0](x), model[1:](h).sum()), mesh)(torch.randn(4, 6))
+    wanted = hidden if name == "tensor" else torch.autograd.graph.get_gradient_edge(hidden)
+    assert_same(torch.autograd.grad(hidden.square().sum(), [wanted], retain_graph=True)[0], 2 * hidden)
+    with pytest.raises(fxshard.ShardingError, match="among the inputs of autograd"):
+        torch.autograd.grad(loss + hidden.sum(), [wanted])

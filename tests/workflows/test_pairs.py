@@ -145,6 +145,12 @@ def test_a_pair_of_features_equals_eager_with_the_work_split(mesh, features):
     check(mesh, features)
 
 
+@pytest.mark.slow
+@pytest.mark.ranks(2)
+def test_stages_with_changing_sizes_come_from_the_cache(mesh):
+    check(mesh, ("stages", "microbatches", "sizes", "no_sync", "cache"))
+
+
 @pytest.mark.ranks(2)
 def test_a_model_with_a_graph_break_in_each_block_is_spread_over_the_stages_with_a_warning(mesh):
     def with_breaks():
