@@ -9,7 +9,9 @@ from __future__ import annotations
 import contextlib
 import functools
 import threading
+import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from numbers import Real
 from typing import Any
 
 import torch
@@ -51,14 +53,16 @@ def record_plain(key: Any, tensor: torch.Tensor, name: str, what: str, world: Wo
         ledger.record_local(checksum((key, what, tuple(tensor.shape))), entry)
 
 
-def record_settings(group: dict[str, Any], parameter: Wrapper) -> None:
-    """Records an optimizer's learning rate and other settings, where the update runs on local tensors."""
+def record_settings(group: dict[str, Any], parameter: Wrapper, counts: Sequence[torch.Tensor] = ()) -> None:
+    """Records an optimizer's settings and its `counts` of steps, where the update runs on local tensors."""
     store = parameter._store
     if (ledger := open_ledger(store.world)) is None:
         return
     settings = {key: value for key, value in group.items() if key != "params"}
     tensors = {key: value for key, value in settings.items() if type(value) is torch.Tensor}
-    numbers = {key: floats for key, value in settings.items() if (floats := leaves(float, value))}
+    if counts:
+        tensors["count of steps"] = torch.stack([count for count in counts if count.device == counts[0].device])
+    numbers = {key: floats for key, value in settings.items() if (floats := leaves(Real, value))}
     names = [f"the optimizer's {key}" for key in (*numbers, *tensors)]
     items = [
         *(Digest.of_floats(list(map(float, floats))) for floats in numbers.values()),
@@ -116,6 +120,8 @@ class _Operands:
             self.plain += [value] * (not is_written)  # A destination may hold anything.
         elif isinstance(value, float | complex):
             self.floats += [float(value.real), float(value.imag)]
+        elif isinstance(value, torch.Generator):
+            self.exact.append(zlib.crc32(value.get_state().numpy().tobytes()))
         elif isinstance(value, int | str):
             self.exact.append(value)
 

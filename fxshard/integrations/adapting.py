@@ -16,6 +16,7 @@ import safetensors.torch  # noqa: F401  A script may import it only when it save
 import torch
 
 from fxshard.distributed.storage import Wrapper, store_of
+from fxshard.errors import ShardingError
 from fxshard.hooks.patching import wrap
 from fxshard.integrations.checkpoints import adapter_weights, whole_state_dict
 from fxshard.integrations.generation import generate
@@ -82,6 +83,16 @@ def _find_tied_names(original: Callable[..., Any], state: dict[str, Any], *args:
     return original(map_leaves(Wrapper, stand_in, state), *args, **kwargs)
 
 
+def _refuse_script(original: Callable[..., Any], module: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
+    """Refuses to save TorchScript with sharded weights, whose memory its C++ code would read, and crash."""
+    if any(isinstance(tensor, Wrapper) for tensor in (*module.parameters(), *module.buffers())):
+        raise ShardingError(
+            "torch.jit cannot save a model with sharded weights. Load fxshard.full_state_dict(model) into a new "
+            "model, and trace or script that."
+        )
+    return original(module, *args, **kwargs)
+
+
 def _name_array_library(original: Callable[..., Any], cls: type) -> Any:
     """Tells opt_einsum that sharded tensors are torch's. It goes by the package that defines a tensor's class."""
     return "torch" if issubclass(cls, Wrapper) else original(cls)
@@ -96,6 +107,11 @@ _WRAPPERS: dict[tuple[str, str, str], Callable[..., Any]] = {
     ("safetensors.torch", "", "_flatten"): _flatten_tensors,
     ("safetensors.torch", "", "_flatten_as_ptr"): _flatten_tensors,
     ("safetensors.torch", "", "_remove_duplicate_names"): _find_tied_names,
+    **{
+        ("torch.jit._script", cls, name): _refuse_script
+        for cls in ("ScriptModule", "RecursiveScriptModule")
+        for name in ("save", "save_to_buffer")
+    },
     ("opt_einsum.contract", "", "_infer_backend_class_cached"): _name_array_library,
     ("torchmetrics.metric", "Metric", "sync"): sync_unless_alike,
 }

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -27,25 +28,27 @@ _ON_MATRICES = {torch.optim.Muon: step_muon, torch.optim.Adafactor: step_adafact
 
 def step_on_shards(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
     """Hands the local tensors to the update itself, since passing on each of its ops takes longer than a small op."""
-    edit = _localise if type(optimizer) in _ELEMENTWISE else _ON_MATRICES.get(type(optimizer))
+    kind = type(optimizer)
+    edit = functools.partial(_localise, kind.__name__) if kind in _ELEMENTWISE else _ON_MATRICES.get(kind)
     if not torch.compiler.is_compiling() and edit is not None:
         edit_next_step(optimizer, edit)
 
 
-def _localise(group: dict[str, Any], lists: list[list[Any]]) -> None:
+def _localise(kind: str, group: dict[str, Any], lists: list[list[Any]]) -> None:
     if torch.is_grad_enabled() or len(set(map(len, lists))) != 1:  # The former is `differentiable=True`.
         return
-    rows, written = list(zip(*lists, strict=True)), []
+    rows, written, counts = list(zip(*lists, strict=True)), [], []
     for index, row in enumerate(rows):
         if isinstance(row[0], Wrapper) and common_store(row) is not None:
             written.append(row[0])
             store = store_of(row[0])
-            store.history = checksum([tensor._store.history for tensor in row if isinstance(tensor, Wrapper)])
+            store.history = checksum([kind, *(tensor._store.history for tensor in row if isinstance(tensor, Wrapper))])
+            counts += [tensor for tensor in row if not isinstance(tensor, Wrapper)]
             rows[index] = tuple([tensor._store.local if isinstance(tensor, Wrapper) else tensor for tensor in row])
     if not written:
         return
     torch.autograd.graph.increment_version(written)
-    record_settings(group, written[0])
+    record_settings(group, written[0], counts)
     # A parameter that is listed twice counts its steps twice, which copies of the count would miss.
     if not (group.get("foreach") or group.get("fused")) and len(set(map(id, lists[-1]))) == len(rows):
         rows = [block for row in rows for block in _blocks(row)]

@@ -68,6 +68,17 @@ def slips(mesh):
         optimizer.param_groups[0]["lr"] = rate
         optimizer.step()
 
+    def step_with(kind=torch.optim.Adam, **settings):
+        run(x).sum().backward()
+        kind([model[0].weight], **settings).step()
+
+    def count_steps(far):
+        train(1e-3)
+        optimizer.state[model[0].weight]["step"] += far
+
+    def draw(far):
+        table.normal_(generator=torch.Generator().manual_seed(far)).sum()
+
     def one_token(far):
         tokens[1234] = 1234 + far
         lookup(tokens)
@@ -88,6 +99,11 @@ def slips(mesh):
         "array": (lambda far: (np.add(array, far, out=array), with_array(x)), "array.* differs"),
         "other weights": (lambda far: (run(x), run_other(x), (run, run_other)[far](x)), "0.weight differs"),
         "learning rate": (lambda far: train(1e-3 * (1 + far)), "the optimizer's lr differs"),
+        "switch": (lambda far: step_with(maximize=bool(far)), "the optimizer's maximize differs"),
+        "NumPy's rate": (lambda far: step_with(lr=np.float32(1e-3 * (1 + far))), "the optimizer's lr differs"),
+        "optimizer": (lambda far: step_with((torch.optim.Adam, torch.optim.Adamax)[far]), "differs"),
+        "count of steps": (count_steps, "the optimizer's count of steps differs"),
+        "generator": (draw, "a sharded tensor differs"),
         "eager operand": (lambda far: (table * (x + far)).sum(), "a plain operand differs .* runs mul"),
         "eager number": (lambda far: (table * (1.0 + far)).sum(), "a number differs"),
         "eager rows": (lambda far: table[:, far].sum(), "a sharded tensor differs"),

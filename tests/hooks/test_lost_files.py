@@ -193,3 +193,16 @@ def test_a_library_that_others_can_write_is_not_loaded():
     ):
         native.library.__wrapped__()
     assert build.called and not load.called
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.ranks(2)
+def test_torchscript_refuses_sharded_weights_and_keeps_the_old_file(mesh, tmp_path):
+    model, path = torch.nn.Linear(4, 4), tmp_path / f"{mesh.get_rank()}.pt"
+    torch.jit.save(torch.jit.script(model), path)
+    before = path.read_bytes()
+    fxshard.mark_sharding((model := torch.nn.Linear(4, 4)).weight, mesh, ("x", None))
+    for module in (torch.jit.script(model), torch.jit.trace(model, torch.ones(2, 4))):
+        with pytest.raises(fxshard.ShardingError, match="full_state_dict"):
+            torch.jit.save(module, path)
+    assert path.read_bytes() == before
