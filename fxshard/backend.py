@@ -50,8 +50,8 @@ def _compile_graph(
     key = _identity(module), tuple(kinds)
     context.has_traced = True
     if key not in context.graphs:
-        context.graphs[key] = (BranchingGraph if has_control_flow(module) else CompiledGraph)(module, context)
-    return taking_dtensors(module, context.graphs[key].__call__)
+        context.graphs[key] = (BranchingGraph if has_control_flow(module) else CompiledGraph)(module, context).__call__
+    return taking_dtensors(module, context.graphs[key])
 
 
 def _identity(module: torch.fx.GraphModule) -> Hashable:

@@ -7,7 +7,7 @@ import difflib
 import functools
 import os
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Protocol
 
 import torch
 from pydantic import (
@@ -37,6 +37,12 @@ _REMEDIES = {  # Where pydantic's own message does not say what to do.
     "hardware": "Name a profile file, or a built-in one such as 'h100'.",
     "shardings": "Map name patterns to specs, as in {'*.q_proj.weight': ('tp', None)}.",
 }
+
+
+class SavedPlan(Protocol):
+    """A `Plan`, which a later layer defines."""
+
+    def save(self, path: str | os.PathLike[str]) -> None: ...
 
 
 def parse_mesh(mesh: Any) -> DeviceMesh | Mesh:
@@ -88,7 +94,7 @@ class Options:
     optimizer_state_bytes: Annotated[float, _quantity("")] = 8.0
     time_limit: Annotated[float, _quantity("seconds")] = 600.0
     reduce_dtype: Annotated[torch.dtype | None, PlainValidator(_reduce_dtype)] = None
-    plan: Any = None  # A `Plan`, or the path of one.
+    plan: Annotated[SavedPlan | str | os.PathLike[str] | None, PlainValidator(lambda plan: plan)] = None
     pipeline: StrictStr | None = None
     microbatches: Annotated[StrictInt, Field(gt=0)] | Literal["auto"] = "auto"
 

@@ -22,8 +22,8 @@ from fxshard.checks.digests import WIDTH, Digest, checksum, digests
 from fxshard.checks.entries import Derived, Entry, Item
 from fxshard.checks.history import history_of, open_ledger
 from fxshard.checks.ledger import Ledger
+from fxshard.distributed.naming import user_line
 from fxshard.distributed.storage import Wrapper
-from fxshard.distributed.watchdog import user_line
 from fxshard.distributed.world import World
 from fxshard.ir.graph import PLAIN_BYTES
 from fxshard.job import per_job

@@ -12,7 +12,7 @@ import torch
 
 from fxshard.checks.digests import checksum
 from fxshard.checks.entries import SAME_EVERYWHERE
-from fxshard.distributed.watchdog import list_ranks
+from fxshard.distributed.naming import list_ranks
 from fxshard.distributed.world import World
 from fxshard.errors import ShardingError
 from fxshard.job import per_job

@@ -22,8 +22,8 @@ from fxshard.checks.digests import Digest, checksum, digests
 from fxshard.checks.entries import Entry, Item
 from fxshard.checks.ledger import Ledger, ledger_of
 from fxshard.checks.plain_ops import uses_rules
+from fxshard.distributed.naming import user_line
 from fxshard.distributed.storage import ShardedStorage, Wrapper, is_root
-from fxshard.distributed.watchdog import user_line
 from fxshard.distributed.world import World
 from fxshard.ir.graph import leaves
 

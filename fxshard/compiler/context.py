@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 from fxshard.job import per_job
@@ -23,7 +23,7 @@ def _last_plans() -> list[Plan]:
 class CompileContext:
     def __init__(self, options: Options) -> None:
         self.options, self.shardings = options, Shardings(options.shardings, waits_for_plan=bool(options.pipeline))
-        self.graphs: dict[Hashable, Any] = {}
+        self.graphs: dict[Hashable, Callable[..., Any]] = {}
         self.plans: dict[Mesh, Plan] = {}
         self.has_traced = False  # Dynamo has, since the GPU's memory was last tidied.
         self.accumulates = False  # It has been called under `no_sync`, and keeps to those graphs.

@@ -21,7 +21,7 @@ from fxshard._torch.tensors import (
 )
 from fxshard.distributed.collectives import redistribute
 from fxshard.distributed.eager_strategies import cheapest_strategy
-from fxshard.distributed.watchdog import user_line
+from fxshard.distributed.naming import user_line
 from fxshard.distributed.world import World
 from fxshard.ir.geometry import Geometry, in_order, view_steps
 from fxshard.ir.graph import Call, Value

@@ -18,7 +18,7 @@ import threading
 import time
 import weakref
 import zlib
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -26,7 +26,9 @@ import torch.distributed as dist
 
 from fxshard._torch.training import default_store
 from fxshard.distributed.board import DEFAULT_SECONDS, Board, Status, Step, neighbours_of, polls, timeout_seconds
+from fxshard.distributed.habits import Habits, note
 from fxshard.distributed.launch import Hosts, backend_names, host_name, uses_nccl
+from fxshard.distributed.naming import list_ranks, user_line
 from fxshard.distributed.roll_call import roll_call
 from fxshard.errors import ShardingError
 from fxshard.job import CLOSED, at_end, on_close, per_job
@@ -34,8 +36,7 @@ from fxshard.job import CLOSED, at_end, on_close, per_job
 _log = logging.getLogger("fxshard")
 _LOOK_SECONDS, _TICK_SECONDS, _PROBE_SECONDS = 0.05, 0.5, 2.0
 _UNUSED_TAG = 0x66787368
-_POSTED_STEPS, _KEPT_STEPS, _MOST_KNOWN, _LONG_PAST = 8, 4096, 1 << 16, 256
-_LIBRARIES = tuple(os.path.dirname(path) + os.sep for path in (torch.__file__, os.path.dirname(__file__)))
+_POSTED_STEPS, _KEPT_STEPS = 8, 4096
 _COLLECTIVES_FILE = dist.distributed_c10d.__file__
 _BLOCKED_TICKS, _WARNING_SECONDS = 4, 10.0
 _SAME_ERROR_SECONDS, _DEADLOCK_SECONDS = 3.0, 10.0
@@ -51,23 +52,9 @@ _FORKED = (
 _SLOW = " If a rank is only slow, raise FXSHARD_TIMEOUT."
 
 
-def user_line() -> str:
-    frame = sys._getframe(1)
-    while frame.f_back and (
-        frame.f_code.co_filename.startswith(_LIBRARIES) or frame.f_code.co_filename == contextlib.__file__
-    ):
-        frame = frame.f_back
-    return f"{frame.f_code.co_filename}:{frame.f_lineno}"
-
-
 def _is_in_collective() -> bool:
     frame = sys._current_frames().get(threading.main_thread().ident or 0)
     return frame is not None and frame.f_code.co_filename == _COLLECTIVES_FILE
-
-
-def list_ranks(ranks: Sequence[int]) -> str:
-    shown = ", ".join(map(str, ranks[:8])) + f" and {len(ranks) - 8} more" * (len(ranks) > 8)
-    return f"rank{'s' * (len(ranks) > 1)} {shown}"
 
 
 def _closed_connections(ranks: Iterable[int]) -> dict[int, RuntimeError]:
@@ -81,38 +68,6 @@ def _closed_connections(ranks: Iterable[int]) -> dict[int, RuntimeError]:
     return errors
 
 
-def _note(known: set[Any], key: Any) -> bool:
-    """Adds `key` to a set of bounded size, and returns whether it was new."""
-    if key in known:
-        return False
-    if len(known) > _MOST_KNOWN:
-        known.clear()
-    known.add(key)
-    return True
-
-
-class _Habits:
-    """Which step has followed which. Ranks share their past, so at most one next step can be the usual one."""
-
-    def __init__(self) -> None:
-        self._past: collections.deque[int] = collections.deque([0], _LONG_PAST)
-        self._next: dict[Hashable, int | None] = {}  # None if there have been several.
-
-    def take(self, what: str) -> bool:
-        """Notes a step, and returns whether no other has ever followed the last step, or the recent ones."""
-        step, is_usual = zlib.crc32(what.encode()), False
-        if len(self._next) > _MOST_KNOWN:
-            self._next.clear()
-        for is_long in (False, True):
-            context = (hash(tuple(self._past)),) if is_long else self._past[-1]
-            is_decisive, is_usual = self._next.get(context, step) is not None, self._next.get(context) == step
-            self._next[context] = step if self._next.get(context, step) == step else None
-            if is_decisive:
-                break
-        self._past.append(step)
-        return is_usual
-
-
 class Watchdog:
     def __init__(self, ranks: tuple[int, ...], store: dist.Store, me: int) -> None:
         """All of `ranks` must make their watchdogs together."""
@@ -121,7 +76,7 @@ class Watchdog:
         self._status, self._last, self._is_working = Status(me), "", False
         self._known, self._known_lines = set[tuple[str, str]](), set[tuple[str, str, str]]()
         self._inside_since: float | None = None
-        self._habits, self._last_meeting, self._last_saving = _Habits(), "", ""
+        self._habits, self._last_meeting, self._last_saving = Habits(), "", ""
         self.on_ticks: list[Callable[[], None]] = []  # The watching thread calls them.
         self.is_forked = False  # This is a child of the rank, such as a data loader's worker.
         self.is_closed = False
@@ -186,7 +141,7 @@ class Watchdog:
         if self._status.fault or self.is_forked or self.is_closed:
             raise ShardingError(self._status.fault or f"{user_line()}: {_FORKED if self.is_forked else CLOSED}")
         count, checksum, _ = self._steps[-1]
-        is_new, is_new_line = _note(self._known, (self._last, what)), _note(self._known_lines, (self._last, what, line))
+        is_new, is_new_line = note(self._known, (self._last, what)), note(self._known_lines, (self._last, what, line))
         text = f"{what}{detail()} at {line or user_line()}" if is_new_line or line else what
         with self._lock:
             self._steps.append((count + 1, zlib.crc32(what.encode(), checksum), text))

@@ -25,8 +25,9 @@ from fxshard.distributed.launch import (
     shared_gpu_message,
     uses_nccl,
 )
+from fxshard.distributed.naming import user_line
 from fxshard.distributed.pieces import Rank
-from fxshard.distributed.watchdog import Alone, Watchdog, user_line, watchdog_of
+from fxshard.distributed.watchdog import Alone, Watchdog, watchdog_of
 from fxshard.errors import ShardingError, UsageError
 from fxshard.formats.layout_table import dtype_name
 from fxshard.job import per_job

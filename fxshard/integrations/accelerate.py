@@ -19,7 +19,7 @@ from fxshard._torch.compiling import replace_call, uncompiled
 from fxshard._torch.tensors import tree_leaves
 from fxshard.checks.history import record_plain
 from fxshard.distributed.launch import job_size
-from fxshard.distributed.watchdog import user_line
+from fxshard.distributed.naming import user_line
 from fxshard.distributed.world import world_for
 from fxshard.errors import UsageError
 from fxshard.integrations.checkpoints import gathered, load_state_late, whole_state_dict

@@ -100,6 +100,15 @@ def _experts_backward(gradient: Tensor, choices: Tensor, up: Tensor, down: Tenso
     return [gradient.new_empty((*choices.shape, up.shape[1])), *itertools.compress(weights + biases, rest[3])]
 
 
+def counts_on_host(node: torch.fx.Node) -> bool:
+    """Returns whether a node reads its experts' counts of tokens: to send those, or for lack of a grouped kernel."""
+    if node.target not in (experts, experts_backward, experts_of_shard, experts_of_shard_backward):
+        return False
+    weights = [source.meta["val"] for source in node.args[2:4] if isinstance(source, torch.fx.Node)]
+    is_grouped = all(w.dtype == torch.bfloat16 and w.numel() and not any(n % 8 for n in w.shape[1:]) for w in weights)
+    return dispatches(node) or not is_grouped
+
+
 def dispatches(node: torch.fx.Node) -> bool:
     """Returns whether a node sends tokens to their experts, and so communicates and makes the host wait."""
     return node.target in (experts_of_shard, experts_of_shard_backward) and bool(node.args[-1])

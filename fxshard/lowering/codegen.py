@@ -33,7 +33,7 @@ from fxshard.distributed.ballots import deciding_together
 from fxshard.distributed.watchdog import Alone, Watchdog
 from fxshard.hooks.cuda_graphs import vote_for_eager
 from fxshard.ir.graph import SMALL_BYTES
-from fxshard.ir.ops import dispatches
+from fxshard.ir.ops import counts_on_host, dispatches
 from fxshard.lowering.chain import Compiled, Wiring, chained
 from fxshard.lowering.cpu import products
 from fxshard.lowering.cpu.static_buffers import with_static_buffers
@@ -70,7 +70,7 @@ class _LastPasses(CustomGraphPass):
         return get_hash_for_files(files), tuple(self.donated), self.uses_onednn
 
 
-def _inductor_settings(part: Part, is_random: bool, mode: str) -> dict[str, Any]:
+def _inductor_settings(part: Part, is_random: bool, mode: str, is_captured: bool) -> dict[str, Any]:
     exchanges = [node for node in part.module.graph.nodes if is_collective(node.target)]
     sends = bool(exchanges) or any(is_symmetric_op(node.target) or dispatches(node) for node in part.module.graph.nodes)
     wait = collectives.wait_tensor.default
@@ -78,6 +78,7 @@ def _inductor_settings(part: Part, is_random: bool, mode: str) -> dict[str, Any]
     late_waits = "aten_distributed_optimizations.enable_simple_overlap"  # From torch 2.14 on.
     return {
         **torch._inductor.list_mode_options(mode),
+        "triton.cudagraphs": is_captured,
         # It would put waits off until the end, and so keep each collective's input alive.
         **({late_waits: False} if has_inductor_setting(late_waits) else {}),
         # The plan has ordered the collectives and the random draws, and all ranks must keep that order.
@@ -148,7 +149,7 @@ def compile_segment(local: LocalGraph, options: Options) -> Code:
 
 
 def _can_be_captured(graph: torch.fx.Graph) -> bool:
-    if any(map(dispatches, graph.nodes)):
+    if any(map(counts_on_host, graph.nodes)):
         _log.warning("A graph runs without CUDA graphs, since the host must count the tokens that go to each expert.")
         return False
     if can_capture_any_generator() or not graph.find_nodes(op="call_function", target=attention_of_shard):
@@ -222,7 +223,10 @@ def _in_parts(local: LocalGraph, mode: str, donated: Sequence[int] = (), **setti
 
 
 def _compile_part(part: Part, local: LocalGraph, mode: str, **settings: Any) -> Compiled:
-    with inductor_config.patch(_inductor_settings(part, local.is_random, mode)), torch.no_grad():
+    with (
+        inductor_config.patch(_inductor_settings(part, local.is_random, mode, "cudagraphs" in settings)),
+        torch.no_grad(),
+    ):
         compiled = inductor_compile(part.module, part.inputs, local.symbols.mode, part.donated, **settings)
     return _linked(compiled)
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import difflib
 import itertools
 import os
-from typing import Any
 
 from fxshard.errors import ShardingError, UsageError
 from fxshard.layout.sharder import Sharder
@@ -100,7 +99,7 @@ class Plan:
         return "\n".join(text.lines_of(self._contents.compared()))
 
 
-def contents_of(option: Any) -> Contents | None:
+def contents_of(option: object) -> Contents | None:
     """Returns the contents of the plan that the option `plan` names."""
     if not isinstance(option, Plan | str | os.PathLike | None):
         raise UsageError(f"option 'plan' is {option!r}. Pass a Plan, or the path of a saved one.")

@@ -1,66 +1,29 @@
-"""One Dynamo graph at run time. Each call picks the specialization for its shapes, aliasing and layouts."""
+"""One Dynamo graph at run time. Each call goes to the `SizedGraph` for its sizes and its Python numbers."""
 
 from __future__ import annotations
 
 import collections
-import copy
-import dataclasses
-import gc
 import logging
-from collections.abc import Collection, Hashable, Iterable, Sequence
+from collections.abc import Collection, Hashable, Sequence
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from fxshard._torch.ambient import Ambient
-from fxshard._torch.autograd import has_tangents
-from fxshard._torch.dynamo import has_static_address, outermost_module
 from fxshard._torch.inductor import inductor_config
 from fxshard._torch.operators import is_inside_functorch
-from fxshard.capture import Mutations
-from fxshard.capture.marks import MARKS
-from fxshard.capture.names import Names, argument_names, describe_parameters
-from fxshard.checks.calls import CallCheck
-from fxshard.checks.consistency import are_reordered, require_same
-from fxshard.checks.ledger import settle as settle_ledger
-from fxshard.compiler.binding import Binding
+from fxshard.capture.names import Names, argument_names
+from fxshard.checks.consistency import are_reordered
 from fxshard.compiler.context import CompileContext
 from fxshard.compiler.dynamo_graph import DynamoGraph
-from fxshard.compiler.posing import Roots
-from fxshard.distributed.generators import first_ranks_generators
-from fxshard.distributed.storage import Wrapper, is_root, layout_of, store_of
-from fxshard.distributed.world import World, world_for
-from fxshard.errors import Uncapturable, UsageError
-from fxshard.ir.geometry import Geometry
-from fxshard.ir.graph import PLAIN_BYTES
-from fxshard.layout import Layout
-from fxshard.layout.spec import spread
-from fxshard.options import parse_mesh
-from fxshard.plan.contents import StateSharding, refuse_if_for_another
-from fxshard.planner.planning import eager_entry, refuse_if_strict, warn_of_eager
+from fxshard.distributed.world import World
 from fxshard.runtime.coverage import Coverage
-from fxshard.runtime.dynamic import FOR_ALL_SIZES, Dimensions, DynamicSpecialization, specialize_for_sizes
-from fxshard.runtime.placing import stages_for
-from fxshard.runtime.program import CallInfo
-from fxshard.runtime.rerun import Rerun
-from fxshard.runtime.result_hooks import feeding_results, guard_results
-from fxshard.runtime.specialization import Specialization, specialize
-from fxshard.runtime.steady import SteadyCall
-from fxshard.runtime.verifying import Verification
-from fxshard.runtime.wrappers import refuse_wrappers
+from fxshard.runtime.dynamic import Dimensions
+from fxshard.runtime.result_hooks import feeding_results
+from fxshard.runtime.sized import SizedGraph
 from fxshard.tensor.accumulation import is_accumulating
-from fxshard.tensor.state import adopt, free_tensors, is_open, provisional_among, settle
-from fxshard.tensor.swap import reshard_in_place
 
-_CHECKED_CALLS = 2  # Of each specialization, with check_inputs="first".
 _KEPT_SIZES = 256
-_MOST_SETBACKS = 3
-_TRANSFORMED = "it is called with dual tensors, or under a transform such as vmap"
-_REORDERED = (
-    "the ranks use its arguments in different orders, as they do in a loop over a set of names. Sort that set, or set "
-    "PYTHONHASHSEED"
-)
 _MOST_FLOAT_VALUES, _KEPT_FLOAT_VALUES = 4, 32
 _log = logging.getLogger("fxshard")
 
@@ -77,8 +40,8 @@ class CompiledGraph(DynamoGraph):
         ]
         self.others = sorted(set(range(len(examples))) - set(self.tensors))
         self.dimensions = Dimensions(examples, context.options.cuts_batch)
-        self.sized_graphs: dict[Hashable, _SizedGraph] = {}
-        self._families: dict[Hashable, _SizedGraph] = {}  # The first of those that differ only in live symbols.
+        self.sized_graphs: dict[Hashable, SizedGraph] = {}
+        self._families: dict[Hashable, SizedGraph] = {}  # The first of those that differ only in live symbols.
         self._resized: collections.deque[Hashable] = collections.deque()
         self.feeding = feeding_results(self.module)
         self._reordered: dict[World, bool] = {}
@@ -116,7 +79,7 @@ class CompiledGraph(DynamoGraph):
         )
         if not live or family not in self._families:
             self._warn_of_changing_floats(args)
-            self.sized_graphs[key] = self._families[family] = _SizedGraph(self, args, live)
+            self.sized_graphs[key] = self._families[family] = SizedGraph(self, args, live)
             self._of_floats += [(key, family)] * bool(self.numbers)
             if len(self._of_floats) > _KEPT_FLOAT_VALUES:
                 self._forget(*self._of_floats.popleft())
@@ -145,372 +108,3 @@ class CompiledGraph(DynamoGraph):
                     "tensor in its place, or keep that op out of compiled code.",
                     argument_names(self.sources, args)[position],
                 )
-
-
-class _SizedGraph:
-    """A graph at fixed sizes."""
-
-    def __init__(self, graph: CompiledGraph, args: Sequence[Any], live: Sequence[int]) -> None:
-        self.graph, self.options, self.live = graph, graph.context.options, live
-        self.dynamic_specializations: list[tuple[World, DynamicSpecialization]] = []  # These serve other sizes too.
-        self.setbacks: list[str] = []  # Why there could not be another.
-        self.has_compiled, self.defers_sums = False, torch.is_grad_enabled() and graph.context.accumulates
-        refuse_wrappers(outermost_module())
-        self.state, self.device = graph.state(args), graph.device(args)
-        self.static = {position for position in graph.tensors if has_static_address(args[position])}
-        self.specializations: dict[tuple[Hashable, ...], Specialization] = {}
-        self.steady: SteadyCall | None = None
-        self.is_checked = self.options.check_inputs != "first"
-        self.eager_calls: dict[str, int] = {}
-        self.eager_checks: dict[World, CallCheck] = {}
-        self.refusals: dict[Hashable, str] = {}
-        self.reruns: dict[Hashable, Rerun] = {}
-        self.refusal, self.mutations = "", Mutations(frozenset(), (), frozenset(), ())
-        try:
-            if is_inside_functorch():
-                raise Uncapturable(_TRANSFORMED)
-            self.mutations = graph.find_writes(args)
-        except Uncapturable as reason:
-            self.refusal = str(reason)
-        written = self.mutations.written
-        self.storable = self.state | graph.updated(args, self.mutations)
-        # An optimizer's graph sees neither the model nor the gradient's origin, so it has no say on a weight's layout.
-        self.optimized = frozenset(position for position in written & self.state if args[position].requires_grad)
-        self.mark_worlds = {mark: world_for(parse_mesh(MARKS[mark][0]), self.device) for mark in self.mutations.marks}
-
-    def resized(self) -> _SizedGraph:
-        """Returns a copy for other sizes, at which the graph writes to the same arguments."""
-        other = copy.copy(self)
-        other.specializations, other.refusals, other.reruns, other.has_compiled = {}, {}, {}, False
-        other.steady = None
-        return other
-
-    def __call__(self, args: Sequence[Any]) -> Any:
-        if self.device.type != "cuda":
-            return self._run(args)
-        with torch.cuda.device(self.device):  # Each thread has a current device of its own.
-            return self._run(args)
-
-    def _run(self, args: Sequence[Any]) -> Any:
-        graph = self.graph
-        names = _once(lambda: argument_names(graph.sources, args))
-        steady = self.steady if self.steady and self.steady.matches(args) else None
-        world = steady.world if steady else self._world(args, names)
-        if is_inside_functorch() or has_tangents(args):
-            return self._run_eagerly(args, _TRANSFORMED, names, world)
-        if not steady and graph.is_reordered(names, self.state, world):
-            return self._run_eagerly(args, _REORDERED, names, world)
-        if self.options.shardings:
-            graph.context.shardings.apply({position: args[position] for position in self.state}, names, world)
-            steady = steady if steady and steady.matches(args) else None
-        plain = steady.plain if steady else self._shardable(args, world)
-        candidates = {position: args[position] for position in plain}
-        free = free_tensors(candidates, self.state.__contains__, lambda position: names()[position], world)
-        for position in free & self.optimized:
-            settle(args[position], is_trained=True)
-        free = free if steady else free | {position for position in self.state if is_open(args[position])}
-        free -= self.optimized
-        try:
-            if self.refusal:
-                raise Uncapturable(self.refusal)
-            binding = graph.bind(args, self.mutations.written)
-            if steady and not free and not binding.pattern:
-                specialization = steady.specialization
-            else:
-                specialization = self._specialization(args, binding, free, names, world)
-                is_settled = specialization.calls[0] >= _CHECKED_CALLS and self.options.check_inputs != "always"
-                if is_settled and not free and not binding.pattern:
-                    self.steady = SteadyCall.of(args, plain, world, specialization)
-        except Uncapturable as reason:
-            return self._run_eagerly(args, str(reason), names, world)
-
-        graph.context.use_plan(world.mesh)
-        if graph.context.has_traced and specialization.calls[0] and world.device_type == "cuda":
-            # Dynamo leaves a traced frame's tensors in cyclic garbage, and tuning leaves blocks of odd sizes.
-            graph.context.has_traced = False
-            gc.collect()
-            torch.cuda.empty_cache()
-        if free:
-            self._adopt(args, binding, free, specialization, names, world)
-        checked = (*args, *specialization.program.constants)
-        if self.is_checked and not specialization.checks:
-            specialization.checks.append(self._call_check(checked, binding, specialization, names, world))
-        call = self._enter(specialization.checks[0], checked, world) if self.is_checked else CallInfo()
-        if specialization.calls[0] < self.options.verify:
-            signature, root_names = binding.signature(args, graph.numbers), binding.root_names(names())
-            Verification(graph.module, signature, specialization, binding.roots, root_names).run()
-        if (program := specialization.program).backward is not None:
-            if (key := (program.graph, binding.pattern)) not in self.reruns:
-                signature = binding.signature(args, graph.numbers)
-                self.reruns[key] = Rerun(graph.module, signature, program.graph, world, program.forward.draws_on)
-            call = call._replace(kept=self.reruns[key].keep(binding.roots))
-        results = specialization(args, binding.roots, call, [args[at] for at in self.mutations.versioned])
-        if graph.feeding and program.backward is not None:
-            guard_results(results, graph.feeding)
-        if call.identity:
-            specialization.checks[0].after(call.identity, checked, results)
-        return results
-
-    def _shardable(self, args: Sequence[Any], world: World) -> list[int]:
-        """Returns the positions of the plain tensors that may be laid out anew."""
-        return [
-            position
-            for position in (self.storable if world.mesh.size > 1 else ())
-            if not isinstance(args[position], Wrapper)
-            and (position in self.state or args[position].nbytes > PLAIN_BYTES)
-        ]
-
-    def _call_check(
-        self, checked: Sequence[Any], binding: Binding, specialization: Specialization, names: Names, world: World
-    ) -> CallCheck:
-        program = specialization.program
-        return CallCheck(
-            program.name,
-            checked,
-            [*names(), *["a constant of the graph"] * len(program.constants)],
-            world,
-            state={*self.state, *range(len(names()), len(checked))},
-            written=self.mutations.written,
-            unread=_unread(binding, specialization),
-        )
-
-    def _enter(self, check: CallCheck, args: Sequence[Any], world: World) -> CallInfo:
-        call = CallInfo(check.before(args), is_strict=self.options.check_inputs == "always")
-        if call.is_strict:
-            settle_ledger(world)
-        return call
-
-    def _world(self, args: Sequence[Any], names: Names) -> World:
-        """Returns the world of the `mesh` option, or else of the marks and sharded arguments, or else of all ranks."""
-        marked = dict.fromkeys(self.mark_worlds.values(), "mark_sharding")
-        stores = {
-            store_of(args[position]): position for position in self.graph.tensors if isinstance(args[position], Wrapper)
-        }
-        owners = {store.world: position for store, position in stores.items() if not store.is_provisional}
-        world = next(iter(marked | owners), None) or next((store.world for store in stores), None)
-        if world is None or self.options.mesh is not None:
-            world = world_for(self.options.mesh, self.device)
-        for other in marked | owners:
-            if not other.matches(world):
-                raise UsageError(
-                    f"{marked.get(other) or names()[owners[other]]} uses the mesh {other.mesh} of ranks "
-                    f"{list(other.ranks)}, but "
-                    f"the graph runs on {world.mesh} of ranks {list(world.ranks)}. Use one mesh for both."
-                )
-        for store, position in stores.items():
-            if store.is_provisional and not store.world.matches(world):
-                root = args[position] if is_root(args[position]) else args[position]._over(store)
-                reshard_in_place(root, spread(store.layout.shape, world.mesh), world, is_provisional=True)
-        return world
-
-    def _specialization(
-        self, args: Sequence[Any], binding: Binding, free: frozenset[int], names: Names, world: World
-    ) -> Specialization:
-        layouts = tuple([layout_of(root) if isinstance(root, Wrapper) else None for root in binding.roots])
-        homes = self._homes(args, binding, free, world) if free and self.options.pipeline else {}
-        key = (world, binding.pattern, layouts, free, *homes.items())
-        if key in self.refusals:
-            raise Uncapturable(self.refusals[key])
-        specialization = self.specializations.get(key)
-        if specialization is None:
-            stored = [
-                None
-                if root_number < len(binding.alone) and binding.alone[root_number] in free
-                else layout or world.replicated(tuple(root.shape))
-                for root_number, (root, layout) in enumerate(zip(binding.roots, layouts, strict=True))
-            ]
-            alike = (known for its_key, known in self.specializations.items() if its_key[:2] == key[:2])
-            specialization = next(
-                (known for known in alike if _fits(known, stored) and homes in ({}, known.homes)), None
-            )
-        if specialization is None and self.dynamic_specializations and not binding.pattern:
-            signature, sizes = binding.signature(args, self.graph.numbers), [args[position] for position in self.live]
-            fitting = (
-                dynamic.at_sizes(sizes, signature, stored)
-                for its_world, dynamic in self.dynamic_specializations
-                if its_world is world and homes in ({}, dynamic.specialization.homes)
-            )
-            specialization = next(filter(None, fitting), None)
-        is_checked = specialization is None or specialization.calls[0] < _CHECKED_CALLS
-        is_checked |= self.options.check_inputs == "always"
-        if is_checked:  # What the call writes to may be uninitialised, so it waits until the graph shows what is read.
-            self._check_inputs(args, names, world, range(len(args)), shapes_only=self.mutations.written)
-        if specialization is None:
-            try:
-                specialization = self._build(
-                    args, binding, self._roots(args, binding, stored, homes, names), names, world
-                )
-            except Uncapturable as reason:
-                self.refusals[key] = str(reason)
-                raise
-            self._record(args, binding, specialization, names, world)
-        if is_checked and (read := self.mutations.written - self.state - _unread(binding, specialization)):
-            plain = sorted(position for position in read if not isinstance(args[position], Wrapper))
-            require_same([(f"input {names()[position]}", args[position]) for position in plain], world)
-        self.specializations[key] = specialization
-        return specialization
-
-    def _homes(self, args: Sequence[Any], binding: Binding, free: frozenset[int], world: World) -> dict[int, int]:
-        weights = {root: args[at] for root, at in enumerate(binding.alone) if isinstance(args[at], torch.nn.Parameter)}
-        if not any(binding.alone[root] in free for root in weights):
-            return {}
-        homes = stages_for(weights, self.graph.context, world)
-        return {root: stage for root, stage in homes.items() if binding.alone[root] in free}
-
-    def _roots(
-        self,
-        args: Sequence[Any],
-        binding: Binding,
-        stored: Sequence[Layout | None],
-        homes: dict[int, int],
-        names: Names,
-    ) -> Roots:
-        return Roots(
-            binding.signature(args, self.graph.numbers),
-            binding.root_names(names()),
-            stored,
-            kept=[root for root, position in enumerate(binding.alone) if position in self.storable],
-            spread=provisional_among(binding.roots),
-            static=[root for root, at in enumerate(binding.alone) if at in self.storable or at in self.static],
-            defers_sums=self.defers_sums,
-            homes=homes,
-        )
-
-    def _build(self, args: Sequence[Any], binding: Binding, roots: Roots, names: Names, world: World) -> Specialization:
-        graph, signature = self.graph, roots.signature
-        graph.find_mutations(signature)
-        meshes = {mark: other.mesh for mark, other in self.mark_worlds.items()}
-        self._identify_model(args, names, world)
-        may_generalise = self.live and not binding.pattern and len(self.setbacks) < _MOST_SETBACKS
-        if may_generalise and (general := graph.dimensions.generalised(signature, args)):
-            sizes, known = tuple(args[position] for position in self.live), self.dynamic_specializations
-            has_outgrown = not all(dynamic.specialization.peaks.fits(sizes) for _, dynamic in known)
-            symbolic = dataclasses.replace(
-                roots, signature=general, hints=sizes, serves_all_sizes=FOR_ALL_SIZES.get(), has_outgrown=has_outgrown
-            )
-            try:
-                for dynamic in specialize_for_sizes(graph, symbolic, meshes, graph.context, world):
-                    if specialization := dynamic.at_sizes(sizes, signature, roots.stored):
-                        known.append((world, dynamic))
-                        return specialization
-                self.setbacks.append("its sizes are not those that Dynamo has found")
-            except Exception as error:
-                # It is raised on every rank, and again below if it has nothing to do with sizes.
-                self.setbacks.append(f"{type(error).__name__}: {error}")
-                _log.debug("Tracing with symbolic sizes failed.", exc_info=True)
-            if not world.number:
-                _log.info("A graph is compiled for the sizes %s alone: %s", list(sizes), self.setbacks[-1])
-        self.has_compiled = True
-        return specialize(graph.module, graph.cache_key("capture", signature), roots, meshes, graph.context, world)
-
-    def _identify_model(self, args: Sequence[Any], names: Names, world: World) -> None:
-        context, model = self.graph.context, outermost_module()
-        read = (
-            (names()[position], args[position])
-            for position in sorted(self.state)
-            if isinstance(args[position], torch.nn.Parameter)
-        )
-        parameters = describe_parameters([*(() if model is None else model.named_parameters()), *read])
-        if context.saved is not None:
-            refuse_if_for_another(context.saved, world.mesh, parameters, is_whole_model=model is not None)
-        context.use_plan(world.mesh).parameters |= parameters
-
-    def _check_inputs(
-        self, args: Sequence[Any], names: Names, world: World, order: Iterable[int], shapes_only: Collection[int] = ()
-    ) -> None:
-        def compared(position: int) -> Any:
-            return Geometry.of(args[position]).empty("meta") if position in shapes_only else args[position]
-
-        plain = [
-            position for position in order if position not in self.state and not isinstance(args[position], Wrapper)
-        ]
-        require_same([(f"input {names()[position]}", compared(position)) for position in plain], world)
-
-    def _adopt(
-        self,
-        args: Sequence[Any],
-        binding: Binding,
-        free: frozenset[int],
-        specialization: Specialization,
-        names: Names,
-        world: World,
-    ) -> None:
-        for root, position in enumerate(binding.alone):
-            if position in free:
-                adopt(args[position], specialization.layouts[root], world, position in self.state)
-        if world.device_type == "cuda" and any(isinstance(args[position], Wrapper) for position in free & self.state):
-            torch.cuda.empty_cache()  # It would keep the whole tensors' memory, in blocks that suit no shard.
-        self._record(args, binding, specialization, names, world)
-
-    def _record(
-        self, args: Sequence[Any], binding: Binding, specialization: Specialization, names: Names, world: World
-    ) -> None:
-        stored = {
-            names()[position]: StateSharding(
-                args[position].dtype,
-                specialization.layouts[root],
-                root in specialization.trained,
-                specialization.entry.alternatives.get(root),
-            )
-            for root, position in enumerate(binding.alone)
-            if position in self.state or (position in self.storable and not specialization.layouts[root].is_replicated)
-        }
-        self.graph.context.use_plan(world.mesh).record((self, binding.pattern), specialization.entry, stored)
-
-    def _run_eagerly(self, args: Sequence[Any], reason: str, names: Names, world: World) -> Any:
-        """Runs the graph op by op on the sharded tensors, which is exact but has no plan or fusion."""
-        plan, calls = self.graph.context.use_plan(world.mesh), self.eager_calls.get(reason, 0)
-        if not calls:
-            largest = max(
-                (args[position].numel() * args[position].element_size() for position in self.graph.tensors), default=0
-            )
-            entry = eager_entry(reason, largest)
-            refuse_if_strict(entry.report.fallbacks, self.options, world.mesh)
-            if not world.number:
-                warn_of_eager(entry, world.mesh)
-            plan.record((self, reason), entry, {})
-        order = sorted(range(len(args)), key=names().__getitem__) if reason == _REORDERED else range(len(args))
-        if not is_inside_functorch() and (calls < _CHECKED_CALLS or self.options.check_inputs == "always"):
-            self._check_inputs(args, names, world, order)
-        self.eager_calls[reason] = calls + 1
-        if self.is_checked:
-            ordered = [args[position] for position in order]
-            if world not in self.eager_checks:
-                state = [place for place, position in enumerate(order) if position in self.state]
-                its_names = [names()[position] for position in order]
-                self.eager_checks[world] = CallCheck("a graph op by op", ordered, its_names, world, state=state)
-            self._enter(self.eager_checks[world], ordered, world)
-        ambient = Ambient.now()
-        try:
-            with first_ranks_generators(world):
-                return self.graph.module(*args)
-        except BaseException:
-            ambient.install()  # In a graph, a `with` is two calls, of which the second has not run.
-            raise
-
-
-def _unread(binding: Binding, specialization: Specialization) -> set[int]:
-    """Returns the positions of the arguments whose values play no part."""
-    graph = specialization.program.graph
-    read = {value for call in graph.calls for value in call.inputs}
-    read |= {value for is_backward in (False, True) for _, value, _ in graph.results(is_backward)}
-    return {position for position, edge in zip(binding.alone, graph.inputs, strict=False) if edge.value not in read}
-
-
-def _once(find: Names) -> Names:
-    """Caches the result of `find`. `functools.cache` takes longer to set up than a call has to spare."""
-    names: list[str] = []
-
-    def remembered() -> list[str]:
-        names[:] = names or find()
-        return names
-
-    return remembered
-
-
-def _fits(specialization: Specialization, stored: Sequence[Layout | None]) -> bool:
-    """Returns whether a specialization was compiled for these layouts, or chose its own for those that are open."""
-    return all(
-        root_number in specialization.free if layout is None else layout == planned
-        for root_number, (layout, planned) in enumerate(zip(stored, specialization.layouts, strict=True))
-    )

@@ -13,7 +13,7 @@ from torch.distributed.tensor import DTensor
 from fxshard._torch.compiling import is_recompile_limit, refusals, traced_frames
 from fxshard.capture.names import plain_name
 from fxshard.distributed.launch import job_size
-from fxshard.distributed.watchdog import user_line
+from fxshard.distributed.naming import user_line
 from fxshard.errors import ShardingError
 from fxshard.tensor.state import has_reached_graph
 

@@ -10,7 +10,7 @@ import torch
 
 from fxshard._torch.dynamo import outermost_module
 from fxshard.compiler.context import CompileContext
-from fxshard.distributed.watchdog import user_line
+from fxshard.distributed.naming import user_line
 from fxshard.distributed.world import World
 from fxshard.job import per_job
 from fxshard.planner.pipeline.homes import homes_of

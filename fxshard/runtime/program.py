@@ -21,9 +21,9 @@ from fxshard.checks.calls import record_backward
 from fxshard.checks.digests import checksum
 from fxshard.checks.ledger import settle
 from fxshard.distributed.generators import first_ranks_generators
+from fxshard.distributed.naming import user_line
 from fxshard.distributed.pieces import Rank
 from fxshard.distributed.storage import LocalShard, Wrapper, is_root, shard_of, store_of
-from fxshard.distributed.watchdog import user_line
 from fxshard.distributed.world import World
 from fxshard.errors import ShardingError
 from fxshard.ir.geometry import copy_in_order, in_order, with_strides

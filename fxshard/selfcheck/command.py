@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 
 from fxshard.distributed.launch import backend_names, own_device
-from fxshard.distributed.watchdog import list_ranks
+from fxshard.distributed.naming import list_ranks
 from fxshard.distributed.world import World, world_for
 from fxshard.errors import ShardingError
 from fxshard.formats.units import counted

@@ -7,8 +7,8 @@ import math
 
 import torch
 
+from fxshard.distributed.naming import user_line
 from fxshard.distributed.storage import ShardedStorage, Wrapper, store_of, whole
-from fxshard.distributed.watchdog import user_line
 from fxshard.distributed.world import World
 from fxshard.ir.geometry import Geometry, copy_in_order
 from fxshard.ir.graph import SMALL_BYTES

@@ -19,6 +19,7 @@ from fxshard.checks.plain_ops import uses_rules
 from fxshard.distributed.collectives import gathering
 from fxshard.distributed.eager_strategies import cheapest_strategy
 from fxshard.distributed.generators import first_ranks_generators
+from fxshard.distributed.naming import user_line
 from fxshard.distributed.storage import (
     NO_SIGNS,
     LocalShard,
@@ -29,7 +30,6 @@ from fxshard.distributed.storage import (
     store_of,
     whole,
 )
-from fxshard.distributed.watchdog import user_line
 from fxshard.distributed.world import World
 from fxshard.errors import ShardingError
 from fxshard.formats.units import format_bytes

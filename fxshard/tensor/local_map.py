@@ -15,8 +15,8 @@ from fxshard._torch.operators import TorchDispatchMode
 from fxshard._torch.tensors import version
 from fxshard.checks.history import history_of, record_plain, recorded_if_sending
 from fxshard.checks.ledger import new_identity
+from fxshard.distributed.naming import user_line
 from fxshard.distributed.storage import LocalShard, ShardedStorage, Wrapper, shard_of
-from fxshard.distributed.watchdog import user_line
 from fxshard.distributed.world import World, world_for
 from fxshard.errors import UsageError
 from fxshard.ir.geometry import Geometry, dense_strides

@@ -12,8 +12,8 @@ import torch
 from fxshard._torch.tensors import lazy_signs, set_lazy_signs
 from fxshard.checks.history import settle_before_saving
 from fxshard.checks.ledger import live_ledgers
+from fxshard.distributed.naming import user_line
 from fxshard.distributed.storage import ShardedStorage, Snapshot, Wrapper, store_of, whole
-from fxshard.distributed.watchdog import user_line
 from fxshard.errors import ShardingError
 from fxshard.hooks.saving import before_torch_save
 from fxshard.ir.geometry import Geometry

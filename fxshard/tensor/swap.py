@@ -17,8 +17,8 @@ from fxshard._torch.tensors import (
     swap_tensors,
 )
 from fxshard.checks.ledger import new_identity
+from fxshard.distributed.naming import user_line
 from fxshard.distributed.storage import Wrapper, is_root, store_of, whole
-from fxshard.distributed.watchdog import user_line
 from fxshard.distributed.world import World
 from fxshard.errors import ShardingError
 from fxshard.hooks.subclass import around_data_assignment

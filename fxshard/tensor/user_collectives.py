@@ -11,8 +11,8 @@ import torch.distributed as dist
 from fxshard._torch.operators import OpOverload, collectives, schema
 from fxshard._torch.training import wait_for_work
 from fxshard.checks.consistency import require_same
+from fxshard.distributed.naming import user_line
 from fxshard.distributed.storage import Wrapper, store_of, whole
-from fxshard.distributed.watchdog import user_line
 from fxshard.errors import ShardingError
 from fxshard.ir.graph import leaves, map_leaves
 from fxshard.job import per_job

@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from fxshard.runtime import compiled as runtime
+from fxshard.runtime import sized
 from tests.support import assert_same, compiled, local, split
 
 pytestmark = pytest.mark.core
@@ -23,7 +23,7 @@ USES = {
 
 
 def counting_compilations():
-    return mock.patch.object(runtime, "specialize", wraps=runtime.specialize)
+    return mock.patch.object(sized, "specialize", wraps=sized.specialize)
 
 
 @pytest.mark.ranks(2)

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 
 import fxshard
 from fxshard._torch import pages
-from fxshard.runtime.compiled import _SizedGraph
+from fxshard.runtime.sized import SizedGraph
 from tests.support import assert_same, compiled, fast_links, local, profiled, split
 from tests.workflows.test_models import flops_share
 
@@ -34,7 +34,7 @@ def test_a_change_to_a_weight_ends_the_steady_calls(mesh):
                 assert_same(function(x), twin(x))
             assert shape is None or local(weight).shape == shape
             if change is changes[0]:
-                with mock.patch.object(_SizedGraph, "_specialization", side_effect=AssertionError):
+                with mock.patch.object(SizedGraph, "_specialization", side_effect=AssertionError):
                     assert_same(function(x), twin(x))
 
 

@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 import fxshard
 from fxshard import ShardedTensor
-from fxshard.runtime import compiled as compiled_module
+from fxshard.runtime import sized
 from tests.support import assert_same, compiled, fast_links, local
 
 pytestmark = pytest.mark.core
@@ -30,7 +30,7 @@ def step(model, optimizer, x):
 
 
 def counting_builds():
-    return mock.patch.object(compiled_module, "specialize", wraps=compiled_module.specialize)
+    return mock.patch.object(sized, "specialize", wraps=sized.specialize)
 
 
 @pytest.mark.ranks(2)

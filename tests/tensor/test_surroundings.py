@@ -17,6 +17,7 @@ from torch.utils.checkpoint import checkpoint
 import fxshard
 from fxshard.planner.solver import space
 from fxshard.runtime import compiled as runtime
+from fxshard.runtime import sized
 from tests import databases
 from tests.support import assert_same, compiled, fast_links, local, on_all_ranks, split, whole
 
@@ -266,13 +267,13 @@ def test_a_padded_stencil_has_few_strategies(mesh):
 
 
 def test_the_code_for_old_values_of_a_float_is_freed():
-    run, graphs, specialize = compiled(nn.functional.leaky_relu, None), [], runtime.specialize
+    run, graphs, specialize = compiled(nn.functional.leaky_relu, None), [], sized.specialize
 
     def noted(*args):
         graphs.append(weakref.ref((made := specialize(*args)).captured.graph))
         return made
 
-    with mock.patch.object(runtime, "_KEPT_FLOAT_VALUES", 3), mock.patch.object(runtime, "specialize", noted):
+    with mock.patch.object(runtime, "_KEPT_FLOAT_VALUES", 3), mock.patch.object(sized, "specialize", noted):
         for step in range(1, 12):
             (result := run(torch.full((2,), -1.0, requires_grad=True), step / 16)).sum().backward()
             assert result[0] == -step / 16

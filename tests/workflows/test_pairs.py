@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import itertools
 import logging
 from unittest import mock
@@ -85,39 +86,45 @@ def plain_scan(body, carried, rows):
     return carried, None
 
 
-def train(run, model, batches, accumulating=contextlib.nullcontext):
+def train(run, model, batches, accumulating=None):
     losses = []
     for number, x in enumerate(batches, start=1):
-        with accumulating() if number < len(batches) else contextlib.nullcontext():
-            losses.append(run(x))
-            losses[-1].backward()
+        with accumulating() if accumulating and number < len(batches) else contextlib.nullcontext():
+            (loss := run(x)).backward()
+            losses.append(loss.detach().clone())
     return losses, [weight.grad for weight in model.parameters()]
 
 
-def start(eager, mesh, features, batches):
-    """Trains a compiled copy of `eager`, as a new start of a program would."""
+def start(eager, mesh, features):
+    """A copy of `eager`, compiled as in a new start of a program, and a function that trains it on batches."""
     torch.compiler.reset()
     model, options = copy.deepcopy(eager), {"mesh": mesh, "fuse": "cache" in features}
+    options |= {"fuse": True, "mode": "reduce-overhead"} if "CUDA graphs" in features else {}
     for block in model:
         block.on_parts = fxshard.local_map(torch.tanh, mesh, [(None, None, "x")], (None, None, "x"))
     options |= {"pipeline": "x", "microbatches": 1} if "stages" in features else {}
     options |= {"microbatches": 2} if "microbatches" in features else {}
     run = torch.compile(model, backend="fxshard", options=options, dynamic=None if "sizes" in features else False)
-    return model, train(run, model, batches, fxshard.no_sync if "no_sync" in features else contextlib.nullcontext)
+    return model, functools.partial(train, run, model, accumulating=fxshard.no_sync if "no_sync" in features else None)
 
 
-def check(mesh, features):
+def eager_case(features):
+    """A model, its batches, and its losses and gradients."""
     eager = Model(features)
     batches = [torch.randn(4, length, WIDTH) for length in ((6, 8, 10) if "sizes" in features else (6, 6))]
     with mock.patch("torch.cond", plain_cond), mock.patch(f"{__name__}.scan", plain_scan):
-        expected = train(reference := copy.deepcopy(eager), reference, batches)
+        return eager, batches, train(reference := copy.deepcopy(eager), reference, batches)
+
+
+def check(mesh, features):
+    eager, batches, expected = eager_case(features)
     with slow_arithmetic(), short_is_long(), mock.patch("fxshard.compiler.cache._FEWEST_NODES", 0):
-        model, actual = start(eager, mesh, features, batches)
-        assert_same(actual, expected)
+        model, train_on = start(eager, mesh, features)
+        assert_same(train_on(batches), expected)
         if "cache" in features:
             traces = mock.patch("fxshard.compiler.driver.capture", side_effect=AssertionError("it traced again"))
             with traces as traced, mock.patch.object(codegen, "inductor_compile") as inductor:
-                assert_same(start(eager, mesh, features, batches)[1], expected)
+                assert_same(start(eager, mesh, features)[1](batches), expected)
             assert not traced.called and not inductor.called
 
     plans = graph_plans(fxshard.last_plan())
