@@ -55,6 +55,16 @@ class RecipeWriter:
         return argument
 
 
+def _decoded(made: Sequence[torch.Tensor], operands: Sequence[torch.Tensor], argument: Any) -> Any:
+    # A nested function that calls itself is a reference cycle, and would keep the tensors until garbage is collected.
+    if isinstance(argument, list):
+        return [_decoded(made, operands, item) for item in argument]
+    if not isinstance(argument, dict):
+        return argument
+    ((kind, name),) = argument.items()
+    return dtype_named(name) if kind == "dtype" else (made if kind == "step" else operands)[name]
+
+
 @functools.lru_cache(maxsize=256)
 def recipe_function(text: str) -> Callable[[Sequence[torch.Tensor]], list[torch.Tensor]]:
     steps, results = json.loads(text)
@@ -62,15 +72,7 @@ def recipe_function(text: str) -> Callable[[Sequence[torch.Tensor]], list[torch.
 
     def run(operands: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         made: list[torch.Tensor] = []
-
-        def decoded(argument: Any) -> Any:
-            if isinstance(argument, list):
-                return list(map(decoded, argument))
-            if not isinstance(argument, dict):
-                return argument
-            ((kind, name),) = argument.items()
-            return dtype_named(name) if kind == "dtype" else (made if kind == "step" else operands)[name]
-
+        decoded = functools.partial(_decoded, made, operands)
         for op, args, kwargs, takes_device in calls:
             device = {"device": operands[0].device} if takes_device else {}
             made.append(op(*decoded(args), **{key: decoded(value) for key, value in kwargs.items()}, **device))

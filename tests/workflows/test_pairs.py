@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import functools
+import gc
 import itertools
 import logging
 from unittest import mock
@@ -116,11 +117,26 @@ def eager_case(features):
         return eager, batches, train(reference := copy.deepcopy(eager), reference, batches)
 
 
+def tensors_in_cycles(function):
+    """The shapes of the tensors that `function` leaves to the garbage collector. They hold memory until it runs."""
+    gc.collect()
+    gc.set_debug(gc.DEBUG_SAVEALL)
+    try:
+        function()
+        gc.collect()
+        return [tuple(item.shape) for item in gc.garbage if type(item) is torch.Tensor]
+    finally:
+        gc.set_debug(0)
+        gc.garbage.clear()
+
+
 def check(mesh, features):
     eager, batches, expected = eager_case(features)
     with slow_arithmetic(), short_is_long(), mock.patch("fxshard.compiler.cache._FEWEST_NODES", 0):
         model, train_on = start(eager, mesh, features)
         assert_same(train_on(batches), expected)
+        train_on(batches)  # The first size may now compile again.
+        assert not tensors_in_cycles(lambda: train_on(batches))
         if "cache" in features:
             traces = mock.patch("fxshard.compiler.driver.capture", side_effect=AssertionError("it traced again"))
             with traces as traced, mock.patch.object(codegen, "inductor_compile") as inductor:
