@@ -17,9 +17,8 @@ from fxshard.compiler.context import CompileContext
 from fxshard.hooks.compiling import around_forwarded_methods, on_torch_compile
 from fxshard.job import per_job
 from fxshard.options import Options
-from fxshard.runtime.branching import BranchingGraph, has_control_flow
 from fxshard.runtime.calls import Calls, around_method
-from fxshard.runtime.compiled import CompiledGraph
+from fxshard.runtime.compiled import compiled_graph
 from fxshard.runtime.dtensors import taking_dtensors
 from fxshard.tensor.sharded import ON_USE, ShardedTensor
 
@@ -50,7 +49,7 @@ def _compile_graph(
     key = _identity(module), tuple(kinds)
     context.has_traced = True
     if key not in context.graphs:
-        context.graphs[key] = (BranchingGraph if has_control_flow(module) else CompiledGraph)(module, context).__call__
+        context.graphs[key] = compiled_graph(module, context)
     return taking_dtensors(module, context.graphs[key])
 
 

@@ -43,12 +43,12 @@ class Binding:
         for root, (_, members) in enumerate(self.pattern, start=len(self.alone)):
             for position, geometry, tracking in members:
                 arguments[position] = View(root, None if args[position] is self.roots[root] else geometry, tracking)
-        roots = [_describe(root) for root in self.roots[: len(self.alone)]] + [root for root, _ in self.pattern]
+        roots = [describe_root(root) for root in self.roots[: len(self.alone)]] + [root for root, _ in self.pattern]
         return Signature(tuple(roots), tuple(arguments))
 
 
 @torch.inference_mode(False)  # Autograd makes a view's history anew when asked for it, and cannot in that mode.
-def _describe(root: torch.Tensor) -> Root:
+def describe_root(root: torch.Tensor) -> Root:
     if root.layout != torch.strided or root.is_conj() or root.is_neg():
         raise Uncapturable("an argument is a sparse or lazily conjugated tensor")
     is_parameter = isinstance(root, torch.nn.Parameter)
@@ -78,7 +78,7 @@ def bind(args: Sequence[Any], tensors: Sequence[int], written: Collection[int], 
             for position in group
         )
         roots.append(root)
-        pattern.append((_describe(root), members))
+        pattern.append((describe_root(root), members))
     return Binding(roots, alone, tuple(pattern))
 
 

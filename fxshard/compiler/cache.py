@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 
 import torch
 
+from fxshard._torch.dynamo import checkpoint_policy, traced_checkpoint
 from fxshard._torch.operators import OpOverload
 from fxshard._torch.tracing import is_cacheable, tracing_state
 from fxshard.formats.cache import cache_folder, is_private, note_use, prune, source_digest, write_entry
@@ -23,12 +24,23 @@ _FEWEST_NODES = 20  # Smaller graphs are traced about as fast as they are looked
 
 def graph_key(module: torch.fx.GraphModule) -> str | None:
     """Returns a graph's cache key, or None unless it calls only torch's own functions, whose meaning its text fixes."""
-    nodes = module.graph.nodes
-    is_foreign = any(getattr(node.target, "namespace", "aten") != "aten" or node.op == "get_attr" for node in nodes)
-    is_foreign |= any(node.op == "call_module" or hasattr(node.target, "overloads") for node in nodes)
-    if len(nodes) < _FEWEST_NODES or is_foreign or not is_cacheable(module):
+    modules = [each for each in module.modules() if isinstance(each, torch.fx.GraphModule)]
+    nodes = [node for each in modules for node in each.graph.nodes]
+    if len(nodes) < _FEWEST_NODES or any(map(_is_foreign, nodes)) or not all(map(is_cacheable, modules)):
         return None
-    return key_of(module.code, [node.meta.get("stack_trace") for node in nodes])
+    if any(map(checkpoint_policy, modules)):
+        return None
+    names = [name for name, _ in module.named_modules()]
+    return key_of(names, [each.code for each in modules], [node.meta.get("stack_trace") for node in nodes])
+
+
+def _is_foreign(node: torch.fx.Node) -> bool:
+    if node.op == "get_attr":  # The body of a checkpoint is a part of the text.
+        return any(user.target is not traced_checkpoint or user.args[0] is not node for user in node.users)
+    if node.target is traced_checkpoint:
+        return not all(isinstance(setting, bool | str | None) for setting in node.kwargs.values())
+    is_own = getattr(node.target, "namespace", "aten") == "aten" and not hasattr(node.target, "overloads")
+    return node.op == "call_module" or not is_own
 
 
 def key_of(*parts: Any) -> str:

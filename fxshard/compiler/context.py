@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable, Hashable
-from typing import Any
+from typing import Any, NamedTuple
 
 from fxshard.job import per_job
-from fxshard.layout import Mesh
+from fxshard.layout import Layout, Mesh
 from fxshard.options import Options
 from fxshard.plan import Plan
 from fxshard.plan.contents import Contents
@@ -20,11 +20,19 @@ def _last_plans() -> list[Plan]:
     return []
 
 
+class Agreement(NamedTuple):
+    """The layouts that a joint plan of several graphs has chosen, for each of them to be solved around."""
+
+    weights: dict[str, Layout]
+    outputs: dict[Hashable, dict[int, Layout]]  # For each graph, by the output's number.
+
+
 class CompileContext:
     def __init__(self, options: Options) -> None:
         self.options, self.shardings = options, Shardings(options.shardings, waits_for_plan=bool(options.pipeline))
         self.graphs: dict[Hashable, Callable[..., Any]] = {}
         self.plans: dict[Mesh, Plan] = {}
+        self.agreements: dict[Mesh, Agreement] = {}
         self.has_traced = False  # Dynamo has, since the GPU's memory was last tidied.
         self.accumulates = False  # It has been called under `no_sync`, and keeps to those graphs.
         self.staged_weights: set[int] = set()  # The ids of those that a graph has been asked to put on stages.
@@ -45,6 +53,10 @@ class CompileContext:
         contents = self.contents_on(mesh)
         _last_plans()[:] = [self.plans[mesh]]
         return contents
+
+    def agree(self, mesh: Mesh, agreement: Agreement) -> None:
+        weights, outputs = self.agreements.get(mesh, ({}, {}))
+        self.agreements[mesh] = Agreement(weights | agreement.weights, outputs | agreement.outputs)
 
     def forget(self, graph: object) -> None:
         """Drops the plans that were recorded under `graph`."""

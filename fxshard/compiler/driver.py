@@ -113,7 +113,7 @@ def solve(captured: Capture, roots: Roots, context: CompileContext, target: Targ
     if (nested := captured.nested) is not None:
         _dump("the global graph with its subgraphs", lambda: graph_text(nested, roots.names), world)
     _dump("the global graph", lambda: graph_text(graph, roots.names), world)
-    problem = pose(captured, roots, context, target, pending_bytes)
+    problem = pose(graph, roots, context, target, pending_bytes, captured.template)
     # One rank plans for all, since ties may break differently.
     own, (entry, *_) = world.together(
         "planning", lambda: None if world.number else plan_graph(problem, options, context.saved), share=sendable

@@ -2,20 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from fxshard.capture import Capture, Signature
-from fxshard.compiler.context import CompileContext
+from fxshard.capture import Signature
+from fxshard.compiler.context import Agreement, CompileContext
 from fxshard.compiler.target import Target
 from fxshard.errors import UsageError
-from fxshard.ir.sizes import has_formulas, hinted
+from fxshard.ir.fingerprint import fingerprint
+from fxshard.ir.graph import Graph
+from fxshard.ir.sizes import Template, has_formulas, hinted
 from fxshard.layout import REPLICATE, Layout, Mesh
 from fxshard.layout.spec import marked_layout
 from fxshard.lowering.codegen import uses_cuda_graphs
 from fxshard.options import Options
 from fxshard.planner.pipeline.search import stage_axes
 from fxshard.planner.problem import Problem, boundary_of, budget_of
+from fxshard.planner.solver import Boundary
 from fxshard.tensor.shardings import spec_for
 
 
@@ -34,11 +37,23 @@ class Roots:
     serves_all_sizes: bool = False  # A split of a dim that changes would suit only sizes that are large enough.
     has_outgrown: bool = False  # An earlier plan of this graph needs too much memory at these sizes.
     homes: Mapping[int, int] = field(default_factory=dict)  # The stages of open weights, if the model decides those.
+    is_piece: bool = False  # The graph is one of several that have been planned jointly.
 
 
-def pose(captured: Capture, roots: Roots, context: CompileContext, target: Target, pending_bytes: int) -> Problem:
+def key_of_piece(graph: Graph, names: Sequence[str]) -> Hashable:
+    return fingerprint(graph), *names
+
+
+def pose(
+    graph: Graph,
+    roots: Roots,
+    context: CompileContext,
+    target: Target,
+    pending_bytes: int = 0,
+    template: Template | None = None,
+) -> Problem:
     """Returns the planner's problem. `pending_bytes` are what earlier graphs have saved for their backward."""
-    graph, options, world = captured.graph, context.options, target.world
+    options, world, template = context.options, target.world, template or Template()
     stored = [
         layout or (context.saved.layout_of(name, graph_input.value.shape) if context.saved else None)
         for layout, name, graph_input in zip(roots.stored, roots.names, graph.inputs, strict=True)
@@ -47,8 +62,10 @@ def pose(captured: Capture, roots: Roots, context: CompileContext, target: Targe
     stored = [pins.get(root, layout) for root, layout in enumerate(stored)]
     boundary = boundary_of(graph, roots.signature, stored, options, world.mesh, roots.spread)
     boundary = replace(boundary, kept=frozenset(roots.kept), unstaged=frozenset(pins), homes=roots.homes)
+    if roots.is_piece and (agreement := context.agreements.get(world.mesh)):
+        boundary = _as_agreed(boundary, graph, roots.names, agreement)
     if roots.serves_all_sizes:
-        shapes = captured.template.shapes.items()
+        shapes = template.shapes.items()
         changing = ((value, dim) for value, shape in shapes for dim, size in enumerate(shape) if has_formulas(size))
         boundary = replace(boundary, unsplit=frozenset(changing))
     earlier, trains = context.contents_on(world.mesh), graph.has_backward
@@ -57,9 +74,24 @@ def pose(captured: Capture, roots: Roots, context: CompileContext, target: Targe
         target.device_type == "cuda" and uses_cuda_graphs(options) and not (options.pipeline or options.cuts_batch)
     )
     budget = replace(budget, has_cuda_graphs=has_pool, leaves_headroom=roots.has_outgrown)
-    problem = Problem(graph, roots.names, boundary, target.costs(options), budget, captured.template)
+    problem = Problem(graph, roots.names, boundary, target.costs(options), budget, template)
     stage_axes(problem, options)  # Every rank refuses a wrong axis by itself.
     return problem
+
+
+def _as_agreed(boundary: Boundary, graph: Graph, names: Sequence[str], agreement: Agreement) -> Boundary:
+    outputs = agreement.outputs.get(key_of_piece(graph, names), {})
+    weights = (
+        layout if (layout := agreement.weights.get(name)) and layout.shape == edge.value.shape else None
+        for name, edge in zip(names, graph.inputs, strict=True)
+    )
+    inputs = tuple(given or agreed for given, agreed in zip(boundary.inputs, weights, strict=True))
+    return replace(
+        boundary,
+        inputs=inputs,
+        outputs=tuple(given or outputs.get(number) for number, given in enumerate(boundary.outputs)),
+        split=frozenset(root for root in boundary.split if inputs[root] is None),
+    )
 
 
 def _open_pins(roots: Roots, stored: Sequence[Layout | None], options: Options, mesh: Mesh) -> dict[int, Layout]:

@@ -46,8 +46,17 @@ _log = logging.getLogger("fxshard")
 _NOTICEABLE_SECONDS, _NOTICEABLE_SHARE = 2e-4, 0.05
 
 
-@collecting_seldom()
 def plan_graph(problem: Problem, options: Options, saved: Contents | None) -> Entry:
+    """Returns the plan for a graph that is to run. It raises or warns if that does not fit."""
+    entry = find_entry(problem, options, saved)
+    if entry.staging is not None:
+        _warn_of_unstaged(problem, entry.staging, options)
+    _check_memory(entry.report.memory, problem.budget)
+    return entry
+
+
+@collecting_seldom()
+def find_entry(problem: Problem, options: Options, saved: Contents | None) -> Entry:
     started, fingerprint = time.perf_counter(), graph_fingerprint(problem.graph)
     axes, is_cached = stage_axes(problem, options), options.solver == "ilp" and problem.costs.mesh.size > 1
     path = _cache_path(problem, fingerprint, options) if is_cached else None
@@ -66,9 +75,6 @@ def plan_graph(problem: Problem, options: Options, saved: Contents | None) -> En
             _log.warning("The search reached time_limit, so the plan may be slow or leave the model whole. Raise it.")
         elif path is not None and not progress.is_cut_short:
             _store(Contents(problem.costs.mesh, entries={0: entry}), path)
-    if entry.staging is not None:
-        _warn_of_unstaged(problem, entry.staging, options)
-    _check_memory(entry.report.memory, problem.budget)
     entry.report.timings.update(solve=searching, lower=time.perf_counter() - started - searching)
     return entry
 

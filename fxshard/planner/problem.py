@@ -34,6 +34,12 @@ class Problem:
         return sum(each[call.signature] for call in self.graph.calls)
 
 
+def promised_layout(output: Output, options: Options, mesh: Mesh) -> Layout | None:
+    """Returns the layout of an output that has to be a plain tensor, or None if it may be split."""
+    is_plain = options.outputs == "plain" or output.visible_bytes <= PLAIN_BYTES
+    return Layout.replicated(output.value.shape, mesh.ndim) if is_plain else None
+
+
 def boundary_of(
     graph: Graph,
     signature: Signature,
@@ -48,10 +54,9 @@ def boundary_of(
     """
 
     def of_output(output: Output) -> Layout | None:
-        whole = Layout.replicated(output.value.shape, mesh.ndim)
-        if output.replaces is not None:
-            return (stored[output.replaces] or whole).reduced()
-        return whole if options.outputs == "plain" or output.visible_bytes <= PLAIN_BYTES else None
+        if output.replaces is None:
+            return promised_layout(output, options, mesh)
+        return (stored[output.replaces] or Layout.replicated(output.value.shape, mesh.ndim)).reduced()
 
     trained = (
         index for index, root in enumerate(signature.roots) if root.is_parameter and graph.inputs[index].gradient

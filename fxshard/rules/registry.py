@@ -128,8 +128,8 @@ TAGGED_POINTWISE = "pointwise"  # The key of the rule for every op that torch ta
 
 
 def rule_for(op: Any) -> Rule | None:
-    if op in RULES or not isinstance(op, OpOverload):
-        return RULES.get(op)
+    if (known := RULES.get(op)) is not None or not isinstance(op, OpOverload):
+        return known
     if op.name() in RULES:
         return RULES[op.name()]
     return RULES[TAGGED_POINTWISE] if _is_plainly_pointwise(op) else None

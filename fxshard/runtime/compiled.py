@@ -3,29 +3,53 @@
 from __future__ import annotations
 
 import collections
+import functools
 import logging
-from collections.abc import Collection, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
+from fxshard._torch.dynamo import traced_checkpoint
 from fxshard._torch.inductor import inductor_config
 from fxshard._torch.operators import is_inside_functorch
 from fxshard.capture.names import Names, argument_names
 from fxshard.checks.consistency import are_reordered
+from fxshard.compiler.branching import BranchingGraph, Ops, has_cuts
 from fxshard.compiler.context import CompileContext
 from fxshard.compiler.dynamo_graph import DynamoGraph
+from fxshard.compiler.recomputing import mark_repeated_writes, run_checkpoint
 from fxshard.distributed.world import World
 from fxshard.runtime.coverage import Coverage
 from fxshard.runtime.dynamic import Dimensions
+from fxshard.runtime.enclosing import ENCLOSING, EnclosingCall
 from fxshard.runtime.result_hooks import feeding_results
 from fxshard.runtime.sized import SizedGraph
 from fxshard.tensor.accumulation import is_accumulating
+from fxshard.tensor.control_flow import CONTROL_FLOW
 
 _KEPT_SIZES = 256
 _MOST_FLOAT_VALUES, _KEPT_FLOAT_VALUES = 4, 32
 _log = logging.getLogger("fxshard")
+
+
+def compiled_graph(module: torch.fx.GraphModule, context: CompileContext) -> Callable[..., Any]:
+    """Returns the callable for a Dynamo graph, which is cut into pieces if it has control flow."""
+    mark_repeated_writes(module)
+    ops: Ops = {**CONTROL_FLOW, traced_checkpoint: run_checkpoint}
+    if not has_cuts(module, ops):
+        return CompiledGraph(module, context).__call__
+    pieces, planned = BranchingGraph(module, functools.partial(CompiledGraph, context=context), ops), set[World]()
+
+    def run(*args: Any) -> Any:
+        token = ENCLOSING.set(EnclosingCall(module, args, planned))
+        try:
+            return pieces(*args)
+        finally:
+            ENCLOSING.reset(token)
+
+    return run
 
 
 class CompiledGraph(DynamoGraph):

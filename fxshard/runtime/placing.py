@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import contextvars
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 
 import torch
 
@@ -14,10 +13,9 @@ from fxshard.distributed.naming import user_line
 from fxshard.distributed.world import World
 from fxshard.job import per_job
 from fxshard.planner.pipeline.homes import homes_of
+from fxshard.runtime.enclosing import ENCLOSING
 
 _log = logging.getLogger("fxshard")
-# Lists the weights of the graph with control flow that is running, by name.
-ENCLOSING = contextvars.ContextVar[Callable[[], Mapping[str, torch.Tensor]]]("ENCLOSING", default=dict)
 
 
 def stages_for(weights: Mapping[int, torch.Tensor], context: CompileContext, world: World) -> dict[int, int]:
@@ -25,7 +23,9 @@ def stages_for(weights: Mapping[int, torch.Tensor], context: CompileContext, wor
     axis, model, ids = context.options.pipeline, outermost_module(), set(map(id, weights.values()))
     if not weights or world.mesh.axes.get(axis or "", 1) == 1:
         return {}
-    owners = (ENCLOSING.get()(), {} if model is None else dict(model.named_parameters()))
+    passed = {} if (enclosing := ENCLOSING.get()) is None else enclosing.tensors()
+    passed = {name: tensor for name, tensor in passed.items() if isinstance(tensor, torch.nn.Parameter)}
+    owners = (passed, {} if model is None else dict(model.named_parameters()))
     named = max((owner for owner in owners if ids <= set(map(id, owner.values()))), key=len, default={})
     names = {id(weight): name for name, weight in named.items()}
     nbytes = {name: weight.nbytes for name, weight in named.items()}

@@ -35,6 +35,7 @@ from fxshard.options import parse_mesh
 from fxshard.plan.contents import StateSharding, refuse_if_for_another
 from fxshard.planner.planning import eager_entry, refuse_if_strict, warn_of_eager
 from fxshard.runtime.dynamic import FOR_ALL_SIZES, DynamicSpecialization, specialize_for_sizes
+from fxshard.runtime.enclosing import ENCLOSING
 from fxshard.runtime.placing import stages_for
 from fxshard.runtime.program import CallInfo
 from fxshard.runtime.rerun import Rerun
@@ -284,6 +285,7 @@ class SizedGraph:
             static=[root for root, at in enumerate(binding.alone) if at in self.storable or at in self.static],
             defers_sums=self.defers_sums,
             homes=homes,
+            is_piece=ENCLOSING.get() is not None,
         )
 
     def _build(self, args: Sequence[Any], binding: Binding, roots: Roots, names: Names, world: World) -> Specialization:
@@ -291,6 +293,8 @@ class SizedGraph:
         graph.find_mutations(signature)
         meshes = {mark: other.mesh for mark, other in self.mark_worlds.items()}
         self._identify_model(args, names, world)
+        if (enclosing := ENCLOSING.get()) is not None:
+            enclosing.plan(graph.context, world)
         may_generalise = self.live and not binding.pattern and len(self.setbacks) < _MOST_SETBACKS
         if may_generalise and (general := graph.dimensions.generalised(signature, args)):
             sizes, known = tuple(args[position] for position in self.live), self.dynamic_specializations

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import contextvars
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -13,19 +14,24 @@ import torch
 from fxshard._torch.dynamo import without_dynamo
 from fxshard._torch.operators import TorchDispatchMode
 from fxshard._torch.tensors import version
+from fxshard.capture import Root
 from fxshard.checks.history import history_of, record_plain, recorded_if_sending
 from fxshard.checks.ledger import new_identity
 from fxshard.distributed.naming import user_line
 from fxshard.distributed.storage import LocalShard, ShardedStorage, Wrapper, shard_of
-from fxshard.distributed.world import World, world_for
+from fxshard.distributed.world import World, shape_of, world_for
 from fxshard.errors import UsageError
 from fxshard.ir.geometry import Geometry, dense_strides
 from fxshard.ir.graph import leaves
-from fxshard.layout import REPLICATE, SUM, Layout
+from fxshard.layout import REPLICATE, SUM, Layout, Mesh
 from fxshard.layout.spec import Spec, layout_from_spec, parse_spec
 from fxshard.options import parse_mesh
 from fxshard.tensor.marking import layout_of_parts
 from fxshard.tensor.sharded import FromLocal, wrapped
+from fxshard.tensor.state import adopt, free_tensors, is_open
+
+# While `make_plan` traces, this is told the layouts of each call's weights and results.
+RECORDER = contextvars.ContextVar[Callable[[Mesh, torch.Tensor, Layout], None] | None]("RECORDER", default=None)
 
 
 @without_dynamo
@@ -51,8 +57,20 @@ def local_map(
                 f"local_map: in_specs has {len(in_specs)} entries, and the call has {len(args)} arguments, of which "
                 f"{len(tensors)} are tensors. Give one spec or None for each argument, and at least one tensor."
             )
-        world = world_for(mesh, tensors[0].device)
-        parts = [_part(arg, spec, world, number) for number, (arg, spec) in enumerate(zip(args, in_specs, strict=True))]
+        record = RECORDER.get()
+        world = World.described(shape_of(mesh), "cpu") if record else world_for(mesh, tensors[0].device)
+        layouts = [_layout(*pair, world.mesh, number) for number, pair in enumerate(zip(args, in_specs, strict=True))]
+        weights = {
+            number: (arg, layout)
+            for number, (arg, layout) in enumerate(zip(args, layouts, strict=True))
+            if isinstance(arg, torch.nn.Parameter) and layout and not (layout.is_replicated or layout.is_partial)
+        }
+        if record:
+            for weight, layout in weights.values():
+                record(world.mesh, weight, layout)
+            return _without_ranks(function, args, layouts, out_specs, world, record)
+        _shard(weights, world)
+        parts = [_part(*pair, world, number) for number, pair in enumerate(zip(args, layouts, strict=True))]
         is_watched = not has_run and any(isinstance(part, torch.Tensor) and part.requires_grad for part in parts)
         versions = {number: version(part) for number, part in enumerate(parts) if isinstance(part, torch.Tensor)}
         with _RefusesUnseenCollectives() if is_watched else contextlib.nullcontext():
@@ -80,13 +98,27 @@ class _RefusesUnseenCollectives(TorchDispatchMode):
         return func(*args, **(kwargs or {}))
 
 
-def _part(arg: Any, spec: Spec | None, world: World, number: int) -> Any:
+def _layout(arg: Any, spec: Spec | None, mesh: Mesh, number: int) -> Layout | None:
     where = f"local_map: argument {number}"
-    if not isinstance(arg, torch.Tensor):
-        if spec is not None:
-            raise UsageError(f"{where} is a {type(arg).__name__}. Give it the spec None.")
+    if isinstance(arg, torch.Tensor):
+        return layout_from_spec((None,) * arg.ndim if spec is None else spec, tuple(arg.shape), mesh, where)
+    if spec is not None:
+        raise UsageError(f"{where} is a {type(arg).__name__}. Give it the spec None.")
+    return None
+
+
+def _shard(weights: Mapping[int, tuple[torch.Tensor, Layout]], world: World) -> None:
+    """Stores each parameter as its spec says, unless it has a layout already."""
+    plain = {number: weight for number, (weight, _) in weights.items() if not isinstance(weight, Wrapper)}
+    free = free_tensors(plain, lambda _: True, "local_map: argument {}".format, world)
+    for number, (weight, layout) in weights.items():
+        if (number in free and not isinstance(weight, Wrapper)) or is_open(weight):
+            adopt(weight, layout, world, is_state=True)
+
+
+def _part(arg: Any, layout: Layout | None, world: World, number: int) -> Any:
+    if layout is None:
         return arg
-    layout = layout_from_spec((None,) * arg.ndim if spec is None else spec, tuple(arg.shape), world.mesh, where)
     if not isinstance(arg, Wrapper):
         record_plain((world.watchdog.count, number), arg, f"argument {number}", "calls a local_map", world)
     return _Part.apply(arg, layout, world)
@@ -123,18 +155,53 @@ class _Shared(torch.autograd.Function):
         return gradient / ctx.copies, None
 
 
-def _wholes(results: Any, specs: Any, written: Sequence[int], world: World) -> list[torch.Tensor]:
-    def parsed() -> list[Any]:
-        if written:
-            raise UsageError(f"local_map: the function writes to argument {written[0]}. Return the new values instead.")
-        if not isinstance(results, list | tuple) or not all(isinstance(r, torch.Tensor) for r in results):
-            raise UsageError("local_map: the function must return a tensor, or a tuple of tensors.")
-        if not isinstance(specs, list | tuple) or len(specs) != len(results):
-            raise UsageError(f"local_map: the function returns {len(results)} tensors. Give a list of as many specs.")
-        return [
-            parse_spec(spec, r.ndim, world.mesh, "local_map: out_specs") for r, spec in zip(results, specs, strict=True)
-        ]
+def _parsed(results: Any, specs: Any, written: Sequence[int], mesh: Mesh) -> list[Any]:
+    if written:
+        raise UsageError(f"local_map: the function writes to argument {written[0]}. Return the new values instead.")
+    if not isinstance(results, list | tuple) or not all(isinstance(r, torch.Tensor) for r in results):
+        raise UsageError("local_map: the function must return a tensor, or a tuple of tensors.")
+    if not isinstance(specs, list | tuple) or len(specs) != len(results):
+        raise UsageError(f"local_map: the function returns {len(results)} tensors. Give a list of as many specs.")
+    return [parse_spec(spec, r.ndim, mesh, "local_map: out_specs") for r, spec in zip(results, specs, strict=True)]
 
+
+def _without_ranks(
+    function: Callable[..., Any],
+    args: Sequence[Any],
+    layouts: Sequence[Layout | None],
+    specs: Any,
+    world: World,
+    record: Callable[[Mesh, torch.Tensor, Layout], None],
+) -> Any:
+    """Returns fake results of the whole shapes. The function runs on fake parts, once for each size that a rank has."""
+
+    @functools.cache
+    def run(*shapes: tuple[int, ...] | None) -> Any:
+        pairs = zip(args, shapes, strict=True)
+        parts = [
+            arg if shape is None else arg.new_empty(shape).requires_grad_(arg.requires_grad) for arg, shape in pairs
+        ]
+        try:
+            return function(*parts)
+        except Exception as error:
+            raise UsageError(
+                f"make_plan: the function of a local_map cannot run without ranks or data ({error}). Run the model "
+                "once with the backend, and save fxshard.last_plan()."
+            ) from error
+
+    by_rank = {at: run(*(layout and layout.local_shape(at) for layout in layouts)) for at in world.mesh.coordinates()}
+    is_single, wholes = isinstance(first := next(iter(by_rank.values())), torch.Tensor), []
+    results, specs = ([first], [specs]) if is_single else (first, specs)
+    for number, (axes, partial) in enumerate(_parsed(results, specs, (), world.mesh)):
+        shapes = {at: tuple((made if is_single else made[number]).shape) for at, made in by_rank.items()}
+        layout, local = layout_of_parts(shapes, axes, dict(partial), world, "local_map"), results[number]
+        wholes.append(Root(Geometry.dense(layout.shape, local.dtype), local.device, local.requires_grad, False).fake())
+        record(world.mesh, wholes[-1], layout.reduced())
+    return wholes[0] if is_single else tuple(wholes)
+
+
+def _wholes(results: Any, specs: Any, written: Sequence[int], world: World) -> list[torch.Tensor]:
+    parsed = functools.partial(_parsed, results, specs, written, world.mesh)
     all_parsed, reports = world.together(
         "local_map", parsed, share=lambda _: [tuple(r.shape) for r in results], is_brief=True
     )

@@ -173,10 +173,10 @@ def layout_of_parts(
     world: World,
     where: str,
 ) -> Layout:
-    whole_shape = []
+    whole_shape, ranks = [], range(world.mesh.size) if world.device_mesh is None else world.ranks
     for dim, axes in enumerate(axes_per_dim):
         lengths: dict[tuple[int, ...], tuple[int, int]] = {}
-        for rank, (coordinate, shape) in zip(world.ranks, shapes.items(), strict=True):
+        for rank, (coordinate, shape) in zip(ranks, shapes.items(), strict=True):
             length, first = lengths.setdefault(tuple(coordinate[axis] for axis in axes), (shape[dim], rank))
             if length != shape[dim]:
                 raise ShardingError(

@@ -47,7 +47,7 @@ def _is_due(tensor: torch.Tensor) -> bool:
     history = _histories().get(id(tensor))
     if history is None:
         return True
-    if history.is_settled and (history.is_trained or not _trains(tensor)):
+    if not is_undecided(tensor):
         return False
     # Asking again costs a collective, so it is done at ever longer intervals.
     if history.refusals & (history.refusals - 1):
@@ -117,6 +117,14 @@ def is_open(tensor: torch.Tensor) -> bool:
     if not isinstance(tensor, Wrapper) or not tensor._store.is_provisional:
         return False
     return is_root(tensor) and (_trains(tensor) or not tensor._store.layout.is_replicated)
+
+
+def is_undecided(tensor: torch.Tensor) -> bool:
+    """Returns whether the next graph that reads a weight may choose its layout."""
+    if isinstance(tensor, Wrapper):
+        return is_open(tensor)
+    history = _histories().get(id(tensor), _History())
+    return not history.is_settled or (_trains(tensor) and not history.is_trained)
 
 
 def provisional_among(tensors: Sequence[torch.Tensor]) -> list[int]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import time
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -11,6 +12,7 @@ import torch
 
 from fxshard.capture.stand_ins import model_from_config
 from fxshard.compiler import driver
+from fxshard.compiler.ahead.joint import plan_jointly, plans_jointly
 from fxshard.compiler.ahead.tracing import Trace, Traced, trace_model
 from fxshard.compiler.context import CompileContext
 from fxshard.compiler.posing import Roots
@@ -60,7 +62,9 @@ def make_plan(
     trace = trace_model(model, args, kwargs or {}, hardware.device_type, progress)
     for marked in trace.meshes:
         if not (meshes := [marked for candidate in meshes if candidate.shape == marked.shape or type(mesh) is int][:1]):
-            raise UsageError(f"make_plan: mark_sharding uses the mesh {marked}, not {mesh}. Use one mesh for both.")
+            raise UsageError(
+                f"make_plan: mark_sharding or local_map uses the mesh {marked}, not {mesh}. Use one mesh for both."
+            )
     return plan_trace(trace, meshes, hardware, parsed, progress)
 
 
@@ -139,15 +143,20 @@ def plan_on(trace: Trace, mesh: Mesh, hardware: Hardware, options: Options) -> M
     context, world = CompileContext(options), World.described(mesh, "cpu")
     target = Target(world, hardware, hardware.memory_bytes, hardware.device_type, is_described=True)
     contents, graphs = context.contents_on(mesh), list[driver.Planned]()
-    contents.parameters = trace.parameters
+    contents.parameters, contents.stored = trace.parameters, dict(trace.mapped)
     if context.saved is not None:
         refuse_if_for_another(context.saved, mesh, trace.parameters, is_whole_model=True)
-    nbytes = trace.weight_bytes
+    nbytes, groups = trace.weight_bytes, trace.pieces if plans_jointly(options) else []
+    stored_layout = functools.partial(_stored_layout, earlier=contents, planned=graphs, options=options)
     for number, traced in enumerate(trace.graphs):
-        stored = [_stored_layout(traced, root, contents, options) for root in range(len(traced.names))]
+        group = next((pieces for pieces in groups if number in pieces), range(0))
+        if group and number == group[0]:
+            context.agree(mesh, plan_jointly({at: trace.graphs[at] for at in group}, stored_layout, context, target))
+        stored = [stored_layout(traced, root) for root in range(len(traced.names))]
         read = {name: root for root, name in enumerate(traced.names) if name in nbytes}
         homes = {read[name]: stage for name, stage in homes_of(nbytes, read, options.pipeline, mesh).items()}
-        roots = Roots(traced.signature, traced.names, stored, traced.state | traced.updated, homes=homes)
+        kept = traced.state | traced.updated
+        roots = Roots(traced.signature, traced.names, stored, kept, homes=homes, is_piece=bool(group))
         pending_bytes = sum(earlier.plan.saved_bytes for earlier in graphs)
         graphs.append(planned := driver.solve(traced.captured, roots, context, target, pending_bytes))
         tensors = {
@@ -155,19 +164,21 @@ def plan_on(trace: Trace, mesh: Mesh, hardware: Hardware, options: Options) -> M
             for root, layout in enumerate(planned.plan.assignment.inputs)
             if root in traced.state or (root in traced.updated and not layout.is_replicated)
         }
-        contents.record(number, planned.entry, tensors)
+        is_piece = any(number in pieces for pieces in trace.pieces)  # A body counts once, however often it runs.
+        contents.record((id(traced.captured), *traced.names) if is_piece else number, planned.entry, tensors)
     for reason in trace.refusals:
         contents.record(reason, eager_entry(reason, 0), {})
     return MeshCandidate(context.plans[mesh], graphs, target)
 
 
-def _stored_layout(traced: Traced, root: int, earlier: Contents, options: Options) -> Layout | None:
+def _stored_layout(
+    traced: Traced, root: int, earlier: Contents, planned: Sequence[driver.Planned], options: Options
+) -> Layout | None:
     name, shape = traced.names[root], traced.signature.roots[root].geometry.shape
-    if root in traced.sources:
-        graph, output = traced.sources[root]
-        return earlier.entries[graph].plan.assignment.outputs[output]  # type: ignore[union-attr]
+    for graph, output in traced.sources.get(root, ()):
+        return planned[graph].plan.assignment.outputs[output]
     if root not in traced.state | traced.updated:
-        return Layout.replicated(shape, earlier.mesh.ndim)
+        return traced.given.get(root) or Layout.replicated(shape, earlier.mesh.ndim)
     if root in traced.state and not options.pipeline and (spec := spec_for(name, options.shardings)) is not None:
         return marked_layout(spec, shape, earlier.mesh, name)
     return earlier.layout_of(name, shape)

@@ -6,6 +6,7 @@ overwritten. It makes such writes in place by itself too, so every scatter is gu
 
 from __future__ import annotations
 
+import functools
 import operator
 from collections.abc import Collection
 from typing import Any
@@ -79,15 +80,16 @@ def wait_before_writes(graph: Graph) -> None:
 
 def isolate_sources(graph: Graph) -> None:
     memory = _memories(graph)
-    readers: dict[Node, frozenset[Node]] = {}  # The scattered-to memories that each may read when it is fused.
-    targets = {memory[node] for node in graph.nodes if node.target in _SCATTERS}
+    targets = dict.fromkeys(memory[node] for node in graph.nodes if node.target in _SCATTERS)
+    bits = {target: 1 << number for number, target in enumerate(targets)}
+    readers: dict[Node, int] = {}  # The bits of the scattered-to memories that each may read when it is fused.
 
     def is_elementwise(source: Node, scatter: Node) -> bool:
         """Returns whether each element of `source` reads the destination only at the place where it will be written."""
         pending, seen = [source], set()
         while pending:
             node = pending.pop()
-            if node in seen or memory[scatter] not in readers[node] or is_window_of(node, scatter):
+            if node in seen or not bits[memory[scatter]] & readers[node] or is_window_of(node, scatter):
                 continue
             seen.add(node)
             is_nested = node.target in _SCATTERS and memory[node] is memory[scatter]  # It is guarded by itself.
@@ -103,9 +105,9 @@ def isolate_sources(graph: Graph) -> None:
         if node.target in _SCATTERS:
             for source in dict.fromkeys(leaves(Node, node.args[1:])):
                 if not is_elementwise(source, node):
-                    readers[_pass_a_copy(graph, source, node)] = frozenset()
+                    readers[_pass_a_copy(graph, source, node)] = 0
         sources = () if node.target in _NEVER_FUSED else node.all_input_nodes
-        readers[node] = frozenset({memory[node]} & targets).union(*(readers[source] for source in sources))
+        readers[node] = functools.reduce(operator.or_, map(readers.__getitem__, sources), bits.get(memory[node], 0))
 
 
 def _is_updated_window(node: Node, scatter: Node) -> bool:

@@ -1,7 +1,7 @@
-"""A Dynamo graph with `cond`, `while_loop`, `scan` or `map`, whose bodies are compiled as graphs of their own.
+"""Cuts a Dynamo graph at `cond`, `while_loop`, `scan` and `map`, into pieces that are compiled one by one.
 
-So is each run of calls between them, and each checkpoint that `recomputing.py` has marked.
-Python decides what runs next, as the host does in Inductor's code for these ops.
+Each body is a piece, as is each run of calls between them, and each checkpoint that `recomputing.py` has marked. Python
+decides which piece runs next, as the host does in Inductor's code. `ahead/joint.py` plans the pieces together.
 """
 
 from __future__ import annotations
@@ -14,38 +14,35 @@ from typing import Any
 
 import torch
 from torch.fx import Graph, GraphModule, Node
-from torch.nn import Parameter
 
 from fxshard._torch.dynamo import is_wrapped_number, name_source, source_of
 from fxshard._torch.operators import higher_order
-from fxshard.capture.names import argument_names
-from fxshard.compiler.context import CompileContext
+from fxshard.compiler.recomputing import WRITTEN_ONCE
 from fxshard.ir.geometry import Geometry
 from fxshard.ir.graph import leaves
 from fxshard.ir.sizes import SYMBOLIC
-from fxshard.runtime.compiled import CompiledGraph
-from fxshard.runtime.placing import ENCLOSING
-from fxshard.runtime.recomputing import WRITTEN_ONCE, mark_repeated_writes, run_checkpoint
 from fxshard.tensor.control_flow import CONTROL_FLOW
+
+Compiler = Callable[[GraphModule], Callable[..., Any]]
+Ops = Mapping[Any, Callable[..., Any]]  # For each op at which a graph is cut, the function that runs it.
 
 
 def _example(node: Node) -> Any:
     return node.meta.get("example_value")
 
 
-def _is_control_flow(node: Node) -> bool:
-    if WRITTEN_ONCE in node.meta:
-        return True
-    if node.op != "call_function" or node.target not in CONTROL_FLOW or node.kwargs:
+def _is_cut(ops: Ops, node: Node) -> bool:
+    if node.op != "call_function" or node.target not in ops:
         return False
+    if node.target not in CONTROL_FLOW:
+        return WRITTEN_ONCE in node.meta
     # A body would be compiled again for each value of a Python number that a loop carries.
     carried: Any = node.args[2] if node.target is higher_order("while_loop") else ()
-    return all(isinstance(item, Node) and isinstance(_example(item), torch.Tensor) for item in carried)
+    return not node.kwargs and all(isinstance(c, Node) and isinstance(_example(c), torch.Tensor) for c in carried)
 
 
-def has_control_flow(module: GraphModule) -> bool:
-    mark_repeated_writes(module)
-    return any(map(_is_control_flow, module.graph.nodes))
+def has_cuts(module: GraphModule, ops: Ops) -> bool:
+    return any(_is_cut(ops, node) for node in module.graph.nodes)
 
 
 def _is_switch(node: Node) -> bool:
@@ -54,18 +51,18 @@ def _is_switch(node: Node) -> bool:
     return node.op == "call_function" and not leaves(torch.Tensor, values) and not isinstance(values[0], SYMBOLIC)
 
 
-class _Stretch:
+class _Piece:
     """Nodes without control flow. A loop's first pass may differ from the next in strides or in needing gradients."""
 
-    def __init__(self, module: GraphModule, nodes: Sequence[Node], context: CompileContext) -> None:
-        self._module, self._nodes, self._context, inside = module, nodes, context, set(nodes)
+    def __init__(self, module: GraphModule, nodes: Sequence[Node], compiler: Compiler) -> None:
+        self._module, self._nodes, self._compiler, inside = module, nodes, compiler, set(nodes)
         sources = dict.fromkeys(source for node in nodes for source in node.all_input_nodes if source not in inside)
         self._attributes = [source for source in sources if source.op == "get_attr"]
         self.inputs = [source for source in sources if source.op != "get_attr"]
         self.outputs = [node for node in nodes if not inside.issuperset(node.users)]
         self._metas = [{**source.meta} if is_wrapped_number(source) else {} for source in self.inputs]
         self._sources = list(map(source_of, self.inputs))
-        self._compiled: dict[Hashable, CompiledGraph] = {}
+        self._compiled: dict[Hashable, Callable[..., Any]] = {}
 
     def __call__(self, args: Sequence[Any]) -> Sequence[Any]:
         key = (
@@ -77,7 +74,7 @@ class _Stretch:
             ),
         )
         if key not in self._compiled:
-            self._compiled[key] = CompiledGraph(self._graph_for(args), self._context)
+            self._compiled[key] = self._compiler(self._graph_for(args))
         return self._compiled[key](*args)
 
     def _graph_for(self, args: Sequence[Any]) -> GraphModule:
@@ -94,27 +91,27 @@ class _Stretch:
 
 
 class BranchingGraph:
-    def __init__(self, module: GraphModule, context: CompileContext) -> None:
-        self._module, self.graph = module, module.graph
+    def __init__(self, module: GraphModule, compiler: Compiler, ops: Ops) -> None:
+        self._module, self.graph, self._ops = module, module.graph, ops
         self._bodies: dict[Node, BranchingGraph] = {}
-        self._steps: list[Node | _Stretch] = []
-        cuts = list(filter(_is_control_flow, self.graph.nodes))
+        self._steps: list[Node | _Piece] = []
+        cuts = [node for node in self.graph.nodes if _is_cut(ops, node)]
         for node in cuts:
-            self._add_bodies(node, context)
+            self._add_bodies(node, compiler)
         calls = [node for node in self.graph.nodes if node.op.startswith("call_")]
         in_python = {*cuts, *filter(_is_switch, calls if cuts else ())}
         in_python |= {user for node in cuts for user in node.users if user.target is operator.getitem}
         for is_in_python, run in itertools.groupby(calls, in_python.__contains__):
             nodes = list(run)
-            self._steps += nodes if is_in_python else [_Stretch(module, nodes, context)]
+            self._steps += nodes if is_in_python else [_Piece(module, nodes, compiler)]
         last_reads = {
             source: number
             for number, step in enumerate(self._steps)
-            for source in (step.inputs if isinstance(step, _Stretch) else step.all_input_nodes)
+            for source in (step.inputs if isinstance(step, _Piece) else step.all_input_nodes)
         }
         self._last_reads = last_reads | dict.fromkeys(self.graph.output_node().all_input_nodes, -1)
 
-    def _add_bodies(self, node: Node, context: CompileContext) -> None:
+    def _add_bodies(self, node: Node, compiler: Compiler) -> None:
         groups = [arg for arg in node.args if isinstance(arg, list | tuple)]
         operands = node.args[1:] if WRITTEN_ONCE in node.meta else list(itertools.chain(*groups))
         for attribute in (arg for arg in node.args if isinstance(arg, Node) and arg.op == "get_attr"):
@@ -122,22 +119,9 @@ class BranchingGraph:
                 for placeholder, operand in zip(body.graph.find_nodes(op="placeholder"), operands, strict=True):
                     if isinstance(operand, Node):
                         name_source(placeholder, source_of(operand))
-                self._bodies[attribute] = BranchingGraph(body, context)
+                self._bodies[attribute] = BranchingGraph(body, compiler, self._ops)
 
     def __call__(self, *args: Any) -> Any:
-        outer = ENCLOSING.get()
-
-        def weights() -> Mapping[str, torch.Tensor]:
-            names = argument_names(list(map(source_of, self.graph.find_nodes(op="placeholder"))), args)
-            return outer() or {name: arg for name, arg in zip(names, args, strict=True) if isinstance(arg, Parameter)}
-
-        token = ENCLOSING.set(weights)
-        try:
-            return self._run(args)
-        finally:
-            ENCLOSING.reset(token)
-
-    def _run(self, args: Sequence[Any]) -> Any:
         values: dict[Node, Any] = dict(zip(self.graph.find_nodes(op="placeholder"), args, strict=True))
 
         def value_of(node: Node) -> Any:
@@ -146,15 +130,15 @@ class BranchingGraph:
             return self._bodies.get(node) or operator.attrgetter(str(node.target))(self._module)
 
         for number, step in enumerate(self._steps):
-            if isinstance(step, _Stretch):
+            if isinstance(step, _Piece):
                 values.update(zip(step.outputs, step(list(map(value_of, step.inputs))), strict=True))
             else:
-                function: Callable[..., Any] = CONTROL_FLOW.get(step.target, step.target)  # type: ignore[arg-type]
+                function: Any = self._ops.get(step.target, step.target)
                 if WRITTEN_ONCE in step.meta:
-                    function = functools.partial(run_checkpoint, step.meta[WRITTEN_ONCE])
+                    function = functools.partial(function, step.meta[WRITTEN_ONCE])
                 step_args, kwargs = torch.fx.map_arg((step.args, step.kwargs), value_of)
                 values[step] = function(*step_args, **kwargs)
-            for source in step.inputs if isinstance(step, _Stretch) else step.all_input_nodes:
+            for source in step.inputs if isinstance(step, _Piece) else step.all_input_nodes:
                 if self._last_reads[source] == number:
                     values.pop(source, None)
         return torch.fx.map_arg(self.graph.output_node().args[0], value_of)
