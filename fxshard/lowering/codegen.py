@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import collections
+import functools
 import logging
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -30,7 +31,7 @@ from fxshard._torch.symmetric import is_symmetric_op
 from fxshard._torch.tensors import storage_id, tree_leaves
 from fxshard.distributed import transport
 from fxshard.distributed.ballots import deciding_together
-from fxshard.distributed.watchdog import Alone, Watchdog
+from fxshard.distributed.world import World
 from fxshard.hooks.cuda_graphs import vote_for_eager
 from fxshard.ir.graph import SMALL_BYTES
 from fxshard.ir.ops import counts_on_host, dispatches
@@ -48,6 +49,7 @@ from fxshard.rules.ops.attention_dropout import attention_of_shard
 aten = torch.ops.aten
 _log = logging.getLogger("fxshard")
 Code = tuple[list[Compiled], Wiring | None]  # The distinct parts of one local graph, and the order of their calls.
+_Uncompiled = tuple[list[Callable[[], Compiled]], Wiring | None]
 CodeKeys = list[tuple[list[InductorKey], Wiring | None]]  # The same for several graphs, in Inductor's cache.
 CacheKeys = tuple[CodeKeys, Sequence[int]]  # With the inputs that backward may overwrite.
 _PRODUCTS = (aten.mm.default, aten.addmm.default, aten.bmm.default, aten.convolution.default)
@@ -110,7 +112,7 @@ def compile_halves(
     options: Options,
     static: Collection[int],
     spare_tangents: Collection[int],
-    watchdog: Watchdog | Alone,
+    world: World,
 ) -> Halves:
     """Compiles forward and backward. `static` are inputs that keep their address, which CUDA graphs need not copy.
 
@@ -124,7 +126,7 @@ def compile_halves(
         saved_count = len(returned) - forward.results
         donated = _donated(returned, forward.results) + [saved_count + position for position in spare_tangents]
         both = [_in_parts(forward, mode), *([_in_parts(backward, mode, donated, is_backward=True)] if backward else [])]
-        return link_halves(both, donated)
+        return link_halves(_compiled(both, world), donated)
 
     shared = {**cuda_graph_settings(), "is_inference": backward is None}
     fixed = {node for position, node in enumerate(graph.find_nodes(op="placeholder")) if position in static}
@@ -135,7 +137,7 @@ def compile_halves(
             return fused(local, mode, **shared, **settings)
         with inductor_config.patch(graph_partition=False):  # The ranks decide once for each call.
             compiled = fused(local, mode, **shared, **settings)
-        return deciding_together(transport.carry_generated(compiled, before=vote_for_eager), watchdog)
+        return deciding_together(transport.carry_generated(compiled, before=vote_for_eager), world.watchdog)
 
     return Halves(
         captured(forward, static_input_idxs=sorted(static)),
@@ -143,9 +145,19 @@ def compile_halves(
     )
 
 
-def compile_segment(local: LocalGraph, options: Options) -> Code:
-    """Compiles one segment of a stage. It is never a CUDA graph, whose results the next microbatch would overwrite."""
-    return _in_parts(local, options.mode) if options.fuse else ([_unfused(local)], None)
+def compile_segments(graphs: Sequence[LocalGraph], options: Options, world: World) -> list[Code]:
+    """Compiles a stage's segments. None is a CUDA graph, whose results the next microbatch would overwrite."""
+    if not options.fuse:
+        return [([_unfused(local)], None) for local in graphs]
+    return _compiled([_in_parts(local, options.mode) for local in graphs], world)
+
+
+def _compiled(graphs: Sequence[_Uncompiled], world: World) -> list[Code]:
+    """Compiles all parts. Each rank of a host begins at another, and later finds the others' in Inductor's cache."""
+    jobs = [job for parts, _ in graphs for job in parts]
+    first = world.number % world.ranks_on_host * len(jobs) // world.ranks_on_host
+    done = {job: job() for job in [*jobs[first:], *jobs[:first]]}
+    return [([done[job] for job in parts], wiring) for parts, wiring in graphs]
 
 
 def _can_be_captured(graph: torch.fx.Graph) -> bool:
@@ -212,14 +224,14 @@ def fused(local: LocalGraph, mode: str = "default", donated: Sequence[int] = (),
     return _compile_part(Part(local.module, local.inputs, donated), local, mode, **settings)
 
 
-def _in_parts(local: LocalGraph, mode: str, donated: Sequence[int] = (), **settings: Any) -> Code:
+def _in_parts(local: LocalGraph, mode: str, donated: Sequence[int] = (), **settings: Any) -> _Uncompiled:
     scatter_into_dense_terms(local.module)
     parts, wiring = partition(local, donated) or ([Part(local.module, local.inputs, donated)], None)
     if wiring is not None:
         calls = collections.Counter(link.part for link in wiring.links)
         sizes = (f"{len(part.module.graph.nodes)} nodes x {calls[number]}" for number, part in enumerate(parts))
         _log.debug("A pass is compiled in parts: %s.", ", ".join(sizes))
-    return [_compile_part(part, local, mode, **settings) for part in parts], wiring
+    return [functools.partial(_compile_part, part, local, mode, **settings) for part in parts], wiring
 
 
 def _compile_part(part: Part, local: LocalGraph, mode: str, **settings: Any) -> Compiled:

@@ -63,7 +63,7 @@ class RankProgram:
         static = [*range(constants), *(constants + root for root in static_roots)]
         spare = list(map(tangents.index, self.graph.side_outputs))
         assert forward is not None
-        return compile_halves(forward, backward, self.options, static, spare, world.watchdog)
+        return compile_halves(forward, backward, self.options, static, spare, world)
 
     def load(self, keys: CacheKeys, world: World) -> Halves | None:
         """Returns what an earlier `compile` gave, if Inductor's cache still has it."""
@@ -100,7 +100,7 @@ class _StageProgram(RankProgram):
         return unrolled(self.graph, self.plan, self.rank, self.geometries, self.lower())
 
     def compile(self, graphs: Sequence[LocalGraph], static_roots: Collection[int], world: World) -> Halves:
-        return self._linked([codegen.compile_segment(local, self.options) for local in graphs], world)
+        return self._linked(codegen.compile_segments(graphs, self.options, world), world)
 
     def load(self, keys: CacheKeys, world: World) -> Halves | None:
         codes = codegen.load_code(keys[0], has_backward=False)
