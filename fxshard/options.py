@@ -26,6 +26,7 @@ from fxshard.errors import UsageError
 from fxshard.formats.units import quantity
 from fxshard.layout import Mesh
 
+MeshLike = DeviceMesh | Mesh | Mapping[str, int]  # A dict gives the size of each axis.
 _REDUCE_DTYPES = (None, torch.float32, torch.bfloat16, torch.float16)
 _REMEDIES = {  # Where pydantic's own message does not say what to do.
     "fuse": "Use True or False.",
@@ -45,7 +46,7 @@ class SavedPlan(Protocol):
     def save(self, path: str | os.PathLike[str]) -> None: ...
 
 
-def parse_mesh(mesh: Any) -> DeviceMesh | Mesh:
+def parse_mesh(mesh: object) -> DeviceMesh | Mesh:
     if isinstance(mesh, DeviceMesh | Mesh):
         return mesh
     if isinstance(mesh, Mapping):

@@ -19,7 +19,7 @@ traced_checkpoint = torch.ops.higher_order.tag_activation_checkpoint
 SCOPED_SWITCHES = (torch._C._set_grad_enabled, torch.amp.autocast_mode._enter_autocast, torch._C._log_api_usage_once)
 
 
-def checkpoint_policy(body: torch.fx.GraphModule) -> Any:
+def checkpoint_policy(body: torch.fx.GraphModule) -> Callable[..., Any] | None:
     """Returns what a selective checkpoint around this body keeps."""
     return body.meta.get("_checkpoint_context_fn")
 
@@ -99,7 +99,7 @@ def without_dynamo(function: _Function) -> _Function:
 
 @contextlib.contextmanager
 def compiled_once(
-    model: Any, backend: Callable[[torch.fx.GraphModule], Any], is_pure: bool = False
+    model: Callable[..., Any], backend: Callable[[torch.fx.GraphModule], Any], is_pure: bool = False
 ) -> Iterator[Callable[..., Any]]:
     """Yields `model` compiled for `backend`. Dynamo then forgets its graphs, so they count towards no limit.
 

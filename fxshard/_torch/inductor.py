@@ -25,6 +25,7 @@ from fxshard._torch.tracing import new_fake_mode, tracing_with
 
 __all__ = ["CustomGraphPass", "get_hash_for_files", "inductor_config"]
 
+Generated = Callable[[list[Any]], Any]  # Compiled code. It takes its inputs in a list, which it empties.
 InductorKey = tuple[str, str | None]  # A hash, and the guards that tell apart its entries for different sizes.
 SchedulerPass: Any = getattr(custom_graph_pass, "CustomSchedulerPass", CustomGraphPass)  # Older releases lack it.
 empty_strided_cpu = torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-defined]
@@ -97,7 +98,7 @@ def _probe_instruction_sets() -> None:
 
 def inductor_compile(
     module: torch.fx.GraphModule, inputs: list[Any], mode: FakeTensorMode, donated: Sequence[int], **settings: Any
-) -> Callable[[list[Any]], Any]:
+) -> Generated:
     """Compiles a functional ATen graph whose results keep their traced strides.
 
     The callable empties its list, and a backward may overwrite the inputs that are `donated`.
@@ -117,14 +118,14 @@ def inductor_compile(
         return compile_fx_inner(module, inputs, layout_opt=False, **{"is_inference": True, **settings})
 
 
-def with_cpu_allocator(compiled: Any, allocate: Callable[..., torch.Tensor]) -> Any:
+def with_cpu_allocator(compiled: Generated, allocate: Callable[..., torch.Tensor]) -> Generated:
     """Makes the code that Inductor has generated call `allocate` in place of `empty_strided_cpu`."""
     if "empty_strided_cpu" in (scope := _scope_of(compiled)):
         scope["empty_strided_cpu"] = allocate
     return compiled
 
 
-def with_operators(compiled: Any, stand_ins: Mapping[Any, Callable[..., Any]]) -> Any:
+def with_operators(compiled: Generated, stand_ins: Mapping[Any, Callable[..., Any]]) -> Generated:
     """Makes it call plain functions in place of some overloads, which spares it the dispatcher too."""
     if "torch" in (scope := _scope_of(compiled)):
         scope["torch"] = _Overlay(torch)
@@ -167,7 +168,7 @@ def inductor_key(compiled: Any) -> InductorKey | None:
     return (key, compiled.guards_expr) if key else None
 
 
-def inductor_lookup(key: InductorKey, is_backward: bool) -> Callable[[list[Any]], Any] | None:
+def inductor_lookup(key: InductorKey, is_backward: bool) -> Generated | None:
     """Loads an entry of Inductor's cache. The caller must check the guards on its sizes."""
     from torch._inductor.codecache import FxGraphCache
     from torch._inductor.output_code import CompiledFxGraphConstants

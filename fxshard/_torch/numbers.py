@@ -8,13 +8,14 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import sympy
+import torch
 
 from fxshard._torch.symbols import evaluate_formula, expression_of, hint_of, size_named
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
-def hint(size: Any) -> int:
+def hint(size: int | torch.SymInt) -> int:
     return size if isinstance(size, int) else hint_of(size)
 
 

@@ -24,6 +24,7 @@ __all__ = [
     "get_decompositions",
 ]
 
+Operator = OpOverload | torch._ops.HigherOrderOperator
 collectives = torch.ops._c10d_functional
 assert_async = torch.ops.aten._assert_async.msg
 torch_functions_skipped = torch._C.DisableTorchFunction
@@ -52,18 +53,18 @@ def is_observed() -> bool:
     return bool(torch._C._len_torch_dispatch_stack() or torch._C._len_torch_function_stack() or is_inside_functorch())
 
 
-def higher_order(name: str) -> Any:
+def higher_order(name: str) -> Operator:
     """Returns a higher-order op by name, after importing the module that defines it."""
     importlib.import_module(f"torch._higher_order_ops.{name.removesuffix('_impl').removesuffix('_backward')}")
     return getattr(torch.ops.higher_order, name)
 
 
-def is_collective(op: Any) -> bool:
+def is_collective(op: object) -> bool:
     """Returns whether `op` is a functional collective, or the wait for one."""
     return getattr(op, "namespace", "") == "_c10d_functional"
 
 
-def schema(op: OpOverload) -> Any:
+def schema(op: OpOverload) -> torch.FunctionSchema:
     return op._schema
 
 

@@ -18,7 +18,7 @@ def symmetric_ops() -> Any:
     return torch.ops.symm_mem
 
 
-def is_symmetric_op(op: Any) -> bool:
+def is_symmetric_op(op: object) -> bool:
     return getattr(op, "namespace", "") == "symm_mem"
 
 

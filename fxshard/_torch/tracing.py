@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -74,7 +74,12 @@ def stand_for(tensor: torch.Tensor, node: torch.fx.Node) -> None:
 
 
 def fake_at(
-    memory: torch.Tensor | int, shape: Any, strides: Any, offset: Any, dtype: torch.dtype, device: torch.device
+    memory: torch.Tensor | int,
+    shape: Sequence[int],
+    strides: Sequence[int],
+    offset: int,
+    dtype: torch.dtype,
+    device: torch.device,
 ) -> torch.Tensor:
     """Returns an untraced fake tensor over another one's memory, or over that many new bytes."""
     if not all(type(size) is int for size in (*shape, *strides, offset)) or isinstance(memory, torch.SymInt):
@@ -121,7 +126,7 @@ def is_cacheable(module: torch.fx.GraphModule) -> bool:
     return not torch.compiler.config.force_disable_caches
 
 
-def capture_settings() -> Any:
+def capture_settings() -> contextlib.AbstractContextManager[None]:
     """Returns a context with fxshard's settings for AOTAutograd.
 
     Backward is traced without autocast, as eager runs it, and so follows the dtypes that each op had in forward. A
@@ -130,7 +135,7 @@ def capture_settings() -> Any:
     return torch._functorch.config.patch(backward_pass_autocast="off", decompose_custom_triton_ops=False)
 
 
-def dispatch_state() -> Any:
+def dispatch_state() -> tuple[object, ...]:
     """Returns the settings that decide which ops a call of torch's becomes, and that a graph may switch as it runs."""
     return (
         (torch.is_grad_enabled(), torch.is_inference_mode_enabled(), torch.are_deterministic_algorithms_enabled()),
@@ -139,7 +144,7 @@ def dispatch_state() -> Any:
     )
 
 
-def tracing_state() -> Any:
+def tracing_state() -> tuple[object, ...]:
     """Returns the global settings that tracing and compiling depend on."""
     configs = (inductor_config, torch._functorch.config)
     return (

@@ -8,12 +8,12 @@ import os
 import re
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch.fx import GraphModule, Node
 
-from fxshard._torch.operators import is_collective
+from fxshard._torch.operators import Operator, is_collective
 from fxshard._torch.tensors import tree_flatten, tree_unflatten
 from fxshard._torch.tracing import descriptors
 from fxshard.capture.expert_samples import note_unmatched_experts
@@ -231,7 +231,7 @@ class _Converter:
         if any(flat[slot].layout != torch.strided for slot in slots):
             raise Uncapturable("it has sparse tensors")
         sources = [source.meta.get("val") for source in leaves(Node, (node.args, node.kwargs))]
-        call = Call(node.target, args, kwargs, tuple(Value.like(flat[slot]) for slot in slots), slots)
+        call = Call(cast(Operator, node.target), args, kwargs, tuple(Value.like(flat[slot]) for slot in slots), slots)
         call.input_strides = tuple(source.stride() for source in sources if isinstance(source, torch.Tensor))
         if call.op == ops.pin:
             call.pinned = self.resolve_mark(call.arg("mark"), hinted(call.outputs[0].shape))
@@ -248,7 +248,9 @@ class _Converter:
             raise Uncapturable("it differentiates a repeated block within forward")
         outputs = tuple(map(Value.like, node.meta["val"]))
         slots = tuple(range(len(outputs)))
-        self.build.add(Call(node.target, (number, list(operands)), {}, outputs, slots, body=self.bodies[number]))
+        self.build.add(
+            Call(cast(Operator, node.target), (number, list(operands)), {}, outputs, slots, body=self.bodies[number])
+        )
         self._blocks.setdefault(number, outputs)
         return outputs
 

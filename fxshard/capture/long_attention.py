@@ -8,6 +8,7 @@ import functools
 
 import torch
 
+from fxshard._torch.operators import Operator
 from fxshard.capture.mask_samples import Lineages, mask_difference
 from fxshard.capture.masks import Mask, MaskReader, Placed
 from fxshard.ir import ops
@@ -100,7 +101,7 @@ class _Rewriter:
         return view.outputs[0]
 
 
-def _as(call: Call, op: object, args: tuple[object, ...], outputs: tuple[Value, ...]) -> Call:
+def _as(call: Call, op: Operator, args: tuple[object, ...], outputs: tuple[Value, ...]) -> Call:
     return dataclasses.replace(
         call, op=op, args=args, kwargs={}, outputs=outputs, slots=tuple(range(len(outputs))), input_strides=()
     )

@@ -12,6 +12,8 @@ import torch
 
 from fxshard._torch.tensors import storage_id, version
 from fxshard.ir import ops
+from fxshard.layout.spec import Spec
+from fxshard.options import MeshLike
 
 # Graph nodes can hold only plain constants, so they name a mesh and a spec by their position here.
 MARKS: list[tuple[Any, Any]] = []
@@ -19,7 +21,7 @@ _tracing = threading.local()
 
 
 @torch.compiler.assume_constant_result
-def register_mark(mesh: Any, spec: Any) -> int:
+def register_mark(mesh: MeshLike, spec: Spec) -> int:
     for number, (known_mesh, known_spec) in enumerate(MARKS):
         same_mesh = known_mesh is mesh or (isinstance(mesh, dict) and repr(known_mesh) == repr(mesh))
         if same_mesh and repr(known_spec) == repr(spec):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import copy
 import importlib
+import os
 from typing import Any
 
 import torch
@@ -17,7 +18,7 @@ aten = torch.ops.aten
 _LARGEST_FLASH_HEAD = 256
 
 
-def read_config(name: Any) -> Any:
+def read_config(name: str | os.PathLike[str]) -> Any:
     """Reads a Hugging Face config from its file, its folder or its name on the hub. It runs no code from there."""
     return importlib.import_module("transformers").AutoConfig.from_pretrained(name, trust_remote_code=False)
 

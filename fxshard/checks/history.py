@@ -10,7 +10,7 @@ import contextlib
 import functools
 import threading
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from numbers import Real
 from typing import Any
 
@@ -46,7 +46,9 @@ def open_ledger(world: World) -> Ledger | None:
     return None if world.device_type == "cuda" and torch.cuda.is_current_stream_capturing() else ledger_of(world)
 
 
-def record_plain(key: Any, tensor: torch.Tensor, name: str, what: str, world: World, is_gradient: bool = False) -> None:
+def record_plain(
+    key: Hashable, tensor: torch.Tensor, name: str, what: str, world: World, is_gradient: bool = False
+) -> None:
     """Records a plain tensor of which each rank keeps its own part, so that all must have had the same one."""
     if (ledger := open_ledger(world)) is not None:
         entry = Entry(what, user_line(), [name], digests([tensor], is_gradient))

@@ -89,7 +89,7 @@ class World:
         axes = [axis for axis, size in enumerate(self.mesh.shape) if size > 1]
         return [self.device_mesh.get_group(axis) for axis in reversed(axes) if self.device_mesh is not None]
 
-    def gather(self, mine: Any, what: str, detail: Callable[[], str] = str, meets: bool = False) -> list[Any]:
+    def gather(self, mine: _Result, what: str, detail: Callable[[], str] = str, meets: bool = False) -> list[_Result]:
         """Returns every rank's object, in the order of `ranks`. `what` and `detail` complete "rank 0 ..." in errors."""
         gathered = [mine]
         # The backend's own threads write to the buffers.
@@ -100,7 +100,7 @@ class World:
                 gathered = [item for part in parts for item in part]
         return gathered
 
-    def require_alike(self, mine: Any, what: str, remedy: str) -> None:
+    def require_alike(self, mine: object, what: str, remedy: str) -> None:
         reports = self.gather(mine, f"compares {what}")
         for rank, report in zip(self.ranks, reports, strict=True):
             if report != reports[0]:

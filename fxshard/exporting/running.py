@@ -31,7 +31,7 @@ from fxshard.ir.geometry import Geometry, copy_in_order, in_order, same_strides,
 from fxshard.ir.graph import PLAIN_BYTES, leaves
 from fxshard.ir.ops import dispatches
 from fxshard.layout import Layout
-from fxshard.options import parse_mesh
+from fxshard.options import MeshLike, parse_mesh
 from fxshard.rules.ops.attention_dropout import attention_of_shard
 from fxshard.runtime.program import Half
 from fxshard.tensor.sharded import wrapped
@@ -56,7 +56,7 @@ class ProgramInput:
 
 @without_dynamo
 def load_exported(
-    path: str | os.PathLike[str], *, mesh: Any = None, device: torch.device | str | None = None
+    path: str | os.PathLike[str], *, mesh: MeshLike | None = None, device: torch.device | str | None = None
 ) -> Exported:
     """Loads this rank's program and weights. Every rank must call it. An export is code: load only a trusted one."""
     folder, target = Path(path).expanduser(), own_device(device)

@@ -51,7 +51,7 @@ _Result = TypeVar("_Result")
 
 @without_dynamo
 def export(
-    model: Any,
+    model: Callable[..., Any],
     args: Sequence[Any],
     kwargs: Mapping[str, Any] | None = None,
     *,

@@ -22,7 +22,7 @@ def replace(owner: Any, name: str, value: Any) -> None:
     on_close(lambda: delattr(owner, name) if before is _INHERITED else setattr(owner, name, before), path)
 
 
-def wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
+def wrap(owner: object, name: str, wrapper: Callable[..., Any]) -> None:
     """Makes a function or a method call `wrapper`, with the original as the first argument."""
     original: Any = getattr(owner, name, None)
     replace(owner, name, functools.wraps(original)(lambda *args, **kwargs: wrapper(original, *args, **kwargs)))

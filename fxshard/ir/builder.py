@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from fxshard._torch.numbers import same, window_of
+from fxshard._torch.operators import Operator
 from fxshard.ir.geometry import reshape_stops
 from fxshard.ir.graph import Call, Graph, Value, freeze
 
@@ -35,7 +36,12 @@ class Builder:
         return self._known[key].outputs
 
     def emit(
-        self, op: Any, *args: Any, like: Value, shape: Sequence[int] | None = None, dtype: torch.dtype | None = None
+        self,
+        op: Operator,
+        *args: Any,
+        like: Value,
+        shape: Sequence[int] | None = None,
+        dtype: torch.dtype | None = None,
     ) -> Value:
         """Adds one call and returns its result, which is as `like` but for what is given."""
         result = Value(like.shape if shape is None else tuple(shape), dtype or like.dtype, like.device)
@@ -99,7 +105,7 @@ class Builder:
             Call(aten._to_copy.default, (value,), settings, (Value(value.shape, like.dtype, like.device),))
         )[0]
 
-    def full(self, like: Value, fill: Any) -> Value:
+    def full(self, like: Value, fill: complex) -> Value:
         settings = {"dtype": like.dtype, "device": like.device}
         result = Value(like.shape, like.dtype, like.device)
         return self.add(Call(aten.full.default, (list(like.shape), fill), settings, (result,)))[0]

@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 import torch
 
-from fxshard._torch.operators import OpOverload, schema
+from fxshard._torch.operators import Operator, OpOverload, schema
 from fxshard._torch.triton import functional_launch, kernel_name
 from fxshard.layout import Layout
 
@@ -54,13 +54,13 @@ def map_leaves(kind: type, function: Callable[[Any], Any], tree: Any) -> Any:
     return tree
 
 
-def leaves(kind: type, tree: Any) -> list[Any]:
+def leaves(kind: type, tree: object) -> list[Any]:
     matches: list[Any] = []
     map_leaves(kind, matches.append, tree)
     return matches
 
 
-def freeze(tree: Any, describe: Callable[[Value], Hashable]) -> Hashable:
+def freeze(tree: object, describe: Callable[[Value], Hashable]) -> Hashable:
     """Returns a hashable form of an op's arguments in which 1, 1.0 and True differ, as do 0.0 and -0.0."""
     if isinstance(tree, Value):
         return describe(tree)
@@ -82,7 +82,7 @@ def _parameters(op: OpOverload) -> dict[str, tuple[int, Any]]:
 class Call:
     """One op applied to values."""
 
-    op: Any
+    op: Operator
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     outputs: tuple[Value, ...]
@@ -125,6 +125,12 @@ class Call:
             self.factors,
             self.draws_by_shard,
         )
+
+    @property
+    def overload(self) -> OpOverload:
+        """The op of a call that is known not to be a higher-order one."""
+        assert isinstance(self.op, OpOverload)
+        return self.op
 
     @property
     def name(self) -> str:

@@ -11,6 +11,7 @@ from collections.abc import Hashable, Sequence
 
 import torch
 
+from fxshard._torch.operators import Operator
 from fxshard.ir import ops
 from fxshard.ir.graph import Call, Graph, Input, Output, Value, freeze, map_leaves
 
@@ -104,7 +105,7 @@ class _Inliner:
         self._copies[-1][-1].block = number
         return self._shifted[1]
 
-    def _add(self, draw: Call, op: object, args: tuple[object, ...], **kwargs: object) -> Value:
+    def _add(self, draw: Call, op: Operator, args: tuple[object, ...], **kwargs: object) -> Value:
         seed = dataclasses.replace(draw.outputs[0])
         self._copies[-1].append(Call(op, args, kwargs, (seed,), is_backward=draw.is_backward, source=draw.source))
         return seed

@@ -126,7 +126,8 @@ tiled_attention_backward = torch.ops.fxshard.tiled_attention_backward.default
 microbatch, stacked = torch.ops.fxshard.microbatch.default, torch.ops.fxshard.stacked.default
 total, uniform_part = torch.ops.fxshard.total.default, torch.ops.fxshard.uniform_part.default
 add_product_ = torch.ops.fxshard.add_product_.default
-block = torch.fx.node.has_side_effect(torch.ops.fxshard.block.default)  # Its body may draw, or check.
+block = torch.ops.fxshard.block.default
+torch.fx.node.has_side_effect(block)  # Its body may draw, or check.
 block_backward = torch.ops.fxshard.block_backward.default
 fresh, restrided = torch.ops.fxshard.fresh.default, torch.ops.fxshard.restrided.default
 hold_ = torch.ops.fxshard.hold_.default

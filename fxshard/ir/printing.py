@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import textwrap
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -23,8 +22,8 @@ def type_text(value: Value) -> str:
     return Layout.replicated(hinted(value.shape), 1).describe(_NO_MESH, value.dtype)
 
 
-def call_text(call: Call, names: Mapping[Value, str], types: Sequence[str]) -> str:
-    """Returns one call as text. `types` are those of its outputs."""
+def call_text(call: Call, names: Mapping[Value, str], types: Sequence[str], op: str = "") -> str:
+    """Returns one call as text. `types` are those of its outputs, and `op` is a name in place of its op's."""
 
     def text(argument: Any) -> str:
         if isinstance(argument, list | tuple):
@@ -33,7 +32,7 @@ def call_text(call: Call, names: Mapping[Value, str], types: Sequence[str]) -> s
 
     made = ", ".join(f"{names[value]}: {kind}" for value, kind in zip(call.outputs, types, strict=True))
     arguments = [*map(text, call.args), *(f"{name}={text(argument)}" for name, argument in call.kwargs.items())]
-    op = str(call.op).removeprefix("aten.").removesuffix(".default")
+    op = op or str(call.op).removeprefix("aten.").removesuffix(".default")
     return f"{made}{' = ' * bool(made)}{op}({', '.join(arguments)})" + f"  # {call.source}" * bool(call.source)
 
 
@@ -70,7 +69,7 @@ def graph_text(graph: Graph, input_names: Sequence[str]) -> str:
     def body(is_backward: bool) -> Iterator[str]:
         for call in graph.calls:
             if call.is_backward == is_backward:
-                op = call.op if call.body is None else subgraphs[call.body] + ".backward" * is_backward
-                yield call_text(dataclasses.replace(call, op=op), names, list(map(type_text, call.outputs)))
+                op = "" if call.body is None else subgraphs[call.body] + ".backward" * is_backward
+                yield call_text(call, names, list(map(type_text, call.outputs)), op)
 
     return "\n".join([*sections, passes_text(graph, input_names, type_text, body)])

@@ -8,11 +8,12 @@ from __future__ import annotations
 import functools
 import json
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import torch
 
+from fxshard._torch.operators import Operator
 from fxshard.formats.layout_table import dtype_name, dtype_named
 
 _SETTINGS = ("device", "layout", "pin_memory", "memory_format")  # These follow from the operands.
@@ -30,10 +31,10 @@ class RecipeWriter:
         self._made: dict[Any, int] = {}
         self.operands: dict[Any, int] = {}  # What it reads and does not make.
 
-    def has(self, name: Any) -> bool:
+    def has(self, name: Hashable) -> bool:
         return name in self._made
 
-    def add(self, name: Any, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+    def add(self, name: Hashable, op: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
         settings = {key: self._encoded(value) for key, value in kwargs.items() if key not in _SETTINGS}
         self._steps.append([str(op), self._encoded(args), settings, "device" in kwargs])
         self._made[name] = len(self._steps) - 1

@@ -6,6 +6,7 @@ import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from fxshard._torch.operators import Operator
 from fxshard.ir.graph import Call, Value, map_leaves
 from fxshard.ir.sizes import Template, has_formulas
 
@@ -38,7 +39,7 @@ class Copier:
             self.template.arguments[copy] = filled(self.template.arguments[call])
         return copy
 
-    def new_call(self, op: Any, args: Sequence[Any], output: Value, **fields: Any) -> Call:
+    def new_call(self, op: Operator, args: Sequence[Any], output: Value, **fields: Any) -> Call:
         """Makes a call. An argument that is `SHAPE` stands for the output's shape."""
         call = Call(op, tuple(list(output.shape) if arg is SHAPE else arg for arg in args), {}, (output,), **fields)
         if not self.template.shapes.keys().isdisjoint((*call.inputs, output)):

@@ -51,7 +51,7 @@ def mapped(kind: Any, function: Callable[[Any], Any], tree: _Tree) -> _Tree:
     return visit(tree)
 
 
-def has_formulas(tree: Any) -> bool:
+def has_formulas(tree: object) -> bool:
     matches: list[Any] = []
     mapped(sympy.Basic, matches.append, tree)
     return bool(matches)

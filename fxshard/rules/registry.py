@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils.flop_counter import flop_registry
 
-from fxshard._torch.operators import OpOverload, schema
+from fxshard._torch.operators import Operator, OpOverload, schema
 from fxshard.ir.graph import Call, Value, map_leaves
 from fxshard.layout import Coordinate, Layout, ranges
 from fxshard.layout.ranges import Runs
@@ -59,7 +59,7 @@ class LocalCall:
     def output_shape(self, position: int = 0) -> list[int]:
         return list(self.output_layouts[position].local_shape(self.coordinate))
 
-    def filled(self, fill: Any = 0, position: int = 0) -> torch.Tensor:
+    def filled(self, fill: complex = 0, position: int = 0) -> torch.Tensor:
         """Returns a constant in place of an output, for ranks whose shards are too empty for the op."""
         value = self.whole.outputs[position]
         return torch.full(self.output_shape(position), fill, dtype=value.dtype, device=value.device)
@@ -127,7 +127,7 @@ def rule(
 TAGGED_POINTWISE = "pointwise"  # The key of the rule for every op that torch tags as pointwise.
 
 
-def rule_for(op: Any) -> Rule | None:
+def rule_for(op: Operator) -> Rule | None:
     if (known := RULES.get(op)) is not None or not isinstance(op, OpOverload):
         return known
     if op.name() in RULES:

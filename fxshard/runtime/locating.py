@@ -120,7 +120,7 @@ def _beginning(specialization: Specialization, given: Mapping[Value, torch.Tenso
 
         def generate() -> Program:
             forward, _ = lower(part, plan, world.rank, geometries, fusing_decompositions() if options.fuse else None)
-            halves = compile_halves(forward, None, dataclasses.replace(options, mode="default"), (), (), world.watchdog)
+            halves = compile_halves(forward, None, dataclasses.replace(options, mode="default"), (), (), world)
             return Program(part, plan, halves, world, f"the first {stop} calls of a graph")
 
         return world.together("compiling", generate)[0]

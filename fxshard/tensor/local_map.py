@@ -25,7 +25,7 @@ from fxshard.ir.geometry import Geometry, dense_strides
 from fxshard.ir.graph import leaves
 from fxshard.layout import REPLICATE, SUM, Layout, Mesh
 from fxshard.layout.spec import Spec, layout_from_spec, parse_spec
-from fxshard.options import parse_mesh
+from fxshard.options import MeshLike, parse_mesh
 from fxshard.tensor.marking import layout_of_parts
 from fxshard.tensor.sharded import FromLocal, wrapped
 from fxshard.tensor.state import adopt, free_tensors, is_open
@@ -36,7 +36,7 @@ RECORDER = contextvars.ContextVar[Callable[[Mesh, torch.Tensor, Layout], None] |
 
 @without_dynamo
 def local_map(
-    function: Callable[..., Any], mesh: Any, in_specs: Sequence[Spec | None], out_specs: Any
+    function: Callable[..., Any], mesh: MeshLike, in_specs: Sequence[Spec | None], out_specs: Spec | Sequence[Spec]
 ) -> Callable[..., Any]:
     """Returns a function of whole tensors that runs `function` on each rank's parts of them. Differentiable.
 

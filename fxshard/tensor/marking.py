@@ -23,7 +23,7 @@ from fxshard.errors import ShardingError, UsageError
 from fxshard.ir.geometry import Geometry
 from fxshard.layout import REPLICATE, Layout, Placement, Split, ranges
 from fxshard.layout.spec import AxesPerDim, Spec, layout_from_spec, marked_layout, nearest_placements, parse_spec
-from fxshard.options import parse_mesh
+from fxshard.options import MeshLike, parse_mesh
 from fxshard.tensor.derived import release_derived_weights
 from fxshard.tensor.sharded import FromLocal, ShardedTensor, pin_gradient
 from fxshard.tensor.state import reopen
@@ -32,7 +32,7 @@ from fxshard.tensor.swap import obstacle, reshard_in_place, shard_in_place, unsh
 _Tensor = TypeVar("_Tensor", bound=torch.Tensor)
 
 
-def mark_sharding(t: _Tensor, mesh: Any, spec: Spec) -> _Tensor:
+def mark_sharding(t: _Tensor, mesh: MeshLike, spec: Spec) -> _Tensor:
     """Lays `t` out on `mesh` as `spec` says, and returns it.
 
     In eager code this shards `t` in place. In compiled code it pins the value and its gradient from here on, and the
@@ -136,7 +136,7 @@ def as_dtensor(tensor: torch.Tensor, mesh: DeviceMesh, placements: Sequence[dten
 
 
 @without_dynamo
-def from_local(local: torch.Tensor, mesh: Any, spec: Spec) -> ShardedTensor:
+def from_local(local: torch.Tensor, mesh: MeshLike, spec: Spec) -> ShardedTensor:
     """Wraps each rank's own `local` as its part of one tensor, over the same memory. Differentiable.
 
     Parts follow each other in rank order along each split dim, and may differ in size. Only shapes are exchanged.

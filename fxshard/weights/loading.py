@@ -8,7 +8,7 @@ import os
 import zlib
 from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch.distributed.device_mesh import DeviceMesh
@@ -28,9 +28,9 @@ from fxshard.ir.geometry import Geometry
 from fxshard.ir.graph import PLAIN_BYTES
 from fxshard.layout import Layout, Mesh
 from fxshard.layout.spec import spread
-from fxshard.options import parse_mesh
+from fxshard.options import MeshLike, parse_mesh
 from fxshard.plan.contents import Contents, refuse_if_for_another
-from fxshard.plan.plan import contents_of
+from fxshard.plan.plan import Plan, contents_of
 from fxshard.tensor.sharded import ShardedTensor
 from fxshard.tensor.swap import replace_in_place
 from fxshard.weights import naming
@@ -41,17 +41,18 @@ from fxshard.weights.slots import Slot, slots_of
 from fxshard.weights.source import Checkpoint, Source
 
 _log = logging.getLogger("fxshard")
+_Model = TypeVar("_Model", bound=torch.nn.Module)
 
 
 @without_dynamo
 def materialize(
-    model: Any,
+    model: _Model,
     checkpoint: str | os.PathLike[str] | None = None,
     *,
-    mesh: Any = None,
-    plan: Any = None,
+    mesh: MeshLike | None = None,
+    plan: Plan | str | os.PathLike[str] | None = None,
     device: torch.device | str | None = None,
-) -> Any:
+) -> _Model:
     """Gives a model on the meta device storage for this rank's shards, in place, and returns it.
 
     Values come from `checkpoint`, or else from the model's own initialisation. Unless `plan` or the checkpoint fixes

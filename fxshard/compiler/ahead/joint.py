@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 
+from fxshard._torch.operators import Operator
 from fxshard.capture import Root, Signature
 from fxshard.compiler.ahead.tracing import Origin, Traced
 from fxshard.compiler.context import Agreement, CompileContext
@@ -138,7 +139,7 @@ class _Joiner:
     def _sum(self, values: list[Value], is_backward: bool) -> Value:
         return functools.reduce(lambda *pair: self._emit(torch.ops.aten.add.Tensor, pair, is_backward), values)
 
-    def _emit(self, op: object, args: tuple[Any, ...], is_backward: bool, pinned: Layout | None = None) -> Value:
+    def _emit(self, op: Operator, args: tuple[Any, ...], is_backward: bool, pinned: Layout | None = None) -> Value:
         self.graph.calls.append(Call(op, args, {}, (_like(args[0]),), is_backward=is_backward, pinned=pinned))
         return self.graph.calls[-1].outputs[0]
 

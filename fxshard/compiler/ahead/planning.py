@@ -23,7 +23,7 @@ from fxshard.errors import UsageError
 from fxshard.ir.graph import leaves
 from fxshard.layout import Layout, Mesh
 from fxshard.layout.spec import marked_layout
-from fxshard.options import Options, parse_mesh
+from fxshard.options import MeshLike, Options, parse_mesh
 from fxshard.plan import Plan
 from fxshard.plan.contents import Contents, refuse_if_for_another
 from fxshard.plan.plan import contents_of
@@ -43,7 +43,7 @@ _EXPLORING_SHARE = 0.2  # Of `time_limit`. After that only the two likeliest mes
 
 
 def make_plan(
-    model: Any, args: Sequence[Any], kwargs: Mapping[str, Any] | None = None, *, mesh: Any, **options: Any
+    model: Any, args: Sequence[Any], kwargs: Mapping[str, Any] | None = None, *, mesh: MeshLike | int, **options: Any
 ) -> Plan:
     """Plans and lowers `model(*args, **kwargs)`, with backward if gradients are enabled. Only shapes are read.
 

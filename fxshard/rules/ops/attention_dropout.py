@@ -46,7 +46,7 @@ def paired_calls(graph: Graph) -> dict[Call, list[Call]]:
     for call in forward:
         extras = [value for value, slot in zip(call.outputs, call.slots, strict=True) if slot > 1]
         users = list(dict.fromkeys(reader for value in extras for reader in readers[value]))
-        twin = getattr(aten, f"{call.op.overloadpacket.__name__}_backward").default
+        twin = getattr(aten, f"{call.overload.overloadpacket.__name__}_backward").default
         if all(user is not None and user.op == twin for user in users):
             pairs[call] = list(filter(None, users))
     return pairs
@@ -69,7 +69,9 @@ def run_with_own_generator(call: LocalCall, changes: dict[str, Any]) -> list[tor
     shard = [index if isinstance(placement, Split) else -1 for placement, index in placements]
     shard += [] if call.whole.stage is None else [call.whole.stage]
     arguments = [changes.get(name, call.arg(name)) if call.whole.has(name) else None for name in _ARGUMENTS]
-    made = dict(zip(_SLOTS[call.whole.op], attention_of_shard(call.whole.op.name(), shard, *arguments), strict=True))
+    made = dict(
+        zip(_SLOTS[call.whole.overload], attention_of_shard(call.whole.op.name(), shard, *arguments), strict=True)
+    )
     for position, slot in enumerate(call.whole.slots):
         if slot not in made:
             made[slot] = call.filled(0, position)

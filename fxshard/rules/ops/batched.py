@@ -61,7 +61,7 @@ def _local_matrices(call: LocalCall) -> Any:
 def matrices(call: Call) -> list[Factor]:
     if call.has("check_errors") and call.arg("check_errors"):
         raise NoRule("every rank has to see its error")
-    of_inputs, of_results = _OWN_DIMS[call.op]
+    of_inputs, of_results = _OWN_DIMS[call.overload]
     if call.op == aten._linalg_solve_ex.default and call.inputs[0].ndim != call.inputs[1].ndim:
         if call.inputs[1].shape != call.inputs[0].shape[:-1]:
             raise NoRule("a shard's shape could turn its matrices into vectors")

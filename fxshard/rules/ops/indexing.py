@@ -249,7 +249,7 @@ def _local_scatter(call: LocalCall) -> torch.Tensor:
     index = index.gather(dim, order)
     # A rank that owns nothing of a lane writes back what is already there.
     source = torch.where(owned.any(dim, keepdim=True), source.gather(dim, order), tensor.gather(dim, index))
-    return call.local.op.overloadpacket(tensor, dim, index, source)
+    return call.local.overload.overloadpacket(tensor, dim, index, source)
 
 
 @rule(aten.scatter.src, aten.scatter.value, aten.scatter_add.default, local=_local_scatter)
