@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -115,10 +115,12 @@ DataDependentErrors = (
 )
 
 
-def is_cacheable(module: torch.fx.GraphModule) -> bool:
-    """Returns whether AOTAutograd would cache this graph, and the user has left torch's caches on."""
+def is_cacheable(module: torch.fx.GraphModule, known: Callable[..., Any]) -> bool:
+    """Returns whether AOTAutograd would cache this graph but for calls of `known`, and torch's caches are on."""
     from torch._functorch._aot_autograd import autograd_cache
 
+    for node in module.graph.find_nodes(op="call_function", target=known):
+        node.meta.update(is_wrapped=True, user_cache_hash=known.__name__)
     try:
         autograd_cache.check_cacheable(module)
     except autograd_cache.BypassAOTAutogradCache:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Collection, Sequence
 from typing import Any
 
@@ -31,8 +32,12 @@ class DynamoGraph:
         self.reads_storage = reads_storage(module)
         results = leaves(torch.Tensor, [node.meta.get("example_value") for node in module.graph.nodes])
         self._devices = list(dict.fromkeys(tensor.device for tensor in results if not tensor.is_meta))
-        self._key = cache.graph_key(self.module) if is_cached else None
+        self._is_cached = is_cached
         self._mutations: dict[Signature, Mutations] = {}
+
+    @functools.cached_property
+    def _key(self) -> str | None:
+        return cache.graph_key(self.module) if self._is_cached else None
 
     def cache_key(self, stage: str, signature: Signature, *settings: object) -> str | None:
         return self._key and cache.key_of(stage, self._key, signature, *settings)
