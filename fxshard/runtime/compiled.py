@@ -23,7 +23,7 @@ from fxshard.compiler.recomputing import mark_repeated_writes, run_checkpoint
 from fxshard.distributed.world import World
 from fxshard.runtime.coverage import Coverage
 from fxshard.runtime.dynamic import Dimensions
-from fxshard.runtime.enclosing import ENCLOSING, EnclosingCall
+from fxshard.runtime.enclosing import ENCLOSING, EnclosingCall, Planned
 from fxshard.runtime.result_hooks import feeding_results
 from fxshard.runtime.sized import SizedGraph
 from fxshard.tensor.accumulation import is_accumulating
@@ -40,7 +40,7 @@ def compiled_graph(module: torch.fx.GraphModule, context: CompileContext) -> Cal
     ops: Ops = {**CONTROL_FLOW, traced_checkpoint: run_checkpoint}
     if not has_cuts(module, ops):
         return CompiledGraph(module, context).__call__
-    pieces, planned = BranchingGraph(module, functools.partial(CompiledGraph, context=context), ops), set[World]()
+    pieces, planned = BranchingGraph(module, functools.partial(CompiledGraph, context=context), ops), Planned()
 
     def run(*args: Any) -> Any:
         token = ENCLOSING.set(EnclosingCall(module, args, planned))

@@ -1,4 +1,4 @@
-"""The call of a graph with control flow, as its pieces see it. The first to be compiled has them all planned."""
+"""The call of a graph with control flow, as its pieces see it. The first to run has them all planned."""
 
 from __future__ import annotations
 
@@ -21,35 +21,59 @@ from fxshard.distributed.world import World
 from fxshard.layout import Layout
 from fxshard.layout.spec import marked_layout
 from fxshard.tensor.shardings import spec_for
-from fxshard.tensor.state import is_undecided, provisional_among
+from fxshard.tensor.state import adopt_open, is_undecided, provisional_among
 
 _log = logging.getLogger("fxshard")
+Planned = dict[World, dict[int, Layout]]  # For each world with a joint plan, the weights' layouts by position.
 ENCLOSING = contextvars.ContextVar["EnclosingCall | None"]("ENCLOSING", default=None)
 
 
 class EnclosingCall:
-    def __init__(self, module: torch.fx.GraphModule, args: Sequence[Any], planned: set[World]) -> None:
-        """`planned` has the worlds for which the graph has a joint plan. All of its calls share that set."""
-        self._module, self._args, self._planned = module, args, planned
+    def __init__(self, module: torch.fx.GraphModule, args: Sequence[Any], planned: Planned) -> None:
+        """All calls of the graph share `planned`."""
+        self._module, self._args, self._planned, self._is_prepared = module, args, planned, False
         self._ambient, self._trains = Ambient.now(), torch.is_grad_enabled()  # The graph may switch these.
+
+    def _names(self) -> list[str]:
+        return argument_names(list(map(source_of, self._module.graph.find_nodes(op="placeholder"))), self._args)
 
     def tensors(self) -> dict[str, torch.Tensor]:
         """Returns the tensors among the arguments, by name."""
-        names = argument_names(list(map(source_of, self._module.graph.find_nodes(op="placeholder"))), self._args)
-        return {name: arg for name, arg in zip(names, self._args, strict=True) if isinstance(arg, torch.Tensor)}
+        return {name: arg for name, arg in zip(self._names(), self._args, strict=True) if isinstance(arg, torch.Tensor)}
 
-    def plan(self, context: CompileContext, world: World) -> None:
-        """Agrees on the pieces' layouts, unless that is done. Every rank must call this together."""
-        if world in self._planned or world.mesh.size == 1 or not plans_jointly(context.options):
+    def prepare(self, context: CompileContext, world: World) -> None:
+        """Agrees on the pieces' layouts and shards their weights, unless that is done. Every rank must call this.
+
+        The weights of a branch that is not taken get gradients too, and autograd would then keep them from sharding.
+        """
+        if self._is_prepared or world.mesh.size == 1 or not plans_jointly(context.options):
             return
-        self._planned.add(world)
+        self._is_prepared = True
+        if world not in self._planned:
+            self._planned[world] = self._plan(context, world)
+        with torch.set_grad_enabled(self._trains):
+            # One graph may serve several layers, each with weights of its own.
+            if layouts := {at: layout for at, layout in self._planned[world].items() if is_undecided(self._args[at])}:
+                names = self._names()
+                order = sorted(layouts, key=names.__getitem__)
+                adopt_open({names[at]: (self._args[at], layouts[at]) for at in order}, world)
+
+    def _plan(self, context: CompileContext, world: World) -> dict[int, Layout]:
         with world.neutral():
             target = Target.of_ranks(world, context.options)
         _, (agreement, *_) = world.together(
             "planning", lambda: None if world.number else self._agreement(context, target), share=lambda found: found
         )
-        if agreement is not None:
-            context.agree(world.mesh, agreement)
+        if agreement is None:
+            return {}
+        context.agree(world.mesh, agreement)
+        return {
+            at: layout
+            for at, (name, arg) in enumerate(zip(self._names(), self._args, strict=True))
+            if isinstance(arg, torch.nn.Parameter)
+            and (layout := agreement.weights.get(name))
+            and layout.shape == arg.shape
+        }
 
     def _agreement(self, context: CompileContext, target: Target) -> Agreement | None:
         tensors, world, options = self.tensors(), target.world, context.options

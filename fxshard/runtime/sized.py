@@ -111,6 +111,9 @@ class SizedGraph:
             return self._run_eagerly(args, _TRANSFORMED, names, world)
         if not steady and graph.is_reordered(names, self.state, world):
             return self._run_eagerly(args, _REORDERED, names, world)
+        if (enclosing := ENCLOSING.get()) is not None:
+            enclosing.prepare(graph.context, world)
+            steady = steady if steady and steady.matches(args) else None
         if self.options.shardings:
             graph.context.shardings.apply({position: args[position] for position in self.state}, names, world)
             steady = steady if steady and steady.matches(args) else None
@@ -293,8 +296,6 @@ class SizedGraph:
         graph.find_mutations(signature)
         meshes = {mark: other.mesh for mark, other in self.mark_worlds.items()}
         self._identify_model(args, names, world)
-        if (enclosing := ENCLOSING.get()) is not None:
-            enclosing.plan(graph.context, world)
         may_generalise = self.live and not binding.pattern and len(self.setbacks) < _MOST_SETBACKS
         if may_generalise and (general := graph.dimensions.generalised(signature, args)):
             sizes, known = tuple(args[position] for position in self.live), self.dynamic_specializations

@@ -6,7 +6,7 @@ import contextlib
 import contextvars
 import functools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -28,7 +28,7 @@ from fxshard.layout.spec import Spec, layout_from_spec, parse_spec
 from fxshard.options import MeshLike, parse_mesh
 from fxshard.tensor.marking import layout_of_parts
 from fxshard.tensor.sharded import FromLocal, wrapped
-from fxshard.tensor.state import adopt, free_tensors, is_open
+from fxshard.tensor.state import adopt_open
 
 # While `make_plan` traces, this is told the layouts of each call's weights and results.
 RECORDER = contextvars.ContextVar[Callable[[Mesh, torch.Tensor, Layout], None] | None]("RECORDER", default=None)
@@ -61,7 +61,7 @@ def local_map(
         world = World.described(shape_of(mesh), "cpu") if record else world_for(mesh, tensors[0].device)
         layouts = [_layout(*pair, world.mesh, number) for number, pair in enumerate(zip(args, in_specs, strict=True))]
         weights = {
-            number: (arg, layout)
+            f"argument {number} of a local_map": (arg, layout)
             for number, (arg, layout) in enumerate(zip(args, layouts, strict=True))
             if isinstance(arg, torch.nn.Parameter) and layout and not (layout.is_replicated or layout.is_partial)
         }
@@ -69,7 +69,7 @@ def local_map(
             for weight, layout in weights.values():
                 record(world.mesh, weight, layout)
             return _without_ranks(function, args, layouts, out_specs, world, record)
-        _shard(weights, world)
+        adopt_open(weights, world)
         parts = [_part(*pair, world, number) for number, pair in enumerate(zip(args, layouts, strict=True))]
         is_watched = not has_run and any(isinstance(part, torch.Tensor) and part.requires_grad for part in parts)
         versions = {number: version(part) for number, part in enumerate(parts) if isinstance(part, torch.Tensor)}
@@ -105,15 +105,6 @@ def _layout(arg: Any, spec: Spec | None, mesh: Mesh, number: int) -> Layout | No
     if spec is not None:
         raise UsageError(f"{where} is a {type(arg).__name__}. Give it the spec None.")
     return None
-
-
-def _shard(weights: Mapping[int, tuple[torch.Tensor, Layout]], world: World) -> None:
-    """Stores each parameter as its spec says, unless it has a layout already."""
-    plain = {number: weight for number, (weight, _) in weights.items() if not isinstance(weight, Wrapper)}
-    free = free_tensors(plain, lambda _: True, "local_map: argument {}".format, world)
-    for number, (weight, layout) in weights.items():
-        if (number in free and not isinstance(weight, Wrapper)) or is_open(weight):
-            adopt(weight, layout, world, is_state=True)
 
 
 def _part(arg: Any, layout: Layout | None, world: World, number: int) -> Any:

@@ -143,6 +143,16 @@ def adopt(tensor: torch.Tensor, layout: Layout, world: World, is_state: bool) ->
         shard_in_place(tensor, layout, world, is_state)
 
 
+def adopt_open(weights: Mapping[str, tuple[torch.Tensor, Layout]], world: World) -> None:
+    """Gives each of the named parameters its layout, unless it has one already. All ranks list them in one order."""
+    names, pairs = list(weights), dict(enumerate(weights.values()))
+    plain = {number: weight for number, (weight, _) in pairs.items() if not isinstance(weight, Wrapper)}
+    free = free_tensors(plain, lambda _: True, names.__getitem__, world)
+    for number, (weight, layout) in pairs.items():
+        if is_open(weight) if isinstance(weight, Wrapper) else number in free:
+            adopt(weight, layout, world, is_state=True)
+
+
 def reopen(tensor: torch.Tensor) -> None:
     """Lets the next graph choose a layout for `tensor` again."""
     if id(tensor) in _histories():

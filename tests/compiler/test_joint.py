@@ -12,7 +12,7 @@ from torch.distributed.tensor import Partial
 
 import fxshard
 from tests.runtime.test_higher_order import Branches, Loop, Recurrence
-from tests.support import assert_same, compiled, graph_plans, local
+from tests.support import assert_same, compiled, graph_plans, local, slow_arithmetic
 
 
 class CutMlp(nn.Module):
@@ -71,6 +71,18 @@ def test_a_live_job_hands_on_the_layout_that_its_branches_want(mesh):
     assert live.comm_bytes == fxshard.make_plan(CutMlp(), (x,), **settings).comm_bytes
     with one_by_one():
         assert 10 * live.comm_bytes < fxshard.make_plan(CutMlp(), (x,), **settings).comm_bytes
+
+
+@pytest.mark.ranks(2)
+def test_the_weights_of_a_branch_are_sharded_before_it_is_taken_in_each_layer_that_shares_a_graph(mesh):
+    eager, x = nn.Sequential(Branches(), Branches()), torch.rand(1, 64)
+    model = copy.deepcopy(eager)
+    forward = compiled(lambda layer, x: layer(x), mesh)
+    with slow_arithmetic():
+        forward(model[1], forward(model[0], x)).sum().backward()
+    eager(x).sum().backward()
+    assert_same(*([weight.grad for weight in each.parameters()] for each in (model, eager)))
+    assert {local(weight).numel() for weight in model.parameters() if weight.ndim == 2} == {32 * 64}
 
 
 def test_the_first_loops_leave_memory_for_the_later_ones():
