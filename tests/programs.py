@@ -396,8 +396,8 @@ def addresses(tensor):
 def is_defined(case):
     if reference(case) is None:  # Under a dispatch mode autograd misses some writes that it would reject.
         return False
-    with RejectsUndefined():
-        return reference(case) is not None
+    with RejectsUndefined():  # It would not see another thread's ops.
+        return reference(dataclasses.replace(case, surroundings=case.surroundings - {"thread"})) is not None
 
 
 def reference(case):

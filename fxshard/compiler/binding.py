@@ -5,7 +5,7 @@ AOTAutograd would silently reuse a graph that was compiled for another pattern o
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -90,6 +90,25 @@ def _groups_to_merge(
         is_traced_as_it_is = not has_gradients or tensor.is_contiguous() or Geometry.of(tensor).is_dense
         return is_traced_as_it_is and _can_be_root(tensor, whole_storage)
 
+    def is_written(cluster: list[int]) -> bool:
+        return any(position in written for position in cluster)
+
+    def is_merged(cluster: list[int]) -> bool:
+        return is_written(cluster) and (len(cluster) > 1 or not can_stand_alone(args[cluster[0]]))
+
+    def apart(group: list[int]) -> list[list[int]]:
+        """Splits a storage's arguments into clusters, whose roots can each be written back without harming another."""
+        spans = {position: Geometry.of(args[position]).byte_range for position in group}
+        while True:
+            clusters, before = _overlapping(spans), dict(spans)
+            # A root may reach beyond its members, as their common base does.
+            for cluster in filter(is_merged, clusters if sum(map(is_written, clusters)) > 1 else ()):
+                root = _root_of([args[position] for position in cluster], whole_storage, has_gradients)
+                ends = (*Geometry.of(root).byte_range, *spans[cluster[0]])
+                spans[cluster[0]] = min(ends), max(ends)
+            if spans == before:
+                return clusters
+
     held = [
         tensor._store.local if type(tensor) is ShardedTensor else tensor for tensor in map(args.__getitem__, tensors)
     ]
@@ -105,23 +124,19 @@ def _groups_to_merge(
             if group[0] in written and not can_stand_alone(args[group[0]]):
                 yield group
             continue
-        if not any(position in written for position in group):
+        if not is_written(group):
             continue
         stores = {store_of(args[position]) if isinstance(args[position], Wrapper) else None for position in group}
         if len(stores) > 1:
             raise Uncapturable("it writes to memory that from_local or to_local shares between two of its arguments")
-        for cluster in [group] if stores != {None} or whole_storage else _overlapping(args, group):
-            if any(position in written for position in cluster) and (
-                len(cluster) > 1 or not can_stand_alone(args[cluster[0]])
-            ):
-                yield cluster
+        yield from filter(is_merged, [group] if stores != {None} or whole_storage else apart(group))
 
 
-def _overlapping(args: Sequence[Any], group: list[int]) -> list[list[int]]:
+def _overlapping(spans: Mapping[int, tuple[int, int]]) -> list[list[int]]:
     """Returns the groups of tensors whose ranges in one storage overlap. The others are as good as separate."""
     clusters: list[list[int]] = []
     end = 0
-    for (start, stop), position in sorted((Geometry.of(args[position]).byte_range, position) for position in group):
+    for (start, stop), position in sorted((span, position) for position, span in spans.items()):
         if not clusters or start >= end:
             clusters.append([])
         clusters[-1].append(position)

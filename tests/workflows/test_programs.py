@@ -56,6 +56,10 @@ def case(bases, *calls, body, grad=(), mesh=(2,), seed=0, fuse=False, mode="rand
 
 
 FOUND = {
+    "two arguments are merged into their base, which covers a third that is written too": case(
+        [((4,), None)], ("b[0][0:3:2]", "b[0][3:]", "b[0][:2]"), grad=[0],
+        body="y.mul_(-2); x.add_(z.sum()); return [x]",
+    ),
     "a gradient is written into a view that had none": case(
         [((3,), (0,)), ((3,), None)], ("b[1]", "b[0][0:3:2]"), body="y.add_(x[0:1]); return [y]", grad=[1]
     ),
