@@ -270,6 +270,14 @@ class NoMarks:
         return tensor
 
 
+class IgnoredMarks:
+    """Unlike `NoMarks`, this never breaks a graph."""
+
+    @staticmethod
+    def mark_sharding(tensor, mesh, spec):
+        return tensor
+
+
 @st.composite
 def cases(draw, meshes, modes=("random", "random", "random", "ilp", "eager")):
     mesh, mode = draw(st.sampled_from(meshes)), draw(st.sampled_from(modes))
@@ -412,11 +420,12 @@ def reference(case):
 
 def fails_in_dynamo_alone(case):
     """With any backend, Dynamo cannot look at some views whose base has been written to, or write to a subclass."""
-    torch.compiler.reset()
-    try:
-        observe(case, torch.compile(define(case, NoMarks, None), backend="eager"))
-    except (torch._dynamo.exc.InternalTorchDynamoError, AssertionError, NameError):
-        return True
+    for library in (NoMarks, IgnoredMarks):
+        torch.compiler.reset()
+        try:
+            observe(case, torch.compile(define(case, library, None), backend="eager"))
+        except (torch._dynamo.exc.InternalTorchDynamoError, AssertionError, NameError):
+            return True
     return False
 
 
