@@ -5,6 +5,7 @@ from __future__ import annotations
 import atexit
 import contextlib
 import functools
+import logging
 from collections.abc import Callable
 from typing import Any, ClassVar, TypeVar, cast
 
@@ -54,6 +55,11 @@ def per_job(function: _Function) -> _Function:
     """Runs `function` once for given arguments, and keeps the result until the job is closed."""
     Job._resets.append((cached := functools.cache(function)).cache_clear)
     return cast(_Function, cached)
+
+
+@per_job
+def warn_once(message: str) -> None:
+    logging.getLogger("fxshard").warning("%s", message)
 
 
 def on_close(undo: Callable[[], Any], hook: str = "") -> None:

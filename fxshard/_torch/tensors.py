@@ -77,8 +77,8 @@ def write_stamp(tensor: torch.Tensor) -> tuple[int, int]:
 def _references(tensor: torch.Tensor) -> tuple[int, ...]:
     """Counts of what holds a tensor's memory, and of what holds its base."""
     storage = tensor.untyped_storage()
-    holders = torch._C._storage_Use_Count(storage._cdata)
-    return (holders,) if (base := tensor._base) is None else (holders, base._use_count(), sys.getrefcount(base))  # type: ignore[attr-defined]
+    holders = torch._C._storage_Use_Count(storage._cdata), sys.getrefcount(storage)
+    return holders if (base := tensor._base) is None else (*holders, base._use_count(), sys.getrefcount(base))  # type: ignore[attr-defined]
 
 
 def has_live_aliases(tensor: torch.Tensor) -> bool:

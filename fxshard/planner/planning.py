@@ -21,7 +21,7 @@ from fxshard.formats.units import format_bytes
 from fxshard.ir.fingerprint import fingerprint as graph_fingerprint
 from fxshard.ir.garbage import collecting_seldom
 from fxshard.ir.graph import PLAIN_BYTES, Graph
-from fxshard.job import per_job
+from fxshard.job import warn_once
 from fxshard.layout import REPLICATE, Mesh
 from fxshard.options import Options
 from fxshard.plan import Assignment, Fallback, GraphPlan, files
@@ -255,7 +255,7 @@ def eager_entry(reason: str, tensor_bytes: int) -> Entry:
 def warn_of_eager(entry: Entry, mesh: Mesh) -> None:
     if mesh.size > 1:
         cause = entry.report.fallbacks[0].reason.removeprefix("it runs eagerly, ")
-        _warn_once(f"A graph runs eagerly, {cause}. It is not fused, and splits no weight that is still whole.")
+        warn_once(f"A graph runs eagerly, {cause}. It is not fused, and splits no weight that is still whole.")
 
 
 def warn_of_costly(plan: GraphPlan, costs: CostModel) -> None:
@@ -267,26 +267,21 @@ def warn_of_costly(plan: GraphPlan, costs: CostModel) -> None:
         seconds[fallback.op, fallback.reason, fallback.source] += (sending + reading + arithmetic) * fallback.runs_whole
     for (op, reason, source), spent in seconds.items():
         if costs.mesh.size > 1 and spent > max(_NOTICEABLE_SECONDS, _NOTICEABLE_SHARE * plan.step_seconds):
-            _warn_once(f"{source or 'fxshard'}: {op} runs whole on every rank, because {reason}. That is slow here.")
+            warn_once(f"{source or 'fxshard'}: {op} runs whole on every rank, because {reason}. That is slow here.")
 
 
 def _warn_of_unstaged(problem: Problem, staging: Staging, options: Options) -> None:
     if options.mode in ("reduce-overhead", "max-autotune"):
-        _warn_once("A graph runs without CUDA graphs, since it has stages or microbatches.")
+        warn_once("A graph runs without CUDA graphs, since it has stages or microbatches.")
     graph, boundary, axis = problem.graph, problem.boundary, staging.axis
     if axis is not None and not is_settled_on(problem, axis):
         fixed = sorted(root for root in boundary.weights - boundary.unstaged if boundary.inputs[root] is not None)
         sizes = [sum(graph.inputs[root].value.nbytes for root in roots) for roots in (fixed, boundary.weights)]
         if len(fixed) > 1 and sizes[0] > max(PLAIN_BYTES, sizes[1] / 2):
-            _warn_once(
+            warn_once(
                 f"{problem.names[fixed[0]]} and {len(fixed) - 1} more weights are not put on stages, because their "
                 "layouts were fixed before. Leave them unmarked, or pin them with the option 'shardings'."
             )
-
-
-@per_job
-def _warn_once(message: str) -> None:
-    _log.warning("%s", message)
 
 
 def refuse_if_strict(fallbacks: Sequence[Fallback], options: Options, mesh: Mesh) -> None:

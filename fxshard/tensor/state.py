@@ -15,10 +15,11 @@ from fxshard.checks.consistency import take_first_ranks
 from fxshard.checks.history import record_plain
 from fxshard.distributed.storage import Wrapper, is_root
 from fxshard.distributed.world import World
-from fxshard.job import per_job
+from fxshard.job import per_job, warn_once
 from fxshard.layout import Layout
 from fxshard.tensor.derived import release_derived_weights
 from fxshard.tensor.followers import note_vain_search, take_followers
+from fxshard.tensor.foreign import foreign_obstacles
 from fxshard.tensor.sharded import BEFORE_STEPS
 from fxshard.tensor.swap import obstacle, reshard_in_place, shard_in_place
 
@@ -76,15 +77,16 @@ def free_tensors(
     if any(is_state(key) and obstacle(due[key]) for key in new):
         release_derived_weights(due.values())  # The graph that reads their parameters computes them again.
         gc.collect()
-    reports = world.gather(
-        {key: reason for key, tensor in due.items() if (reason := obstacle(tensor))}, "meets new parameters"
-    )
+    reasons = {key: reason for key, tensor in due.items() if (reason := obstacle(tensor))}
+    reasons |= foreign_obstacles({key: tensor for key, tensor in due.items() if key not in reasons})
+    reports = world.gather(reasons, "meets new parameters")
     blocked = functools.reduce(lambda later, earlier: later | earlier, reversed(reports))
     for key in blocked:
         _histories()[id(due[key])].refusals += 1
-    if (news := [key for key in blocked if key in new and is_state(key)]) and not any(world.rank.coordinate):
+    if (news := [key for key in blocked if key in new]) and not any(world.rank.coordinate):
         others = f" (and {len(news) - 1} more)" if len(news) > 1 else ""
-        _log.warning("%s%s stays whole on every rank for now: %s.", name(news[0]), others, blocked[news[0]])
+        warn = _log.warning if is_state(news[0]) else warn_once  # Each step may bring new arguments.
+        warn(f"{name(news[0])}{others} stays whole on every rank for now: {blocked[news[0]]}.")
     return frozenset(due.keys() - blocked.keys())
 
 
