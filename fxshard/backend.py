@@ -9,7 +9,7 @@ import torch
 
 from fxshard._torch.compiling import module_of
 from fxshard._torch.dynamo import compile_call_site, source_of
-from fxshard._torch.guards import accept_as_subclass, guard_global_module_hooks
+from fxshard._torch.guards import accept_as_subclass, guard_global_module_hooks, guard_module_methods
 from fxshard._torch.tracing import tracing_state
 from fxshard._torch.triton import share_constants
 from fxshard.capture.repeats import structure
@@ -39,6 +39,7 @@ def _compile_graph(
 
     share_constants(module)
     guard_global_module_hooks()
+    guard_module_methods(module)
     accept_as_subclass(module, example_inputs, ShardedTensor)
     # Dynamo traces a frame again once other inputs have become ShardedTensors, and perhaps on one rank only when a
     # Python value changes. If the graph is the same, the first trace serves, and the ranks stay in step.

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from torch._dynamo.source import GlobalStateSource
 from torch._guards import TracingContext
 
 from fxshard._torch.dynamo import is_buffer, source_of
+from fxshard._torch.operators import graph_modules
 from fxshard._torch.tensors import make_wrapper_subclass
 
 _TensorGuards: Any = torch._C._dynamo.guards.TensorGuards
@@ -61,11 +63,36 @@ def guard_global_module_hooks() -> None:
     kinds = ("forward_pre", "forward", "backward_pre", "backward")
     tables = [getattr(torch.nn.modules.module, f"_global_{kind}_hooks") for kind in kinds]
     handles = list(itertools.chain(*tables))
+    _add_guard(lambda: list(itertools.chain(*tables)) == handles, "the global module hooks are the same")
 
-    def add_guard(builder: Any, guard: Any) -> None:
-        builder.guard_manager.root.add_lambda_guard(
-            lambda _: list(itertools.chain(*tables)) == handles, ["the global module hooks are the same"], None
-        )
+
+def guard_module_methods(module: torch.fx.GraphModule) -> None:
+    """Makes Dynamo trace the frame again once a module's class has another method in place of one that it traced."""
+    if (context := TracingContext.try_get()) is None:
+        return
+    nodes = (node for inner in graph_modules(module) for node in inner.graph.nodes)
+    classes = {kind for node in nodes for _, kind in node.meta.get("nn_module_stack", {}).values()}
+    traced = set(context.traced_code)
+    methods = [
+        (kind, name, _code_of(kind, name))
+        for kind in classes
+        if isinstance(kind, type)
+        for base in kind.__mro__
+        for name, method in vars(base).items()
+        if inspect.isfunction(method) and method.__code__ in traced and base is not torch.nn.Module
+    ]
+    _add_guard(
+        lambda: all(_code_of(kind, name) is code for kind, name, code in methods), "the modules' methods are the same"
+    )
+
+
+def _code_of(kind: type, method: str) -> object:
+    return getattr(getattr(kind, method, None), "__code__", None)
+
+
+def _add_guard(holds: Callable[[], bool], description: str) -> None:
+    def add(builder: Any, guard: Any) -> None:
+        builder.guard_manager.root.add_lambda_guard(lambda _: holds(), [description], None)
 
     if (context := TracingContext.try_get()) is not None:
-        context.guards_context.dynamo_guards.add(GlobalStateSource().make_guard(add_guard))
+        context.guards_context.dynamo_guards.add(GlobalStateSource().make_guard(add))

@@ -103,3 +103,8 @@ def scratch_arguments(op: OpOverload) -> frozenset[int | str]:
     return frozenset(
         key for at, name in named if name in ("workspace", "reserve", "reserveSpace") for key in (at, name)
     )
+
+
+def graph_modules(module: torch.nn.Module) -> list[torch.fx.GraphModule]:
+    """Returns a graph's module, and then those of the bodies of its higher-order ops."""
+    return [inner for inner in module.modules() if isinstance(inner, torch.fx.GraphModule)]

@@ -106,6 +106,23 @@ def a_hook_that_comes_and_goes(shard, compile):
     return before, during, run(x)
 
 
+def methods_of_a_class_that_are_replaced(shard, compile):
+    class Gate(nn.Module):
+        def forward(self, x):
+            return self.activation(x) * x
+
+        def activation(self, x):
+            return x.tanh()
+
+    model, x = nn.Sequential(nn.Linear(6, 10), Gate()), torch.randn(3, 6)
+    shard(model[0].weight)
+    seen = [(run := compile(model))(x)]
+    for name in ("activation", "forward"):
+        setattr(Gate, name, lambda self, x: x.relu())
+        seen.append(run(x))
+    return seen
+
+
 def sharded_data_for_a_plain_tensor(shard, compile):
     source, follower = shard(torch.randn(6, 4)), nn.Parameter(torch.zeros(6, 4))
     follower.data = source
@@ -203,6 +220,7 @@ def a_copy_that_a_thread_saves(shard, compile):
 PROGRAMS = (
     a_hook_for_all_modules, a_gradient_that_is_held_before_sharding, writes_in_checkpoints,
     conjugate_views, attributes, a_hook_that_comes_and_goes, sharded_data_for_a_plain_tensor, a_vector_of_parameters,
+    methods_of_a_class_that_are_replaced,
     parametrizations_in_mid_run, numpy_shares_a_results_memory, a_tensor_from_elements, an_uninitialised_buffer,
     an_lstms_workspace, an_average_through_data, equal_values_restored_on_one_rank, modules_in_each_ranks_own_order,
     opt_einsum, a_copy_that_a_thread_saves,
