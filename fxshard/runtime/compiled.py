@@ -21,6 +21,7 @@ from fxshard.compiler.context import CompileContext
 from fxshard.compiler.dynamo_graph import DynamoGraph
 from fxshard.compiler.recomputing import mark_repeated_writes, run_checkpoint
 from fxshard.distributed.world import World
+from fxshard.ir.graph import leaves
 from fxshard.runtime.coverage import Coverage
 from fxshard.runtime.dynamic import Dimensions
 from fxshard.runtime.enclosing import ENCLOSING, EnclosingCall, Planned
@@ -28,6 +29,7 @@ from fxshard.runtime.result_hooks import feeding_results
 from fxshard.runtime.sized import SizedGraph
 from fxshard.tensor.accumulation import is_accumulating
 from fxshard.tensor.control_flow import CONTROL_FLOW
+from fxshard.tensor.state import is_undecided
 
 _KEPT_SIZES = 256
 _MOST_FLOAT_VALUES, _KEPT_FLOAT_VALUES = 4, 32
@@ -37,7 +39,8 @@ _log = logging.getLogger("fxshard")
 def compiled_graph(module: torch.fx.GraphModule, context: CompileContext) -> Callable[..., Any]:
     """Returns the callable for a Dynamo graph, which is cut into pieces if it has control flow."""
     mark_repeated_writes(module)
-    ops: Ops = {**CONTROL_FLOW, traced_checkpoint: run_checkpoint}
+    flow = {op: functools.partial(_run_control_flow, run, context) for op, run in CONTROL_FLOW.items()}
+    ops: Ops = {**flow, traced_checkpoint: run_checkpoint}
     if not has_cuts(module, ops):
         return CompiledGraph(module, context).__call__
     pieces, planned = BranchingGraph(module, functools.partial(CompiledGraph, context=context), ops), Planned()
@@ -50,6 +53,12 @@ def compiled_graph(module: torch.fx.GraphModule, context: CompileContext) -> Cal
             ENCLOSING.reset(token)
 
     return run
+
+
+def _run_control_flow(run: Callable[..., Any], context: CompileContext, *args: Any) -> Any:
+    if (enclosing := ENCLOSING.get()) is not None and any(map(is_undecided, leaves(torch.nn.Parameter, args))):
+        enclosing.prepare_ahead(context)
+    return run(*args)
 
 
 class CompiledGraph(DynamoGraph):

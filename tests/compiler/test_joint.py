@@ -12,7 +12,7 @@ from torch.distributed.tensor import Partial
 
 import fxshard
 from tests.runtime.test_higher_order import Branches, Loop, Recurrence
-from tests.support import assert_same, compiled, graph_plans, local, slow_arithmetic
+from tests.support import assert_same, compiled, fast_links, graph_plans, local, slow_arithmetic
 
 
 class CutMlp(nn.Module):
@@ -106,6 +106,32 @@ def test_a_branch_that_cannot_be_traced_ahead_costs_only_the_joint_plan(mesh):
         assert compiled(eager, mesh)(x).dtype == torch.bfloat16
         assert torch.is_grad_enabled() and torch.is_autocast_enabled("cpu")
     assert capture.called == (mesh.get_rank() == 0)
+
+
+class Stacked(nn.Module):
+    """Its layers are the rows of one weight."""
+
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.Parameter(torch.randn(4, 64, 64) / 8)
+
+    def forward(self, x):
+        return scan(lambda x, weight: ((x @ weight).tanh(), x.sum()), x, self.layers)[0]
+
+
+@pytest.mark.ranks(2)
+def test_a_stack_of_weights_that_is_scanned_is_sharded_within_its_rows(mesh):
+    eager, x = Stacked(), torch.rand(2, 64, requires_grad=True)
+    model, settings = copy.deepcopy(eager), {"mesh": {"x": 2}, "hardware": "cpu", "fuse": False}
+    with fast_links():
+        compiled(model, mesh)(x).sum().backward()
+    eager(x).sum().backward()
+    assert_same(model.layers.grad, eager.layers.grad)
+    assert local(model.layers).shape in ((4, 32, 64), (4, 64, 32))
+    plans = graph_plans(fxshard.last_plan())
+    assert sum(plan.rank_flops for plan in plans) == 0.5 * sum(plan.flops for plan in plans)
+    ahead = fxshard.make_plan(Stacked(), (x,), shardings={"layers": (None, "x", None)}, **settings)
+    assert ahead.sharder("layers").local_shape(0) == (4, 32, 64)
 
 
 def mlp(x, up, down):

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from fxshard._torch.dynamo import compiled_once, is_wrapped_number, source_of
+from fxshard._torch.dynamo import compiled_once, is_wrapped_number, name_source, source_of
 from fxshard._torch.operators import higher_order
 from fxshard._torch.tensors import tree_leaves
 from fxshard._torch.tracing import DataDependentErrors, FakeTensorMode, real_tensors
@@ -30,7 +30,7 @@ from fxshard.layout.spec import marked_layout
 from fxshard.options import parse_mesh
 from fxshard.plan.contents import StateSharding
 from fxshard.planner.progress import Progress
-from fxshard.tensor.control_flow import Body, scan
+from fxshard.tensor.control_flow import Body
 from fxshard.tensor.local_map import RECORDER
 
 Origin = tuple[int, int]  # The number of a graph, and of one of its outputs.
@@ -133,7 +133,8 @@ class _Recorder:
             self.trace.mapped.setdefault(name, StateSharding(tensor.dtype, layout, is_trained))
 
     def compile(self, module: torch.fx.GraphModule) -> Callable[..., Any]:
-        named: dict[str, Body] = {"cond": self._cond, "while_loop": _while_loop, "scan": _scan, "map_impl": _map}
+        named: dict[str, Body] = {"cond": self._cond, "while_loop": _while_loop, "scan": self._scan}
+        named["map_impl"] = lambda body, sequences, constants: self._scan(body, (), sequences, constants)
         ops: Ops = {higher_order(name): function for name, function in named.items()}
         is_cut = has_cuts(module, ops)
         compiled = BranchingGraph(module, self._compile_piece, ops) if is_cut else self._compile_piece(module)
@@ -151,6 +152,26 @@ class _Recorder:
             if id(first) in self._returned and id(second) in self._returned and first.shape == second.shape:
                 self._returned[id(first)] = first, self._returned[id(first)][1] + self._returned[id(second)][1]
         return results
+
+    def _scan(
+        self, body: Body, carried: Sequence[Any], sequences: Sequence[torch.Tensor], constants: Sequence[Any]
+    ) -> list[Any]:
+        rows, steps = list(map(self._first_row, sequences)), len(sequences[0])
+        for _ in range(2):
+            results = body(*carried, *rows, *constants)
+            carried = results[: len(carried)]
+        stacks = [None if made is None else made.expand(steps, *made.shape).clone() for made in results[len(carried) :]]
+        return [*carried, *stacks]
+
+    def _first_row(self, stack: torch.Tensor) -> torch.Tensor:
+        """Returns what a loop's body gets of a tensor. A stack of weights is read by a piece, and so gets a layout."""
+        if not isinstance(stack, torch.nn.Parameter):
+            return stack[0]
+        graph = torch.fx.Graph()
+        (node := graph.placeholder("stack")).meta["example_value"] = stack
+        name_source(node, f"stack#{len(self.trace.graphs)}")
+        graph.output((graph.call_method("clone", (graph.call_method("select", (node, 0, 0)),)),))
+        return self._compile_piece(torch.fx.GraphModule({}, graph))(stack)[0]
 
     def _compile_piece(self, module: torch.fx.GraphModule) -> Callable[..., Any]:
         with real_tensors():
@@ -210,15 +231,3 @@ def _while_loop(goes_on: Body, body: Body, carried: Sequence[Any], constants: Se
         goes_on(*carried, *constants)
         carried = body(*carried, *constants)
     return tuple(carried)
-
-
-def _scan(body: Body, carried: Sequence[Any], sequences: Sequence[torch.Tensor], constants: Sequence[Any]) -> list[Any]:
-    results, steps = scan(body, carried, [rows[:2] for rows in sequences], constants), len(sequences[0])
-    stacks = [
-        None if made is None else made[:1].expand(steps, *made.shape[1:]).clone() for made in results[len(carried) :]
-    ]
-    return [*results[: len(carried)], *stacks]
-
-
-def _map(body: Body, sequences: Sequence[torch.Tensor], constants: Sequence[Any]) -> list[Any]:
-    return _scan(body, (), sequences, constants)
