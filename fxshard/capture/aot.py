@@ -168,7 +168,7 @@ class _Tracer:
             nested, trace = self._trace(module, signature)
         verify_graph(nested)
         with Neutral():
-            graph, template = ready_to_plan(nested, signature, symbols)
+            graph, template = ready_to_plan(nested, signature.roots, symbols)
         if self._hints and symbols.are_all_fixed:
             raise Uncapturable("it needs to know its sizes")
         template.guards += symbols.guards()

@@ -19,7 +19,7 @@ from fxshard._torch.tracing import descriptors
 from fxshard.capture.expert_samples import note_unmatched_experts
 from fxshard.capture.long_attention import tile_long_attention
 from fxshard.capture.rewrites import REWRITES, read_view, write_view
-from fxshard.capture.signature import Signature
+from fxshard.capture.signature import Root, Signature
 from fxshard.capture.tables import tabulate
 from fxshard.capture.templates import make_plain
 from fxshard.capture.wide_gradients import widen_gradients
@@ -119,10 +119,10 @@ def to_graph(
     return graph
 
 
-def ready_to_plan(nested: Graph, signature: Signature, symbols: Symbols) -> tuple[Graph, Template]:
+def ready_to_plan(nested: Graph, roots: Sequence[Root], symbols: Symbols) -> tuple[Graph, Template]:
     """Returns the graph with its subgraphs inlined, plain sizes and known indices, and the template of its sizes."""
     graph = inlined(nested)
-    widen_gradients(graph, signature.roots)
+    widen_gradients(graph, roots)
     note_unmatched_experts(graph)
     tile_long_attention(graph)
     drop_unused(graph)
@@ -131,6 +131,24 @@ def ready_to_plan(nested: Graph, signature: Signature, symbols: Symbols) -> tupl
     tabulate(graph, template.arguments)
     drop_unused(graph)
     return graph, template
+
+
+def body_graph(module: GraphModule) -> Graph | None:
+    """Returns the graph of a branch or a loop's body, or None if it has constants, marks or anything but tensors."""
+    taken, returned = module.graph.find_nodes(op="placeholder"), _returned(module)
+    examples: list[Any] = [getattr(node, "meta", {}).get("val") for node in (*taken, *returned)]
+    are_plain = all(isinstance(each, torch.Tensor) and not leaves(torch.SymInt, each.shape[:]) for each in examples)
+    if not are_plain or module.graph.find_nodes(op="call_function", target=ops.pin):
+        return None
+    converter = _Converter(lambda _, shape: Layout(shape, ()), ())
+    graph, arguments = converter.build.graph, [Value.like(example) for example in examples[: len(taken)]]
+    roots = [Root.dense(value) for value in arguments]
+    graph.inputs = [Input(value, root.geometry.strides) for value, root in zip(arguments, roots, strict=True)]
+    made = converter.convert(module, arguments)
+    graph.outputs = [Output(value, Root.dense(value).geometry.strides, value.nbytes) for value in made]
+    if graph.constants or any(edge.written for edge in graph.inputs):
+        return None
+    return ready_to_plan(graph, roots, Symbols(()))[0]
 
 
 def _is_large(value: Value) -> bool:

@@ -13,6 +13,7 @@ import torch
 
 from fxshard._torch.tensors import view_base
 from fxshard.ir.geometry import Geometry, replay, view_steps
+from fxshard.ir.graph import Value
 
 aten = torch.ops.aten
 Tracking = Literal["attached", "no_grad", "detached"]
@@ -26,6 +27,10 @@ class Root:
     is_leaf: bool = True
     is_parameter: bool = False
     gradient_dtype: torch.dtype | None = None  # Unless it is the tensor's own.
+
+    @staticmethod
+    def dense(value: Value) -> Root:
+        return Root(Geometry.dense(value.shape, value.dtype), value.device)
 
     def fake(self) -> torch.Tensor:
         """Returns a fake tensor like this root. Call it under a fake mode."""

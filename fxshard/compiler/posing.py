@@ -38,6 +38,7 @@ class Roots:
     has_outgrown: bool = False  # An earlier plan of this graph needs too much memory at these sizes.
     homes: Mapping[int, int] = field(default_factory=dict)  # The stages of open weights, if the model decides those.
     is_piece: bool = False  # The graph is one of several that have been planned jointly.
+    results: Sequence[Layout] | None = None  # The layouts of the outputs, if the caller fixes them.
 
 
 def key_of_piece(graph: Graph, names: Sequence[str]) -> Hashable:
@@ -64,6 +65,8 @@ def pose(
     boundary = replace(boundary, kept=frozenset(roots.kept), unstaged=frozenset(pins), homes=roots.homes)
     if roots.is_piece and (agreement := context.agreements.get(world.mesh)):
         boundary = _as_agreed(boundary, graph, roots.names, agreement)
+    if roots.results is not None:
+        boundary = replace(boundary, outputs=tuple(roots.results))
     if roots.serves_all_sizes:
         shapes = template.shapes.items()
         changing = ((value, dim) for value, shape in shapes for dim, size in enumerate(shape) if has_formulas(size))

@@ -12,7 +12,7 @@ import torch
 from torch.export.passes import move_to_device_pass
 
 from fxshard._torch.dynamo import without_dynamo
-from fxshard._torch.operators import collectives
+from fxshard._torch.operators import collectives, graph_modules
 from fxshard.checks.calls import CallCheck
 from fxshard.checks.consistency import require_same
 from fxshard.compiler.binding import bind
@@ -34,6 +34,7 @@ from fxshard.layout import Layout
 from fxshard.options import MeshLike, parse_mesh
 from fxshard.rules.ops.attention_dropout import attention_of_shard
 from fxshard.runtime.program import Half
+from fxshard.tensor.foreign import foreign_obstacles
 from fxshard.tensor.sharded import wrapped
 from fxshard.tensor.swap import obstacle, shard_in_place
 from fxshard.weights.presharded import Manifest, rank_file
@@ -69,9 +70,9 @@ def load_exported(
         return world.together("load_exported", lambda: Exported(folder, manifest, world, target))[0]
 
 
-def _default_dtype_of(graph: torch.fx.Graph) -> torch.dtype:
+def _default_dtype_of(nodes: Sequence[torch.fx.Node]) -> torch.dtype:
     """Returns the default dtype that a graph was traced under, from an op that is given no floats or dtype."""
-    for node in graph.nodes:
+    for node in nodes:
         given = [source.meta.get("val") for source in node.all_input_nodes]
         is_told = leaves(torch.dtype, (node.args, node.kwargs)) or any(
             tensor.is_floating_point() or tensor.is_complex() for tensor in leaves(torch.Tensor, given)
@@ -105,19 +106,21 @@ class Exported:
             if row.is_stored:
                 local = weights[row.name].read(layout.region(world.rank.coordinate)).to(device)
                 self._state[row.name] = wrapped(LocalShard(local, layout), geometry.strides, world)
-        rename_groups(program.graph_module, dict(zip(described.groups, world.rank.group_names, strict=False)))
+        for inner in graph_modules(program.graph_module):
+            rename_groups(inner, dict(zip(described.groups, world.rank.group_names, strict=False)))
         # What is on the CPU in a program for GPUs, such as a scalar, stays there.
         devices = {str(node.meta["val"].device) for node in program.graph.find_nodes(op="placeholder")}
         moves = {name: str(device) for name in (devices - {"cpu"} or devices) if name != str(device)}
         self.program: torch.export.ExportedProgram = move_to_device_pass(program, moves) if moves else program
-        module = transport.carry_graph(self.program.module())
+        module, *_ = modules = list(map(transport.carry_graph, graph_modules(self.program.module())))
+        nodes = [node for inner in modules for node in inner.graph.nodes]
         self._name, draws_on = (
             f"the export {manifest.id[:8]}",
             frozenset(("cpu", world.device_type) * described.is_random),
         )
         self._check: CallCheck | None = None
-        by_shard = bool(module.graph.find_nodes(op="call_function", target=attention_of_shard))
-        settings: dict[str, Any] = {"draws_by_shard": by_shard, "default_dtype": _default_dtype_of(self.program.graph)}
+        by_shard = any(node.target is attention_of_shard for node in nodes)
+        settings: dict[str, Any] = {"draws_by_shard": by_shard, "default_dtype": _default_dtype_of(nodes)}
         self._run = Half(lambda inputs: module(*inputs), draws_on, world, f"runs {self._name}", **settings)
 
     @property
@@ -227,7 +230,8 @@ class Exported:
         require_same([(f"input {row.name}", root) for row, root, _ in plain], self._world)
         for row, root, layout in plain:
             is_due = row.is_written and root.nbytes > PLAIN_BYTES and not layout.is_replicated
-            if is_due and not any(self._world.gather(obstacle(root), "shards an argument of an export")):
+            hindrance = is_due and (obstacle(root) or foreign_obstacles({0: root}))
+            if is_due and not any(self._world.gather(hindrance, "shards an argument of an export")):
                 shard_in_place(root, layout, self._world)
 
     def _local(self, root: torch.Tensor, geometry: Geometry, layout: Layout, is_written: bool) -> torch.Tensor:

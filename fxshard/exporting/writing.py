@@ -30,10 +30,12 @@ from fxshard.distributed.world import World, shape_of, world_for
 from fxshard.errors import Uncapturable, UsageError
 from fxshard.exporting import interface
 from fxshard.exporting.interface import geometry_row
+from fxshard.exporting.regions import Regions
 from fxshard.exporting.tracing import ExportTrace
 from fxshard.formats.export import NAME, VERSION, InputRow, Interface
 from fxshard.formats.layout_table import Numbering, rows_of
 from fxshard.ir.geometry import Geometry
+from fxshard.ir.graph import Graph
 from fxshard.layout import Layout, Mesh
 from fxshard.layout.regions import cut
 from fxshard.layout.spec import marked_layout
@@ -98,9 +100,17 @@ class _Export:
         roots = Roots(call.signature, call.names, stored, self.kept, provisional_among(call.roots))
         meshes = {mark: shape_of(mesh) for mark, mesh in marks.items()}
         target = Target.of_ranks(world, context.options)
-        self.captured, seconds = driver.trace(call.module, None, roots, meshes, world)
-        self.planned = driver.solve(self.captured, roots, context, target)
-        driver.diagnose(self.planned, context.options, target)
+        captured, seconds = driver.trace(call.module, None, roots, meshes, world)
+
+        def solve(graph: Graph, its_roots: Roots) -> driver.Planned:
+            return driver.solve(dataclasses.replace(captured, graph=graph), its_roots, context, target)
+
+        with world.neutral():
+            regions = Regions(captured.graph, world.rank, context.options)
+            self.planned = solve(regions.plan(roots, solve), roots)
+        self.captured = self.planned.captured
+        for planned in (self.planned, *regions.planned):
+            driver.diagnose(planned, context.options, target)
         entry, self.plan, self.result = self.planned.entry, self.planned.plan, trace.result(self.captured)
         entry.modules, entry.report.timings["trace"] = (
             self.planned.program(world.rank, context.options).modules,
@@ -108,6 +118,8 @@ class _Export:
         )
         self.layouts = self.plan.assignment.inputs
         contents.record(0, entry, {call.names[index]: self.planned.stored(index) for index in self.kept})
+        for number, body in enumerate(regions.planned, start=1):
+            contents.record(number, body.entry, {})
 
     def _world(self, marked: Sequence[Any]) -> World:
         roots, options, device = self.call.roots, self.context.options, self.call.device

@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 import torch
 
-from fxshard._torch.operators import Operator, OpOverload, schema
+from fxshard._torch.operators import Operator, OpOverload, graph_modules, schema
 from fxshard._torch.triton import functional_launch, kernel_name
 from fxshard.layout import Layout
 
@@ -78,6 +78,14 @@ def _parameters(op: OpOverload) -> dict[str, tuple[int, Any]]:
     return {arg.name: (position, arg.default_value) for position, arg in enumerate(schema(op).arguments)}
 
 
+def _draws(body: object) -> bool:
+    """Returns whether an argument of a higher-order op is a body that may draw random numbers."""
+    if not isinstance(body, torch.fx.GraphModule):
+        return getattr(body, "is_random", False)
+    nodes = (node for inner in graph_modules(body) for node in inner.graph.nodes)
+    return any(torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()) for node in nodes)
+
+
 @dataclass(eq=False)
 class Call:
     """One op applied to values."""
@@ -92,6 +100,7 @@ class Call:
     # As in eager. An op without a rule may depend on the order of its inputs in memory.
     input_strides: tuple[tuple[int, ...], ...] = ()
     pinned: Layout | None = None
+    borders: tuple[Layout, ...] = ()  # Of control flow whose bodies have plans: a layout for each input and output.
     tables: tuple[bytes | None, ...] = ()  # For each index tensor, its int64 values if they are known in advance.
     source: str = ""
     factors: tuple[Any, ...] | None = None  # If only these of its rule's hold at other sizes too.
@@ -120,11 +129,16 @@ class Call:
         return (
             self.op,
             freeze(tree, lambda v: (v.shape, v.dtype, v.device.type)),
-            self.pinned,
+            self.fixed_layouts,
             self.tables,
             self.factors,
             self.draws_by_shard,
         )
+
+    @property
+    def fixed_layouts(self) -> tuple[Layout, ...]:
+        """A layout for each input and output, if the solver has no choice."""
+        return self.borders if self.pinned is None else (self.pinned,) * (len(self.inputs) + len(self.outputs))
 
     @property
     def overload(self) -> OpOverload:
@@ -140,7 +154,9 @@ class Call:
     @property
     def is_random(self) -> bool:
         """Whether it draws from a generator. Attention's backward is handed the seed of its forward."""
-        seeded = isinstance(self.op, OpOverload) and torch.Tag.nondeterministic_seeded in self.op.tags
+        if not isinstance(self.op, OpOverload):
+            return any(map(_draws, self.args))
+        seeded = torch.Tag.nondeterministic_seeded in self.op.tags
         return seeded and not self.has("philox_seed") and not (self.has("dropout_p") and not self.arg("dropout_p"))
 
     def has(self, name: str) -> bool:

@@ -26,7 +26,8 @@ def decisive_values(graph: Graph) -> set[Value]:
     matters = {value for is_backward in (False, True) for _, value, _ in graph.results(is_backward)}
     decisive = set[Value]()
     for call in reversed(graph.calls):
-        if any(value in matters and not _is_rounded(value) for value in call.outputs) and not call.is_random:
+        decides = any(value in matters and not _is_rounded(value) for value in call.outputs) and not call.is_random
+        if decides or call.borders:  # A body takes its inputs to be the same on all ranks.
             decisive.update(filter(_is_rounded, call.inputs))
         if not matters.isdisjoint(call.outputs) if is_view(call) else of_tangents.isdisjoint(call.inputs):
             matters.update(call.inputs)

@@ -6,6 +6,7 @@ from fxshard.rules.index_maps import Window
 from fxshard.rules.ops import (
     attention,
     batched,
+    control_flow,
     convolution,
     experts,
     factories,
@@ -28,8 +29,8 @@ from fxshard.rules.strategies import AxisChoice, Strategy
 
 # Importing these registers their rules.
 FAMILIES = (
-    attention, batched, convolution, experts, factories, flex_attention, grouped, indexing, losses, matmul,
-    microbatches, pointwise, pooling, reductions, slices, summaries, tiled_attention, views,
+    attention, batched, control_flow, convolution, experts, factories, flex_attention, grouped, indexing, losses,
+    matmul, microbatches, pointwise, pooling, reductions, slices, summaries, tiled_attention, views,
 )  # fmt: skip
 
 __all__ = [

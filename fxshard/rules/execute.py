@@ -40,7 +40,7 @@ def execute(
     local = LocalCall(call, with_locals, strategy.inputs, strategy.outputs, coordinate, gather, group_names)
     shapes = [layout.local_shape(coordinate) for layout in strategy.outputs]
 
-    is_needless = all(0 in shape for shape in shapes) and not analysis.sendings(call, strategy)
+    is_needless = all(0 in shape for shape in shapes) and not (call.borders or analysis.sendings(call, strategy))
     if analysis.rule is None:
         result = local.run()
     elif is_needless and not analysis.rule.is_view:

@@ -157,8 +157,8 @@ def is_offered(call: Call, factors: Sequence[Factor], strategy: Strategy, device
         value.shape for value in values
     ]:
         return False
-    if call.pinned is not None:
-        return set(layouts) == {call.pinned}
+    if call.fixed_layouts:
+        return layouts == call.fixed_layouts
 
     def choice_of(placements: tuple[Placement, ...]) -> AxisChoice | None:
         unsplit = [choose(call, factor, (), device_type) for factor in factors if factor.passes_partial]

@@ -201,7 +201,7 @@ class Space:
             for reader, position in edge.readers
         ]
         self._classes = DimClasses(calls, [analyses[call.signature].factors for call in calls], same)
-        fixed_layouts = [(call.outputs[0], call.pinned) for call in calls if call.pinned is not None]
+        fixed_layouts = [pair for c in calls for pair in zip(c.inputs + c.outputs, c.fixed_layouts, strict=False)]
         for end in (node for node in models if isinstance(node, _End)):
             fixed_layouts += [(value, end.fixed) for value, _ in end.makes + end.reads if end.fixed is not None]
             for dim in range(end.value.ndim):

@@ -117,8 +117,8 @@ class CallStrategies(StrategySet):
     presence: tuple[float, ...]  # For each input and output, how likely it is to be in memory at the peak.
 
     def _choice(self, axis: int, factor: int | None, parts: Parts) -> AxisChoice | None:
-        if (pinned := self.call.pinned) is not None:
-            return AxisChoice((pinned.placements[axis],), (pinned.placements[axis],))
+        if fixed := tuple(layout.placements[axis] for layout in self.call.fixed_layouts):
+            return AxisChoice(fixed[: len(self.call.inputs)], fixed[len(self.call.inputs) :])
         if factor is None:
             return AxisChoice.replicated(self.call)
         return choose(self.call, self.analysis.factors[factor], parts, self.costs.device_type)
