@@ -34,9 +34,8 @@ from fxshard.layout import Layout
 from fxshard.options import MeshLike, parse_mesh
 from fxshard.rules.ops.attention_dropout import attention_of_shard
 from fxshard.runtime.program import Half
-from fxshard.tensor.foreign import foreign_obstacles
 from fxshard.tensor.sharded import wrapped
-from fxshard.tensor.swap import obstacle, shard_in_place
+from fxshard.tensor.swap import obstacles, shard_in_place
 from fxshard.weights.presharded import Manifest, rank_file
 
 _CHECKED_CALLS = 2
@@ -230,8 +229,7 @@ class Exported:
         require_same([(f"input {row.name}", root) for row, root, _ in plain], self._world)
         for row, root, layout in plain:
             is_due = row.is_written and root.nbytes > PLAIN_BYTES and not layout.is_replicated
-            hindrance = is_due and (obstacle(root) or foreign_obstacles({0: root}))
-            if is_due and not any(self._world.gather(hindrance, "shards an argument of an export")):
+            if is_due and not any(self._world.gather(obstacles({0: root}), "shards an argument of an export")):
                 shard_in_place(root, layout, self._world)
 
     def _local(self, root: torch.Tensor, geometry: Geometry, layout: Layout, is_written: bool) -> torch.Tensor:

@@ -9,12 +9,14 @@ from typing import Any
 
 import torch
 
-from fxshard._torch.tensors import has_storage, is_held_by_profiler, swap_tensors
+from fxshard._torch.tensors import has_live_aliases, has_storage, is_held_by_profiler, swap_tensors
 from fxshard._torch.training import edit_next_step
 from fxshard.checks.digests import checksum
 from fxshard.checks.history import record_plain, record_settings
 from fxshard.cost.model import OPTIMIZER_BLOCK_BYTES
-from fxshard.distributed.storage import Wrapper, is_root, store_of
+from fxshard.distributed.storage import ShardedStorage, Wrapper, is_root, store_of
+from fxshard.distributed.world import World
+from fxshard.job import warn_once
 from fxshard.tensor.like_layouts import common_store
 from fxshard.tensor.matrix_optimizers import step_adafactor, step_muon
 
@@ -96,6 +98,7 @@ class StateFollower:
     def __call__(self, optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
         if torch.compiler.is_compiling() or self._checked.get(optimizer) is optimizer.state:
             return
+        due: list[tuple[dict[str, Any], str, ShardedStorage]] = []
         for parameter, state in optimizer.state.items():
             if isinstance(parameter, Wrapper) and is_root(parameter) and not store_of(parameter).layout.is_partial:
                 store = store_of(parameter)
@@ -104,9 +107,18 @@ class StateFollower:
                         record_plain(store.history, value, f"the optimizer's {key}", "updates a weight", store.world)
                     is_alike = isinstance(value, Wrapper) and is_root(value) and store_of(value).is_like(store)
                     is_per_element = isinstance(value, torch.Tensor) and value.ndim and value.shape == parameter.shape
-                    if is_per_element and not is_alike:
-                        new = self._laid_out(
-                            value.to(parameter.device), store.layout, store.geometry.strides, store.world
-                        )
-                        state[key] = under_identity_of(value, new)
+                    due += [(state, key, store)] * bool(is_per_element and not is_alike)
+        for world in dict.fromkeys(store.world for _, _, store in due):
+            self._lay_out([entry for entry in due if entry[2].world is world], world)
         self._checked[optimizer] = optimizer.state
+
+    def _lay_out(self, due: list[tuple[dict[str, Any], str, ShardedStorage]], world: World) -> None:
+        """Leaves whole what any rank has another view of, since later updates would not reach that."""
+        plain = {number: state[key] for number, (state, key, _) in enumerate(due) if type(state[key]) is torch.Tensor}
+        own = {number for number, tensor in plain.items() if has_storage(tensor) and has_live_aliases(tensor)}
+        if viewed := set[int]().union(*world.gather(own, "shards an optimizer's state")):
+            warn_once("An optimizer's state stays whole, since other tensors share its memory. Clone it, or those.")
+        for number, (state, key, store) in enumerate(due):
+            if number not in viewed:
+                new = self._laid_out(state[key].to(store.local.device), store.layout, store.geometry.strides, world)
+                state[key] = under_identity_of(state[key], new)

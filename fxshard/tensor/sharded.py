@@ -70,6 +70,7 @@ from fxshard.tensor.user_kernels import launch_whole
 
 aten = torch.ops.aten
 _DETACH = aten.detach.default
+_UNMAPPED = 1 << 62
 ON_USE: list[Callable[[], None]] = []  # Called whenever fxshard is given a model or a tensor.
 ON_FIRST_SHARDING: list[Callable[[], None]] = []
 BEFORE_STEPS: list[Callable[[], None]] = []  # Called before any optimizer's, once something is sharded.
@@ -244,8 +245,14 @@ class ShardedTensor(Wrapper, metaclass=KnownToDynamo):
         return twin  # type: ignore[return-value]
 
     def data_ptr(self) -> int:
-        """Returns 0, since a sharded tensor has no memory of its own."""
-        return 0
+        """Returns an address at which there is no memory. It tells tensors apart, as code that finds tied ones asks."""
+        return _UNMAPPED + (storage_id(self) << 14) + int(self.storage_offset()) * self.element_size()
+
+    def share_memory_(self) -> ShardedTensor:
+        raise ShardingError(
+            f"cannot share {self!r} with other processes, since this rank holds only a part of it. Copy its "
+            "full_tensor() into a shared tensor."
+        )
 
     def __dlpack__(self, *args: Any, **kwargs: Any) -> Any:
         raise ShardingError(

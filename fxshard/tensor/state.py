@@ -19,9 +19,8 @@ from fxshard.job import per_job, warn_once
 from fxshard.layout import Layout
 from fxshard.tensor.derived import release_derived_weights
 from fxshard.tensor.followers import note_vain_search, take_followers
-from fxshard.tensor.foreign import foreign_obstacles
 from fxshard.tensor.sharded import BEFORE_STEPS
-from fxshard.tensor.swap import obstacle, reshard_in_place, shard_in_place
+from fxshard.tensor.swap import obstacle, obstacles, reshard_in_place, shard_in_place
 
 _log = logging.getLogger("fxshard")
 
@@ -77,9 +76,7 @@ def free_tensors(
     if any(is_state(key) and obstacle(due[key]) for key in new):
         release_derived_weights(due.values())  # The graph that reads their parameters computes them again.
         gc.collect()
-    reasons = {key: reason for key, tensor in due.items() if (reason := obstacle(tensor))}
-    reasons |= foreign_obstacles({key: tensor for key, tensor in due.items() if key not in reasons})
-    reports = world.gather(reasons, "meets new parameters")
+    reports = world.gather(obstacles(due), "meets new parameters")
     blocked = functools.reduce(lambda later, earlier: later | earlier, reversed(reports))
     for key in blocked:
         _histories()[id(due[key])].refusals += 1
@@ -92,7 +89,8 @@ def free_tensors(
 
 def lay_out_followers() -> None:
     for world, followers in take_followers().items():
-        free = {number for number, (t, _) in followers.items() if not has_reached_graph(t) and not obstacle(t)}
+        plain = {number: t for number, (t, _) in followers.items() if not has_reached_graph(t)}
+        free = plain.keys() - obstacles(plain).keys()
         agreed = set.intersection(*world.gather(free, "looks for copies of sharded weights"))
         if not agreed:
             note_vain_search(world)

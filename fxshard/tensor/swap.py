@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -24,6 +25,7 @@ from fxshard.errors import ShardingError
 from fxshard.hooks.subclass import around_data_assignment
 from fxshard.ir.geometry import Geometry, copy_in_order
 from fxshard.layout import Layout
+from fxshard.tensor.foreign import foreign_obstacles
 from fxshard.tensor.optimizers import under_identity_of
 from fxshard.tensor.sharded import ON_FIRST_SHARDING, OWN_ATTRIBUTES, laid_out, pin_gradient
 
@@ -46,6 +48,12 @@ def obstacle(tensor: torch.Tensor) -> str | None:
     if is_held_by_profiler(tensor):
         return "a profiler that records shapes refers to it. Run a step before profiling, or delete the profile"
     return None
+
+
+def obstacles(tensors: Mapping[int, torch.Tensor]) -> dict[int, str]:
+    """Returns what keeps each tensor from being sharded unasked, which includes sharing memory outside torch."""
+    reasons = {key: reason for key, tensor in tensors.items() if (reason := obstacle(tensor))}
+    return reasons | foreign_obstacles({key: tensor for key, tensor in tensors.items() if key not in reasons})
 
 
 def shard_in_place(tensor: torch.Tensor, layout: Layout, world: World, is_state: bool = False) -> None:

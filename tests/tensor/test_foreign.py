@@ -10,8 +10,9 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+import fxshard
 from fxshard import ShardedTensor
-from tests.support import assert_same, compiled, fast_links, local
+from tests.support import assert_same, compiled, fast_links, local, split
 
 pytestmark = [pytest.mark.core, pytest.mark.ranks(2)]
 
@@ -78,3 +79,35 @@ def test_a_weight_whose_memory_nothing_else_reaches_is_sharded(mesh, tmp_path, o
     weight = nn.Parameter(load())
     assert train(weight, mesh) == dist.get_rank() and local(weight).numel() == 32 * 64
     assert_same(weight, -torch.ones(64, 64))
+
+
+def test_an_average_of_sharded_weights_stays_with_its_array(mesh):
+    weight, array = split(nn.Parameter(torch.ones(8, 4)), mesh), np.zeros((8, 4), "f")
+    average, optimizer = nn.Parameter(torch.from_numpy(array), requires_grad=False), torch.optim.SGD([weight])
+    for _ in range(2):
+        average.lerp_(weight.detach(), 0.5)
+        optimizer.step()
+    assert (array == 0.75).all()
+
+
+@pytest.mark.parametrize("settings", [{}, {"foreach": True}, {"fused": True}], ids=str)
+def test_a_view_of_an_optimizers_state_on_one_rank_sees_later_steps(mesh, settings):
+    def steps(shard):
+        optimizer = torch.optim.Adam([weight := nn.Parameter(torch.ones(8, 4))], **settings)
+        for step in range(3):
+            weight.square().sum().backward()
+            optimizer.step()
+            if not step:
+                view = optimizer.state[weight]["exp_avg"].numpy() if dist.get_rank() else None
+                shard(weight)
+        return weight, view if view is None else torch.tensor(view), optimizer.state[weight]["exp_avg_sq"]
+
+    assert_same(ours := steps(lambda weight: fxshard.mark_sharding(weight, mesh, ("x", None))), steps(lambda _: None))
+    assert local(ours[2]).shape == (4, 4)
+
+
+def test_addresses_tell_sharded_tensors_apart_and_their_memory_is_not_shared(mesh):
+    first, second = (split(torch.ones(8, 4), mesh) for _ in range(2))
+    assert first.data_ptr() == first.detach().data_ptr() == first[1].data_ptr() - 16 != second.data_ptr()
+    with pytest.raises(fxshard.ShardingError, match="with other processes"):
+        first.share_memory_()
