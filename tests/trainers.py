@@ -15,7 +15,7 @@ import tokenizers
 import torch
 import torch.distributed as dist
 import transformers
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader, IterableDataset, RandomSampler, WeightedRandomSampler
 
 from fxshard.integrations.accelerate import Accelerator
 from fxshard.integrations.transformers import TrainerMixin
@@ -153,6 +153,38 @@ def lightning_predictions(job):
     return writer.seen
 
 
+def lightning_order(job):
+    """Each loader's rows come in its own order, although the first rank alone draws between the epochs."""
+    import lightning
+
+    from fxshard.integrations.lightning import Strategy
+
+    seen, rows = [], torch.arange(6.0 * RANKS)
+
+    class Noting(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.scale = torch.nn.Parameter(torch.ones(()))
+
+        def training_step(self, batches):
+            return {"loss": self.scale.square(), "rows": self.all_gather(torch.stack(batches))}
+
+        def on_train_batch_end(self, outputs, *_):
+            seen.append(outputs["rows"])
+
+        def on_train_epoch_end(self):
+            torch.rand(int(self.trainer.is_global_zero))
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters())
+
+    sharding = {"strategy": Strategy(fxshard_options=OPTIONS), "devices": RANKS} if job.is_sharded else {}
+    settings = {"accelerator": "cpu", "max_epochs": 2, "barebones": True, "default_root_dir": job.folder}
+    samplers = (None, RandomSampler(rows), WeightedRandomSampler(rows, len(rows)))
+    lightning.Trainer(**settings, **sharding).fit(Noting(), [DataLoader(rows, job.rows, sampler=s) for s in samplers])
+    return seen
+
+
 PAIRS, SHORT = "prompt chosen rejected", {"max_completion_length": 3}
 GROUPS, LIMITED = {**SHORT, "num_generations": 2}, {"max_length": 16}
 CLASSIFIER = functools.partial(model, transformers.AutoModelForSequenceClassification, num_labels=1)
@@ -172,6 +204,7 @@ JOBS = {
     "ORPO": trl_job("orpo.ORPO", PAIRS, LIMITED),
     "GMPO": trl_job("gmpo.GMPO", "prompt", GROUPS, reward_funcs=scorer),
     "lightning": lightning_predictions,
+    "order": lightning_order,
 }
 RANKS = int(os.environ.get("WORLD_SIZE", 1))
 

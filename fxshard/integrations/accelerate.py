@@ -16,6 +16,7 @@ from accelerate.utils import DistributedType, DynamoBackend, broadcast_object_li
 from torch.utils.data import DataLoader, IterableDataset
 
 from fxshard._torch.compiling import replace_call, uncompiled
+from fxshard._torch.dynamo import without_dynamo
 from fxshard._torch.tensors import tree_leaves
 from fxshard.checks.history import record_plain
 from fxshard.distributed.launch import job_size
@@ -182,6 +183,7 @@ class Accelerator(accelerate.Accelerator):
         with no_sync():
             yield
 
+    @without_dynamo
     def gather(self, tensor: Any) -> Any:
         """Returns `tensor`, since every rank has all rows already. Values that differ between ranks are an error."""
         tensor = plain(tensor)

@@ -9,13 +9,14 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
-from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.overrides.distributed import _IndexBatchSamplerWrapper
 from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.trainer.states import TrainerFn
 from lightning.pytorch.utilities.types import STEP_OUTPUT
 from torch.utils.data import DataLoader
 
+from fxshard._torch.dynamo import without_dynamo
 from fxshard._torch.tensors import tree_map_only
 from fxshard.checks.history import record_plain
 from fxshard.distributed.world import world_for
@@ -64,6 +65,10 @@ class Strategy(DDPStrategy):
     def setup(self, trainer: Trainer) -> None:
         assert self.accelerator is not None and self.model is not None
         self.accelerator.setup(trainer)
+        # Lightning's distributed sampler would shuffle every training loader, and anew whatever its own sampler gives.
+        trainer._accelerator_connector.use_distributed_sampler = False
+        if not any(isinstance(callback, _ShuffleAlike) for callback in trainer.callbacks):
+            trainer.callbacks.append(_ShuffleAlike())
         count_rows_once()
         share_generators(self.root_device)
         self.precision_plugin.convert_module(self.model)
@@ -116,6 +121,7 @@ class Strategy(DDPStrategy):
         with no_sync():
             yield
 
+    @without_dynamo
     def reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
         """Returns the value for `sync_dist=True`, which must be the global batch's on every rank."""
         world = world_for(Options.parse(self._options).mesh, self.root_device)
@@ -143,6 +149,13 @@ class Strategy(DDPStrategy):
         assert self.accelerator is not None and self.cluster_environment is not None
         for part in (self.cluster_environment, self.precision_plugin, self.accelerator, self.checkpoint_io):
             part.teardown()
+
+
+class _ShuffleAlike(Callback):
+    """Gives all ranks one random state before each epoch, since another callback may have drawn on one rank alone."""
+
+    def on_train_epoch_start(self, trainer: Trainer, module: LightningModule) -> None:
+        share_generators(trainer.strategy.root_device)
 
 
 def _keep_seeds(worker: int) -> None:
