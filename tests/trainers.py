@@ -4,6 +4,7 @@ import contextlib
 import functools
 import importlib
 import os
+import random
 import sys
 import tempfile
 import traceback
@@ -153,6 +154,27 @@ def lightning_predictions(job):
     return writer.seen
 
 
+def noise(rows):
+    return torch.rand(len(rows)) + random.random()
+
+
+def draws_between_epochs(job):
+    accelerator, seen = Accelerator() if job.is_sharded else accelerate.Accelerator(cpu=True), []
+    loader = accelerator.prepare(DataLoader(range(4 * RANKS), job.rows, collate_fn=noise))
+    for _ in range(2):
+        seen += loader
+        random.choices("ab", k=int(accelerator.is_main_process))
+    return seen
+
+
+def split_batches(job):
+    """The sizes in the arguments are the global ones already."""
+    settings = {"accelerator_config": {"split_batches": True}, "per_device_train_batch_size": 2 * RANKS}
+    rows = [dict.fromkeys(("input_ids", "labels"), row) for row in torch.randint(WORDS, (8 * RANKS, 5))]
+    given = {"model": model(), "train_dataset": rows}
+    return job.trainer(transformers.Trainer, transformers.TrainingArguments, settings, **given).train().training_loss
+
+
 def lightning_order(job):
     """Each loader's rows come in its own order, although the first rank alone draws between the epochs."""
     import lightning
@@ -167,7 +189,7 @@ def lightning_order(job):
             self.scale = torch.nn.Parameter(torch.ones(()))
 
         def training_step(self, batches):
-            return {"loss": self.scale.square(), "rows": self.all_gather(torch.stack(batches))}
+            return {"loss": self.scale.square(), "rows": self.all_gather(torch.stack(batches)).flatten()}
 
         def on_train_batch_end(self, outputs, *_):
             seen.append(outputs["rows"])
@@ -181,7 +203,11 @@ def lightning_order(job):
     sharding = {"strategy": Strategy(fxshard_options=OPTIONS), "devices": RANKS} if job.is_sharded else {}
     settings = {"accelerator": "cpu", "max_epochs": 2, "barebones": True, "default_root_dir": job.folder}
     samplers = (None, RandomSampler(rows), WeightedRandomSampler(rows, len(rows)))
-    lightning.Trainer(**settings, **sharding).fit(Noting(), [DataLoader(rows, job.rows, sampler=s) for s in samplers])
+    loaders = [DataLoader(rows, job.rows, sampler=sampler) for sampler in samplers]
+    lightning.seed_everything(1, workers=True)
+    torch.rand(1)
+    loaders.append(DataLoader(rows, job.rows, num_workers=1, collate_fn=noise))
+    lightning.Trainer(**settings, **sharding).fit(Noting(), loaders)
     return seen
 
 
@@ -205,6 +231,8 @@ JOBS = {
     "GMPO": trl_job("gmpo.GMPO", "prompt", GROUPS, reward_funcs=scorer),
     "lightning": lightning_predictions,
     "order": lightning_order,
+    "draws": draws_between_epochs,
+    "split": split_batches,
 }
 RANKS = int(os.environ.get("WORLD_SIZE", 1))
 

@@ -263,9 +263,10 @@ class Accelerator(accelerate.Accelerator):
 
 
 class _CountingLoader(DataLoaderShard):
-    """A stream has no length from which to tell how many rows its last batch has."""
+    """Starts each epoch from one random state, and counts the rows of a stream's last batch, as it has no length."""
 
     def __iter__(self) -> Iterator[Any]:
+        share_generators(self.device or torch.device("cpu"))
         for batch in super().__iter__():
             if self.end_of_dataloader and isinstance(self.dataset, IterableDataset):
                 values = tree_leaves(dict(batch) if isinstance(batch, Mapping) else batch)

@@ -9,10 +9,12 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
+from lightning.fabric.utilities.data import _auto_add_worker_init_fn
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.overrides.distributed import _IndexBatchSamplerWrapper
 from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.trainer.states import TrainerFn
+from lightning.pytorch.utilities.seed import isolate_rng
 from lightning.pytorch.utilities.types import STEP_OUTPUT
 from torch.utils.data import DataLoader
 
@@ -62,13 +64,18 @@ class Strategy(DDPStrategy):
             self._steps = {}
         super().connect(model)
 
+    def setup_distributed(self) -> None:
+        with isolate_rng(include_cuda=False):  # DDP goes back to the seed here, which one process does not.
+            super().setup_distributed()
+
     def setup(self, trainer: Trainer) -> None:
         assert self.accelerator is not None and self.model is not None
         self.accelerator.setup(trainer)
         # Lightning's distributed sampler would shuffle every training loader, and anew whatever its own sampler gives.
         trainer._accelerator_connector.use_distributed_sampler = False
-        if not any(isinstance(callback, _ShuffleAlike) for callback in trainer.callbacks):
-            trainer.callbacks.append(_ShuffleAlike())
+        callbacks = trainer.callbacks  # type: ignore[attr-defined]
+        if not any(isinstance(callback, _ShuffleAlike) for callback in callbacks):
+            callbacks.append(_ShuffleAlike())
         count_rows_once()
         share_generators(self.root_device)
         self.precision_plugin.convert_module(self.model)
@@ -90,7 +97,7 @@ class Strategy(DDPStrategy):
         dataloader = global_batches(dataloader, self.world_size)
         if isinstance(recorder, _IndexBatchSamplerWrapper):
             vars(dataloader)["batch_sampler"] = _IndexBatchSamplerWrapper(dataloader.batch_sampler)  # type: ignore[arg-type]
-        dataloader.worker_init_fn = dataloader.worker_init_fn or _keep_seeds
+        _auto_add_worker_init_fn(dataloader, rank=0)  # Lightning would seed each rank's workers differently.
         return dataloader
 
     def _step(self, name: str, context: Any, args: Any, kwargs: Any) -> Any:
@@ -156,10 +163,6 @@ class _ShuffleAlike(Callback):
 
     def on_train_epoch_start(self, trainer: Trainer, module: LightningModule) -> None:
         share_generators(trainer.strategy.root_device)
-
-
-def _keep_seeds(worker: int) -> None:
-    """Leaves a worker's seed as torch has set it, alike on all ranks. Lightning would add a seed for each rank."""
 
 
 class _Logs:

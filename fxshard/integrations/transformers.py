@@ -40,12 +40,18 @@ def _use_all_ranks(arguments: Any) -> None:
         arguments.device  # noqa: B018
 
 
+def _batch_factor(arguments: Any) -> int:
+    """Returns how many times larger the global batch is than the sizes that the arguments name."""
+    return 1 if arguments.accelerator_config.split_batches else arguments.world_size
+
+
 @contextlib.contextmanager
 def _with_global_sizes(arguments: Any) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
-        if (ranks := arguments.world_size) > 1:
+        if arguments.world_size > 1:
             for name in _BATCH_SIZES:
-                stack.enter_context(attribute_replaced(arguments, name, getattr(arguments, name) * ranks))
+                rows = getattr(arguments, name) * _batch_factor(arguments)
+                stack.enter_context(attribute_replaced(arguments, name, rows))
             stack.enter_context(attribute_replaced(arguments, "distributed_state", Alone(arguments.distributed_state)))
         yield
 
@@ -94,8 +100,9 @@ class TrainerMixin(_Base):  # type: ignore[misc,valid-type]
     def _as_one_process(self) -> Iterator[None]:
         """Makes the job look like one process, whose batch size is the global one."""
         with contextlib.ExitStack() as stack:
-            if (ranks := self.args.world_size) > 1:
-                stack.enter_context(attribute_replaced(self, "_train_batch_size", self._train_batch_size * ranks))
+            if self.args.world_size > 1:
+                rows = self._train_batch_size * _batch_factor(self.args)
+                stack.enter_context(attribute_replaced(self, "_train_batch_size", rows))
                 stack.enter_context(_with_global_sizes(self.args))
                 stack.enter_context(self.accelerator.as_one_process())
             yield
