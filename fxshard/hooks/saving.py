@@ -23,14 +23,14 @@ def _module(name: str) -> Any:
     return importlib.import_module(f"torch.distributed.checkpoint.{name}")
 
 
-def before_torch_save(prepare: Callable[[Callable[[], list[torch.Tensor]]], None]) -> None:
-    """Calls `prepare` before `torch.save` opens a path, with a function that finds the tensors that it will write."""
+def before_torch_save(prepare: Callable[[Callable[[], list[torch.Tensor]], bool], None]) -> None:
+    """Calls `prepare` before `torch.save`, with a function that finds its tensors, and whether it will open a path."""
     original = torch.serialization._check_save_filelike
 
     def check(file: Any) -> None:
         original(file)
-        if isinstance(file, str | os.PathLike) and "obj" in (given := sys._getframe(1).f_locals):
-            prepare(lambda: _pickled_tensors(given["obj"], given["pickle_module"]))
+        if "obj" in (given := sys._getframe(1).f_locals):
+            prepare(lambda: _pickled_tensors(given["obj"], given["pickle_module"]), isinstance(file, str | os.PathLike))
 
     replace(torch.serialization, "_check_save_filelike", check)
 

@@ -44,8 +44,10 @@ def check_before_saving(tensors: Iterable[torch.Tensor]) -> None:
             ledger.compare_alone()
 
 
-def _before_torch_save(pickled_tensors: Callable[[], list[torch.Tensor]]) -> None:
-    if live_ledgers() and (tensors := pickled_tensors()):
+def _before_torch_save(pickled_tensors: Callable[[], list[torch.Tensor]], is_path: bool) -> None:
+    tensors = pickled_tensors() if live_ledgers() else []
+    # Pickling a plain tensor saves it to a buffer. A buffer of sharded ones may stand beside another rank's path.
+    if any(is_path or isinstance(tensor, Wrapper) for tensor in tensors):
         check_before_saving(tensors)
 
 

@@ -48,6 +48,14 @@ def test_torch_save_writes_whole_tensors(mesh):
 
 
 @pytest.mark.ranks(2)
+def test_one_rank_saves_to_a_path_and_the_others_to_a_buffer(mesh, tmp_path):
+    model, twin = sharded_mlp(mesh)
+    torch.save(model._orig_mod.state_dict(), io.BytesIO() if dist.get_rank() else tmp_path / "model.pt")
+    dist.barrier()
+    assert_same(torch.load(tmp_path / "model.pt"), twin.state_dict())
+
+
+@pytest.mark.ranks(2)
 @pytest.mark.parametrize("others", ["wait", "go on"])
 def test_a_rank_that_saves_alone_is_told_within_seconds(mesh, others):
     (model, twin), x = sharded_mlp(mesh), torch.randn(6, 8)
