@@ -7,7 +7,7 @@ import dataclasses
 import functools
 import operator
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
@@ -70,7 +70,6 @@ from fxshard.tensor.user_kernels import launch_whole
 
 aten = torch.ops.aten
 _DETACH = aten.detach.default
-_UNMAPPED = 1 << 62
 ON_USE: list[Callable[[], None]] = []  # Called whenever fxshard is given a model or a tensor.
 ON_FIRST_SHARDING: list[Callable[[], None]] = []
 BEFORE_STEPS: list[Callable[[], None]] = []  # Called before any optimizer's, once something is sharded.
@@ -86,6 +85,21 @@ def _converting(convert: Any) -> Any:
             return convert(whole(tensor))
 
     return method
+
+
+class _NullAddress(int):
+    """Zero. Two are equal only for the same place, since programs find tied weights by comparing addresses."""
+
+    place: Hashable
+
+    def __eq__(self, other: object) -> bool:
+        return self.place == other.place if isinstance(other, _NullAddress) else other == 0
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    def __hash__(self) -> int:
+        return hash(self.place)
 
 
 class ShardedTensor(Wrapper, metaclass=KnownToDynamo):
@@ -245,8 +259,10 @@ class ShardedTensor(Wrapper, metaclass=KnownToDynamo):
         return twin  # type: ignore[return-value]
 
     def data_ptr(self) -> int:
-        """Returns an address at which there is no memory. It tells tensors apart, as code that finds tied ones asks."""
-        return _UNMAPPED + (storage_id(self) << 14) + int(self.storage_offset()) * self.element_size()
+        """Returns 0, by which torch knows that it has no memory, in a form that still tells tensors apart."""
+        address = _NullAddress()
+        address.place = storage_id(self), self.storage_offset() * self.element_size()
+        return address
 
     def share_memory_(self) -> ShardedTensor:
         raise ShardingError(

@@ -30,7 +30,7 @@ def mlp():
 
 
 def warnings_logged():
-    planning._warn_once.cache_clear()
+    planning.warn_once.cache_clear()
     return mock.patch.object(logging.getLogger("fxshard"), "warning")
 
 

@@ -291,8 +291,8 @@ def test_the_programs_reach_every_rule():
     reached = {rule_for(call.op) for name in PROGRAMS for call in traced(name)[0].calls}
     missed = {rule for op, rule in RULES.items() if rule not in reached and getattr(op, "namespace", "") != "custom"}
     # test_marking.py has pins, test_kernels.py the chunked cross-entropy, test_transforms.py float8 products, and
-    # test_higher_order.py flex attention. Experts, long attention and microbatches have files of their own.
-    others = {"experts", "tiled_attention", "microbatch", "stacked", "total", "uniform_part"}
+    # test_higher_order.py flex attention. Experts, long attention, microbatches and control flow have files too.
+    others = {"experts", "tiled_attention", "microbatch", "stacked", "total", "uniform_part", "control_flow"}
     assert {rule.factors.__name__ for rule in missed} == {
         "pin",
         "statistics",

@@ -108,6 +108,7 @@ def test_a_view_of_an_optimizers_state_on_one_rank_sees_later_steps(mesh, settin
 
 def test_addresses_tell_sharded_tensors_apart_and_their_memory_is_not_shared(mesh):
     first, second = (split(torch.ones(8, 4), mesh) for _ in range(2))
-    assert first.data_ptr() == first.detach().data_ptr() == first[1].data_ptr() - 16 != second.data_ptr()
+    assert 0 == first.data_ptr() == first.detach().data_ptr() != second.data_ptr()
+    assert len({tensor.data_ptr() for tensor in (first, first[0], first[1], second)}) == 3
     with pytest.raises(fxshard.ShardingError, match="with other processes"):
         first.share_memory_()

@@ -32,7 +32,7 @@ class PlannedBody(abc.ABC):
         """Returns the function that one rank runs on its parts, which are contiguous."""
 
 
-def _no_factors(call: Call) -> list[Factor]:
+def control_flow(call: Call) -> list[Factor]:
     if not call.borders:
         raise NoRule("its bodies have no plan")
     return []
@@ -59,5 +59,5 @@ def _scratch(call: Call, layouts: Any) -> Scratch:
 
 
 RULES.update(
-    dict.fromkeys((COND, WHILE_LOOP, SCAN, MAP), Rule(_no_factors, _local, lambda _: 0.0, False, scratch=_scratch))
+    dict.fromkeys((COND, WHILE_LOOP, SCAN, MAP), Rule(control_flow, _local, lambda _: 0.0, False, scratch=_scratch))
 )
