@@ -142,8 +142,9 @@ class CostModel:
             seconds += self._memory_seconds(sum(2 * nbytes * _misaligned(layout) for (_, nbytes), layout in operands))
         if flops := flops_of(call) * strategy.share:
             # Memory is timed by a product with one row, so reading an element includes its first multiply-add.
-            hidden = 2 * max((layout.largest_numel for layout in strategy.inputs), default=0) / flops
-            seconds += self.arithmetic_seconds(call) * strategy.share * max(0.0, 1 - hidden)
+            first = 2 * max((layout.largest_numel for layout in strategy.inputs), default=0) / flops
+            arithmetic = self.arithmetic_seconds(call) * strategy.share
+            seconds += arithmetic - min(seconds, arithmetic * min(1.0, first))
             if self.target_type == "cuda" and call.op in _PRODUCTS:
                 seconds = max(seconds, self.arithmetic_seconds(call) * _flops_in_tiles(strategy) / flops_of(call))
         return seconds

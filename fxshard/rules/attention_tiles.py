@@ -22,6 +22,7 @@ from fxshard.rules.bands import Band
 ADDITIVE = "+"  # It precedes a recipe whose result is added to the scores.
 TILE_QUERIES = {"cpu": 512, "cuda": 4096}  # A GPU needs many queries to be busy. Fewer follow the diagonal closer.
 TILE_KEYS = 8192
+_LARGEST_MERGED = 1024.0  # A larger log-sum-exp is too coarse to weigh tiles by. Only a CPU can look without waiting.
 Stretch = tuple[int, int]
 
 
@@ -40,15 +41,18 @@ class _Tiling:
         band: Sequence[int | None],
         queries: Sequence[int],
         keys: Sequence[int],
+        has_whole_rows: bool = False,
     ) -> None:
         self._query, self._operands, self._recipe = query, operands, mask.removeprefix(ADDITIVE)
         self._is_additive = mask.startswith(ADDITIVE)
+        # A huge finite mask swallows the log-sum-exp, so such tiles cannot be merged.
+        self.has_whole_rows = has_whole_rows or self._is_additive
         self._queries, self._keys = (tuple(zip(flat[::2], flat[1::2], strict=True)) for flat in (queries, keys))
         self._band = Band(queries[-1], keys[-1], *band)
 
     def tiles(self) -> Iterator[tuple[Tile, slice, slice]]:
         """Yields each tile with its place among the local queries and keys."""
-        is_plain = not self._recipe and self._band.lowest is None
+        is_plain = not self._recipe and self._band.lowest is None and not self.has_whole_rows
         for queries, keys in itertools.product(self._queries, self._keys):
             for tile in (self._causal_tiles if is_plain else self._masked_tiles)(queries, keys):
                 if tile.queries[0] < tile.queries[1] and tile.keys[0] < tile.keys[1]:
@@ -66,7 +70,7 @@ class _Tiling:
 
     def _masked_tiles(self, queries: Stretch, keys: Stretch) -> Iterator[Tile]:
         rows, columns = TILE_QUERIES.get(self._query.device.type, 512), TILE_KEYS
-        if self._is_additive:  # A huge finite mask swallows the log-sum-exp, so such tiles cannot be merged.
+        if self.has_whole_rows:
             columns = max(columns, keys[1] - keys[0])
             rows = max(1, rows * TILE_KEYS // columns)
         for start in range(*queries, rows):
@@ -162,6 +166,8 @@ def _attend(
         )
     if result is None or logsumexp is None:
         result, logsumexp = _unattended(query, value)
+    if query.is_cpu and not plan.has_whole_rows and (finite_peak(logsumexp).abs() > _LARGEST_MERGED).any():
+        return _attend(query, key, value, scale, *tiling, True)
     return _as_declared(result, query.dtype), logsumexp
 
 

@@ -153,3 +153,10 @@ def test_a_band_counts_its_pairs():
 def test_balanced_parts_share_causal_work_evenly():
     band = Band(8190, 8190, highest=0)
     assert band.largest_share(ranges.chunk(8190, 4)) > 0.43 and band.largest_share(balanced(8190, (4,))) < 0.251
+
+
+def test_hugely_negative_scores_are_not_weighed_by_a_rounded_log_sum_exp():
+    query, key, value = torch.zeros(1, 1, 40, 8), torch.ones(1, 1, 40, 8), torch.randn(1, 1, 40, 8)
+    query[..., 0] = -1e6
+    result, _ = torch.ops.fxshard.attend(query[:, :, 23:], key, value, None, [], "", [None, 0], [23, 40], [0, 40])
+    assert_same(result, F.scaled_dot_product_attention(query, key, value, is_causal=True)[:, :, 23:])
