@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from fxshard._torch.dynamo import compiled_once, is_wrapped_number, name_source, source_of
+from fxshard._torch.dynamo import compiled_once, is_wrapped_number, name_source, source_of, traced_checkpoint
 from fxshard._torch.operators import higher_order
 from fxshard._torch.tensors import tree_leaves
 from fxshard._torch.tracing import DataDependentErrors, FakeTensorMode, real_tensors
@@ -20,7 +20,7 @@ from fxshard.capture.names import argument_names, describe_parameters, module_pa
 from fxshard.capture.stand_ins import use_cuda_attention, without_data
 from fxshard.compiler import cache
 from fxshard.compiler.binding import describe_root
-from fxshard.compiler.branching import BranchingGraph, Ops, has_cuts
+from fxshard.compiler.branching import BranchingGraph, has_cuts
 from fxshard.compiler.dynamo_graph import DynamoGraph
 from fxshard.distributed.world import shape_of
 from fxshard.errors import Uncapturable, UsageError
@@ -135,7 +135,8 @@ class _Recorder:
     def compile(self, module: torch.fx.GraphModule) -> Callable[..., Any]:
         named: dict[str, Body] = {"cond": self._cond, "while_loop": _while_loop, "scan": self._scan}
         named["map_impl"] = lambda body, sequences, constants: self._scan(body, (), sequences, constants)
-        ops: Ops = {higher_order(name): function for name, function in named.items()}
+        ops = {higher_order(name): function for name, function in named.items()}
+        ops[traced_checkpoint] = lambda _, body, *operands, **settings: body(*operands)  # Where a live call cuts.
         is_cut = has_cuts(module, ops)
         compiled = BranchingGraph(module, self._compile_piece, ops) if is_cut else self._compile_piece(module)
 
