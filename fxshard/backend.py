@@ -8,15 +8,17 @@ from typing import Any
 import torch
 
 from fxshard._torch.compiling import module_of
-from fxshard._torch.dynamo import compile_call_site, source_of
+from fxshard._torch.dynamo import backward_reads, compile_call_site, source_of
 from fxshard._torch.guards import accept_as_subclass, guard_global_module_hooks, guard_module_methods
 from fxshard._torch.tracing import tracing_state
 from fxshard._torch.triton import share_constants
 from fxshard.capture.repeats import structure
 from fxshard.compiler.context import CompileContext
 from fxshard.hooks.compiling import around_forwarded_methods, on_torch_compile
+from fxshard.hooks.tracing import keep_traces_exact
 from fxshard.job import per_job
 from fxshard.options import Options
+from fxshard.runtime.backward_state import watching_state
 from fxshard.runtime.calls import Calls, around_method
 from fxshard.runtime.compiled import compiled_graph
 from fxshard.runtime.dtensors import taking_dtensors
@@ -51,7 +53,7 @@ def _compile_graph(
     context.has_traced = True
     if key not in context.graphs:
         context.graphs[key] = compiled_graph(module, context)
-    return taking_dtensors(module, context.graphs[key])
+    return watching_state(taking_dtensors(module, context.graphs[key]), backward_reads())
 
 
 def _identity(module: torch.fx.GraphModule) -> Hashable:
@@ -79,6 +81,7 @@ def _begin(compiled: Any, options: Mapping[str, Any]) -> Calls:
 def _hook_torch_compile() -> None:
     on_torch_compile(_compile_graph, _begin)
     around_forwarded_methods(around_method)
+    keep_traces_exact()
 
 
 def __getattr__(name: str) -> Any:

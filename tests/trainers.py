@@ -12,12 +12,14 @@ from unittest import mock
 
 import accelerate
 import datasets
+import pytest
 import tokenizers
 import torch
 import torch.distributed as dist
 import transformers
 from torch.utils.data import DataLoader, IterableDataset, RandomSampler, WeightedRandomSampler
 
+from fxshard import ShardingError
 from fxshard.integrations.accelerate import Accelerator
 from fxshard.integrations.transformers import TrainerMixin
 from tests.models import small_llama
@@ -132,6 +134,22 @@ def factor_in_own_loop(job):
     return [weight.grad for weight in trained.parameters()]
 
 
+def stale_factor(job):
+    """The count is read before the loop. One process needs no remedy."""
+    accelerator = Accelerator(fxshard_options=OPTIONS) if job.is_sharded else accelerate.Accelerator(cpu=True)
+    trained, loader = accelerator.prepare(model(), DataLoader(examples(4 * RANKS), job.rows, collate_fn=collate))
+    processes = accelerator.num_processes
+    for batch in loader:
+        accelerator.backward(trained(**batch).loss)
+        accelerator.gather(batch["labels"].ne(-100).sum())  # For a log.
+    for batch in loader:
+        tokens = accelerator.gather(batch["labels"].ne(-100).sum()).sum()
+        refusal = pytest.raises(ShardingError, match="num_processes here")
+        with refusal if job.is_sharded else contextlib.nullcontext():
+            accelerator.backward(0 * trained(**batch).loss * processes / tokens)
+    return [weight.grad for weight in trained.parameters()]
+
+
 def lightning_predictions(job):
     import lightning
 
@@ -196,6 +214,7 @@ def lightning_order(job):
 
         def on_train_epoch_end(self):
             torch.rand(int(self.trainer.is_global_zero))
+            seen.append(self.all_gather(rows).sum() / self.trainer.world_size)
 
         def configure_optimizers(self):
             return torch.optim.SGD(self.parameters())
@@ -218,6 +237,7 @@ JOBS = {
     "GRPO": trl_job("GRPO", "prompt", GROUPS | {"scale_rewards": "batch"}, reward_funcs=scorer),
     "stream": stream,
     "factor": factor_in_own_loop,
+    "stale": stale_factor,
     "rebalance": sampled_by("batch_rebalance"),
     "lengths": sampled_by("group_by_length"),
     "SFT": trl_job("SFT", "prompt completion"),

@@ -13,6 +13,8 @@ import torch.fx.experimental._config
 from torch._dynamo.eval_frame import OptimizedModule
 from torch._dynamo.utils import counters
 
+from fxshard._torch.dynamo import IN_OWN_CALL
+
 _SETTINGS = torch._dynamo.config._make_closure_patcher(
     skip_fwd_side_effects_in_bwd_under_checkpoint=True, skip_nnmodule_hook_guards=False
 )
@@ -57,10 +59,11 @@ def own_copy(function: Any) -> types.FunctionType:
 @contextlib.contextmanager
 def dynamo_settings() -> Iterator[None]:
     """Makes Dynamo guard on module hooks, and compile checkpointed layers that have side effects."""
-    undo = _SETTINGS()
+    undo, token = _SETTINGS(), IN_OWN_CALL.set(True)
     try:
         yield
     finally:
+        IN_OWN_CALL.reset(token)
         undo()
 
 

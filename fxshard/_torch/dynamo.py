@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import contextlib
+import contextvars
 import inspect
 import sys
 from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 import torch._dynamo
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
+IN_OWN_CALL = contextvars.ContextVar("IN_OWN_CALL", default=False)  # Of a callable compiled for fxshard.
 TracingErrors = (torch._dynamo.exc.Unsupported, torch._dynamo.exc.UserError)
 invoke_subgraph = torch.ops.higher_order.invoke_subgraph  # What `nested_compile_region` leaves in a graph.
 traced_checkpoint = torch.ops.higher_order.tag_activation_checkpoint
@@ -27,7 +29,7 @@ def checkpoint_policy(body: torch.fx.GraphModule) -> Callable[..., Any] | None:
 def source_of(placeholder: torch.fx.Node) -> str:
     """Returns the Python expression through which Dynamo reached a graph input."""
     source = getattr(placeholder.meta.get("grapharg"), "source", None)
-    return placeholder.meta.get("fxshard_source") or _expression(source, placeholder.name)
+    return placeholder.meta.get("fxshard_source") or expression_of(source, placeholder.name)
 
 
 def name_source(placeholder: torch.fx.Node, source: str) -> None:
@@ -39,7 +41,7 @@ def is_buffer(source: str) -> bool:
     return "._buffers[" in source
 
 
-def _expression(source: Any, default: str) -> str:
+def expression_of(source: Any, default: str = "") -> str:
     name = getattr(source, "name", default)
     return name() if callable(name) else name
 
@@ -80,6 +82,30 @@ def compile_call_site() -> Any | None:
         if frame.f_code.co_name == "__call__" and isinstance(frame.f_locals.get("self"), torch._TorchCompileWrapper):
             return frame.f_locals["self"]
     return None
+
+
+class BackwardRead(NamedTuple):
+    """Python state that the backward of a custom function reads."""
+
+    expression: str  # In the frame's locals `L` and globals `G`.
+    is_kept: bool  # Forward has put the object on `ctx`, so only what is inside it may change.
+
+
+def backward_reads() -> set[BackwardRead]:
+    """Returns the set of such reads for the frame that is being compiled."""
+    context = torch._guards.TracingContext.try_get()
+    return set() if context is None else vars(context).setdefault("fxshard_backward_reads", set())
+
+
+def traced_globals() -> dict[str, Any]:
+    """Returns the globals of the frame that is being compiled."""
+    return torch._dynamo.symbolic_convert.InstructionTranslator.current_tx().f_globals
+
+
+def never_compiled(function: _Function) -> _Function:
+    """Keeps Dynamo from compiling the frames of `function`, at no cost for each call. It may still inline it."""
+    torch._dynamo.eval_frame.skip_code(function.__code__)
+    return function
 
 
 def outermost_module() -> torch.nn.Module | None:
@@ -129,7 +155,7 @@ def changed_objects() -> list[str]:
     base = torch._dynamo.variables.base
     older = (base.AttributeMutationExisting, base.ValueMutationExisting)
     names = (
-        _expression(variable.source, "")
+        expression_of(variable.source)
         for variable in effects._get_modified_vars()
         if isinstance(variable.mutation_type, older)
     )

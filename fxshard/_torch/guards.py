@@ -73,6 +73,10 @@ def guard_module_methods(module: torch.fx.GraphModule) -> None:
     nodes = (node for inner in graph_modules(module) for node in inner.graph.nodes)
     classes = {kind for node in nodes for _, kind in node.meta.get("nn_module_stack", {}).values()}
     traced = set(context.traced_code)
+    # A module that adds no op is in no node's stack.
+    classes |= {
+        kind for kind in _subclasses(torch.nn.Module) if _code_of(kind, "forward") in traced and "forward" in vars(kind)
+    }
     methods = [
         (kind, name, _code_of(kind, name))
         for kind in classes
@@ -84,6 +88,10 @@ def guard_module_methods(module: torch.fx.GraphModule) -> None:
     _add_guard(
         lambda: all(_code_of(kind, name) is code for kind, name, code in methods), "the modules' methods are the same"
     )
+
+
+def _subclasses(kind: type) -> list[type]:
+    return [kind, *itertools.chain.from_iterable(map(_subclasses, kind.__subclasses__()))]
 
 
 def _code_of(kind: type, method: str) -> object:

@@ -17,6 +17,7 @@ import torch
 import torch.distributed as dist
 
 from fxshard.hooks.patching import replace
+from fxshard.job import per_job
 
 
 def _module(name: str) -> Any:
@@ -73,6 +74,7 @@ def before_distributed_checkpoints(prepare: Callable[[list[int]], None]) -> None
     replace(saver, "_stateful_to_state_dict", state_made)
 
 
+@per_job
 def drop_index_before_overwriting() -> None:
     """Removes a checkpoint's old index before its files are replaced, so that a killed save does not load."""
     writer = _module("filesystem")._FileSystemWriter

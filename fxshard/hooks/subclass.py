@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import functools
 import importlib
+import inspect
 import sys
 from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 from torch.utils._pytree import tree_map_only
 
+from fxshard._torch.dynamo import never_compiled
 from fxshard.hooks.patching import replace, wrap
 from fxshard.job import on_close
 
@@ -32,6 +34,16 @@ def convert_through_data(cls: type) -> None:
 
 def _is_other(cls: type, is_subclass: Callable[[Any], bool], tensor: Any) -> bool:
     return not isinstance(tensor, cls) and is_subclass(tensor)
+
+
+def hide_gradients_from_tracing(cls: type) -> None:
+    """Keeps Dynamo from making a fake of a plain tensor's gradient that is a `cls`, on which it would fail."""
+
+    def gradient_of(original: Callable[[Any], Any], tensor: torch.Tensor) -> Any:
+        gradient = original(tensor)
+        return None if isinstance(gradient, cls) and not isinstance(tensor, cls) else gradient
+
+    wrap(importlib.import_module("torch._subclasses.meta_utils"), "safe_grad", gradient_of)
 
 
 def gather_in_state_dicts(cls: type, gather: Callable[[Any], torch.Tensor]) -> None:
@@ -80,12 +92,29 @@ def allow_split_points() -> None:
 
 def around_data_assignment(cls: type, assign: Callable[[torch.Tensor, Any], None]) -> None:
     """Calls `assign` where any other tensor's `.data` is set to a `cls`, which would leave it without memory."""
-    original: Any = vars(torch._C.TensorBase)["data"]
+    original = inspect.getattr_static(torch.Tensor, "data")
 
     def set_data(tensor: torch.Tensor, value: Any) -> None:
         (assign if isinstance(value, cls) and not isinstance(tensor, cls) else original.__set__)(tensor, value)
 
     replace(torch.Tensor, "data", property(original.__get__, set_data))
+
+
+def before_data_access(notify: Callable[[torch.Tensor], None]) -> None:
+    """Calls `notify` before any tensor's `.data` is read or set, since a write through that raises no version."""
+    original = inspect.getattr_static(torch.Tensor, "data")
+
+    @never_compiled
+    def get_data(tensor: torch.Tensor) -> torch.Tensor:
+        notify(tensor)
+        return original.__get__(tensor)
+
+    @never_compiled
+    def set_data(tensor: torch.Tensor, value: Any) -> None:
+        notify(tensor)
+        original.__set__(tensor, value)
+
+    replace(torch.Tensor, "data", property(get_data, set_data))
 
 
 def around_launches(around: Callable[..., Any]) -> None:
@@ -97,3 +126,7 @@ def around_launches(around: Callable[..., Any]) -> None:
 def before_optimizer_steps(hook: Callable[..., None]) -> None:
     """Calls `hook` before the step of every optimizer, through torch's own extension point."""
     on_close(register_optimizer_step_pre_hook(hook).remove, "torch.optim.Optimizer.step")
+
+
+def after_optimizer_steps(hook: Callable[..., None]) -> None:
+    on_close(register_optimizer_step_post_hook(hook).remove, "torch.optim.Optimizer.step")

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import logging
 import sys
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -40,7 +39,6 @@ from fxshard.options import Options
 from fxshard.runtime.calls import calls_of
 from fxshard.tensor.accumulation import no_sync
 
-_log = logging.getLogger("fxshard")
 _OWN = ("accelerate.", "fxshard.")
 _OTHER_SHARDERS = (DistributedType.FSDP, DistributedType.DEEPSPEED, DistributedType.MEGATRON_LM)
 
@@ -57,7 +55,8 @@ class Accelerator(accelerate.Accelerator):
     """
 
     step: int
-    _follows_loaders, _has_gathered, _has_told_count = True, False, False
+    _follows_loaders, _has_gathered, _has_told_count, _has_told_one = True, False, False, False
+    _counted: tuple[str, int] | None = None  # Where a count was gathered, and how many batches had been loaded.
 
     def __init__(
         self, *args: Any, fxshard_options: Mapping[str, Any] | None = None, loss_only: bool = False, **kwargs: Any
@@ -81,14 +80,16 @@ class Accelerator(accelerate.Accelerator):
         if plugin.backend != DynamoBackend.NO and plugin.mode:
             options = {"mode": plugin.mode, **options}
         plugin.backend = DynamoBackend.NO
-        self._options, self._loss_only, self._has_warned = options, loss_only, False
+        self._options, self._loss_only, self._last_backward = options, loss_only, -1
 
     @property
     def num_processes(self) -> int:
         """The number of ranks, or 1 while the script works on a global batch or on gathered values."""
+        is_users = self._follows_loaders and not sys._getframe(1).f_globals["__name__"].startswith(_OWN)
         if is_one_process(self) or (self._follows_loaders and (self._has_gathered or self._is_in_loader())):
+            self._has_told_one |= is_users
             return 1
-        self._has_told_count |= self._follows_loaders and not sys._getframe(1).f_globals["__name__"].startswith(_OWN)
+        self._has_told_count |= is_users
         return self.state.num_processes
 
     @property
@@ -124,7 +125,7 @@ class Accelerator(accelerate.Accelerator):
             pass
 
     def prepare(self, *args: Any, **kwargs: Any) -> Any:
-        self._has_gathered = False
+        self._after_step()
         return super().prepare(*args, **kwargs)
 
     def prepare_model(
@@ -176,7 +177,20 @@ class Accelerator(accelerate.Accelerator):
         return prepared
 
     def _after_step(self, *_: Any) -> None:
-        self._has_gathered = False
+        self._has_gathered, self._has_told_one, self._counted = False, False, None
+
+    def backward(self, loss: torch.Tensor, **kwargs: Any) -> None:
+        """Refuses a loss that is weighed by a gathered count, if the script holds a count of processes other than 1."""
+        line, batches = self._counted or ("", -1)
+        is_stale = self._has_told_count and not self._has_told_one and self.state.num_processes > 1
+        if is_stale and batches == _CountingLoader.batches:
+            raise UsageError(
+                f"{line}: this gathers the global batch's total, as one process would, but the script has read "
+                f"num_processes earlier, where it is {self.state.num_processes}. To scale the loss, read "
+                "accelerator.num_processes here, where it is 1. If you only log the total, gather it after backward."
+            )
+        self._last_backward = _CountingLoader.batches
+        super().backward(loss, **kwargs)
 
     @contextlib.contextmanager
     def no_sync(self, model: torch.nn.Module) -> Iterator[None]:
@@ -191,7 +205,7 @@ class Accelerator(accelerate.Accelerator):
         for value in leaves(torch.Tensor, [tensor]):
             record_plain(None, value, "the gathered tensor", "gathers the global batch's values", world)
             if value.numel() == 1 and not value.is_floating_point():
-                self._note_total("gather")
+                self._note_total()
         return tensor
 
     def gather_for_metrics(self, input_data: Any, use_gather_object: bool = False) -> Any:
@@ -207,22 +221,16 @@ class Accelerator(accelerate.Accelerator):
 
     def reduce(self, tensor: Any, reduction: str = "sum", scale: float = 1.0) -> Any:
         if reduction == "sum":
-            self._note_total("reduce")
+            self._note_total()
         return accelerate.utils.recursively_apply(torch.clone, self.gather(tensor))
 
     def pad_across_processes(self, tensor: Any, dim: int = 0, pad_index: int = 0, pad_first: bool = False) -> Any:
         return tensor
 
-    def _note_total(self, name: str) -> None:
-        """Warns that a count of processes which the script has read earlier is not 1."""
+    def _note_total(self) -> None:
         self._has_gathered = True
-        if self._has_told_count and not self._has_warned and self.is_main_process and self.state.num_processes > 1:
-            self._has_warned = True
-            _log.warning(
-                "%s: %s returns the global batch's total as one process would. If you scale by num_processes, read "
-                "it from the accelerator there, where it is 1, and not once beforehand.",
-                *(user_line(), name),
-            )
+        if torch.is_grad_enabled() and _CountingLoader.batches != self._last_backward:
+            self._counted = user_line(), _CountingLoader.batches
 
     def _writes(self) -> bool:
         return self.is_local_main_process if self.project_configuration.save_on_each_node else self.is_main_process
@@ -265,12 +273,15 @@ class Accelerator(accelerate.Accelerator):
 class _CountingLoader(DataLoaderShard):
     """Starts each epoch from one random state, and counts the rows of a stream's last batch, as it has no length."""
 
+    batches = 0  # That all loaders have given.
+
     def __iter__(self) -> Iterator[Any]:
         share_generators(self.device or torch.device("cpu"))
         for batch in super().__iter__():
             if self.end_of_dataloader and isinstance(self.dataset, IterableDataset):
                 values = tree_leaves(dict(batch) if isinstance(batch, Mapping) else batch)
                 self.remainder = next((len(value) for value in values if getattr(value, "ndim", 0)), -1)
+            _CountingLoader.batches += 1
             yield batch
 
 

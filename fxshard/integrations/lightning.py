@@ -56,8 +56,9 @@ class Strategy(DDPStrategy):
 
     @property
     def world_size(self) -> int:
-        """The number of ranks, or 1 within a step, whose batch is that of one process."""
-        return 1 if is_one_process(self) else super().world_size
+        """The number of ranks, or 1 within a step or an `on_` hook, which see and gather what one process would."""
+        hook = getattr(self.lightning_module, "_current_fx_name", None) or ""
+        return 1 if is_one_process(self) or hook.startswith("on_") else super().world_size
 
     def connect(self, model: LightningModule) -> None:
         if model is not self.lightning_module:
@@ -94,7 +95,7 @@ class Strategy(DDPStrategy):
         if isinstance(recorder := dataloader.batch_sampler, _IndexBatchSamplerWrapper):
             # It notes the rows of each batch of predictions, so it must go around the global batches.
             vars(dataloader := copy.copy(dataloader))["batch_sampler"] = recorder._batch_sampler
-        dataloader = global_batches(dataloader, self.world_size)
+        dataloader = global_batches(dataloader, super().world_size)
         if isinstance(recorder, _IndexBatchSamplerWrapper):
             vars(dataloader)["batch_sampler"] = _IndexBatchSamplerWrapper(dataloader.batch_sampler)  # type: ignore[arg-type]
         _auto_add_worker_init_fn(dataloader, rank=0)  # Lightning would seed each rank's workers differently.
@@ -142,7 +143,7 @@ class Strategy(DDPStrategy):
     def reduce_boolean_decision(self, decision: bool, all: bool = True) -> bool:
         """Combines the ranks' decisions, which may really differ, as in whether they see a file."""
         votes = super().reduce(torch.tensor(int(decision), device=self.root_device), reduce_op="sum")
-        return bool(votes == self.world_size if all else votes)
+        return bool(votes == super().world_size if all else votes)
 
     def save_checkpoint(self, checkpoint: dict[str, Any], *args: Any, **kwargs: Any) -> None:
         super().save_checkpoint(gathered(checkpoint, self.is_global_zero), *args, **kwargs)

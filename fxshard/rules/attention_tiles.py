@@ -127,9 +127,10 @@ def _local(stretch: Stretch, held: Runs) -> slice:
 
 def merged(*halves: tuple[torch.Tensor, torch.Tensor]) -> tuple[torch.Tensor, torch.Tensor]:
     """Returns the result and the log-sum-exp of the keys of two such pairs together, in float32."""
-    total = torch.logaddexp(*(logsumexp for _, logsumexp in halves))
-    first, second = (result * (logsumexp - finite_peak(total)).exp()[..., None] for result, logsumexp in halves)
-    return first + second, total
+    (first, first_log), (second, second_log) = halves
+    # The weights add up to 1 even where the scores are so large that the total's rounding would spoil that.
+    lead = (first_log - second_log).nan_to_num(0.0)[..., None]
+    return first * lead.sigmoid() + second * (-lead).sigmoid(), torch.logaddexp(first_log, second_log)
 
 
 def _blank(like: torch.Tensor, width: int, dtype: torch.dtype) -> torch.Tensor:

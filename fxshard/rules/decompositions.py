@@ -65,6 +65,14 @@ def _count(tensor: torch.Tensor, dim: Dims) -> int:
     return math.prod(tensor.shape[d] for d in dim) if dim and tensor.ndim else tensor.numel()
 
 
+@_decomposes(aten.sum.default, aten.sum.dim_IntList)
+def total(tensor: torch.Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: torch.dtype | None = None) -> Any:
+    """Sums float16 in float32, as eager does. A rank's share could overflow where the whole sum does not."""
+    if tensor.dtype != torch.float16 or dtype not in (None, torch.float16):
+        return NotImplemented
+    return aten.sum.dim_IntList(tensor, dim, keepdim, dtype=torch.float32).to(torch.float16)
+
+
 @_decomposes(aten.mean.default, aten.mean.dim)
 def mean(tensor: torch.Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: torch.dtype | None = None) -> Any:
     dtype = dtype or tensor.dtype

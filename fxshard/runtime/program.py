@@ -39,7 +39,9 @@ from fxshard.rules.ops.attention_dropout import SHARD_GENERATORS
 from fxshard.runtime.rerun import KeptInputs, needs_rerun
 from fxshard.runtime.sharing import Shared, lend, protect
 from fxshard.runtime.tangents import is_needed, tangents_reaching_gradients
+from fxshard.runtime.unversioned import before_unversioned_write
 from fxshard.tensor.accumulation import expect_terms
+from fxshard.tensor.mirrors import MIRRORS, refresh_mirrors
 from fxshard.tensor.sharded import ShardedTensor, wrapped
 
 _NOTHING = contextlib.nullcontext()
@@ -207,7 +209,9 @@ class Program:
         """Calls a half on `leading` and the local tensors of `roots`, which are the graph's inputs `numbers`."""
         laid_out, strides, has_sizes = list(roots), self.strides, bool(self.forward.sizes)
         for index in written:
-            if not isinstance(laid_out[index], Wrapper):
+            if isinstance(laid_out[index], Wrapper):
+                before_unversioned_write(laid_out[index])
+            else:
                 laid_out[index] = laid_out[index].data  # The caller raises versions where eager would.
         passed = list(laid_out)
         for index, root in enumerate(roots):
@@ -248,6 +252,8 @@ def _note_writes(tensors: Sequence[torch.Tensor], identity: int) -> None:
     for tensor in tensors:
         if isinstance(tensor, Wrapper):
             tensor._store.history = checksum((tensor._store.history, identity))
+    if tensors and MIRRORS:
+        refresh_mirrors(ShardedTensor)
 
 
 @functools.lru_cache(maxsize=1 << 12)
@@ -278,6 +284,8 @@ class _Node(torch.autograd.Function):
         ctx.deferred = [(roots[root], program.gradient_layouts[program.inputs[root]]) for root in program.deferred]
         ctx.set_materialize_grads(False)
         _awaiting_backward().add(ctx)
+        if call.kept is not None:
+            call.kept.watch.start()
         ctx.mark_non_differentiable(
             *(t for t, output in zip(outputs, program.outputs, strict=True) if output.tangent is None)
         )
@@ -286,7 +294,7 @@ class _Node(torch.autograd.Function):
     @staticmethod
     @without_dynamo
     def backward(ctx: Any, *tangents: torch.Tensor | None) -> Any:
-        if needs_rerun(tangents):
+        if needs_rerun(tangents) or (ctx.kept is not None and ctx.kept.watch.changed()):
             if ctx.kept is None:
                 _ = ctx.saved_tensors  # Autograd raises its own error if an earlier backward has freed the graph.
                 raise ShardingError(

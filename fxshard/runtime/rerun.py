@@ -25,9 +25,10 @@ from fxshard.distributed.generators import default_generator, first_ranks_genera
 from fxshard.distributed.world import World
 from fxshard.errors import ShardingError
 from fxshard.ir.graph import SMALL_BYTES, Graph
+from fxshard.runtime.unversioned import Watch
 
 _log = logging.getLogger("fxshard")
-_NEEDS = "create_graph=True and batched gradients run a compiled graph again, op by op"
+_NEEDS = "create_graph=True, batched gradients and a write through .data before backward run a graph again, op by op"
 
 
 def needs_rerun(tangents: Sequence[torch.Tensor | None]) -> bool:
@@ -67,6 +68,7 @@ class KeptInputs:
     versions: list[int]
     saved: Any  # The output of a `_Keep`.
     generator_states: list[torch.Tensor] | None
+    watch: Watch
 
     def gradients(self, tangents: Sequence[torch.Tensor | None]) -> list[torch.Tensor | None]:
         return self.rerun.gradients(self, tangents)
@@ -89,25 +91,32 @@ class Rerun:
             for number, is_read in self._written.items()
             if is_read and roots[number].geometry.byte_range[1] <= SMALL_BYTES
         ]
+        self._numbers = [*self._held, *self._saved, *self._copied]
 
     def keep(self, roots: Sequence[torch.Tensor]) -> KeptInputs | None:
         held, others = [roots[number] for number in self._held], [roots[number] for number in self._saved]
         if any(tensor.is_inference() for tensor in others):
             return None
+        watch = Watch(self._numbers, [*held, *others, *map(roots.__getitem__, self._copied)])
         others += [roots[number].clone() for number in self._copied]
         states = [each.get_state() for each in self._generators] if inductor_config.fallback_random else None
         saved = _Keep.apply(_anchor(), *others) if others else None
-        return KeptInputs(self, held, list(map(version, held)), saved, states)
+        return KeptInputs(self, held, list(map(version, held)), saved, states, watch)
 
     def gradients(self, kept: KeptInputs, tangents: Sequence[torch.Tensor | None]) -> list[torch.Tensor | None]:
-        creates_graph = torch.is_grad_enabled()
+        creates_graph, changed = torch.is_grad_enabled(), kept.watch.changed()
         with torch.enable_grad():
             # Each input gets an alias, since one may have been computed from another, and each may have hooks.
             inputs = [root.view_as(root) if root.requires_grad else root for root in self._roots(kept)]
-            roots = [root.clone() if number in self._written else root for number, root in enumerate(inputs)]
+            copied = self._written.keys() | changed.keys()
+            roots = [root.clone() if number in copied else root for number, root in enumerate(inputs)]
+            for number in changed.keys() - self._written.keys():
+                roots[number].data.copy_(changed[number].values)
             with self._as_in_forward(kept):
                 run = Run(self._module, self._signature, roots, Pins(emits=False))
                 fresh = iter(sort_results(run.results(), run.arguments, roots, run.owners).fresh)
+        for number, touched in changed.items():
+            touched.repeat_on(roots[number])
         outputs = [next(fresh) if output.replaces is None else roots[output.replaces] for output in self._graph.outputs]
         pairs = [pair for pair in zip(outputs, tangents, strict=True) if pair[1] is not None and pair[0].requires_grad]
         wanted = [tensor for tensor in inputs if tensor.requires_grad]
@@ -135,7 +144,7 @@ class Rerun:
             saved = () if kept.saved is None else kept.saved.grad_fn.saved_tensors
         except RuntimeError as error:
             raise ShardingError(f"{_NEEDS}, and so need its arguments as they were: {error}") from error
-        known = dict(zip([*self._held, *self._saved, *self._copied], [*kept.held, *saved], strict=True))
+        known = dict(zip(self._numbers, [*kept.held, *saved], strict=True))
         return [
             known[number] if number in known else root.geometry.empty(root.device).zero_()
             for number, root in enumerate(self._signature.roots)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import math
 
 import torch
@@ -12,14 +11,15 @@ from fxshard.distributed.storage import ShardedStorage, Wrapper, store_of, whole
 from fxshard.distributed.world import World
 from fxshard.ir.geometry import Geometry, copy_in_order
 from fxshard.ir.graph import SMALL_BYTES
-from fxshard.job import per_job
-
-_log = logging.getLogger("fxshard")
+from fxshard.job import warn_once
 
 
 def borrowing(cls: type[Wrapper], plain: torch.Tensor, world: World) -> Wrapper:
     if not world.number and plain.nbytes > SMALL_BYTES:
-        _warn_of_borrowing(user_line())
+        warn_once(
+            f"{user_line()}: a sharded tensor is whole on every rank again, because it now shares the memory of a "
+            "plain one. To keep it split, use .data.copy_(values)."
+        )
     local, view = plain.detach(), Geometry.of(plain)
     if view.is_dense:
         view = view._replace(offset=0)
@@ -27,15 +27,6 @@ def borrowing(cls: type[Wrapper], plain: torch.Tensor, world: World) -> Wrapper:
         local = local.as_strided((local.untyped_storage().nbytes() // local.itemsize,), (1,), 0)
     geometry, layout = Geometry.of(local)._replace(offset=0), world.replicated(tuple(local.shape))
     return cls._over(ShardedStorage(local, layout, geometry, world, is_borrowed=True))._alias(view)
-
-
-@per_job
-def _warn_of_borrowing(line: str) -> None:
-    _log.warning(
-        "%s: a sharded tensor is whole on every rank again, because it now shares the memory of a plain one. "
-        "To keep it split, use .data.copy_(values).",
-        line,
-    )
 
 
 def lent(tensor: Wrapper) -> torch.Tensor | None:

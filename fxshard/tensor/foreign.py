@@ -11,6 +11,7 @@ import gc
 import inspect
 import itertools
 import sys
+import traceback
 import weakref
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -74,9 +75,10 @@ def _buffers(objects: list[Any]) -> Iterator[Any]:
 
 
 def _local_variables() -> list[Any]:
-    """Returns the values in this thread's running functions, which the garbage collector does not see into."""
-    values, frame = list[Any](), inspect.currentframe()
-    while frame is not None and (frame := frame.f_back) is not None:
+    """Returns the values in every thread's running functions, which the garbage collector does not see into."""
+    values = list[Any]()
+    stacks = (traceback.walk_stack(top) for top in sys._current_frames().values())
+    for frame in [frame for stack in stacks for frame, _ in stack if frame.f_code is not _local_variables.__code__]:
         values += (variables := frame.f_locals).values()
         # Before Python 3.13 this is a copy, which would keep the values alive. It may also be someone's `locals()`.
         if type(variables) is dict and frame.f_code.co_flags & inspect.CO_OPTIMIZED and sys.getrefcount(variables) == 3:

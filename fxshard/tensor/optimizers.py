@@ -17,6 +17,7 @@ from fxshard.cost.model import OPTIMIZER_BLOCK_BYTES
 from fxshard.distributed.storage import ShardedStorage, Wrapper, is_root, store_of
 from fxshard.distributed.world import World
 from fxshard.job import warn_once
+from fxshard.tensor.foreign import foreign_obstacles
 from fxshard.tensor.like_layouts import common_store
 from fxshard.tensor.matrix_optimizers import step_adafactor, step_muon
 
@@ -116,8 +117,9 @@ class StateFollower:
         """Leaves whole what any rank has another view of, since later updates would not reach that."""
         plain = {number: state[key] for number, (state, key, _) in enumerate(due) if type(state[key]) is torch.Tensor}
         own = {number for number, tensor in plain.items() if has_storage(tensor) and has_live_aliases(tensor)}
+        own |= foreign_obstacles(plain).keys()
         if viewed := set[int]().union(*world.gather(own, "shards an optimizer's state")):
-            warn_once("An optimizer's state stays whole, since other tensors share its memory. Clone it, or those.")
+            warn_once("An optimizer's state stays whole, since a tensor or an array shares its memory. Clone either.")
         for number, (state, key, store) in enumerate(due):
             if number not in viewed:
                 new = self._laid_out(state[key].to(store.local.device), store.layout, store.geometry.strides, world)

@@ -46,7 +46,9 @@ from fxshard.distributed.storage import (
 )
 from fxshard.distributed.world import World
 from fxshard.errors import ShardingError
+from fxshard.hooks.saving import drop_index_before_overwriting
 from fxshard.hooks.subclass import (
+    after_optimizer_steps,
     allow_foreach,
     allow_split_points,
     around_launches,
@@ -54,6 +56,7 @@ from fxshard.hooks.subclass import (
     convert_through_data,
     gather_in_state_dicts,
     handle_higher_order_ops,
+    hide_gradients_from_tracing,
 )
 from fxshard.ir.geometry import Geometry, copy_in_order, in_order
 from fxshard.ir.graph import leaves, map_leaves
@@ -64,6 +67,7 @@ from fxshard.layout.spec import exact_placements, layout_from_spec, nearest_plac
 from fxshard.tensor import checkpointing, eager
 from fxshard.tensor.borrowing import borrowing, lent
 from fxshard.tensor.control_flow import CONTROL_FLOW
+from fxshard.tensor.mirrors import MIRRORS, mirror, refresh_mirrors
 from fxshard.tensor.optimizers import StateFollower, step_on_shards
 from fxshard.tensor.saving import plain_twin
 from fxshard.tensor.user_kernels import launch_whole
@@ -118,7 +122,10 @@ class ShardedTensor(Wrapper, metaclass=KnownToDynamo):
         kwargs = kwargs or {}
         first = args[0] if args and isinstance(args[0], cls) else leaves(cls, (args, kwargs))[0]
         with (world := first._store.world).neutral():
-            return run_recorded(lambda: eager.dispatch(cls, func, args, kwargs), func, args, kwargs, world)
+            result = run_recorded(lambda: eager.dispatch(cls, func, args, kwargs), func, args, kwargs, world)
+            if MIRRORS:
+                refresh_mirrors(cls)
+        return result
 
     @without_dynamo
     def to_local(self) -> torch.Tensor:
@@ -175,14 +182,16 @@ class ShardedTensor(Wrapper, metaclass=KnownToDynamo):
 
     @without_dynamo
     def numpy(self, *, force: bool = False) -> Any:
-        """Returns an array: an op's result is replicated and shares it, and any other gives a read-only copy."""
+        """Returns an array: an op's result is replicated and shares it, and any other gives a read-only one."""
         is_plain = self.is_cpu and lazy_signs(self) == NO_SIGNS and (force or not self.requires_grad)
         world = store_of(self).world
         with recorded_if_sending("gathers or reshards a tensor", history_of(self), world):
             shared = lent(self) if is_plain else None
         if shared is not None:
             return shared.numpy()
-        array = self.full_tensor().numpy(force=force)
+        array = (copy := self.full_tensor()).numpy(force=force)
+        if is_plain:
+            mirror(self, copy)
         array.flags.writeable = False
         return array
 
@@ -248,7 +257,7 @@ class ShardedTensor(Wrapper, metaclass=KnownToDynamo):
     @without_dynamo
     def __reduce_ex__(self, protocol: Any) -> Any:
         if isinstance(store_of(self), Snapshot):
-            return ShardedTensor._over, (store_of(self), Geometry.of(self))
+            return _from_snapshot, (store_of(self), Geometry.of(self))
         twin = plain_twin(self)
         vars(twin).update({key: item for key, item in vars(self).items() if key not in OWN_ATTRIBUTES})
         return twin.__reduce_ex__(protocol)
@@ -306,6 +315,12 @@ class ShardedTensor(Wrapper, metaclass=KnownToDynamo):
         return inner["_token"].new_empty_strided(shape, strides)
 
 
+def _from_snapshot(store: Snapshot, geometry: Geometry) -> Wrapper:
+    """Unpickles a tensor in the process that `async_save` has started, which is about to write it."""
+    drop_index_before_overwriting()
+    return ShardedTensor._over(store, geometry)
+
+
 @functools.cache
 def _real_token(dtype: torch.dtype, device: torch.device) -> torch.Tensor:
     with real_tensors(), torch.inference_mode(False):
@@ -352,6 +367,11 @@ def _before_step(*_: Any) -> None:
         prepare()
 
 
+def _after_step(*_: Any) -> None:
+    if not torch.compiler.is_compiling() and MIRRORS:
+        refresh_mirrors(ShardedTensor)
+
+
 @per_job
 def _introduce_to_torch() -> StateFollower:
     """Installs the hooks for `ShardedTensor` once something is sharded. Importing must leave torch as it is."""
@@ -359,12 +379,14 @@ def _introduce_to_torch() -> StateFollower:
     convert_through_data(ShardedTensor)
     gather_in_state_dicts(ShardedTensor, ShardedTensor.full_tensor)
     handle_higher_order_ops(ShardedTensor, _run_higher_order)
+    hide_gradients_from_tracing(ShardedTensor)
     around_launches(launch_whole)
     allow_split_points()
     for introduce in ON_FIRST_SHARDING:
         introduce()
     for hook in (_before_step, follower := StateFollower(laid_out), step_on_shards):
         before_optimizer_steps(hook)
+    after_optimizer_steps(_after_step)
     return follower
 
 

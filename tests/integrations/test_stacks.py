@@ -92,7 +92,7 @@ def test_a_pretrained_model_is_fine_tuned_killed_and_resumed_on_more_ranks(tmp_p
         assert_alike(dataclasses.replace(job, **{flag: True}), expected, most_state=0.55)
 
 
-QUICK_JOBS = "GRPO stream factor rebalance lightning order draws split"
+QUICK_JOBS = "GRPO stream factor stale rebalance lightning order draws split"
 OTHER_JOBS = "lengths SFT DPO KTO Reward RLOO Distillation CPO ORPO GMPO"
 
 

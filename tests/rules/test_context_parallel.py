@@ -15,6 +15,7 @@ import fxshard
 from fxshard.ir import ops
 from fxshard.layout import ranges
 from fxshard.rules import RULES
+from fxshard.rules.attention_tiles import merged
 from fxshard.rules.bands import Band, balanced
 from tests.models import small_llama
 from tests.support import LiveBytes, assert_same, compiled, last_graph_plan, slow_arithmetic
@@ -160,3 +161,8 @@ def test_hugely_negative_scores_are_not_weighed_by_a_rounded_log_sum_exp():
     query[..., 0] = -1e6
     result, _ = torch.ops.fxshard.attend(query[:, :, 23:], key, value, None, [], "", [None, 0], [23, 40], [0, 40])
     assert_same(result, F.scaled_dot_product_attention(query, key, value, is_causal=True)[:, :, 23:])
+
+
+def test_merged_halves_weigh_one_together_under_huge_scores():
+    values, huge = torch.ones(1, 3), torch.tensor([1e9])
+    assert merged((values, huge), (values, huge))[0].equal(values)

@@ -13,7 +13,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 
 import fxshard
 from tests.models import small_llama
-from tests.support import assert_same, compiled, fast_links, local
+from tests.support import assert_same, compiled, fast_links, graph_plans, local
 
 
 @contextlib.contextmanager
@@ -76,6 +76,7 @@ def test_transformers_gradient_checkpointing_is_sharded(mesh):
     twin(tokens, labels=tokens).loss.backward()
     assert_same([p.grad for p in model.parameters()], [p.grad for p in twin.parameters()])
     assert all(local(p).numel() < p.numel() for p in model.model.layers.parameters() if p.ndim == 2)
+    assert len(graph_plans(fxshard.last_plan())) == 1
 
 
 @pytest.mark.ranks(2)

@@ -1,6 +1,7 @@
 """What a tensor or a module carries, and other people's code around sharded tensors. Each must act as in eager."""
 
 import copy
+import functools
 import gc
 import io
 import threading
@@ -217,7 +218,91 @@ def a_copy_that_a_thread_saves(shard, compile):
     return torch.load(io.BytesIO(on_all_ranks(file.getvalue())[0]))
 
 
+def writes_through_data_before_backward(shard, compile):
+    model, x = mlp(), torch.randn(8, 6, requires_grad=True)
+    shard(model[0].weight)
+    run, seen = compile(lambda x: model(x) * model[2].bias.exp()), []
+    writes = [
+        lambda weight: weight.data.mul_(2),
+        lambda weight: setattr(weight, "data", weight.data + 1),
+        lambda weight: weight.data.mul_(1),
+    ]
+    for write in writes:
+        loss = run(x).square().sum()
+        for weight in model.parameters():
+            write(weight)
+        seen.append(torch.autograd.grad(loss, [x, *model.parameters()]))
+    return seen
+
+
+def arrays_of_a_weight_follow_it(shard, compile):
+    weight = shard(nn.Parameter(torch.randn(6, 4)))
+    array, row, optimizer = weight.detach().numpy(), weight.detach()[4].numpy()[1:], torch.optim.Adam([weight], 0.1)
+    weight.square().sum().backward()
+    optimizer.step()
+    seen = [torch.tensor(array)]
+    weight.data.mul_(2)
+    seen.append(torch.tensor(array))
+    with torch.no_grad():
+        compile(lambda w: w.add_(1))(weight)
+    return seen, torch.tensor(array), torch.tensor(row)
+
+
+def a_reentrant_checkpoint_of_data(shard, compile):
+    model = mlp()
+    shard(model[0].weight)
+    compile(lambda x: model[2](checkpoint(model[:2], x, use_reentrant=True)))(torch.randn(4, 6)).sum().backward()
+    return model[0].weight.grad is None, model[2].weight.grad
+
+
+def side_effects_in_checkpoints(shard, compile):
+    model, seen = mlp(), []
+    model.calls = 0
+    shard(model[0].weight)
+
+    def counted(x):
+        model.calls += 1
+        return model(x)
+
+    def listed(x):
+        seen.append(x.sum())
+        return model(x)
+
+    for block in (counted, listed):
+        compile(lambda f, x: checkpoint(f, x.sin(), use_reentrant=False))(block, torch.randn(4, 6)).sum().backward()
+    return model.calls, seen, model[0].weight.grad
+
+
+def cached_functions(shard, compile):
+    settings = {"scale": 2.0}
+    noise, total, scale = map(functools.cache, (lambda n: torch.randn(n), torch.zeros, lambda: settings["scale"]))
+    run = compile(lambda x: x * noise(x.shape[1]) * scale() + total(1).add_(1))
+    seen = []
+    for width in (4, 4, 5, 6, 4):
+        seen.append(run(shard(torch.ones(6, width))))
+        settings["scale"] += 1
+    scale.cache_clear()
+    return seen, run(shard(torch.ones(6, 4))), total(1)
+
+
+def a_module_without_ops_whose_class_changes(shard, compile):
+    class Nothing(nn.Module):
+        def forward(self, x):
+            return x
+
+    run, x = compile(nn.Sequential(Nothing(), nn.Tanh())), shard(torch.randn(4, 6))
+    before, Nothing.forward = run(x), lambda self, x: -x
+    return before, run(x)
+
+
+def float16_terms_that_cancel(shard, compile):
+    terms = shard(torch.tensor([6e4] * 3 + [-6e4] * 2 + [-5e4], dtype=torch.float16))
+    return terms.sum(), compile(torch.sum)(terms)
+
+
 PROGRAMS = (
+    writes_through_data_before_backward, arrays_of_a_weight_follow_it, a_reentrant_checkpoint_of_data,
+    side_effects_in_checkpoints, cached_functions, a_module_without_ops_whose_class_changes, float16_terms_that_cancel,
     a_hook_for_all_modules, a_gradient_that_is_held_before_sharding, writes_in_checkpoints,
     conjugate_views, attributes, a_hook_that_comes_and_goes, sharded_data_for_a_plain_tensor, a_vector_of_parameters,
     methods_of_a_class_that_are_replaced,
@@ -348,3 +433,34 @@ def test_asking_for_a_gradient_that_a_graph_would_hide_raises(mesh, name):
     assert_same(torch.autograd.grad(hidden.square().sum(), [wanted], retain_graph=True)[0], 2 * hidden)
     with pytest.raises(fxshard.ShardingError, match="among the inputs of autograd"):
         torch.autograd.grad(loss + hidden.sum(), [wanted])
+
+
+scale = 1.0
+
+
+class Scaled(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, owner):
+        ctx.owner, ctx.rate = owner, owner.rate
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient * scale * ctx.owner.gain * ctx.rate * ctx.owner.table["key"], None
+
+
+@pytest.mark.core
+@pytest.mark.parametrize("name", ["scale", "gain", "table", "rate"])
+def test_state_that_a_custom_backward_reads_must_not_change_after_forward(name):
+    model, x = nn.Identity(), torch.ones(3, requires_grad=True)
+    model.gain, model.rate, model.table = 2.0, 3.0, {"key": 5.0}
+    run = compiled(lambda owner, x: Scaled.apply(x.sin(), owner).sum(), None)
+    assert_same(torch.autograd.grad(run(model, x), x)[0], 30 * x.cos())
+    loss = run(model, x)
+    owner = {"scale": globals(), "table": model.table}.get(name, vars(model))
+    with mock.patch.dict(owner, {"key" if name == "table" else name: 7.0}):
+        if name == "rate":  # Forward has put it on the context, so eager too uses the old one.
+            assert_same(torch.autograd.grad(loss, x)[0], 30 * x.cos())
+        else:
+            with pytest.raises(fxshard.ShardingError, match=f"{name}.* has changed since forward"):
+                loss.backward()

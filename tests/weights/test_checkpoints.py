@@ -1,6 +1,7 @@
 """`torch.distributed.checkpoint`, whole state dicts, and what must not save just one rank's part."""
 
 import pickle
+from unittest import mock
 
 import pytest
 import torch
@@ -152,3 +153,11 @@ def test_nothing_saves_just_one_part(mesh, tmp_path):
     partial = fxshard.from_local(torch.ones(2), mesh, [dist.tensor.Partial()])
     with pytest.raises(dcp.CheckpointException, match="partial"):
         dcp.save({"sum": partial}, checkpoint_id=tmp_path)
+
+
+@pytest.mark.ranks((2, 2))
+def test_a_process_that_takes_a_snapshot_over_removes_the_old_index_first(mesh):
+    staged = DefaultStager(StagingOptions(False, False, False, False)).stage(odd_tensors(mesh, torch.ones(6, 6), 0))
+    with mock.patch("fxshard.tensor.sharded.drop_index_before_overwriting") as installed:
+        pickle.loads(pickle.dumps(staged))
+    installed.assert_called()
