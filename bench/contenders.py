@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import fnmatch
+import functools
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -49,7 +50,8 @@ class _Job(torch.nn.Module):
 
     def __init__(self, workload: Workload, device: torch.device) -> None:
         super().__init__()
-        self.model, self.trains = workload.model().to(device).train(workload.job == "train"), workload.job == "train"
+        self.trains, self.has_own_loss = workload.job in ("train", "program"), workload.job == "program"
+        self.model = workload.model().to(device).train(self.trains)
         self.settings: dict[str, Any] = {}
         if workload.job == "decode":
             config = self.model.config
@@ -58,6 +60,8 @@ class _Job(torch.nn.Module):
             self.settings = {"past_key_values": cache, "use_cache": True}
 
     def forward(self, batch: torch.Tensor) -> torch.Tensor:
+        if self.has_own_loss:
+            return self.model(batch)
         logits = self.model(batch, **self.settings).logits
         return _loss(logits, batch) if self.trains else logits
 
@@ -67,7 +71,9 @@ def _step(job: _Job, run: Step) -> Step:
         return torch.no_grad()(run)
     # One fused update cannot mix DTensors and plain tensors.
     groups = [[p for p in job.parameters() if isinstance(p, DTensor) == is_split] for is_split in (False, True)]
-    optimizer = torch.optim.AdamW([{"params": group} for group in groups if group], lr=1e-4, fused=True)
+    has_sparse = any(getattr(module, "sparse", False) for module in job.modules())
+    kind = functools.partial(torch.optim.SGD) if has_sparse else functools.partial(torch.optim.AdamW, fused=True)
+    optimizer = kind([{"params": group} for group in groups if group], lr=1e-4)
 
     def step(batch: torch.Tensor) -> torch.Tensor:
         loss = run(batch)
@@ -80,7 +86,19 @@ def _step(job: _Job, run: Step) -> Step:
 
 
 def single(job: _Job, workload: Workload, mesh: DeviceMesh, options: dict[str, Any]) -> Step:
-    return _step(job, torch.compile(job))
+    return _step(job, _with_inductor(job, job))
+
+
+def _with_inductor(job: _Job, module: torch.nn.Module) -> Step:
+    """Leaves a program eager. Inductor takes no second derivative or sparse gradient, and passes an LSTM over."""
+    return module if job.has_own_loss else torch.compile(module)
+
+
+def unbroken(job: _Job, workload: Workload, mesh: DeviceMesh, options: dict[str, Any]) -> Step:
+    """fxshard without the hooks that break the graph."""
+    for module in job.modules():
+        module._forward_hooks.clear()
+    return fxshard(job, workload, mesh, options)
 
 
 def fxshard(job: _Job, workload: Workload, mesh: DeviceMesh, options: dict[str, Any]) -> Step:
@@ -96,9 +114,8 @@ def ddp(job: _Job, workload: Workload, mesh: DeviceMesh, options: dict[str, Any]
     if job.trains:
         with warnings.catch_warnings():  # Newer releases rename the option.
             warnings.simplefilter("ignore", FutureWarning)
-            compiled = torch.compile(
-                DistributedDataParallel(job, gradient_as_bucket_view=True, broadcast_buffers=False)
-            )
+            wrapped = DistributedDataParallel(job, gradient_as_bucket_view=True, broadcast_buffers=False)
+        compiled = _with_inductor(job, wrapped)
         return _step(job, lambda batch: compiled(_own_rows(batch)))
     compiled = torch.compile(job)
     return _step(job, lambda batch: DTensor.from_local(compiled(_own_rows(batch)), mesh, [Shard(0)]).full_tensor())
@@ -180,7 +197,7 @@ def pipelining(job: _Job, workload: Workload, mesh: DeviceMesh, options: dict[st
     return step
 
 
-PEERS = {function.__name__: function for function in (single, ddp, fsdp2, tp, pipelining)}
+PEERS = {function.__name__: function for function in (single, ddp, fsdp2, tp, pipelining, unbroken)}
 CONTENDERS = {**PEERS, "fxshard": fxshard, "varied": varied}
 
 

@@ -16,8 +16,9 @@ import torch
 from bench.contenders import PEERS
 from bench.meters import build_allocator
 from bench.teams import Team, Turn, median_seconds, speedup, speedups
-from bench.workloads import WORKLOADS
+from bench.workloads import PROGRAMS, WORKLOADS
 
+KNOWN = WORKLOADS | PROGRAMS
 WARM_TURNS = 4  # Compiling, making the optimizer's state, and the checks on the first calls.
 _MIB = 1 << 20
 
@@ -56,7 +57,7 @@ def compare(workload: str, names: list[str], flags: argparse.Namespace, allocato
     print(f"\n{workload:14} {'ms a step':>10} {'MiB sent':>9} {'peak MiB':>9} {'compile s':>10}")
     for name, history in turns.items():
         seconds, peak = median_seconds(timed[name]), _peak_bytes(timed[name]) / _MIB
-        compiling = sum(turn.seconds - seconds for turn in history[:WARM_TURNS]) * WORKLOADS[workload].repeats
+        compiling = sum(turn.seconds - seconds for turn in history[:WARM_TURNS]) * KNOWN[workload].repeats
         sent = "n/a" if torch.cuda.is_available() else f"{history[-1].sent_bytes / _MIB:.2f}"
         print(f"  {name:12} {seconds * 1e3:10.2f} {sent:>9} {peak:9.0f} {compiling:10.0f}")
     error = predicted / median_seconds(timed["fxshard"])
@@ -93,12 +94,12 @@ def _print_gains(timed: dict[str, list[Turn]], ranks: int) -> float | None:
 
 def parse(description: str | None, parser: argparse.ArgumentParser) -> argparse.Namespace:
     parser.description = description
-    parser.add_argument("workloads", nargs="*", help=f"any of {', '.join(WORKLOADS)} (default: all)")
+    parser.add_argument("workloads", nargs="*", help=f"any of {', '.join(KNOWN)} (default: the first eight)")
     parser.add_argument("--ranks", type=int, default=min(2, torch.cuda.device_count()) or 2)
     parser.add_argument("--turns", type=int, default=15)
     flags = parser.parse_args()
-    if unknown := set(flags.workloads) - set(WORKLOADS):
-        parser.error(f"there is no workload {min(unknown)!r}. Choose from {', '.join(WORKLOADS)}.")
+    if unknown := set(flags.workloads) - set(KNOWN):
+        parser.error(f"there is no workload {min(unknown)!r}. Choose from {', '.join(KNOWN)}.")
     if flags.turns < 1 or not 1 <= flags.ranks <= (torch.cuda.device_count() or flags.ranks):
         parser.error("--turns and --ranks must be positive, and on GPUs each rank needs its own.")
     flags.workloads = flags.workloads or list(WORKLOADS)
@@ -113,7 +114,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         allocator = build_allocator(Path(folder))
         for name in flags.workloads:
-            workload = WORKLOADS[name]
+            workload = KNOWN[name]
             # Copies side by side would all take the first GPU.
             peers = [*workload.peers, "alone", *["crowded"] * (not torch.cuda.is_available())]
             peers = [peer for peer in peers if flags.peers is None or peer in flags.peers]

@@ -9,6 +9,8 @@ from typing import Literal
 import torch
 import transformers
 
+from bench import programs
+
 # Module patterns, for tensor parallelism by hand.
 Style = Literal["columns", "rows", "embedding", "head"]
 _MLP: dict[str, Style] = {"*.mlp.gate_proj": "columns", "*.mlp.up_proj": "columns", "*.mlp.down_proj": "rows"}
@@ -18,21 +20,31 @@ _MEGATRON: dict[str, Style] = {**_MLP, **_ATTENTION, "*.embed_tokens": "embeddin
 
 @dataclass(frozen=True)
 class Workload:
-    job: Literal["train", "forward", "decode"]
+    job: Literal["train", "forward", "decode", "program"]  # The last trains a module that returns its own loss.
     model: Callable[[], torch.nn.Module]
-    batch: tuple[int, ...]  # Tokens if it has two dims, and otherwise images.
+    batch: tuple[int, ...]  # A language model's tokens, or else floats.
     peers: tuple[str, ...]
     styles: Mapping[str, Style] = field(default_factory=dict)
     repeats: int = 1  # Steps in each turn, so that short ones are timed with warm caches and threads.
 
     def draw_batch(self, device: torch.device) -> torch.Tensor:
-        return (torch.randint(8192, self.batch) if len(self.batch) == 2 else torch.randn(self.batch)).to(device)
+        has_tokens = len(self.batch) == 2 and self.job != "program"
+        return (torch.randint(8192, self.batch) if has_tokens else torch.randn(self.batch)).to(device)
 
 
 def _llama(width: int, layers: int = 3) -> Callable[[], torch.nn.Module]:
     sizes = {"hidden_size": width, "intermediate_size": 3 * width, "num_attention_heads": width // 64}
     config = transformers.LlamaConfig(num_hidden_layers=layers, vocab_size=8192, use_cache=False, **sizes)
     return lambda: transformers.LlamaForCausalLM(config)
+
+
+def _with_breaks(make: Callable[[], torch.nn.Module]) -> Callable[[], torch.nn.Module]:
+    def broken() -> torch.nn.Module:
+        for block in (model := make()).get_submodule("model.layers").children():
+            block.register_forward_hook(lambda *_: torch._dynamo.graph_break())
+        return model
+
+    return broken
 
 
 def _gpt2() -> torch.nn.Module:
@@ -66,6 +78,15 @@ WORKLOADS = {
     "smollm2": Workload("decode", _smollm2, (1, 1), ("single", "tp"), _MLP, repeats=8),
     "resnet50": Workload("forward", _resnet50, (8, 3, 224, 224), ("single", "ddp")),
     "vit": Workload("forward", _vit, (4, 3, 224, 224), ("single", "ddp")),
+}
+# These run only when they are named.
+PROGRAMS = {
+    "pinn": Workload("program", programs.Burgers, (8192, 2), ("single", "ddp")),
+    "critic": Workload("program", programs.Critic, (64, 3, 32, 32), ("single", "ddp")),
+    "lstm": Workload("program", programs.Forecaster, (128, 65, 64), ("single", "ddp")),
+    "recommender": Workload("program", programs.Recommender, (2048, 17 + 8 * 4), ("single", "ddp")),
+    "broken-wide": Workload("train", _with_breaks(_llama(1024)), (2, 64), ("unbroken",)),
+    "broken-long": Workload("train", _with_breaks(_llama(256)), (8, 256), ("unbroken",)),
 }
 STAGED = {"train-deep": Workload("train", _llama(256, 8), (16, 128), ("pipelining",))}
 # For the time to compile.

@@ -9,6 +9,7 @@ from fxshard.integrations import input_hooks as _input_hooks
 from fxshard.job import Job
 from fxshard.layout.sharder import shard_weight, unshard_weight
 from fxshard.plan import Plan
+from fxshard.rules import borrowed as _borrowed  # noqa: F401  It adds DTensor's strategies to the rules.
 from fxshard.rules.checking import check_rule
 from fxshard.rules.custom import register_rule
 from fxshard.runtime.calls import BEFORE_TRAINING as _BEFORE_TRAINING

@@ -14,12 +14,12 @@ from fxshard._torch.tracing import tracing_state
 from fxshard._torch.triton import share_constants
 from fxshard.capture.repeats import structure
 from fxshard.compiler.context import CompileContext
-from fxshard.hooks.compiling import around_forwarded_methods, on_torch_compile
-from fxshard.hooks.tracing import keep_traces_exact
+from fxshard.compiler.dynamo_setup import hook_dynamo
+from fxshard.hooks.compiling import around_forwarded_methods, on_graph_breaks, on_torch_compile
 from fxshard.job import per_job
 from fxshard.options import Options
 from fxshard.runtime.backward_state import watching_state
-from fxshard.runtime.calls import Calls, around_method
+from fxshard.runtime.calls import Calls, around_method, note_graph_break
 from fxshard.runtime.compiled import compiled_graph
 from fxshard.runtime.dtensors import taking_dtensors
 from fxshard.tensor.sharded import ON_USE, ShardedTensor
@@ -81,7 +81,8 @@ def _begin(compiled: Any, options: Mapping[str, Any]) -> Calls:
 def _hook_torch_compile() -> None:
     on_torch_compile(_compile_graph, _begin)
     around_forwarded_methods(around_method)
-    keep_traces_exact()
+    on_graph_breaks(note_graph_break)
+    hook_dynamo()
 
 
 def __getattr__(name: str) -> Any:

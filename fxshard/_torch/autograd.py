@@ -79,3 +79,27 @@ def on_saving(notify: Callable[[], None]) -> Iterator[None]:
             yield
     finally:
         torch._C._autograd._saved_tensors_hooks_set_tracing(was_tracing)
+
+
+@contextlib.contextmanager
+def autograd_restored() -> Iterator[None]:
+    """Turns autograd on within the kernel of an op, where the dispatcher has left it behind."""
+    keys, excluded = torch._C.DispatchKey, torch._C._SetExcludeDispatchKeyGuard
+    with (
+        excluded(keys.AutogradFunctionality, False),
+        excluded(keys.ADInplaceOrView, False),
+        torch.enable_grad(),
+    ):
+        yield
+
+
+def wanted_inputs(ctx: Any) -> list[int]:
+    """Returns the numbers of a function's tensor inputs whose gradients the running backward needs."""
+
+    def is_wanted(node: Any) -> bool:
+        try:
+            return node is not None and torch._C._will_engine_execute_node(node)
+        except RuntimeError:  # It is a leaf among the inputs of `autograd.grad`.
+            return True
+
+    return [number for number, (node, _) in enumerate(ctx.next_functions) if is_wanted(node)]

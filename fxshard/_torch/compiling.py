@@ -16,7 +16,7 @@ from torch._dynamo.utils import counters
 from fxshard._torch.dynamo import IN_OWN_CALL
 
 _SETTINGS = torch._dynamo.config._make_closure_patcher(
-    skip_fwd_side_effects_in_bwd_under_checkpoint=True, skip_nnmodule_hook_guards=False
+    skip_fwd_side_effects_in_bwd_under_checkpoint=True, skip_nnmodule_hook_guards=False, allow_rnn=True
 )
 
 
@@ -24,6 +24,11 @@ def module_of(compiled: Any) -> torch.nn.Module | None:
     """Returns the module behind what `torch.compile` was given, if that is a module or a method of one."""
     owner = getattr(compiled, "__self__", compiled)
     return getattr(owner, "_orig_mod", owner) if isinstance(owner, torch.nn.Module) else None
+
+
+def has_been_traced(code: types.CodeType) -> bool:
+    """Returns whether Dynamo has seen a function since it was last reset."""
+    return code in torch._dynamo.convert_frame.input_codes
 
 
 def uncompiled(model: torch.nn.Module) -> torch.nn.Module:
@@ -58,7 +63,7 @@ def own_copy(function: Any) -> types.FunctionType:
 
 @contextlib.contextmanager
 def dynamo_settings() -> Iterator[None]:
-    """Makes Dynamo guard on module hooks, and compile checkpointed layers that have side effects."""
+    """Makes Dynamo guard on module hooks, and compile RNNs and checkpointed layers that have side effects."""
     undo, token = _SETTINGS(), IN_OWN_CALL.set(True)
     try:
         yield

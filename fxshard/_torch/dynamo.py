@@ -50,7 +50,12 @@ def is_wrapped_number(placeholder: torch.fx.Node) -> bool:
     """Returns whether a graph input is a Python float that Dynamo passes as a 0-d tensor."""
     argument = placeholder.meta.get("grapharg")
     is_float = argument and argument.pass_arg_as_tensor and not argument.is_tensor  # A NumPy array counts as a tensor.
-    return bool(is_float) and not placeholder.meta.get("is_taken_as_tensor")
+    return bool(is_float or placeholder.meta.get("is_number")) and not placeholder.meta.get("is_taken_as_tensor")
+
+
+def wrap_number(placeholder: torch.fx.Node) -> None:
+    """Marks an input of a graph that was cut out of Dynamo's as such a float."""
+    placeholder.meta["is_number"] = True
 
 
 def take_as_tensor(placeholder: torch.fx.Node) -> None:

@@ -19,6 +19,11 @@ def hint(size: int | torch.SymInt) -> int:
     return size if isinstance(size, int) else hint_of(size)
 
 
+def guess(size: int | torch.SymInt) -> int:
+    """Returns a size for weighing costs. One that depends on data counts as 1."""
+    return size if isinstance(size, int) else size.node.hint or 1
+
+
 def same(first: Sequence[Any], second: Sequence[Any]) -> bool:
     """Returns whether two sizes are known to be equal. Use it only for shortcuts, since it may miss an equality."""
     pairs = list(zip(first, second, strict=False))

@@ -11,9 +11,10 @@ from typing import Any
 import torch
 import torch._dynamo
 from torch.multiprocessing.reductions import StorageWeakRef
+from torch.nested._internal.nested_tensor import NestedTensor as JaggedTensor
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_map_only, tree_unflatten
 
-__all__ = ["tree_flatten", "tree_leaves", "tree_map", "tree_map_only", "tree_unflatten"]
+__all__ = ["JaggedTensor", "tree_flatten", "tree_leaves", "tree_map", "tree_map_only", "tree_unflatten"]
 
 make_wrapper_subclass: Any = torch.Tensor._make_wrapper_subclass
 
@@ -54,6 +55,11 @@ def lazy_signs(tensor: torch.Tensor) -> tuple[bool, bool]:
 def set_lazy_signs(tensor: torch.Tensor, signs: tuple[bool, bool]) -> None:
     torch._C._set_conj(tensor, signs[0])
     torch._C._set_neg(tensor, signs[1])
+
+
+def sparse_entries(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Returns the indices and the values of a COO tensor, which may repeat an index."""
+    return tensor._indices(), tensor._values()
 
 
 def view_base(tensor: torch.Tensor) -> torch.Tensor | None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -16,7 +16,7 @@ from torch._functorch._aot_autograd import descriptors
 from torch._functorch.aot_autograd import aot_function
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._guards import TracingContext, tracing
-from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, is_fake
 from torch.fx._lazy_graph_module import _LazyGraphModule, _use_lazy_graph_module
 from torch.fx.experimental import proxy_tensor
 from torch.fx.experimental.proxy_tensor import make_fx
@@ -30,6 +30,7 @@ __all__ = [
     "FakeTensorMode",
     "aot_function",
     "descriptors",
+    "is_fake",
     "make_fx",
     "min_cut_rematerialization_partition",
 ]
@@ -115,12 +116,13 @@ DataDependentErrors = (
 )
 
 
-def is_cacheable(module: torch.fx.GraphModule, known: Callable[..., Any]) -> bool:
+def is_cacheable(module: torch.fx.GraphModule, known: Collection[Callable[..., Any]]) -> bool:
     """Returns whether AOTAutograd would cache this graph but for calls of `known`, and torch's caches are on."""
     from torch._functorch._aot_autograd import autograd_cache
 
-    for node in module.graph.find_nodes(op="call_function", target=known):
-        node.meta.update(is_wrapped=True, user_cache_hash=known.__name__)
+    for function in known:
+        for node in module.graph.find_nodes(op="call_function", target=function):
+            node.meta.update(is_wrapped=True, user_cache_hash=function.__name__)
     try:
         autograd_cache.check_cacheable(module)
     except autograd_cache.BypassAOTAutogradCache:

@@ -5,8 +5,9 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import logging
+import sys
 import traceback
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -32,7 +33,7 @@ from fxshard.capture.interpreter import TracedRun
 from fxshard.capture.marks import connect_pins
 from fxshard.capture.mutations import find_mutations, reads_storage
 from fxshard.capture.repeats import outline
-from fxshard.capture.results import Result, SortedResults, rebuild_results, sort_results
+from fxshard.capture.results import INTERNAL, Result, SortedResults, rebuild_results, sort_results
 from fxshard.capture.signature import Signature, View
 from fxshard.capture.writes import written_tensors
 from fxshard.errors import ShardingError, Uncapturable
@@ -104,11 +105,11 @@ def _keep_training(joint: torch.fx.GraphModule, inputs: Any, **settings: Any) ->
             for kept in (node, *(node.users if isinstance(node.meta["val"], tuple) else ())):
                 kept.meta["recompute"] = CheckpointPolicy.MUST_SAVE  # A second draw would differ.
     # What backward saves or recomputes is decided here, on whole tensors, so it is the same on every rank.
-    untouched = torch.fx.GraphModule(joint, _copy(joint.graph))
+    untouched = torch.fx.GraphModule(joint, copy_of(joint.graph))
     raise _Traced(TracedHalves(untouched, *min_cut_rematerialization_partition(joint, inputs, **settings)))
 
 
-def _copy(graph: torch.fx.Graph) -> torch.fx.Graph:
+def copy_of(graph: torch.fx.Graph) -> torch.fx.Graph:
     copy = torch.fx.Graph()
     copy.output(copy.graph_copy(graph, {})).meta.update(graph.output_node().meta)
     return copy
@@ -134,13 +135,15 @@ def capture(
 
     If `signature` has formulas, `hints` are the numbers for their symbols.
     """
+    returned: Any = module.graph.output_node().args[0]
+    internal = {at for at, node in enumerate(returned or ()) if getattr(node, "meta", {}).get(INTERNAL)}
     module = with_routed_experts(module)
     if not reads_storage(module) and (outlined := outline(module)) is not None:
         try:
-            return _Tracer(resolve_mark, hints).capture(outlined, signature, has_blocks=True)
+            return _Tracer(resolve_mark, hints, internal).capture(outlined, signature, has_blocks=True)
         except Uncapturable as reason:
             _log.info("Each copy of a repeated block is traced and compiled by itself, because %s.", reason)
-    return _Tracer(resolve_mark, hints).capture(module, signature, has_blocks=False)
+    return _Tracer(resolve_mark, hints, internal).capture(module, signature, has_blocks=False)
 
 
 @dataclass
@@ -154,7 +157,10 @@ class _Trace:
 
 
 class _Tracer:
-    def __init__(self, resolve_mark: Callable[[int, tuple[int, ...]], Layout], hints: Sequence[int]) -> None:
+    def __init__(
+        self, resolve_mark: Callable[[int, tuple[int, ...]], Layout], hints: Sequence[int], internal: Collection[int]
+    ) -> None:
+        self._internal = internal  # The positions of the results that no user sees.
         self._resolve_mark, self._symbols, self._hints = resolve_mark, Symbols(hints), hints
         self._blocks = Blocks(self._symbols, self._body)
 
@@ -166,6 +172,7 @@ class _Tracer:
                     self._run(module, signature, [*self._fakes(signature), *symbols.numbers])
             self._blocks.is_complete = True
             nested, trace = self._trace(module, signature)
+        _hide_internal(nested, trace.results, self._internal)
         verify_graph(nested)
         with Neutral():
             graph, template = ready_to_plan(nested, signature.roots, symbols)
@@ -245,6 +252,15 @@ class _Tracer:
         facts = (trace.results.visible_bytes, trace.unrecorded, self._resolve_mark, symbols, bodies)
         with Neutral():
             return to_graph(halves, symbols.of(signature), *facts), trace
+
+
+def _hide_internal(graph: Graph, sorted_results: SortedResults, internal: Collection[int]) -> None:
+    """Lifts the promise that small outputs are plain from those of which only internal results are made."""
+    views = [(at, result.root) for at, result in enumerate(sorted_results.results) if isinstance(result, View)]
+    hidden = {root for at, root in views if at in internal} - {root for at, root in views if at not in internal}
+    for number, output in enumerate(output for output in graph.outputs if output.replaces is None):
+        if len(graph.inputs) + number in hidden:
+            output.visible_bytes = sorted_results.visible_bytes[number] = sys.maxsize
 
 
 def _as_tracked_by_dynamo(results: list[Result], module: torch.fx.GraphModule) -> list[Result]:

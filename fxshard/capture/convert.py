@@ -196,7 +196,7 @@ def drop_unused(graph: Graph) -> None:
     graph.calls = kept[::-1]
 
 
-def _source_line(node: Node) -> str:
+def source_line(node: Node) -> str:
     frames = re.findall(r'File "(.*)", line (\d+)', node.meta.get("stack_trace") or "")
     outside = [frame for frame in frames if not frame[0].startswith(_TORCH_FOLDER)]
     return ":".join((outside or frames)[-1]) if frames else ""
@@ -214,7 +214,7 @@ class _Converter:
             if node.op == "get_attr":
                 self.values[node] = self._attribute(operator.attrgetter(node.target)(module))
             elif node.op == "call_function":
-                self.build.source = _source_line(node)
+                self.build.source = source_line(node)
                 self.values[node] = self._call(node)
         return [node if node is None else self.values[node] for node in _returned(module)]
 

@@ -13,7 +13,7 @@ import torch
 from torch.fx import Graph, GraphModule, Node
 
 from fxshard._torch.dynamo import SCOPED_SWITCHES, checkpoint_policy
-from fxshard._torch.numbers import hint
+from fxshard._torch.numbers import guess
 from fxshard.ir.graph import leaves
 from fxshard.ir.samples import objection
 from fxshard.ir.sizes import SYMBOLIC
@@ -163,7 +163,8 @@ def _narrowest_border(nodes: Sequence[Node], period: int) -> int:
         readers = (positions[user] for user in node.users if user in positions)
         last_read = min(max(readers, default=position), position + period)
         example = _example(node)
-        cost = (1, hint(example.numel()) * example.element_size()) if isinstance(example, torch.Tensor) else (100, 0)
+        is_tensor = isinstance(example, torch.Tensor)
+        cost = (1, guess(example.numel()) * example.element_size()) if is_tensor else (100, 0)
         crossing[:, np.arange(position + 1, last_read + 1) % period] += np.array(cost)[:, None]
     return min(range(period), key=lambda border: crossing[:, border].tolist())
 

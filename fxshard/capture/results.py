@@ -16,6 +16,8 @@ from fxshard.errors import Uncapturable
 from fxshard.ir.geometry import Geometry
 from fxshard.ir.graph import PLAIN_BYTES, Graph
 
+INTERNAL = "fxshard_internal"  # In the meta of a result that only fxshard sees, and so need not be a plain tensor.
+
 
 @dataclass(frozen=True)
 class Argument:

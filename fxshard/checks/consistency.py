@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from fxshard.checks.digests import checksum
+from fxshard.checks.digests import checksum, stored_values
 from fxshard.checks.entries import SAME_EVERYWHERE
 from fxshard.distributed.naming import list_ranks
 from fxshard.distributed.world import World
@@ -65,6 +65,7 @@ def _differing(values: Named, world: World, remedy: str) -> Iterator[tuple[str, 
 
 
 def require_same(values: Named, world: World, remedy: str = SAME_EVERYWHERE) -> None:
+    values = [(name, stored_values(value) if isinstance(value, torch.Tensor) else value) for name, value in values]
     for name, tensor, ranks in _differing(values, world, remedy):
         if not all(world.gather(_is_close(tensor.detach(), world.from_first(tensor)), "compares plain tensors")):
             raise ShardingError(

@@ -20,6 +20,7 @@ import torch
 
 from fxshard._torch.operators import is_observed, unobserved
 from fxshard._torch.tensors import has_storage
+from fxshard.distributed.storage import whole
 
 WIDTH = 32  # The numbers in a digest. A tensor that has no more is its own digest.
 _SLAB_ELEMENTS = {"cpu": 1 << 16, "cuda": 1 << 21}  # Projected at once, in float64.
@@ -85,11 +86,11 @@ def tolerance_of(dtype: torch.dtype, is_gradient: bool = False) -> float:
 def digests(tensors: Sequence[torch.Tensor], are_gradients: bool = False) -> list[Digest]:
     if all(map(_is_few_integers, tensors)) and not is_observed():
         return list(map(_of_integers, tensors))
-    made: dict[int, Digest] = {}
+    strided, made = list(map(stored_values, tensors)), dict[int, Digest]()
     on_gpus: dict[torch.device, dict[int, torch.Tensor]] = collections.defaultdict(dict)
     with unobserved():
         for index, tensor in enumerate(tensors):
-            tolerance, real = tolerance_of(tensor.dtype, are_gradients), _real(tensor)
+            tolerance, real = tolerance_of(tensor.dtype, are_gradients), _real(strided[index])
             if real.is_meta or not real.numel():
                 made[index] = Digest((), 0.0)
             elif real.is_cuda:
@@ -107,7 +108,7 @@ def digests(tensors: Sequence[torch.Tensor], are_gradients: bool = False) -> lis
 
 def _is_few_integers(tensor: torch.Tensor) -> bool:
     """Returns whether a tensor is a few integers, such as a decoding step's tokens. Those are read directly."""
-    is_plain = type(tensor) is torch.Tensor and tensor.is_cpu and has_storage(tensor)
+    is_plain = type(tensor) is torch.Tensor and tensor.is_cpu and has_storage(tensor) and not tensor.is_nested
     return is_plain and tensor.dtype is torch.int64 and 0 < tensor.numel() <= WIDTH
 
 
@@ -118,13 +119,18 @@ def _of_integers(tensor: torch.Tensor) -> Digest:
     return Digest(numbers, 0.0)
 
 
+def stored_values(tensor: torch.Tensor) -> torch.Tensor:
+    """Returns a strided tensor that stands for a nested or a sparse one, which may be too large to make dense."""
+    if tensor.is_nested:
+        return whole(tensor.detach().values())
+    if tensor.layout == torch.strided:
+        return tensor
+    entries = tensor.detach().to_sparse_coo().coalesce()
+    return torch.cat([_real(part).reshape(-1).double() for part in (entries.indices(), entries.values())])
+
+
 def _real(tensor: torch.Tensor) -> torch.Tensor:
     """Returns a strided tensor of real numbers that float64 holds exactly."""
-    if tensor.is_sparse:  # It may stand for a table that no rank could hold.
-        tensor = tensor.coalesce()
-        tensor = torch.cat([_real(part).reshape(-1).double() for part in (tensor.indices(), tensor.values())])
-    elif tensor.layout != torch.strided:
-        tensor = tensor.to_dense()
     if tensor.is_complex():
         return torch.view_as_real(tensor.resolve_conj())
     if tensor.dtype is torch.int64 and (tensor.is_cuda or tensor.numel() > WIDTH) and tensor.numel():

@@ -49,8 +49,8 @@ class Binding:
 
 @torch.inference_mode(False)  # Autograd makes a view's history anew when asked for it, and cannot in that mode.
 def describe_root(root: torch.Tensor) -> Root:
-    if root.layout != torch.strided or root.is_conj() or root.is_neg():
-        raise Uncapturable("an argument is a sparse or lazily conjugated tensor")
+    if root.layout != torch.strided or root.is_nested or root.is_conj() or root.is_neg():
+        raise Uncapturable("an argument is a sparse, nested or lazily conjugated tensor")
     is_parameter = isinstance(root, torch.nn.Parameter)
     base = view_base(root)
     # A view of a leaf is no more writable than the leaf.

@@ -14,9 +14,10 @@ from typing import Any, TypeVar
 import torch
 
 from fxshard._torch.dynamo import checkpoint_policy, traced_checkpoint
-from fxshard._torch.operators import OpOverload
+from fxshard._torch.operators import OpOverload, graph_modules
 from fxshard._torch.tracing import is_cacheable, tracing_state
 from fxshard.capture.experts import routed_experts, with_routed_experts
+from fxshard.capture.recurrent import RECURRENT
 from fxshard.formats.cache import cache_folder, is_private, note_use, prune, source_digest, write_entry
 
 _Result = TypeVar("_Result")
@@ -26,11 +27,11 @@ _FEWEST_NODES = 20  # Smaller graphs are traced about as fast as they are looked
 def graph_key(module: torch.fx.GraphModule) -> str | None:
     """Returns a graph's cache key, or None unless it calls only torch's own functions, whose meaning its text fixes."""
     module = with_routed_experts(module)  # A library's own op may be gone then.
-    modules = [each for each in module.modules() if isinstance(each, torch.fx.GraphModule)]
+    modules = graph_modules(module)
     nodes = [node for each in modules for node in each.graph.nodes]
     if len(nodes) < _FEWEST_NODES or any(map(_is_foreign, nodes)) or any(map(checkpoint_policy, modules)):
         return None
-    if not all(is_cacheable(each, known=routed_experts) for each in modules):
+    if not all(is_cacheable(each, known=(routed_experts, *RECURRENT.values())) for each in modules):
         return None
     names = [name for name, _ in module.named_modules()]
     return key_of(names, [each.code for each in modules], [node.meta.get("stack_trace") for node in nodes])

@@ -62,6 +62,21 @@ class DynamoGraph:
             position for position in written if args[position].nbytes > PLAIN_BYTES and not args[position].requires_grad
         }
 
+    @functools.cached_property
+    def feeding_arguments(self) -> set[int]:
+        """The tensors that go into a result as a model's weights do, and not only into state of their own shape."""
+        placeholders = self.module.graph.find_nodes(op="placeholder")
+        behind = {placeholders[position]: {position} for position in self.tensors}
+        for node in self.module.graph.nodes:
+            behind.setdefault(node, set[int]().union(*map(behind.__getitem__, node.all_input_nodes)))
+        return {
+            position
+            for node in self.module.graph.output_node().all_input_nodes
+            for result in leaves(torch.Tensor, node.meta.get("example_value"))
+            for position in behind[node]
+            if result.grad_fn is not None or (result.ndim and str(result.shape) != str(self.examples[position].shape))
+        }
+
     def bind(self, args: Sequence[Any], written: Collection[int] = ()) -> Binding:
         return bind(args, self.tensors, self.tensors if self.reads_storage else written, self.reads_storage)
 

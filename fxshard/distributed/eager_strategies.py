@@ -1,4 +1,4 @@
-"""Picks a strategy for one eager op: the one that sends least, given where its inputs are now."""
+"""Picks a strategy for one eager op: the one that sends and computes least, given where its inputs are now."""
 
 from __future__ import annotations
 
@@ -8,7 +8,10 @@ from collections.abc import Sequence
 from fxshard.ir.graph import Call
 from fxshard.layout import SUM, Layout, Mesh, Split, ranges, route
 from fxshard.rules import Along, Analysis, AxisChoice, Strategy
+from fxshard.rules.registry import flops_of
 from fxshard.rules.strategies import choose, combine, pull
+
+_FLOPS_PER_ELEMENT = {"cpu": 64, "cuda": 2048}  # About what a device computes while it sends one.
 
 
 def cheapest_strategy(
@@ -19,18 +22,20 @@ def cheapest_strategy(
     device_type: str,
     in_place: bool = False,
 ) -> Strategy | None:
-    """Returns the strategy that sends least. `in_place` keeps the first input's layout, and may leave none."""
+    """Returns the cheapest strategy. `in_place` keeps the first input's layout, and may leave none."""
     per_axis = [_choices(call, analysis, layouts, axis, device_type) for axis in range(mesh.ndim)]
     strategies = filter(None, (combine(call, choices) for choices in itertools.product(*per_axis)))
     if in_place:
         strategies = filter(lambda strategy: strategy.inputs[0] == strategy.outputs[0] == layouts[0], strategies)
+
+    work = flops_of(call) / _FLOPS_PER_ELEMENT.get(device_type, _FLOPS_PER_ELEMENT["cuda"])
 
     def cost(strategy: Strategy) -> tuple[float, int]:
         reshards = list(zip(layouts, strategy.inputs, strict=True))
         if analysis.rule is None or not analysis.rule.is_view:
             reshards += [(made, made.reduced()) for made in strategy.outputs]
         steps = [step for source, target in reshards for step in route(source, target, mesh)]
-        return sum(step.sent_elements for step in steps), len(steps)
+        return sum(step.sent_elements for step in steps) + work * strategy.share, len(steps)
 
     return min(strategies, key=cost, default=None)
 

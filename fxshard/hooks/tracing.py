@@ -1,4 +1,4 @@
-"""Hooks in Dynamo, where its trace would differ from eager without a word. They act only within fxshard's calls."""
+"""Hooks in Dynamo, where it would differ from eager or leave a model out. They act in fxshard's calls only."""
 
 from __future__ import annotations
 
@@ -6,17 +6,28 @@ import contextlib
 import contextvars
 import functools
 import inspect
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 import torch.utils.checkpoint
+from torch._dynamo import trace_rules
 from torch._dynamo.convert_frame import CatchErrorsWrapper
 from torch._dynamo.exc import unimplemented
 from torch._dynamo.side_effects import SideEffects
 from torch._dynamo.source import AttrSource, GlobalSource
 from torch._dynamo.symbolic_convert import InstructionTranslatorBase
-from torch._dynamo.variables import SymNodeVariable, VariableTracker, base, functions, higher_order_ops, misc
+from torch._dynamo.utils import proxy_args_kwargs
+from torch._dynamo.variables import (
+    SymNodeVariable,
+    TorchInGraphFunctionVariable,
+    VariableTracker,
+    base,
+    functions,
+    higher_order_ops,
+    misc,
+)
+from torch._dynamo.variables.builder import wrap_fx_proxy
 
 from fxshard._torch.dynamo import (
     IN_OWN_CALL,
@@ -27,16 +38,15 @@ from fxshard._torch.dynamo import (
     without_dynamo,
 )
 from fxshard.hooks.patching import wrap
-from fxshard.job import per_job
 
 # What an open checkpoint has changed in older objects, each with a test of whether doing it twice would be the same.
 _Changes = dict[Hashable, Callable[[Any], bool]]
 _CHANGES = contextvars.ContextVar[Sequence[_Changes]]("_CHANGES", default=())
 _DRAWN: dict[torch.Generator, torch.Tensor] = {}
+_COMPILED_FILES = {inspect.getfile(kind) for kind in (torch.nn.Sequential, torch.nn.Transformer, torch.nn.Embedding)}
 _LOADS = ("LOAD_GLOBAL", "LOAD_DEREF", "LOAD_ATTR", "LOAD_METHOD")
 
 
-@per_job
 def keep_traces_exact() -> None:
     _wrap_own(higher_order_ops.CheckpointHigherOrderVariable, "_call_function", _trace_checkpoint)
     _wrap_own(SideEffects, "store_attr", _store_attribute)
@@ -44,10 +54,11 @@ def keep_traces_exact() -> None:
     _wrap_own(functions.WrapperUserFunctionVariable, "call_function", _trace_wrapper)
     _wrap_own(misc.LoggingLoggerVariable, "call_method", _trace_logger)
     _wrap_own(CatchErrorsWrapper, "__call__", _keep_draws)
+    _wrap_own(trace_rules, "check", _is_skipped)
     _wrap_own(higher_order_ops.AutogradFunctionApplyVariable, "trace_backward_graph", _trace_backward)
 
 
-def _wrap_own(owner: type, name: str, wrapper: Callable[..., Any]) -> None:
+def _wrap_own(owner: object, name: str, wrapper: Callable[..., Any]) -> None:
     def choose(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         return wrapper(original, *args, **kwargs) if IN_OWN_CALL.get() else original(*args, **kwargs)
 
@@ -56,6 +67,15 @@ def _wrap_own(owner: type, name: str, wrapper: Callable[..., Any]) -> None:
 
 def _break_graph(what: str, why: str) -> None:
     unimplemented(gb_type=what, context="", explanation=why, hints=[])
+
+
+def _is_skipped(check: Callable[..., bool], code: Any, *args: Any, **kwargs: Any) -> bool:
+    """Lets Dynamo start a graph in those of torch's modules that hold others or a table, as in a user's own.
+
+    A single layer is left to eager ops, whose results stay split however small they are.
+    """
+    is_compiled = inspect.iscode(code) and code.co_filename in _COMPILED_FILES and "forward" in code.co_name
+    return not is_compiled and check(code, *args, **kwargs)
 
 
 def _without_gradients(function: Callable[..., Any], *args: Any) -> Any:
@@ -202,3 +222,14 @@ def _loads_noted(reads: set[BackwardRead]) -> Iterator[None]:
         yield
     finally:
         InstructionTranslatorBase.step = original  # type: ignore[method-assign]
+
+
+def call_instead(replacements: Mapping[Any, Callable[..., Any]]) -> None:
+    """Makes Dynamo's graphs call each replacement, untraced, in place of one of torch's functions."""
+
+    def call(trace: Callable[..., Any], self: Any, tx: Any, args: Any, kwargs: Any) -> Any:
+        if (replacement := replacements.get(self.value)) is None:
+            return trace(self, tx, args, kwargs)
+        return wrap_fx_proxy(tx, tx.output.create_proxy("call_function", replacement, *proxy_args_kwargs(args, kwargs)))
+
+    _wrap_own(TorchInGraphFunctionVariable, "call_function", call)

@@ -23,6 +23,8 @@ def generate(original: Callable[..., Any], model: Any, *args: Any, **kwargs: Any
     if not is_compiled_in_place(model) and (outer := compiled_around(model)) is not None:
         model.compile(backend="fxshard", options=dict(outer.options))  # A wrapper such as PEFT's passes the call on.
     calls = next(filter(None, map(calls_of, model.modules())), None)
+    if is_compiled_in_place(model) and model.config.is_encoder_decoder:
+        _compile_encoder(model)
     config = kwargs.get("compile_config") or getattr(kwargs.get("generation_config"), "compile_config", None)
     sharded = next((parameter for parameter in model.parameters() if isinstance(parameter, Wrapper)), None)
     if calls is None and sharded is None and getattr(config, "backend", None) != "fxshard":
@@ -39,6 +41,12 @@ def generate(original: Callable[..., Any], model: Any, *args: Any, **kwargs: Any
             stack.callback(FOR_ALL_SIZES.reset, FOR_ALL_SIZES.set(True))
             stack.enter_context(_always_masked(model))
         return original(model, *args, **kwargs)
+
+
+def _compile_encoder(model: Any) -> None:
+    """The library calls the encoder by itself, once, and passes its result to each call of the model."""
+    if (calls := calls_of(model)) is not None and not is_compiled_in_place(encoder := model.get_encoder()):
+        encoder.compile(backend="fxshard", options=dict(calls.options))
 
 
 def _plain_logits(model: Any) -> contextlib.AbstractContextManager[None]:

@@ -255,7 +255,7 @@ def eager_entry(reason: str, tensor_bytes: int) -> Entry:
 def warn_of_eager(entry: Entry, mesh: Mesh) -> None:
     if mesh.size > 1:
         cause = entry.report.fallbacks[0].reason.removeprefix("it runs eagerly, ")
-        warn_once(f"A graph runs eagerly, {cause}. It is not fused, and splits no weight that is still whole.")
+        warn_once(f"A graph runs eagerly, {cause}. It is split op by op, with no plan or fusion.")
 
 
 def warn_of_costly(plan: GraphPlan, costs: CostModel) -> None:

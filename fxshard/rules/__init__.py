@@ -18,6 +18,7 @@ from fxshard.rules.ops import (
     microbatches,
     pointwise,
     pooling,
+    recurrent,
     reductions,
     slices,
     summaries,
@@ -30,7 +31,7 @@ from fxshard.rules.strategies import AxisChoice, Strategy
 # Importing these registers their rules.
 FAMILIES = (
     attention, batched, control_flow, convolution, experts, factories, flex_attention, grouped, indexing, losses,
-    matmul, microbatches, pointwise, pooling, reductions, slices, summaries, tiled_attention, views,
+    matmul, microbatches, pointwise, pooling, recurrent, reductions, slices, summaries, tiled_attention, views,
 )  # fmt: skip
 
 __all__ = [

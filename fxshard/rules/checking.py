@@ -26,13 +26,7 @@ MESHES = (Mesh((3,), ("x",)), Mesh((2, 2), ("x", "y")))
 def check_rule(op: Any, /, *args: Any, **kwargs: Any) -> None:
     """Raises unless every way in which the rule for `op` splits these arguments gives what `op` itself does."""
     op = as_overload(op, "check_rule")
-    args, kwargs = map_leaves(torch.Tensor, torch.Tensor.detach, (args, kwargs))
-    results = tree_leaves(op(*args, **kwargs))
-    slots = tuple(slot for slot, result in enumerate(results) if isinstance(result, torch.Tensor))
-    expected, inputs = [results[slot] for slot in slots], leaves(torch.Tensor, (args, kwargs))
-    args, kwargs = map_leaves(torch.Tensor, Value.like, (args, kwargs))
-    call = Call(op, args, kwargs, tuple(map(Value.like, expected)), slots)
-    call.input_strides = tuple(tensor.stride() for tensor in inputs)
+    call, inputs, expected = call_on(op, *map_leaves(torch.Tensor, torch.Tensor.detach, (args, kwargs)))
     if (analysis := analyse(call)).rule is None:
         raise UsageError(f"check_rule({op}): nothing to check, as {analysis.reason}. Call register_rule first.")
     if not any(factor.size > 1 for factor in analysis.factors):
@@ -40,6 +34,17 @@ def check_rule(op: Any, /, *args: Any, **kwargs: Any) -> None:
     for mesh in MESHES:
         for strategy in strategies_of(call, mesh):
             check_strategy(call, strategy, mesh, inputs, expected)
+
+
+def call_on(op: Any, args: Any, kwargs: Any) -> tuple[Call, list[torch.Tensor], list[torch.Tensor]]:
+    """Runs an op on whole tensors. Returns its call, its input tensors and its results."""
+    results = tree_leaves(op(*args, **kwargs))
+    slots = tuple(slot for slot, result in enumerate(results) if isinstance(result, torch.Tensor))
+    expected, inputs = [results[slot] for slot in slots], leaves(torch.Tensor, (args, kwargs))
+    args, kwargs = map_leaves(torch.Tensor, Value.like, (args, kwargs))
+    call = Call(op, args, kwargs, tuple(map(Value.like, expected)), slots)
+    call.input_strides = tuple(tensor.stride() for tensor in inputs)
+    return call, inputs, expected
 
 
 def _splits(size: int, mesh: Mesh, axis: int) -> list[Parts]:
@@ -71,15 +76,21 @@ def strategies_of(call: Call, mesh: Mesh) -> Iterator[Strategy]:
 
 
 def check_strategy(
-    call: Call, strategy: Strategy, mesh: Mesh, inputs: Sequence[torch.Tensor], expected: Sequence[torch.Tensor]
+    call: Call,
+    strategy: Strategy,
+    mesh: Mesh,
+    inputs: Sequence[torch.Tensor],
+    expected: Sequence[torch.Tensor],
+    tolerance: float | None = None,
 ) -> None:
+    close = functools.partial(torch.testing.assert_close, rtol=tolerance, atol=tolerance, equal_nan=True)
     try:
         results = _run_everywhere(call, strategy, mesh, inputs)
         for position, (whole, layout) in enumerate(zip(expected, strategy.outputs, strict=True)):
             for coordinate in mesh.coordinates():
                 part = completed({peer: made[position] for peer, made in results.items()}, layout, coordinate)
                 wanted = part_of(whole, layout.reduced(), coordinate, mesh)
-                torch.testing.assert_close(_comparable(part, layout), _comparable(wanted, layout), equal_nan=True)
+                close(_comparable(part, layout), _comparable(wanted, layout))
     except Exception as error:
         sides = (zip(call.inputs, strategy.inputs, strict=True), zip(call.outputs, strategy.outputs, strict=True))
         layouts = " -> ".join(", ".join(layout.describe(mesh, v.dtype) for v, layout in side) for side in sides)

@@ -42,7 +42,7 @@ def register_rule(op: Any, rule: str | Callable[..., str | None]) -> None:
         raise UsageError(
             f"{where}: the rule is {rule!r}. Give an equation, {_EXAMPLE}, or a function that returns one."
         )
-    RULES[op] = Rule(functools.partial(_factors, rule), _local, None, False)
+    RULES[op] = Rule(functools.partial(_factors, rule), in_eagers_order, None, False)
     _REGISTERED.add(op)
 
 
@@ -100,7 +100,7 @@ def _labels(term: Sequence[str], value: Value, misfit: str) -> list[Hashable]:
     return [*range(-leading, 0), *named]
 
 
-def _local(call: LocalCall) -> Any:
+def in_eagers_order(call: LocalCall) -> Any:
     """Runs a custom op with eager's order of dims in memory, on which its kernel may count."""
     orders = iter(call.whole.input_strides)
     args, kwargs = map_leaves(torch.Tensor, lambda t: in_order(t, next(orders)), (call.local.args, call.local.kwargs))

@@ -136,6 +136,14 @@ def masked_put(tensor: torch.Tensor, indices: list[Any], values: torch.Tensor, a
     return torch.where(mask, tensor + value if accumulate else value, tensor)
 
 
+@_decomposes(aten.embedding_renorm.default)
+def renormalised(table: torch.Tensor, indices: torch.Tensor, max_norm: float, norm_type: float) -> torch.Tensor:
+    """Rescales the rows that a lookup names. An index that repeats writes the same values again."""
+    rows = table[indices := indices.reshape(-1)]
+    norms = torch.linalg.vector_norm(rows, norm_type, 1, keepdim=True)
+    return table.index_put([indices], torch.where(norms > max_norm, rows * (max_norm / (norms + 1e-7)), rows))
+
+
 @_decomposes(aten._unsafe_index_put.default)
 def unsafe_index_put(*args: Any, **kwargs: Any) -> torch.Tensor:
     return aten.index_put.default(*args, **kwargs)

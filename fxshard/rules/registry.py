@@ -175,8 +175,16 @@ class Analysis:
         return list(summaries(self.factors, strategy))
 
 
+OTHER_RULES: list[Callable[[OpOverload], Rule | None]] = []  # Sources of rules for the ops that have none here.
+
+
+def any_rule_for(op: Operator) -> Rule | None:
+    others = (find(op) for find in OTHER_RULES if isinstance(op, OpOverload))
+    return rule_for(op) or next(filter(None, others), None)
+
+
 def analyse(call: Call) -> Analysis:
-    known = rule_for(call.op)
+    known = any_rule_for(call.op)
     if known is None:
         return Analysis(reason="its random numbers are drawn whole" if call.is_random else "it has no sharding rule")
     try:

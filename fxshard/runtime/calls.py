@@ -3,21 +3,31 @@
 from __future__ import annotations
 
 import contextlib
+import contextvars
 import sys
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from types import CodeType
 from typing import Any
 
 import torch
+from torch.utils.hooks import RemovableHandle
 
-from fxshard._torch.compiling import dynamo_settings
+from fxshard._torch.compiling import dynamo_settings, has_been_traced
+from fxshard._torch.dynamo import IN_OWN_CALL, outermost_module
+from fxshard.capture.names import module_paths, plain_name
 from fxshard.errors import UsageError
+from fxshard.ir.graph import leaves
 from fxshard.job import CLOSED, Job, per_job
+from fxshard.options import Options
 from fxshard.runtime.coverage import Coverage
 from fxshard.runtime.dtensors import as_one_device_program, has_dtensors
+from fxshard.runtime.opening import open_weights
+from fxshard.runtime.step import RECORDING, Step
 from fxshard.runtime.wrappers import refuse_wrappers
 from fxshard.tensor.sharded import ON_USE
 
+_FIRST_CALL = contextvars.ContextVar["Calls | None"]("_FIRST_CALL", default=None)
 BEFORE_TRAINING: list[Callable[[torch.nn.Module], None]] = []  # Before a model's first call with gradients.
 
 
@@ -26,11 +36,25 @@ def _of_models() -> weakref.WeakKeyDictionary[torch.nn.Module, Calls]:
     return weakref.WeakKeyDictionary()
 
 
+@per_job
+def _broken_classes() -> weakref.WeakKeyDictionary[type, CodeType]:
+    """Returns the classes of modules that have had a graph break, each with the function that had it."""
+    return weakref.WeakKeyDictionary()
+
+
+@per_job
+def _outer_steps() -> weakref.WeakKeyDictionary[torch.nn.Module, tuple[Step, RemovableHandle] | None]:
+    """Returns the uncompiled models that have compiled parts, each with its first step until that is planned."""
+    return weakref.WeakKeyDictionary()
+
+
 class Calls:
     """Of one `torch.compile` callable. Calling it makes the context for a call."""
 
     def __init__(self, model: torch.nn.Module | None, options: Mapping[str, Any]) -> None:
         refuse_wrappers(model)
+        self._is_new = True
+        self._step: Step | None = None  # The first call, until it is planned.
         self._job = Job.current()
         self.options, self._model = options, weakref.ref(model) if model is not None else lambda: None
         self.coverage = Coverage(self._model, is_strict=options.get("strict") is True)
@@ -58,10 +82,61 @@ class Calls:
             self._has_trained = True
             for prepare in BEFORE_TRAINING:
                 prepare(model)
-        model = self._model() if self._has_dtensors else None
-        converted = contextlib.nullcontext() if model is None else as_one_device_program(model)
-        with self.coverage.call(), dynamo_settings(), converted:
+        if self._step is not None and not IN_OWN_CALL.get():
+            step, self._step = self._step, None
+            step.plan()
+        with contextlib.ExitStack() as stack:
+            if self._is_new:
+                stack.enter_context(self._first_call())
+            if self._has_dtensors and (model := self._model()) is not None:
+                stack.enter_context(as_one_device_program(model))
+            with self.coverage.call(), dynamo_settings():
+                yield
+
+    @contextlib.contextmanager
+    def _first_call(self) -> Iterator[None]:
+        """Records the call's graphs, or those of the uncompiled model that it is a part of."""
+        self._is_new, model, outer = False, self._model(), outermost_module()
+        if IN_OWN_CALL.get() or outer is model or outer is None:
+            self._step = None if RECORDING and IN_OWN_CALL.get() else Step()
+        elif outer not in _outer_steps():
+            _outer_steps()[outer] = Step(outer), outer.register_forward_pre_hook(_plan_outer_step)
+            if len(parts := [part for part in outer.modules() if calls_of(part) is not None]) > 1:
+                self.open(parts)
+        traced = (kind for kind, code in _broken_classes().items() if has_been_traced(code))
+        if model is not None and not {*traced}.isdisjoint(map(type, model.modules())):
+            self.open([model])  # Dynamo has broken such a model up before, and will not say so again.
+        token = _FIRST_CALL.set(self)
+        try:
             yield
+        finally:
+            _FIRST_CALL.reset(token)
+            if self._step is not None:
+                self._step.stop()
+
+    def open(self, owners: Sequence[Any]) -> None:
+        """Shards the weights of the model and of `owners`, which are modules and parameters."""
+        modules = [module for module in (self._model(), *owners) if isinstance(module, torch.nn.Module)]
+        named = [pair for module in modules for pair in module.named_parameters()]
+        named += [("a parameter", owner) for owner in owners if isinstance(owner, torch.nn.Parameter)]
+        paths, weights = module_paths(), {id(weight): (plain_name(name), weight) for name, weight in named}
+        distinct = [(paths.get(key, name), weight) for key, (name, weight) in weights.items()]
+        open_weights(distinct, Options.parse(self.options))
+
+
+def note_graph_break(code: CodeType, named: list[Any]) -> None:
+    """Shards the weights that a frame may read, which Dynamo has not made one graph of."""
+    owners = leaves(torch.nn.Module | torch.nn.Parameter, named)  # type: ignore[arg-type]
+    _broken_classes().update((type(owner), code) for owner in owners[:1] if isinstance(owner, torch.nn.Module))
+    if (calls := _FIRST_CALL.get()) is not None:  # Later, one rank alone may meet a break, as where it logs.
+        calls.open(owners)
+
+
+def _plan_outer_step(model: torch.nn.Module, args: Any) -> None:
+    if not torch.compiler.is_compiling() and (recorded := _outer_steps().get(model)) is not None:
+        _outer_steps()[model] = None
+        recorded[1].remove()
+        recorded[0].plan()
 
 
 def calls_of(model: torch.nn.Module) -> Calls | None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import functools
 import logging
 from collections.abc import Callable, Collection, Hashable, Sequence
@@ -11,17 +12,22 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from fxshard._torch.ambient import Ambient
 from fxshard._torch.dynamo import traced_checkpoint
 from fxshard._torch.inductor import inductor_config
 from fxshard._torch.operators import is_inside_functorch
+from fxshard.capture.aot import copy_of
 from fxshard.capture.names import Names, argument_names
+from fxshard.capture.untraceable import RUNS_ALONE, mark_sizes_from_data, mark_untraceable
 from fxshard.checks.consistency import are_reordered
-from fxshard.compiler.branching import BranchingGraph, Ops, has_cuts
+from fxshard.compiler.branching import BranchingGraph, Compiler, Ops, has_cuts
 from fxshard.compiler.context import CompileContext
 from fxshard.compiler.dynamo_graph import DynamoGraph
 from fxshard.compiler.recomputing import mark_repeated_writes, run_checkpoint
 from fxshard.distributed.world import World
+from fxshard.errors import Uncapturable
 from fxshard.ir.graph import leaves
+from fxshard.runtime.alone import RunningAlone
 from fxshard.runtime.coverage import Coverage
 from fxshard.runtime.dynamic import Dimensions
 from fxshard.runtime.enclosing import ENCLOSING, EnclosingCall, Planned
@@ -31,19 +37,20 @@ from fxshard.tensor.accumulation import is_accumulating
 from fxshard.tensor.control_flow import CONTROL_FLOW
 from fxshard.tensor.state import is_undecided
 
-_KEPT_SIZES = 256
+_KEPT_SIZES, _MOST_SECOND_ORDERS = 256, 8
 _MOST_FLOAT_VALUES, _KEPT_FLOAT_VALUES = 4, 32
 _log = logging.getLogger("fxshard")
 
 
 def compiled_graph(module: torch.fx.GraphModule, context: CompileContext) -> Callable[..., Any]:
-    """Returns the callable for a Dynamo graph, which is cut into pieces if it has control flow."""
+    """Returns the callable for a Dynamo graph, which is cut into pieces at control flow and at sizes from data."""
     mark_repeated_writes(module)
-    flow = {op: functools.partial(_run_control_flow, run, context) for op, run in CONTROL_FLOW.items()}
-    ops: Ops = {**flow, traced_checkpoint: run_checkpoint}
-    if not has_cuts(module, ops):
+    mark_sizes_from_data(module)
+    if not has_cuts(module, _ops(context)):
         return CompiledGraph(module, context).__call__
-    pieces, planned = BranchingGraph(module, functools.partial(CompiledGraph, context=context), ops), Planned()
+    pieces, planned = in_pieces(module, context), Planned()
+    if any(RUNS_ALONE in node.meta for node in module.graph.nodes):  # No trace gets past those, so the step plans them.
+        return pieces
 
     def run(*args: Any) -> Any:
         token = ENCLOSING.set(EnclosingCall(module, args, planned))
@@ -51,6 +58,25 @@ def compiled_graph(module: torch.fx.GraphModule, context: CompileContext) -> Cal
             return pieces(*args)
         finally:
             ENCLOSING.reset(token)
+
+    return run
+
+
+def _ops(context: CompileContext) -> Ops:
+    flow = {op: functools.partial(_run_control_flow, run, context) for op, run in CONTROL_FLOW.items()}
+    return {**flow, traced_checkpoint: run_checkpoint, RUNS_ALONE: RunningAlone(context)}
+
+
+def in_pieces(module: torch.fx.GraphModule, context: CompileContext) -> Callable[..., Any]:
+    pieces = BranchingGraph(module, functools.partial(CompiledGraph, context=context), _ops(context))
+
+    def run(*args: Any) -> Any:
+        ambient = Ambient.now()
+        try:
+            return pieces(*args)
+        except BaseException:
+            ambient.install()  # In a graph, a `with` is two calls, of which the second has not run.
+            raise
 
     return run
 
@@ -77,6 +103,7 @@ class CompiledGraph(DynamoGraph):
         self._families: dict[Hashable, SizedGraph] = {}  # The first of those that differ only in live symbols.
         self._resized: collections.deque[Hashable] = collections.deque()
         self.feeding = feeding_results(self.module)
+        self._second_orders = 0
         self._reordered: dict[World, bool] = {}
         self._of_floats: collections.deque[tuple[Hashable, Hashable]] = collections.deque()  # Keys and families.
         self._floats = {position: set[float]() for position in self.numbers}  # The values that each has had.
@@ -95,6 +122,23 @@ class CompiledGraph(DynamoGraph):
         if key not in self.sized_graphs:
             self._add_sizes(key, args)
         return self.sized_graphs[key](args)
+
+    def around_untraceable(self, args: Sequence[Any]) -> Callable[..., Any] | None:
+        """Returns the graph in pieces, or None if no single call is why it cannot be captured."""
+        module = torch.fx.GraphModule(self.module, copy_of(self.module.graph))
+        with contextlib.suppress(Uncapturable):
+            if mark_untraceable(module, self.bind(args).signature(args, self.numbers)):
+                return in_pieces(module, self.context)
+        return None
+
+    def second_order_compiler(self) -> Compiler:
+        """Returns what compiles the graphs of a second derivative, which serve one size each."""
+        self._second_orders += 1
+        if self._second_orders > _MOST_SECOND_ORDERS:
+            raise Uncapturable("its sizes keep changing")
+        if self.context.options.pipeline or self.context.options.cuts_batch:
+            raise Uncapturable("it has stages or microbatches")
+        return functools.partial(in_pieces, context=self.context)
 
     def is_reordered(self, names: Names, state: Collection[int], world: World) -> bool:
         """Returns whether a position stands for different arguments on different ranks. All else goes by position."""

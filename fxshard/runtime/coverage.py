@@ -1,4 +1,4 @@
-"""Notices when a compiled model runs largely outside compiled graphs, where nothing is sharded, and says why."""
+"""Notices when a compiled model runs largely outside compiled graphs, where nothing is planned, and says why."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from fxshard.capture.names import plain_name
 from fxshard.distributed.launch import job_size
 from fxshard.distributed.naming import user_line
 from fxshard.errors import ShardingError
-from fxshard.tensor.state import has_reached_graph
+from fxshard.tensor.state import has_reached_graph, is_opened
 
 _log = logging.getLogger("fxshard")
 _FIRST_CALLS = 3
@@ -54,8 +54,13 @@ class Coverage:
     def _review(self) -> None:
         model = self._model()
         parameters = {} if model is None else dict(model.named_parameters())
-        missed = {name: p for name, p in parameters.items() if not has_reached_graph(p) and not isinstance(p, DTensor)}
-        share = sum(p.nbytes for p in missed.values()) / max(1, sum(p.nbytes for p in parameters.values()))
+        whole = {name: p for name, p in parameters.items() if not has_reached_graph(p) and not isinstance(p, DTensor)}
+        unplanned = {name: p for name, p in parameters.items() if is_opened(p)}
+        total = max(1, sum(p.nbytes for p in parameters.values()))
+        missed, fate = whole, "stay whole on every rank"
+        if sum(p.nbytes for p in whole.values()) < _LARGE_SHARE * total:
+            missed, fate = unplanned, "are split op by op, which is slower than a plan"
+        share = sum(p.nbytes for p in missed.values()) / total
         # A model that is one graph may have parts that these calls do not use at all.
         is_in_use = self._causes or self._is_broken_up or any(p.grad is not None for p in missed.values())
         if share >= _LARGE_SHARE and is_in_use:
@@ -64,7 +69,7 @@ class Coverage:
             kind = type(model.get_submodule(largest.rpartition(".")[0])).__name__
             self._report(
                 f"{share:.0%} of the model's parameters, such as {plain_name(largest)} ({kind}), never reached a "
-                f"compiled graph, and stay whole on every rank. {self._cause()}"
+                f"compiled graph, and {fate}. {self._cause()}"
             )
         elif self._idle_calls == _FIRST_CALLS and self._causes:
             self._report(f"nothing in this call was compiled, so every rank does all of the work. {self._cause()}")

@@ -17,9 +17,10 @@ from fxshard.compiler.ahead.tracing import Traced, trace_pieces
 from fxshard.compiler.context import Agreement, CompileContext
 from fxshard.compiler.target import Target
 from fxshard.distributed.storage import Wrapper, is_root, layout_of, store_of
-from fxshard.distributed.world import World, world_for
+from fxshard.distributed.world import World
 from fxshard.layout import Layout
 from fxshard.layout.spec import marked_layout
+from fxshard.runtime.opening import world_of
 from fxshard.tensor.shardings import spec_for
 from fxshard.tensor.state import adopt_open, is_undecided, provisional_among
 
@@ -60,13 +61,7 @@ class EnclosingCall:
 
     def prepare_ahead(self, context: CompileContext) -> None:
         """Prepares before any piece has run. A `scan` would by then hold views of a stack of weights."""
-        tensors = [arg for arg in self._args if isinstance(arg, torch.Tensor)]
-        stores = sorted(
-            (store_of(t) for t in tensors if isinstance(t, Wrapper)), key=lambda store: store.is_provisional
-        )
-        device = max((tensor.device for tensor in tensors), key=lambda device: device.type != "cpu")
-        mesh = context.options.mesh
-        self.prepare(context, stores[0].world if stores and mesh is None else world_for(mesh, device))
+        self.prepare(context, world_of([arg for arg in self._args if isinstance(arg, torch.Tensor)], context.options))
 
     def _plan(self, context: CompileContext, world: World) -> dict[int, Layout]:
         with world.neutral():

@@ -14,7 +14,13 @@ from typing import Any, NamedTuple
 import torch
 
 from fxshard._torch.ambient import Neutral
-from fxshard._torch.autograd import autograd_skipped, is_graph_retained, release_saved_tensors, saved_unchecked
+from fxshard._torch.autograd import (
+    autograd_skipped,
+    is_graph_retained,
+    release_saved_tensors,
+    saved_unchecked,
+    wanted_inputs,
+)
 from fxshard._torch.dynamo import without_dynamo
 from fxshard._torch.tensors import version
 from fxshard.checks.calls import record_backward
@@ -294,13 +300,15 @@ class _Node(torch.autograd.Function):
     @staticmethod
     @without_dynamo
     def backward(ctx: Any, *tangents: torch.Tensor | None) -> Any:
+        if torch.is_grad_enabled() and not _bits(tangents):
+            return (None,) * len(ctx.needs_input_grad)
         if needs_rerun(tangents) or (ctx.kept is not None and ctx.kept.watch.changed()):
             if ctx.kept is None:
                 _ = ctx.saved_tensors  # Autograd raises its own error if an earlier backward has freed the graph.
                 raise ShardingError(
                     "this backward has to run the call again, which took an inference tensor. Clone it."
                 )
-            return None, None, *ctx.kept.gradients(tangents)
+            return None, None, *ctx.kept.gradients(tangents, wanted_inputs(ctx))
         ctx.kept = ctx.kept if is_graph_retained() else None
         _awaiting_backward().discard(ctx)
         if ctx.deferred:

@@ -6,10 +6,11 @@ import copy
 import dataclasses
 import gc
 import logging
-from collections.abc import Collection, Hashable, Iterable, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
+from torch.utils.weak import WeakIdKeyDictionary
 
 from fxshard._torch.ambient import Ambient
 from fxshard._torch.autograd import has_tangents
@@ -21,6 +22,7 @@ from fxshard.capture.names import Names, argument_names, describe_parameters
 from fxshard.checks.calls import CallCheck
 from fxshard.checks.consistency import require_same
 from fxshard.checks.ledger import settle as settle_ledger
+from fxshard.compiler.ahead.tracing import Traced
 from fxshard.compiler.binding import Binding
 from fxshard.compiler.posing import Roots
 from fxshard.distributed.generators import first_ranks_generators
@@ -36,12 +38,14 @@ from fxshard.plan.contents import StateSharding, refuse_if_for_another
 from fxshard.planner.planning import eager_entry, refuse_if_strict, warn_of_eager
 from fxshard.runtime.dynamic import FOR_ALL_SIZES, DynamicSpecialization, specialize_for_sizes
 from fxshard.runtime.enclosing import ENCLOSING
+from fxshard.runtime.opening import open_weights
 from fxshard.runtime.placing import stages_for
 from fxshard.runtime.program import CallInfo
 from fxshard.runtime.rerun import Rerun
 from fxshard.runtime.result_hooks import guard_results
 from fxshard.runtime.specialization import Specialization, specialize
 from fxshard.runtime.steady import SteadyCall
+from fxshard.runtime.step import RECORDING, GraphCall
 from fxshard.runtime.verifying import Verification
 from fxshard.runtime.wrappers import refuse_wrappers
 from fxshard.tensor.state import adopt, free_tensors, is_open, provisional_among, settle
@@ -71,9 +75,12 @@ class SizedGraph:
         self.static = {position for position in graph.tensors if has_static_address(args[position])}
         self.specializations: dict[tuple[Hashable, ...], Specialization] = {}
         self.steady: SteadyCall | None = None
+        self.is_piece = False  # It has been planned with the other graphs of a step.
         self.is_checked = self.options.check_inputs != "first"
         self.eager_calls: dict[str, int] = {}
         self.eager_checks: dict[World, CallCheck] = {}
+        self.pieces: dict[str, Callable[..., Any] | None] = {}  # For each reason why it cannot be captured whole.
+        self.opened = WeakIdKeyDictionary()
         self.refusals: dict[Hashable, str] = {}
         self.reruns: dict[Hashable, Rerun] = {}
         self.refusal, self.mutations = "", Mutations(frozenset(), (), frozenset(), ())
@@ -86,7 +93,8 @@ class SizedGraph:
         written = self.mutations.written
         self.storable = self.state | graph.updated(args, self.mutations)
         # An optimizer's graph sees neither the model nor the gradient's origin, so it has no say on a weight's layout.
-        self.optimized = frozenset(position for position in written & self.state if args[position].requires_grad)
+        updated = frozenset(position for position in written & self.state if args[position].requires_grad)
+        self.optimized = updated and updated - graph.feeding_arguments
         self.mark_worlds = {mark: world_for(parse_mesh(MARKS[mark][0]), self.device) for mark in self.mutations.marks}
 
     def resized(self) -> SizedGraph:
@@ -136,7 +144,10 @@ class SizedGraph:
                 if is_settled and not free and not binding.pattern:
                     self.steady = SteadyCall.of(args, plain, world, specialization)
         except Uncapturable as reason:
-            return self._run_eagerly(args, str(reason), names, world)
+            if str(reason) not in self.pieces:
+                self.pieces[str(reason)] = graph.around_untraceable(args)
+            pieces = self.pieces[str(reason)]
+            return self._run_eagerly(args, str(reason), names, world) if pieces is None else pieces(*args)
 
         graph.context.use_plan(world.mesh)
         if graph.context.has_traced and specialization.calls[0] and world.device_type == "cuda":
@@ -146,24 +157,59 @@ class SizedGraph:
             torch.cuda.empty_cache()
         if free:
             self._adopt(args, binding, free, specialization, names, world)
-        checked = (*args, *specialization.program.constants)
+        rerun = None if specialization.program.backward is None else self._rerun(args, binding, specialization, world)
+        if rerun is not None and rerun.second_order is not None:
+            outputs = rerun.second_order.outputs(binding.roots)
+            results = specialization.captured.results_of(specialization.results, args, binding.roots, outputs)
+        else:
+            results = self._call(args, binding, specialization, rerun, names, world)
+        if graph.feeding and rerun is not None:
+            guard_results(results, graph.feeding)
+        if RECORDING:
+            places = {position: root for root, position in enumerate(binding.alone)}
+            groups = (self.state, self.storable, free)
+            state, stored, chosen = ({places[at] for at in group if at in places} for group in groups)
+            signature, root_names = binding.signature(args, graph.numbers), binding.root_names(names())
+            traced = Traced(specialization.captured, signature, root_names, state, stored - state, {}, {})
+            recorded = GraphCall(traced, specialization, graph.context, self._follow_step)
+            RECORDING[0].note(recorded, binding.roots, chosen, results, world)
+        return results
+
+    def _rerun(self, args: Sequence[Any], binding: Binding, specialization: Specialization, world: World) -> Rerun:
+        graph, program = self.graph, specialization.program
+        if (key := (program.graph, binding.pattern)) not in self.reruns:
+            described = graph.module, binding.signature(args, graph.numbers), program.graph
+            self.reruns[key] = Rerun(*described, world, program.forward.draws_on, graph.second_order_compiler)
+        return self.reruns[key]
+
+    def _call(
+        self,
+        args: Sequence[Any],
+        binding: Binding,
+        specialization: Specialization,
+        rerun: Rerun | None,
+        names: Names,
+        world: World,
+    ) -> list[Any]:
+        """Runs the compiled code, with the checks around it."""
+        graph, checked = self.graph, (*args, *specialization.program.constants)
         if self.is_checked and not specialization.checks:
             specialization.checks.append(self._call_check(checked, binding, specialization, names, world))
         call = self._enter(specialization.checks[0], checked, world) if self.is_checked else CallInfo()
         if specialization.calls[0] < self.options.verify:
             signature, root_names = binding.signature(args, graph.numbers), binding.root_names(names())
             Verification(graph.module, signature, specialization, binding.roots, root_names).run()
-        if (program := specialization.program).backward is not None:
-            if (key := (program.graph, binding.pattern)) not in self.reruns:
-                signature = binding.signature(args, graph.numbers)
-                self.reruns[key] = Rerun(graph.module, signature, program.graph, world, program.forward.draws_on)
-            call = call._replace(kept=self.reruns[key].keep(binding.roots))
+        call = call if rerun is None else call._replace(kept=rerun.keep(binding.roots))
         results = specialization(args, binding.roots, call, [args[at] for at in self.mutations.versioned])
-        if graph.feeding and program.backward is not None:
-            guard_results(results, graph.feeding)
         if call.identity:
             specialization.checks[0].after(call.identity, checked, results)
         return results
+
+    def _follow_step(self, is_suited: bool) -> None:
+        self.is_piece = True
+        if not is_suited:
+            self.specializations, self.steady = {}, None
+            self.dynamic_specializations.clear()
 
     def _shardable(self, args: Sequence[Any], world: World) -> list[int]:
         """Returns the positions of the plain tensors that may be laid out anew."""
@@ -288,7 +334,7 @@ class SizedGraph:
             static=[root for root, at in enumerate(binding.alone) if at in self.storable or at in self.static],
             defers_sums=self.defers_sums,
             homes=homes,
-            is_piece=ENCLOSING.get() is not None,
+            is_piece=self.is_piece or ENCLOSING.get() is not None,
         )
 
     def _build(self, args: Sequence[Any], binding: Binding, roots: Roots, names: Names, world: World) -> Specialization:
@@ -372,6 +418,12 @@ class SizedGraph:
         }
         self.graph.context.use_plan(world.mesh).record((self, binding.pattern), specialization.entry, stored)
 
+    def _unopened(self, args: Sequence[Any]) -> list[int]:
+        """Returns the positions of the weights that no eager run of this graph has read before."""
+        weights = [at for at in sorted(self.state - self.optimized) if args[at] not in self.opened]
+        self.opened.update(dict.fromkeys(map(args.__getitem__, weights)))
+        return weights
+
     def _run_eagerly(self, args: Sequence[Any], reason: str, names: Names, world: World) -> Any:
         """Runs the graph op by op on the sharded tensors, which is exact but has no plan or fusion."""
         plan, calls = self.graph.context.use_plan(world.mesh), self.eager_calls.get(reason, 0)
@@ -384,6 +436,8 @@ class SizedGraph:
             if not world.number:
                 warn_of_eager(entry, world.mesh)
             plan.record((self, reason), entry, {})
+        if reason not in (_TRANSFORMED, _REORDERED) and (weights := self._unopened(args)):
+            open_weights([(names()[position], args[position]) for position in weights], self.options)
         order = sorted(range(len(args)), key=names().__getitem__) if reason == _REORDERED else range(len(args))
         if not is_inside_functorch() and (calls < _CHECKED_CALLS or self.options.check_inputs == "always"):
             self._check_inputs(args, names, world, order)

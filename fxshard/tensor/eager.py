@@ -41,15 +41,18 @@ from fxshard.layout.spec import spread
 from fxshard.rules import analyse, decomposition_table
 from fxshard.rules.decompositions import for_each
 from fxshard.rules.execute import execute
-from fxshard.rules.registry import rule_for
+from fxshard.rules.registry import any_rule_for
 from fxshard.tensor import like_layouts
 from fxshard.tensor.borrowing import borrowing
 from fxshard.tensor.followers import note_update
+from fxshard.tensor.selection import SELECTIONS
+from fxshard.tensor.sparse import SPARSE_OPS
 from fxshard.tensor.user_collectives import run_collective, writes_by_collective
 
 aten = torch.ops.aten
 _log = logging.getLogger("fxshard")
 _NEW_TENSORS = (aten.new_empty, aten.new_empty_strided, aten.new_full, aten.new_ones, aten.new_zeros)
+_SPECIAL = SELECTIONS | SPARSE_OPS
 _FRESH_DRAWS = (aten.uniform_, aten.normal_)  # They read nothing of their destination.
 
 
@@ -106,7 +109,10 @@ class _Op:
             return self._new_tensor()
         if op == aten.is_same_size.default:
             return self.args[0].shape == self.args[1].shape
-        if any(tensor.layout != torch.strided for tensor in self.tensors):
+        special = _SPECIAL.get(op) if uses_rules() else None
+        if special is not None and (result := special(*self.args, **self.kwargs)) is not NotImplemented:
+            return result
+        if any(tensor.layout != torch.strided or tensor.is_nested for tensor in self.tensors):
             return self._with_sparse()
         if targets := written_tensors(op, self.args, self.kwargs):
             if signed := [target for target in leaves(Wrapper, targets) if lazy_signs(target) != NO_SIGNS]:
@@ -161,9 +167,6 @@ class _Op:
     def _with_sparse(self) -> Any:
         """Runs an op with a sparse operand as with a dense one, since a sharded result is dense."""
         op, targets = self.op, written_tensors(self.op, self.args, self.kwargs)
-        if op == aten.add_.Tensor and self.args[1].is_sparse and self.args[1].sparse_dim() == 1:
-            rows = self.args[1].coalesce()  # An optimizer's update of some rows of a table.
-            return self.args[0].index_add_(0, rows.indices()[0], rows.values(), **self.kwargs)
         if leaves(Wrapper, targets) or (
             op.overloadpacket in (aten.add, aten.sub) and isinstance(self.args[0], Wrapper)
         ):
@@ -276,7 +279,7 @@ class _Op:
         return Call(op, args, kwargs, tuple(outputs), tuple(slots), input_strides=strides)
 
     def _by_rule(self) -> Any:
-        if rule_for(self.op) is None or (expected := self._infer()) is None:
+        if any_rule_for(self.op) is None or (expected := self._infer()) is None:
             return NotImplemented
         flat, structure = list(expected[0]), expected[1]
         slots = [slot for slot, item in enumerate(flat) if isinstance(item, _Result)]

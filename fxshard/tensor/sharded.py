@@ -18,6 +18,7 @@ from fxshard._torch.autograd import copy_gradient_dtype, gradient_hooks, reattac
 from fxshard._torch.dynamo import KnownToDynamo, without_dynamo
 from fxshard._torch.operators import no_torch_function
 from fxshard._torch.tensors import (
+    JaggedTensor,
     is_held_by_autograd,
     is_reachable_otherwise,
     is_transformed,
@@ -119,6 +120,8 @@ class ShardedTensor(Wrapper, metaclass=KnownToDynamo):
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         if func is _DETACH and args[0]._is_made_as_root:  # Autograd does this to each gradient.
             return args[0]._alias(args[0]._store.geometry)
+        if JaggedTensor in types:  # It passes the op on with its values, which may be sharded.
+            return NotImplemented
         kwargs = kwargs or {}
         first = args[0] if args and isinstance(args[0], cls) else leaves(cls, (args, kwargs))[0]
         with (world := first._store.world).neutral():

@@ -106,6 +106,12 @@ def has_reached_graph(tensor: torch.Tensor) -> bool:
     return isinstance(tensor, Wrapper) or id(tensor) in _histories()
 
 
+def is_opened(tensor: torch.Tensor) -> bool:
+    """Returns whether a graph break has made a weight sharded, and no graph has read it since."""
+    store = tensor._store if isinstance(tensor, Wrapper) else None
+    return store is not None and store.is_provisional and store.was_whole and not store.layout.is_replicated
+
+
 def settle(tensor: torch.Tensor, is_trained: bool) -> None:
     """Records that a plan has had its say on `tensor`."""
     history = _histories()[id(tensor)]
@@ -128,9 +134,13 @@ def is_undecided(tensor: torch.Tensor) -> bool:
 
 
 def provisional_among(tensors: Sequence[torch.Tensor]) -> list[int]:
-    """Returns the positions of the tensors that are split in a layout that nobody chose."""
+    """Returns the positions of the tensors that `materialize` has split, in a layout that nobody chose."""
     stores = {index: tensor._store for index, tensor in enumerate(tensors) if isinstance(tensor, Wrapper)}
-    return [index for index, store in stores.items() if store.is_provisional and not store.layout.is_replicated]
+    return [
+        index
+        for index, store in stores.items()
+        if store.is_provisional and not store.layout.is_replicated and not store.was_whole
+    ]
 
 
 def adopt(tensor: torch.Tensor, layout: Layout, world: World, is_state: bool) -> None:

@@ -64,7 +64,7 @@ def shard_in_place(tensor: torch.Tensor, layout: Layout, world: World, is_state:
     )
     assert isinstance(tensor, Wrapper)
     store_of(tensor).history, store_of(tensor).is_state = new_identity(world), is_state
-    store_of(tensor).is_result = False
+    store_of(tensor).is_result, store_of(tensor).was_whole = False, True
     pin_gradient(tensor)
 
 

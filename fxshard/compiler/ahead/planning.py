@@ -146,17 +146,16 @@ def plan_on(trace: Trace, mesh: Mesh, hardware: Hardware, options: Options) -> M
     contents.parameters, contents.stored = trace.parameters, dict(trace.mapped)
     if context.saved is not None:
         refuse_if_for_another(context.saved, mesh, trace.parameters, is_whole_model=True)
-    nbytes, groups = trace.weight_bytes, trace.pieces if plans_jointly(options) else []
+    nbytes, is_joint = trace.weight_bytes, len(trace.graphs) > 1 and plans_jointly(options)
     stored_layout = functools.partial(_stored_layout, earlier=contents, planned=graphs, options=options)
+    if is_joint:
+        context.agree(mesh, plan_jointly(dict(enumerate(trace.graphs)), stored_layout, context, target))
     for number, traced in enumerate(trace.graphs):
-        group = next((pieces for pieces in groups if number in pieces), range(0))
-        if group and number == group[0]:
-            context.agree(mesh, plan_jointly({at: trace.graphs[at] for at in group}, stored_layout, context, target))
         stored = [stored_layout(traced, root) for root in range(len(traced.names))]
         read = {name: root for root, name in enumerate(traced.names) if name in nbytes}
         homes = {read[name]: stage for name, stage in homes_of(nbytes, read, options.pipeline, mesh).items()}
         kept = traced.state | traced.updated
-        roots = Roots(traced.signature, traced.names, stored, kept, homes=homes, is_piece=bool(group))
+        roots = Roots(traced.signature, traced.names, stored, kept, homes=homes, is_piece=is_joint)
         pending_bytes = sum(earlier.plan.saved_bytes for earlier in graphs)
         graphs.append(planned := driver.solve(traced.captured, roots, context, target, pending_bytes))
         tensors = {

@@ -22,6 +22,7 @@ from fxshard.compiler import cache
 from fxshard.compiler.binding import describe_root
 from fxshard.compiler.branching import BranchingGraph, has_cuts
 from fxshard.compiler.dynamo_graph import DynamoGraph
+from fxshard.compiler.dynamo_setup import tracing_for_fxshard
 from fxshard.distributed.world import shape_of
 from fxshard.errors import Uncapturable, UsageError
 from fxshard.ir.geometry import Geometry
@@ -82,7 +83,7 @@ def trace_model(
             recorder.trace.parameters = describe_parameters(model.named_parameters())
         token = RECORDER.set(recorder.note_layout)
         try:
-            with compiled_once(model, compile_graph) as compiled:
+            with tracing_for_fxshard(), compiled_once(model, compile_graph) as compiled:
                 compiled(*args, **kwargs)
         except DataDependentErrors as error:
             raise UsageError(

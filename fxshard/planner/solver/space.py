@@ -29,6 +29,7 @@ from fxshard.rules.kinds import is_heavy
 
 LARGEST_UNTIED_GRAPH = 300
 _ENOUGH_DECISIONS = 1000  # On one axis. More axes make each decision dearer.
+_WEIGHTS_SHARE = 0.04  # Of the time of its arithmetic, for holding none of the weights. Half of them is worth 2%.
 _TEMPORARIES_AT_PEAK = 4  # About this many of the larger ones.
 Origin = Literal["input", "early", "activation"]  # Early values are views and casts of inputs.
 Port = tuple[int, int]  # A decision, and a position among its reads or its makes.
@@ -119,6 +120,20 @@ def _values(node: Call | _End) -> tuple[Sequence[Value], Sequence[Value]]:
     return [value for value, _ in node.reads], [value for value, _ in node.makes]
 
 
+def _weight_price(graph: Graph, boundary: Boundary, costs: CostModel) -> float:
+    """Returns the seconds that a graph without gradients gives for each byte of weights that a rank does not hold.
+
+    No optimizer makes those worth splitting, and a teacher or a reference model would take the trained one's memory.
+    """
+    nbytes = sum(graph.inputs[index].value.nbytes for index in boundary.weights)
+    if graph.has_backward or not nbytes:
+        return 0.0
+    calls = collections.Counter(call.signature for call in graph.calls)
+    distinct = {call.signature: call for call in graph.calls}
+    seconds = sum(count * costs.arithmetic_seconds(distinct[signature]) for signature, count in calls.items())
+    return _WEIGHTS_SHARE * seconds / costs.mesh.size / nbytes
+
+
 class Space:
     """Nodes are the inputs, the calls, the outputs and the constants, in that order."""
 
@@ -134,6 +149,7 @@ class Space:
         self._connect(nodes, may_tie)
         heavy = filter(is_heavy, graph.calls)
         self._heavy_bytes = sum(value.nbytes for call in heavy for value in call.inputs + call.outputs)
+        self._weight_price = _weight_price(graph, boundary, costs)
         firsts = dict(zip(reversed(self._groups), reversed(nodes), strict=True))
         self._build_strategy_sets([firsts[group] for group in range(len(firsts))])
 
@@ -278,8 +294,9 @@ class Space:
         if (key := (end.kind, per_axis)) not in self._strategy_sets:
             reads, makes = (tuple(is_gradient for _, is_gradient in tied) for tied in (end.reads, end.makes))
             nbytes = value.dtype.itemsize * (1 + any(reads + makes)) + self._optimizer_bytes * end.is_trained
+            price = self._weight_price * nbytes * (not end.is_output)
             self._strategy_sets[key] = EdgeStrategies(
-                per_axis, value, end.fixed, reads, makes, self.costs, end.is_trained, nbytes
+                per_axis, value, end.fixed, reads, makes, self.costs, end.is_trained, nbytes, price
             )
         return self._strategy_sets[key]
 

@@ -147,6 +147,7 @@ class EdgeStrategies(StrategySet):
     costs: CostModel
     is_trained: bool
     element_bytes: float  # With its gradient and its optimizer state.
+    element_seconds: float  # What else it is worth not to hold an element.
 
     def _build(self, pick: Pick) -> PricedStrategy | None:
         placements = (REPLICATE if dim is None else Split(dim, parts) for dim, parts in self._splits(pick))
@@ -158,4 +159,5 @@ class EdgeStrategies(StrategySet):
         )
         seconds = self.costs.state_seconds(self.value, layout, self.is_trained)
         seconds += self.costs.holding_seconds(self.value, layout) * (1 + _TIE_SHARE * _intricacy(layout))
+        seconds += self.element_seconds * layout.largest_numel
         return PricedStrategy(pick, reads, makes, seconds, layout.largest_numel * self.element_bytes)
