@@ -15,6 +15,7 @@ from torch._dynamo.utils import counters
 
 from fxshard._torch.dynamo import IN_OWN_CALL
 
+MODULE_CALL = torch.nn.Module._call_impl.__code__
 _SETTINGS = torch._dynamo.config._make_closure_patcher(
     skip_fwd_side_effects_in_bwd_under_checkpoint=True, skip_nnmodule_hook_guards=False, allow_rnn=True
 )

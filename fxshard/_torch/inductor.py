@@ -139,7 +139,7 @@ def generated_function(compiled: Any) -> tuple[list[ast.stmt], dict[str, Any]]:
     """Returns the statements of the Python function that launches the kernels, if there is one, and its globals."""
     module = ast.parse(compiled.source_code if (scope := _scope_of(compiled)) else "")
     functions = [node for node in ast.walk(module) if isinstance(node, ast.FunctionDef) and node.name == "call"]
-    is_direct = getattr(compiled.current_callable, "__globals__", None) is scope  # Nothing wraps it.
+    is_direct = bool(scope) and getattr(compiled.current_callable, "__globals__", None) is scope  # Nothing wraps it.
     return functions[0].body if len(functions) == 1 and is_direct else [], scope
 
 

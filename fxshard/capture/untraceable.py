@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 from collections.abc import Hashable
 from typing import Any, NamedTuple
 
@@ -12,7 +13,7 @@ from torch.fx import Graph, GraphModule, Node
 from fxshard._torch.ambient import Ambient
 from fxshard._torch.autograd import saved_hooks_paused
 from fxshard._torch.dynamo import is_wrapped_number
-from fxshard._torch.operators import TorchDispatchMode
+from fxshard._torch.operators import OpOverload, TorchDispatchMode, schema
 from fxshard._torch.tracing import DataDependentErrors, new_fake_mode
 from fxshard.capture.aot import capture
 from fxshard.capture.interpreter import Run
@@ -40,7 +41,7 @@ def mark_untraceable(module: GraphModule, signature: Signature) -> bool:
     """Puts `RUNS_ALONE` on each call that cannot be captured even by itself. Returns whether there is any."""
     with new_fake_mode(), torch.set_grad_enabled(torch.is_grad_enabled()), Ambient.now().installed():
         survey = _Survey(module, signature, [root.fake() for root in signature.roots])
-        with survey.draws, contextlib.suppress(*DataDependentErrors):
+        with survey.effects, contextlib.suppress(*DataDependentErrors):
             survey.results()
     reasons = {key: _objection(call) for key, call in survey.calls.items()}
     found = {node: reason for node, key in survey.keys.items() if (reason := reasons[key])} | survey.stopped
@@ -48,7 +49,18 @@ def mark_untraceable(module: GraphModule, signature: Signature) -> bool:
         return False
     for node, reason in found.items():
         node.meta[RUNS_ALONE] = reason
+    _bring_together([node for node in module.graph.nodes if node in found], survey.pure)
     return bool(found)
+
+
+def _bring_together(calls: list[Node], pure: set[Node]) -> None:
+    """Moves each call up to the one before it where that changes nothing, so that the graph has fewer pieces."""
+    for earlier, call in itertools.pairwise(calls):
+        between, node = set(), earlier
+        while (node := node.next) is not call:
+            between.add(node)
+        if pure.issuperset([call, *between]) and between.isdisjoint(call.all_input_nodes):
+            earlier.append(call)
 
 
 class _Alone(NamedTuple):
@@ -58,12 +70,13 @@ class _Alone(NamedTuple):
     ambient: Ambient
 
 
-class _Draws(TorchDispatchMode):
+class _Effects(TorchDispatchMode):
     supports_higher_order_operators = True
-    count = 0
+    draws = writes = 0
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        self.count += torch.Tag.nondeterministic_seeded in getattr(func, "tags", ())
+        self.draws += torch.Tag.nondeterministic_seeded in getattr(func, "tags", ())
+        self.writes += not isinstance(func, OpOverload) or schema(func).is_mutable
         return func(*args, **(kwargs or {}))
 
 
@@ -73,11 +86,11 @@ class _Survey(Run):
     def __init__(self, module: GraphModule, signature: Signature, roots: list[torch.Tensor]) -> None:
         super().__init__(module, signature, roots, Pins(emits=False))
         self.calls, self.keys, self.stopped = dict[Hashable, _Alone](), dict[Node, Hashable](), dict[Node, str]()
-        self.draws, self.random = _Draws(), set[Node]()
+        self.effects, self.random, self.pure = _Effects(), set[Node](), set[Node]()
 
     def run_node(self, n: Node) -> Any:
         arguments = self.fetch_args_kwargs_from_env(n) if n.op in ("call_function", "call_method") else ()
-        tensors, draws = leaves(torch.Tensor, arguments), self.draws.count
+        tensors, draws, writes = leaves(torch.Tensor, arguments), self.effects.draws, self.effects.writes
         is_plain = tensors and all(tensor.layout == torch.strided for tensor in tensors)
         described = map_leaves(torch.Tensor, _root, arguments) if is_plain else None
         call = _Alone(n, described, torch.is_grad_enabled(), Ambient.now())
@@ -87,7 +100,9 @@ class _Survey(Run):
             self.stopped[n] = _DATA_DEPENDENT
             raise
         finally:
-            self.random |= {n} if self.draws.count != draws else set()
+            self.random |= {n} if self.effects.draws != draws else set()
+        if tensors and leaves(torch.Tensor, result) and self.effects.writes == writes:
+            self.pure.add(n)
         if is_plain and leaves(torch.Tensor, result) and not leaves(torch.nn.Module, arguments):
             self.keys[n] = n.target, repr(call[1:])
             self.calls.setdefault(self.keys[n], call)

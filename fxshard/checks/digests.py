@@ -19,7 +19,7 @@ from typing import Any
 import torch
 
 from fxshard._torch.operators import is_observed, unobserved
-from fxshard._torch.tensors import has_storage
+from fxshard._torch.tensors import has_storage, sparse_entries
 from fxshard.distributed.storage import whole
 
 WIDTH = 32  # The numbers in a digest. A tensor that has no more is its own digest.
@@ -125,8 +125,9 @@ def stored_values(tensor: torch.Tensor) -> torch.Tensor:
         return whole(tensor.detach().values())
     if tensor.layout == torch.strided:
         return tensor
-    entries = tensor.detach().to_sparse_coo().coalesce()
-    return torch.cat([_real(part).reshape(-1).double() for part in (entries.indices(), entries.values())])
+    indices, values = sparse_entries(tensor.detach().to_sparse_coo())
+    sums = values.flatten(1).sum(1) if values.ndim > 1 else values  # Rows of a table's gradient are many and long.
+    return torch.cat([_real(part).reshape(-1).double() for part in (indices, sums)])
 
 
 def _real(tensor: torch.Tensor) -> torch.Tensor:

@@ -17,6 +17,7 @@ from fxshard.capture.names import argument_names
 from fxshard.capture.results import Argument
 from fxshard.compiler.binding import bind
 from fxshard.compiler.dynamo_graph import DynamoGraph
+from fxshard.compiler.dynamo_setup import tracing_for_fxshard
 from fxshard.errors import UsageError
 from fxshard.exporting.interface import describe_result, geometry_row, named_arguments
 from fxshard.formats.export import ResultRow
@@ -50,7 +51,7 @@ class ExportTrace:
                     "apart. Pass a clone as one of them."
                 )
         try:
-            with compiled_once(self.model, self._compile, is_pure=True) as compiled:
+            with tracing_for_fxshard(), compiled_once(self.model, self._compile, is_pure=True) as compiled:
                 self._returned = compiled(*args, **kwargs)
         except TracingErrors as error:
             reason = str(error).strip().splitlines()[0][:200]

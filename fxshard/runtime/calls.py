@@ -11,7 +11,6 @@ from types import CodeType
 from typing import Any
 
 import torch
-from torch.utils.hooks import RemovableHandle
 
 from fxshard._torch.compiling import dynamo_settings, has_been_traced
 from fxshard._torch.dynamo import IN_OWN_CALL, outermost_module
@@ -20,6 +19,7 @@ from fxshard.errors import UsageError
 from fxshard.ir.graph import leaves
 from fxshard.job import CLOSED, Job, per_job
 from fxshard.options import Options
+from fxshard.runtime.bystanders import WATCHING, watching_between
 from fxshard.runtime.coverage import Coverage
 from fxshard.runtime.dtensors import as_one_device_program, has_dtensors
 from fxshard.runtime.opening import open_weights
@@ -27,6 +27,7 @@ from fxshard.runtime.step import RECORDING, Step
 from fxshard.runtime.wrappers import refuse_wrappers
 from fxshard.tensor.sharded import ON_USE
 
+_WATCHED_CALL = 2  # What runs from its end to the next call is taken for the rest of a step.
 _FIRST_CALL = contextvars.ContextVar["Calls | None"]("_FIRST_CALL", default=None)
 BEFORE_TRAINING: list[Callable[[torch.nn.Module], None]] = []  # Before a model's first call with gradients.
 
@@ -43,9 +44,9 @@ def _broken_classes() -> weakref.WeakKeyDictionary[type, CodeType]:
 
 
 @per_job
-def _outer_steps() -> weakref.WeakKeyDictionary[torch.nn.Module, tuple[Step, RemovableHandle] | None]:
-    """Returns the uncompiled models that have compiled parts, each with its first step until that is planned."""
-    return weakref.WeakKeyDictionary()
+def _outer_models() -> weakref.WeakSet[torch.nn.Module]:
+    """Returns the uncompiled models that have called a compiled part."""
+    return weakref.WeakSet()
 
 
 class Calls:
@@ -53,7 +54,7 @@ class Calls:
 
     def __init__(self, model: torch.nn.Module | None, options: Mapping[str, Any]) -> None:
         refuse_wrappers(model)
-        self._is_new = True
+        self._calls = 0
         self._step: Step | None = None  # The first call, until it is planned.
         self._job = Job.current()
         self.options, self._model = options, weakref.ref(model) if model is not None else lambda: None
@@ -85,22 +86,26 @@ class Calls:
         if self._step is not None and not IN_OWN_CALL.get():
             step, self._step = self._step, None
             step.plan()
+        self._calls += 1
         with contextlib.ExitStack() as stack:
-            if self._is_new:
+            if self._calls == 1:
                 stack.enter_context(self._first_call())
             if self._has_dtensors and (model := self._model()) is not None:
                 stack.enter_context(as_one_device_program(model))
+            if (self._calls == _WATCHED_CALL or WATCHING) and not IN_OWN_CALL.get():
+                stack.enter_context(watching_between(self, starts=self._calls == _WATCHED_CALL))
             with self.coverage.call(), dynamo_settings():
                 yield
 
     @contextlib.contextmanager
     def _first_call(self) -> Iterator[None]:
         """Records the call's graphs, or those of the uncompiled model that it is a part of."""
-        self._is_new, model, outer = False, self._model(), outermost_module()
+        model, outer = self._model(), outermost_module()
         if IN_OWN_CALL.get() or outer is model or outer is None:
             self._step = None if RECORDING and IN_OWN_CALL.get() else Step()
-        elif outer not in _outer_steps():
-            _outer_steps()[outer] = Step(outer), outer.register_forward_pre_hook(_plan_outer_step)
+        elif outer not in _outer_models():
+            _outer_models().add(outer)
+            Step(outer)
             if len(parts := [part for part in outer.modules() if calls_of(part) is not None]) > 1:
                 self.open(parts)
         traced = (kind for kind, code in _broken_classes().items() if has_been_traced(code))
@@ -112,7 +117,7 @@ class Calls:
         finally:
             _FIRST_CALL.reset(token)
             if self._step is not None:
-                self._step.stop()
+                self._step = self._step.stop()
 
     def open(self, owners: Sequence[Any]) -> None:
         """Shards the weights of the model and of `owners`, which are modules and parameters."""
@@ -130,13 +135,6 @@ def note_graph_break(code: CodeType, named: list[Any]) -> None:
     _broken_classes().update((type(owner), code) for owner in owners[:1] if isinstance(owner, torch.nn.Module))
     if (calls := _FIRST_CALL.get()) is not None:  # Later, one rank alone may meet a break, as where it logs.
         calls.open(owners)
-
-
-def _plan_outer_step(model: torch.nn.Module, args: Any) -> None:
-    if not torch.compiler.is_compiling() and (recorded := _outer_steps().get(model)) is not None:
-        _outer_steps()[model] = None
-        recorded[1].remove()
-        recorded[0].plan()
 
 
 def calls_of(model: torch.nn.Module) -> Calls | None:

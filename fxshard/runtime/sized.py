@@ -36,6 +36,7 @@ from fxshard.layout.spec import spread
 from fxshard.options import parse_mesh
 from fxshard.plan.contents import StateSharding, refuse_if_for_another
 from fxshard.planner.planning import eager_entry, refuse_if_strict, warn_of_eager
+from fxshard.runtime.bystanders import WATCHING
 from fxshard.runtime.dynamic import FOR_ALL_SIZES, DynamicSpecialization, specialize_for_sizes
 from fxshard.runtime.enclosing import ENCLOSING
 from fxshard.runtime.opening import open_weights
@@ -159,12 +160,15 @@ class SizedGraph:
             self._adopt(args, binding, free, specialization, names, world)
         rerun = None if specialization.program.backward is None else self._rerun(args, binding, specialization, world)
         if rerun is not None and rerun.second_order is not None:
+            specialization.calls[0] += 1
             outputs = rerun.second_order.outputs(binding.roots)
             results = specialization.captured.results_of(specialization.results, args, binding.roots, outputs)
         else:
             results = self._call(args, binding, specialization, rerun, names, world)
         if graph.feeding and rerun is not None:
             guard_results(results, graph.feeding)
+        if WATCHING:
+            WATCHING[0].compiled_flops += specialization.entry.report.flops
         if RECORDING:
             places = {position: root for root, position in enumerate(binding.alone)}
             groups = (self.state, self.storable, free)
@@ -177,7 +181,7 @@ class SizedGraph:
 
     def _rerun(self, args: Sequence[Any], binding: Binding, specialization: Specialization, world: World) -> Rerun:
         graph, program = self.graph, specialization.program
-        if (key := (program.graph, binding.pattern)) not in self.reruns:
+        if (key := (world, binding.pattern)) not in self.reruns:
             described = graph.module, binding.signature(args, graph.numbers), program.graph
             self.reruns[key] = Rerun(*described, world, program.forward.draws_on, graph.second_order_compiler)
         return self.reruns[key]

@@ -13,6 +13,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
+from torch.utils.hooks import RemovableHandle
 
 from fxshard._torch.dynamo import outermost_module
 from fxshard.capture import View
@@ -23,6 +24,7 @@ from fxshard.compiler.posing import key_of_piece
 from fxshard.compiler.target import Target
 from fxshard.distributed.storage import Wrapper, is_root, store_of
 from fxshard.distributed.world import World
+from fxshard.job import on_close
 from fxshard.layout import Layout
 from fxshard.runtime.specialization import Specialization
 from fxshard.tensor.state import settle
@@ -52,8 +54,10 @@ class Step:
         self._size = 0
         RECORDING[:] = [self]
 
-    def stop(self) -> None:
+    def stop(self) -> Step | None:
+        """Ends the recording. Returns the step if there is anything to plan together."""
         RECORDING[:] = [step for step in RECORDING if step is not self]
+        return self if len(self._calls) > 1 else None
 
     def note(
         self,
@@ -64,12 +68,15 @@ class Step:
         world: World,
     ) -> None:
         """Adds a graph's call. `free` are the roots whose layouts it has chosen."""
-        if self._model is not None and outermost_module() is not self._model():
-            return self.stop()
+        # A model with one compiled part has no hook yet that would tell its second call from its first.
+        is_again = len(self._calls) == 1 and self._calls[0].traced.names == call.traced.names
+        if self._model is not None and (outermost_module() is not self._model() or is_again):
+            self.stop()
+            return
         first, graph = (self._calls or [call])[0], call.traced.captured.graph
         is_alike = call.context.options.to_compare() == first.context.options.to_compare()
         if not is_alike or not world.matches(self._world or world) or self._size > _MOST_CALLS:
-            return None
+            return
         self._world, self._size, traced = world, self._size + len(graph.calls), call.traced
         for root, tensor in enumerate(roots):
             if root in traced.state | traced.updated:
@@ -82,7 +89,10 @@ class Step:
         for described, result in zip(call.specialization.results, results, strict=True):
             if isinstance(described, View) and described.geometry is None and described.root >= len(roots):
                 self._returned[id(result)] = weakref.ref(result), (len(self._calls), fresh[described.root - len(roots)])
-        return self._calls.append(call)
+        self._calls.append(call)
+        if len(self._calls) == 2 and self._model is not None and (model := self._model()) is not None:
+            _PENDING[model] = self, (handle := model.register_forward_pre_hook(_plan_pending))
+            on_close(handle.remove)
 
     def _name(self, weight: torch.Tensor, name: str) -> str:
         """Outside a module, the weights of different layers are reached by the same expression."""
@@ -144,6 +154,17 @@ class Step:
             made, read = specialization.program.assignment.outputs, specialization.program.assignment.inputs
             inputs = (agreement.weights.get(traced.names[root], read[root]) == read[root] for root in traced.state)
             follow(all(inputs) and all(made[number] == layout for number, layout in outputs.items()))
+
+
+_PENDING: weakref.WeakKeyDictionary[torch.nn.Module, tuple[Step, RemovableHandle]] = weakref.WeakKeyDictionary()
+
+
+def _plan_pending(model: torch.nn.Module, args: Any) -> None:
+    """Runs before a model's second call. It is a plain function, so that the model can still be copied and pickled."""
+    if not torch.compiler.is_compiling() and model in _PENDING:
+        step, handle = _PENDING.pop(model)
+        handle.remove()
+        step.plan()
 
 
 def _move(weight: torch.Tensor, layout: Layout, world: World, is_held: bool, is_trained: bool) -> None:

@@ -420,7 +420,7 @@ class _GradientPin:
         store = self.attributes.get("_store")
         if store is None or gradient is None or gradient.requires_grad or gradient.shape != store.geometry.shape:
             return None
-        if is_transformed(gradient):
+        if is_transformed(gradient) or gradient.is_sparse:  # Optimizers for sparse gradients take no other.
             return None
         layout = store.layout.reduced()
         if not isinstance(gradient, Wrapper):
@@ -428,10 +428,7 @@ class _GradientPin:
             record_plain(store.history, gradient, "a gradient", what, store.world, is_gradient=True)
         elif is_root(gradient) and (store_of(gradient).layout == layout or store_of(gradient).awaits_sum):
             return None
-        # A sparse gradient stays sparse and whole, since optimizers for those take no other.
-        return (
-            None if gradient.is_sparse else laid_out(gradient.to_dense(), layout, store.geometry.strides, store.world)
-        )
+        return laid_out(gradient.to_dense(), layout, store.geometry.strides, store.world)
 
 
 class _ToLocal(torch.autograd.Function):

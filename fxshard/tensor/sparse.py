@@ -55,7 +55,9 @@ def _add_rows(table: Any, rows: Any, alpha: float = 1) -> Any:
     if not _is_table(table):
         return table.index_add_(0, index[0], values, alpha=alpha)
     places, owned = _owned(table, index[0])
-    store_of(table).local.index_add_(0, places[owned], values[owned].to(table.dtype), alpha=alpha)
+    entries, local = owned.nonzero()[:, 0], store_of(table).local
+    own = places[None, entries], values.index_select(0, entries), local.shape
+    local.add_(torch.sparse_coo_tensor(*own, check_invariants=False), alpha=alpha)
     return table
 
 

@@ -42,13 +42,14 @@ def test_a_llama_in_several_graphs_gets_the_plan_of_one(mesh, way, rows):
     model, tokens = llama(), torch.randint(200, (rows, 8 if rows == 1 else 128))
     eager, unbroken = copy.deepcopy(model), copy.deepcopy(model)
     slow = {"flops_per_second": 1e9, "optimizer_bytes_per_second": 1e8}
-    with assuming(lambda _: dataclasses.replace(with_links(1e-8, 1e9), **slow)):
+    with assuming(lambda _: dataclasses.replace(with_links(2e-5, 1e9), **slow)):
         _, shapes, sent = train(compiled(unbroken, mesh), unbroken, tokens)
         for layer in model.model.layers if way == "blocks" else ():
             layer.compile(backend="fxshard", options={"mesh": mesh, "fuse": False})
         ours = train(compiled(with_breaks(model), mesh) if way == "breaks" else model, model, tokens)
     assert_same(ours[0], train(eager, eager, tokens)[0])
-    compared = [name for name in shapes if way == "breaks" or ".layers." in name]
+    # Small tensors are plain between graphs, so it cannot pay to split a norm's weight there.
+    compared = [name for name, shape in shapes.items() if len(shape) > 1 and (way == "breaks" or ".layers." in name)]
     assert {name: ours[1][name] for name in compared} == {name: shapes[name] for name in compared}
     assert ours[2] <= 1.1 * sent, (ours[2], sent)
     assert any(shapes[name] != eager.get_parameter(name).shape for name in compared)

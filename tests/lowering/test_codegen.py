@@ -3,6 +3,8 @@
 import functools
 from types import SimpleNamespace
 
+import torch
+
 from fxshard.lowering import codegen
 
 
@@ -20,3 +22,8 @@ def test_the_ranks_of_a_host_begin_at_different_parts_and_each_gets_all():
             ([3], None),
         ]
     assert orders == [[0, 1, 2, 3], [2, 3, 0, 1]] * 2
+
+
+def test_a_fused_graph_that_launches_nothing_can_be_called_often():
+    run, x = torch.compile(lambda x: x.detach(), backend="fxshard"), torch.ones(3)
+    assert all(run(x).equal(x) for _ in range(5))

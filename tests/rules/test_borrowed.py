@@ -1,13 +1,20 @@
 """DTensor's strategies serve as rules once they have been checked."""
 
+import contextlib
+import itertools
 import logging
 
 import pytest
 import torch
 from torch.distributed.tensor import Partial, Replicate, Shard
 from torch.distributed.tensor.experimental import register_sharding
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import fxshard
+from fxshard.rules import Along, analyse, borrowed
+from fxshard.rules.checking import call_on
+from fxshard.rules.registry import rule_for
+from tests.operators import entries
 from tests.support import assert_same, compiled, local, slow_arithmetic, split
 
 
@@ -59,3 +66,37 @@ def test_the_refusal_is_a_warning(caplog):
     with caplog.at_level(logging.WARNING, "fxshard"):
         fxshard.make_plan(lambda x: running_sum(x), (torch.randn(9, 5),), mesh={"x": 2})
     assert "hasty_strategy" in caplog.text
+
+
+class Calls(TorchDispatchMode):
+    """Lists the calls of ops that have a rule of fxshard's own and a strategy of DTensor's."""
+
+    def __init__(self):
+        super().__init__()
+        self.found = {}
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if rule_for(func) and borrowed._borrowed_rule(func):
+            call = call_on(func, args, kwargs or {})[0]
+            self.found.setdefault(call.signature, call)
+        return func(*args, **(kwargs or {}))
+
+
+@pytest.mark.slow
+def test_dtensor_has_no_right_strategy_that_the_rules_lack():
+    with Calls() as calls:
+        for entry in entries().values():
+            for sample in itertools.islice(entry.sample_inputs("cpu", torch.float32, set_seed=False), 4):
+                with contextlib.suppress(Exception):
+                    entry(sample.input, *sample.args, **sample.kwargs)
+    lacking, compared = {}, 0
+    for call in calls.found.values():
+        ours = {tuple(map(plain_use, factor.inputs + factor.outputs)) for factor in analyse(call).factors}
+        right = [uses for uses, fault in borrowed.verdicts(call).items() if not fault]
+        compared += len(right)
+        lacking |= {str(call.op): (uses, [v.shape for v in call.inputs]) for uses in right if uses not in ours}
+    assert compared > 1000 and not lacking, lacking
+
+
+def plain_use(use):
+    return Along(use.dim) if isinstance(use, Along) else use

@@ -361,7 +361,7 @@ def test_jagged_rows(mesh):
     def twice(net, head, x):
         hidden = net(x)
         torch._dynamo.graph_break()
-        return head(hidden).sum(1)
+        return head(hidden).values()
 
     assert_right_and_split(mesh, mlp(), jagged, lambda result, _: energy(result.values()))
     assert_right_and_split(mesh, Program(twice, net=mlp(), head=mlp()), jagged)

@@ -2,6 +2,8 @@
 
 import contextlib
 import copy
+import re
+import sys
 from unittest import mock
 
 import pytest
@@ -23,13 +25,13 @@ def warnings():
         yield said
 
 
-class Recurrent(torch.nn.Module):
+class PartlyHidden(torch.nn.Module):
     def __init__(self):
         super().__init__()
-        self.lstm, self.head = torch.nn.LSTM(8, 16), torch.nn.Linear(16, 2)
+        self.body, self.head = torch.nn.Linear(8, 16), torch.nn.Linear(16, 2)
 
     def forward(self, x):
-        return self.head(self.lstm(x)[0])
+        return self.head(torch.compiler.disable(self.body.forward)(x))
 
 
 def three_steps(run, x):
@@ -39,14 +41,29 @@ def three_steps(run, x):
 
 @pytest.mark.core
 @pytest.mark.ranks(2)
-def test_weights_that_reach_no_graph_are_named_once(mesh):
-    with warnings() as said:
-        three_steps(compiled(Recurrent(), mesh), torch.randn(5, 3, 8))
+@pytest.mark.parametrize("fate", ["stay whole", "are split op by op"])
+def test_weights_that_reach_no_graph_are_named_once(mesh, fate):
+    with warnings() as said, contextlib.nullcontext() if fate == "stay whole" else fast_links():
+        three_steps(compiled(model := PartlyHidden(), mesh), torch.randn(5, 3, 8))
     assert len(said) == (dist.get_rank() == 0)
-    assert all("lstm.weight_hh_l0" in text and "LSTM" in text for text in said), said
+    assert all("body.weight (Linear)" in text and fate in text for text in said), said
+    assert (len(local(model.body.weight)) == 16) == (fate == "stay whole")
     torch.compiler.reset()
     with pytest.raises(fxshard.ShardingError, match="never reached a compiled graph"):
-        three_steps(compiled(Recurrent(), mesh, strict=True), torch.randn(5, 3, 8))
+        three_steps(compiled(PartlyHidden(), mesh, strict=True), torch.randn(5, 3, 8))
+
+
+@pytest.mark.ranks(2)
+def test_an_uncompiled_teacher_is_named_with_its_line_and_its_share(mesh):
+    teacher, student = torch.nn.Sequential(torch.nn.Linear(8, 8, bias=False)), compiled(torch.nn.Linear(8, 8), mesh)
+    with mock.patch("fxshard.runtime.bystanders.warn_once") as warn:
+        for _ in range(5):
+            with torch.no_grad():
+                target = teacher(x := torch.ones(4, 8))
+            (student(x) - target).sum().backward()
+    assert warn.call_count == (dist.get_rank() == 0) and sys.getprofile() is None
+    for call in warn.call_args_list:
+        assert re.match(r".*test_coverage.py:\d+: Sequential runs .* about 33% of the step's FLOPs", call.args[0]), call
 
 
 @pytest.mark.core
