@@ -27,6 +27,7 @@ nav:
       - Plan for a cluster: docs/planning.md
       - Use pipeline stages: docs/pipelines.md
       - Split long sequences and experts: docs/long-context-and-experts.md
+      - Split irregular programs: docs/irregular-programs.md
       - Run on GPUs: docs/gpus.md
       - Use your own ops and kernels: docs/custom-ops.md
       - Move from DDP or FSDP2: docs/moving.md

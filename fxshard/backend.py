@@ -15,7 +15,8 @@ from fxshard._torch.triton import share_constants
 from fxshard.capture.repeats import structure
 from fxshard.compiler.context import CompileContext
 from fxshard.compiler.dynamo_setup import hook_dynamo
-from fxshard.hooks.compiling import around_forwarded_methods, on_graph_breaks, on_torch_compile
+from fxshard.hooks.compiling import around_forwarded_methods, on_torch_compile
+from fxshard.hooks.dynamo.frames import on_graph_breaks
 from fxshard.job import per_job
 from fxshard.options import Options
 from fxshard.runtime.backward_state import watching_state

@@ -126,5 +126,10 @@ def is_recompile_limit(refusal: str) -> bool:
     return "recompile limit" in refusal.lower() or "recompile_limit" in refusal
 
 
+def reads_memory(refusal: str) -> bool:
+    """Returns whether Dynamo has stopped at a C++ extension or at a tensor's address."""
+    return "C/C++" in refusal or "data_ptr" in refusal
+
+
 def active_ddp_module() -> torch.nn.Module | None:
     return torch.nn.parallel.DistributedDataParallel._get_active_ddp_module()

@@ -7,14 +7,17 @@ from collections.abc import Iterator
 
 from fxshard._torch.compiling import dynamo_settings
 from fxshard.capture.recurrent import RECURRENT
-from fxshard.hooks.tracing import call_instead, keep_traces_exact
+from fxshard.hooks.dynamo import backward_reads, caches, checkpoints, frames
 from fxshard.job import per_job
 
 
 @per_job
 def hook_dynamo() -> None:
-    keep_traces_exact()
-    call_instead(RECURRENT)
+    checkpoints.trace_checkpoints_exactly()
+    caches.ask_caches()
+    backward_reads.note_backward_reads()
+    frames.compile_containers()
+    frames.call_instead(RECURRENT)
 
 
 @contextlib.contextmanager

@@ -8,17 +8,13 @@ import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from importlib.metadata import EntryPoint
-from types import CodeType
 from typing import Any
 
 import torch
 from torch._dynamo.backends import registry
-from torch._dynamo.convert_frame import CatchErrorsWrapper
 from torch._dynamo.eval_frame import OptimizedModule
 
-from fxshard._torch.compiling import refusals
-from fxshard._torch.dynamo import IN_OWN_CALL
-from fxshard.hooks.patching import replace, wrap
+from fxshard.hooks.patching import replace
 from fxshard.job import on_close
 
 AroundCalls = Callable[[], AbstractContextManager[Any]]
@@ -59,19 +55,6 @@ def around_forwarded_methods(around: Callable[[torch.nn.Module, str], AbstractCo
         return functools.wraps(value)(context(value))  # type: ignore[operator]
 
     replace(OptimizedModule, "__getattr__", get_attribute)
-
-
-def on_graph_breaks(notify: Callable[[CodeType, list[Any]], None]) -> None:
-    """Calls `notify` before a frame runs that Dynamo has not made one graph of, with the objects that it names."""
-
-    def convert(original: Callable[..., Any], self: Any, frame: Any, *args: Any) -> Any:
-        before, result = refusals(), original(self, frame, *args)
-        if IN_OWN_CALL.get() and refusals() != before:
-            named = [*frame.f_locals.values(), *map(frame.f_globals.get, frame.f_code.co_names)]
-            notify(frame.f_code, named)
-        return result
-
-    wrap(CatchErrorsWrapper, "__call__", convert)
 
 
 def _forget(name: str) -> None:

@@ -22,6 +22,7 @@ from fxshard._torch.tracing import real_tensors
 
 _Tensors = list[torch.Tensor]
 _GRAPHS: dict[int, tuple[_Tensors, _Tensors]] = {}  # The inputs and the results, by a ticket's first number.
+_TAGS = (torch.Tag.cudagraph_unsafe,)
 _tickets = itertools.count(secrets.randbits(62), 1 << 32)  # No other rank's is found here.
 
 
@@ -53,7 +54,7 @@ def _recorded(kind: str, tensors: _Tensors, *settings: Any) -> tuple[_Tensors, _
         return inputs, _native(kind, inputs, *settings)
 
 
-@torch.library.custom_op("fxshard::recurrent_layer", mutates_args=())
+@torch.library.custom_op("fxshard::recurrent_layer", mutates_args=(), tags=_TAGS)
 def recurrent_layer(
     tensors: list[torch.Tensor], kind: str, directions: int, autocast: torch.dtype | None, is_trained: bool
 ) -> list[torch.Tensor]:
@@ -67,7 +68,7 @@ def recurrent_layer(
     return [*(result.detach().clone(memory_format=torch.contiguous_format) for result in _GRAPHS[first][1]), ticket]
 
 
-@torch.library.custom_op("fxshard::recurrent_layer_backward", mutates_args=())
+@torch.library.custom_op("fxshard::recurrent_layer_backward", mutates_args=(), tags=_TAGS)
 def recurrent_layer_backward(
     tensors: list[torch.Tensor],
     gradients: list[torch.Tensor],

@@ -39,8 +39,9 @@ class _Watch:
         self._events += 1
         if event == "return" and frame.f_code is MODULE_CALL:
             self._note(frame.f_locals["self"], result)
-        if self._events > _MOST_EVENTS:
-            _stop()
+        if self._events > _MOST_EVENTS or self not in WATCHING:
+            WATCHING[:] = [watch for watch in WATCHING if watch is not self]
+            sys.setprofile(None)
 
     @without_dynamo
     def _note(self, module: torch.nn.Module, result: Any) -> None:

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from fxshard._torch.compiling import dynamo_settings, has_been_traced
+from fxshard._torch.compiling import dynamo_settings, has_been_traced, reads_memory
 from fxshard._torch.dynamo import IN_OWN_CALL, outermost_module
 from fxshard.capture.names import module_paths, plain_name
 from fxshard.errors import UsageError
@@ -129,11 +129,13 @@ class Calls:
         open_weights(distinct, Options.parse(self.options))
 
 
-def note_graph_break(code: CodeType, named: list[Any]) -> None:
-    """Shards the weights that a frame may read, which Dynamo has not made one graph of."""
-    owners = leaves(torch.nn.Module | torch.nn.Parameter, named)  # type: ignore[arg-type]
-    _broken_classes().update((type(owner), code) for owner in owners[:1] if isinstance(owner, torch.nn.Module))
+def note_graph_break(code: CodeType, named: list[Any], causes: list[str]) -> None:
+    """Shards the weights that a frame may read, unless Dynamo has met code that needs their memory."""
+    if any(map(reads_memory, causes)):
+        _FIRST_CALL.set(None)
     if (calls := _FIRST_CALL.get()) is not None:  # Later, one rank alone may meet a break, as where it logs.
+        owners = leaves(torch.nn.Module | torch.nn.Parameter, named)  # type: ignore[arg-type]
+        _broken_classes().update((type(owner), code) for owner in owners[:1] if isinstance(owner, torch.nn.Module))
         calls.open(owners)
 
 

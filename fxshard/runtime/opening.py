@@ -36,7 +36,7 @@ def open_weights(weights: Sequence[tuple[str, torch.Tensor]], options: Options) 
         for name, weight in weights
         if type(weight) is torch.nn.Parameter and weight.ndim and not weight.is_meta and is_undecided(weight)
     ]
-    if not plain or options.pipeline or options.cuts_batch:
+    if not plain or options.outputs == "plain" or options.pipeline or options.cuts_batch:
         return
     world = world_of(tensors, options)
     if world.mesh.size == 1:

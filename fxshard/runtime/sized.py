@@ -6,13 +6,11 @@ import copy
 import dataclasses
 import gc
 import logging
-from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch.utils.weak import WeakIdKeyDictionary
 
-from fxshard._torch.ambient import Ambient
 from fxshard._torch.autograd import has_tangents
 from fxshard._torch.dynamo import has_static_address, outermost_module
 from fxshard._torch.operators import is_inside_functorch
@@ -25,21 +23,18 @@ from fxshard.checks.ledger import settle as settle_ledger
 from fxshard.compiler.ahead.tracing import Traced
 from fxshard.compiler.binding import Binding
 from fxshard.compiler.posing import Roots
-from fxshard.distributed.generators import first_ranks_generators
 from fxshard.distributed.storage import Wrapper, is_root, layout_of, store_of
 from fxshard.distributed.world import World, world_for
 from fxshard.errors import Uncapturable, UsageError
-from fxshard.ir.geometry import Geometry
 from fxshard.ir.graph import PLAIN_BYTES
 from fxshard.layout import Layout
 from fxshard.layout.spec import spread
 from fxshard.options import parse_mesh
 from fxshard.plan.contents import StateSharding, refuse_if_for_another
-from fxshard.planner.planning import eager_entry, refuse_if_strict, warn_of_eager
 from fxshard.runtime.bystanders import WATCHING
 from fxshard.runtime.dynamic import FOR_ALL_SIZES, DynamicSpecialization, specialize_for_sizes
+from fxshard.runtime.eager_graph import CHECKED_CALLS, REORDERED, TRANSFORMED, EagerGraph, require_same_inputs
 from fxshard.runtime.enclosing import ENCLOSING
-from fxshard.runtime.opening import open_weights
 from fxshard.runtime.placing import stages_for
 from fxshard.runtime.program import CallInfo
 from fxshard.runtime.rerun import Rerun
@@ -55,13 +50,7 @@ from fxshard.tensor.swap import reshard_in_place
 if TYPE_CHECKING:
     from fxshard.runtime.compiled import CompiledGraph
 
-_CHECKED_CALLS = 2  # Of each specialization, with check_inputs="first".
 _MOST_SETBACKS = 3
-_TRANSFORMED = "it is called with dual tensors, or under a transform such as vmap"
-_REORDERED = (
-    "the ranks use its arguments in different orders, as they do in a loop over a set of names. Sort that set, or set "
-    "PYTHONHASHSEED"
-)
 _log = logging.getLogger("fxshard")
 
 
@@ -78,16 +67,13 @@ class SizedGraph:
         self.steady: SteadyCall | None = None
         self.is_piece = False  # It has been planned with the other graphs of a step.
         self.is_checked = self.options.check_inputs != "first"
-        self.eager_calls: dict[str, int] = {}
-        self.eager_checks: dict[World, CallCheck] = {}
         self.pieces: dict[str, Callable[..., Any] | None] = {}  # For each reason why it cannot be captured whole.
-        self.opened = WeakIdKeyDictionary()
         self.refusals: dict[Hashable, str] = {}
         self.reruns: dict[Hashable, Rerun] = {}
         self.refusal, self.mutations = "", Mutations(frozenset(), (), frozenset(), ())
         try:
             if is_inside_functorch():
-                raise Uncapturable(_TRANSFORMED)
+                raise Uncapturable(TRANSFORMED)
             self.mutations = graph.find_writes(args)
         except Uncapturable as reason:
             self.refusal = str(reason)
@@ -96,6 +82,7 @@ class SizedGraph:
         # An optimizer's graph sees neither the model nor the gradient's origin, so it has no say on a weight's layout.
         updated = frozenset(position for position in written & self.state if args[position].requires_grad)
         self.optimized = updated and updated - graph.feeding_arguments
+        self.eagerly = EagerGraph(graph, graph.context, self.state, self.state - self.optimized)
         self.mark_worlds = {mark: world_for(parse_mesh(MARKS[mark][0]), self.device) for mark in self.mutations.marks}
 
     def resized(self) -> SizedGraph:
@@ -117,9 +104,9 @@ class SizedGraph:
         steady = self.steady if self.steady and self.steady.matches(args) else None
         world = steady.world if steady else self._world(args, names)
         if is_inside_functorch() or has_tangents(args):
-            return self._run_eagerly(args, _TRANSFORMED, names, world)
+            return self.eagerly(args, TRANSFORMED, names, world)
         if not steady and graph.is_reordered(names, self.state, world):
-            return self._run_eagerly(args, _REORDERED, names, world)
+            return self.eagerly(args, REORDERED, names, world)
         if (enclosing := ENCLOSING.get()) is not None:
             enclosing.prepare(graph.context, world)
             steady = steady if steady and steady.matches(args) else None
@@ -141,14 +128,14 @@ class SizedGraph:
                 specialization = steady.specialization
             else:
                 specialization = self._specialization(args, binding, free, names, world)
-                is_settled = specialization.calls[0] >= _CHECKED_CALLS and self.options.check_inputs != "always"
+                is_settled = specialization.calls[0] >= CHECKED_CALLS and self.options.check_inputs != "always"
                 if is_settled and not free and not binding.pattern:
                     self.steady = SteadyCall.of(args, plain, world, specialization)
         except Uncapturable as reason:
             if str(reason) not in self.pieces:
                 self.pieces[str(reason)] = graph.around_untraceable(args)
             pieces = self.pieces[str(reason)]
-            return self._run_eagerly(args, str(reason), names, world) if pieces is None else pieces(*args)
+            return self.eagerly(args, str(reason), names, world) if pieces is None else pieces(*args)
 
         graph.context.use_plan(world.mesh)
         if graph.context.has_traced and specialization.calls[0] and world.device_type == "cuda":
@@ -158,6 +145,8 @@ class SizedGraph:
             torch.cuda.empty_cache()
         if free:
             self._adopt(args, binding, free, specialization, names, world)
+        is_recorded = RECORDING and ENCLOSING.get() is None  # The pieces of control flow have been planned together.
+        recorded = self._for_step(args, binding, specialization, names) if is_recorded else None
         rerun = None if specialization.program.backward is None else self._rerun(args, binding, specialization, world)
         if rerun is not None and rerun.second_order is not None:
             specialization.calls[0] += 1
@@ -169,13 +158,8 @@ class SizedGraph:
             guard_results(results, graph.feeding)
         if WATCHING:
             WATCHING[0].compiled_flops += specialization.entry.report.flops
-        if RECORDING:
-            places = {position: root for root, position in enumerate(binding.alone)}
-            groups = (self.state, self.storable, free)
-            state, stored, chosen = ({places[at] for at in group if at in places} for group in groups)
-            signature, root_names = binding.signature(args, graph.numbers), binding.root_names(names())
-            traced = Traced(specialization.captured, signature, root_names, state, stored - state, {}, {})
-            recorded = GraphCall(traced, specialization, graph.context, self._follow_step)
+        if recorded is not None and RECORDING:
+            chosen = {root for root, position in enumerate(binding.alone) if position in free}
             RECORDING[0].note(recorded, binding.roots, chosen, results, world)
         return results
 
@@ -208,6 +192,13 @@ class SizedGraph:
         if call.identity:
             specialization.checks[0].after(call.identity, checked, results)
         return results
+
+    def _for_step(self, args: Sequence[Any], binding: Binding, chosen: Specialization, names: Names) -> GraphCall:
+        state = {root for root, position in enumerate(binding.alone) if position in self.state}
+        updated = {root for root, position in enumerate(binding.alone) if position in self.storable} - state
+        signature, root_names = binding.signature(args, self.graph.numbers), binding.root_names(names())
+        traced = Traced(chosen.captured, signature, root_names, state, updated, {}, {})
+        return GraphCall(traced, chosen, self.graph.context, self._follow_step)
 
     def _follow_step(self, is_suited: bool) -> None:
         self.is_piece = True
@@ -295,10 +286,11 @@ class SizedGraph:
                 if its_world is world and homes in ({}, dynamic.specialization.homes)
             )
             specialization = next(filter(None, fitting), None)
-        is_checked = specialization is None or specialization.calls[0] < _CHECKED_CALLS
+        is_checked = specialization is None or specialization.calls[0] < CHECKED_CALLS
         is_checked |= self.options.check_inputs == "always"
         if is_checked:  # What the call writes to may be uninitialised, so it waits until the graph shows what is read.
-            self._check_inputs(args, names, world, range(len(args)), shapes_only=self.mutations.written)
+            inputs = [position for position in range(len(args)) if position not in self.state]
+            require_same_inputs(args, names, world, inputs, shapes_only=self.mutations.written)
         if specialization is None:
             try:
                 specialization = self._build(
@@ -380,17 +372,6 @@ class SizedGraph:
             refuse_if_for_another(context.saved, world.mesh, parameters, is_whole_model=model is not None)
         context.use_plan(world.mesh).parameters |= parameters
 
-    def _check_inputs(
-        self, args: Sequence[Any], names: Names, world: World, order: Iterable[int], shapes_only: Collection[int] = ()
-    ) -> None:
-        def compared(position: int) -> Any:
-            return Geometry.of(args[position]).empty("meta") if position in shapes_only else args[position]
-
-        plain = [
-            position for position in order if position not in self.state and not isinstance(args[position], Wrapper)
-        ]
-        require_same([(f"input {names()[position]}", compared(position)) for position in plain], world)
-
     def _adopt(
         self,
         args: Sequence[Any],
@@ -421,45 +402,6 @@ class SizedGraph:
             if position in self.state or (position in self.storable and not specialization.layouts[root].is_replicated)
         }
         self.graph.context.use_plan(world.mesh).record((self, binding.pattern), specialization.entry, stored)
-
-    def _unopened(self, args: Sequence[Any]) -> list[int]:
-        """Returns the positions of the weights that no eager run of this graph has read before."""
-        weights = [at for at in sorted(self.state - self.optimized) if args[at] not in self.opened]
-        self.opened.update(dict.fromkeys(map(args.__getitem__, weights)))
-        return weights
-
-    def _run_eagerly(self, args: Sequence[Any], reason: str, names: Names, world: World) -> Any:
-        """Runs the graph op by op on the sharded tensors, which is exact but has no plan or fusion."""
-        plan, calls = self.graph.context.use_plan(world.mesh), self.eager_calls.get(reason, 0)
-        if not calls:
-            largest = max(
-                (args[position].numel() * args[position].element_size() for position in self.graph.tensors), default=0
-            )
-            entry = eager_entry(reason, largest)
-            refuse_if_strict(entry.report.fallbacks, self.options, world.mesh)
-            if not world.number:
-                warn_of_eager(entry, world.mesh)
-            plan.record((self, reason), entry, {})
-        if reason not in (_TRANSFORMED, _REORDERED) and (weights := self._unopened(args)):
-            open_weights([(names()[position], args[position]) for position in weights], self.options)
-        order = sorted(range(len(args)), key=names().__getitem__) if reason == _REORDERED else range(len(args))
-        if not is_inside_functorch() and (calls < _CHECKED_CALLS or self.options.check_inputs == "always"):
-            self._check_inputs(args, names, world, order)
-        self.eager_calls[reason] = calls + 1
-        if self.is_checked:
-            ordered = [args[position] for position in order]
-            if world not in self.eager_checks:
-                state = [place for place, position in enumerate(order) if position in self.state]
-                its_names = [names()[position] for position in order]
-                self.eager_checks[world] = CallCheck("a graph op by op", ordered, its_names, world, state=state)
-            self._enter(self.eager_checks[world], ordered, world)
-        ambient = Ambient.now()
-        try:
-            with first_ranks_generators(world):
-                return self.graph.module(*args)
-        except BaseException:
-            ambient.install()  # In a graph, a `with` is two calls, of which the second has not run.
-            raise
 
 
 def _unread(binding: Binding, specialization: Specialization) -> set[int]:

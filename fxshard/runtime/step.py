@@ -55,9 +55,9 @@ class Step:
         RECORDING[:] = [self]
 
     def stop(self) -> Step | None:
-        """Ends the recording. Returns the step if there is anything to plan together."""
+        """Ends the recording. Returns the step if it leaves anything to do."""
         RECORDING[:] = [step for step in RECORDING if step is not self]
-        return self if len(self._calls) > 1 else None
+        return self if len(self._calls) > 1 or any(map(_is_whole_again, self._movable.values())) else None
 
     def note(
         self,
@@ -104,7 +104,7 @@ class Step:
         """Plans the recorded graphs together, and moves their weights. Every rank must call this."""
         self.stop()
         world, calls = self._world, self._calls
-        if world is None or world.mesh.size == 1 or len(calls) < 2 or not plans_jointly(calls[0].context.options):
+        if world is None or world.mesh.size == 1 or not plans_jointly(calls[0].context.options):
             return
         with world.neutral():
             own = obstacles(dict(enumerate(self._movable.values())))
@@ -123,11 +123,14 @@ class Step:
             )
             if agreement is not None:
                 trained = {call.traced.names[root] for call in calls for root in call.specialization.trained}
-                for name, weight in weights.items():
-                    _move(weight, agreement.weights[name], world, name in blocked, name in trained)
+                for name in (name for name in weights if name in agreement.weights):
+                    _move(weights[name], agreement.weights[name], world, name in blocked, name in trained)
                 self._follow(agreement, world)
 
     def _agreement(self, weights: Mapping[str, torch.Tensor], target: Target) -> Agreement | None:
+        if len(self._calls) == 1:
+            whole = (name for name, weight in weights.items() if _is_whole_again(weight))
+            return Agreement({name: target.world.replicated(weights[name].shape) for name in whole}, {})
         planned = {id(call.traced): call.specialization.program.assignment.inputs for call in self._calls}
 
         def stored(traced: Traced, root: int) -> Layout | None:
@@ -165,6 +168,10 @@ def _plan_pending(model: torch.nn.Module, args: Any) -> None:
         step, handle = _PENDING.pop(model)
         handle.remove()
         step.plan()
+
+
+def _is_whole_again(weight: torch.Tensor) -> bool:
+    return isinstance(weight, Wrapper) and store_of(weight).was_whole and store_of(weight).layout.is_replicated
 
 
 def _move(weight: torch.Tensor, layout: Layout, world: World, is_held: bool, is_trained: bool) -> None:

@@ -160,7 +160,7 @@ class _Op:
         tensor = self.args[0]
         if self.kwargs["device"].type == "meta":
             return self.op(self._model(), **self.kwargs)
-        if store_of(tensor).is_state:
+        if store_of(tensor).is_state and not store_of(tensor).layout.is_replicated:
             settle_before_saving({"a parameter or buffer": tensor})
         return self.op(in_order(whole(tensor), tensor.stride()), **self.kwargs)
 

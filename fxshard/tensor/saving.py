@@ -23,8 +23,15 @@ from fxshard.job import per_job
 _PICKLED: weakref.WeakValueDictionary[ShardedStorage, torch.UntypedStorage] = weakref.WeakValueDictionary()
 
 
+def _needs_others(tensor: torch.Tensor) -> bool:
+    if not isinstance(tensor, Wrapper) or isinstance(store := store_of(tensor), Snapshot):
+        return False
+    return not (store.was_whole and store.layout.is_replicated)  # A plan has made it whole again, as if it were plain.
+
+
 def meet_to_save(tensors: Mapping[str, Wrapper]) -> None:
     """Raises unless every rank saves them. The ranks are then still in step."""
+    tensors = {name: tensor for name, tensor in tensors.items() if _needs_others(tensor)}
     for world in dict.fromkeys(store_of(tensor).world for tensor in tensors.values()):
         if absent := world.watchdog.absent_from_saving():
             raise ShardingError(
@@ -37,7 +44,7 @@ def meet_to_save(tensors: Mapping[str, Wrapper]) -> None:
 
 def check_before_saving(tensors: Iterable[torch.Tensor]) -> None:
     """Compares the ranks before a file is opened, so a refusal keeps it. One rank alone may save plain tensors."""
-    if sharded := [t for t in tensors if isinstance(t, Wrapper) and not isinstance(store_of(t), Snapshot)]:
+    if sharded := [t for t in tensors if isinstance(t, Wrapper) and _needs_others(t)]:
         meet_to_save({f"tensor {number}": tensor for number, tensor in enumerate(sharded)})
     elif threading.current_thread() is threading.main_thread():
         for ledger in live_ledgers().values():

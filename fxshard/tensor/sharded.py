@@ -192,8 +192,9 @@ class ShardedTensor(Wrapper, metaclass=KnownToDynamo):
             shared = lent(self) if is_plain else None
         if shared is not None:
             return shared.numpy()
-        array = (copy := self.full_tensor()).numpy(force=force)
-        if is_plain:
+        is_own = is_plain and store_of(self).layout.is_replicated  # One rank may ask for that alone.
+        array = (copy := whole(self).detach() if is_own else self.full_tensor()).numpy(force=force)
+        if is_plain and not is_own:
             mirror(self, copy)
         array.flags.writeable = False
         return array

@@ -239,6 +239,7 @@ def recurrent(cell, head, x):
     ],
     ids=str,
 )
+@pytest.mark.sampled(2)
 def test_rnns_of_any_length(mesh, kind, settings):
     cell = getattr(nn, kind)(12, 16, **settings)
     model = Program(recurrent, cell=cell, head=mlp(cell(torch.zeros(1, 12))[0].shape[-1]))
@@ -312,6 +313,7 @@ SECOND_ORDER = {
 
 
 @pytest.mark.ranks(2, slow=[3, (2, 2)])
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("name", SECOND_ORDER)
 def test_second_derivatives_are_planned_and_recompute_nothing(mesh, name):
     model, loss_of = SECOND_ORDER[name]()

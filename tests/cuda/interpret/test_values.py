@@ -23,6 +23,7 @@ from tests.cuda.support import assert_all_ranks_match
 from tests.models import small_llama
 from tests.null_gpu import nccl
 from tests.null_gpu.stubs import counted
+from tests.runtime import test_any_program as any_program
 from tests.support import assert_identical, assert_same, compiled, fast_links, local, on_all_ranks, split, whole
 from tests.workflows.test_launch import ROOT, run
 from tests.workflows.test_models import SMOL, flops_share
@@ -225,3 +226,22 @@ def test_flex_attention_trains(mesh, dim):
         (actual := compiled(attend, mesh, strict=True)(*ours)).backward()
     assert_same(on_cpu((actual, [t.grad for t in ours])), (expected, [t.grad for t in plain]))
     assert flops_share() < 0.6
+
+
+@on_gpus
+@pytest.mark.parametrize("name", ["masked", "early_exit", "penalty"])
+def test_irregular_programs(mesh, name):
+    def gradients(run, model, x):
+        for _ in range(3):
+            model.zero_grad()
+            (any_program.penalty if name == "penalty" else any_program.energy)(run(x), x).backward()
+        return [weight.grad for weight in model.parameters() if weight.grad is not None]
+
+    parts = {"net": any_program.mlp(), "head": any_program.mlp()}
+    eager = parts["net"] if name == "penalty" else any_program.Program(getattr(any_program, name), **parts)
+    model, x = copy.deepcopy(eager).cuda(), torch.randn(16, 24, requires_grad=True)
+    run = torch.compile(model, backend="fxshard", fullgraph=name == "masked", options={"mesh": mesh, "fuse": False})
+    with any_program.splitting():
+        actual = gradients(run, model, x.detach().cuda().requires_grad_())
+    assert_same(on_cpu(actual), gradients(eager, eager, x))
+    assert local(actual[0]).numel() < actual[0].numel()
