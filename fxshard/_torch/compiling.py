@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import re
+import sys
 import types
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
@@ -128,7 +130,8 @@ def is_recompile_limit(refusal: str) -> bool:
 
 def reads_memory(refusal: str) -> bool:
     """Returns whether Dynamo has stopped at a C++ extension or at a tensor's address."""
-    return "C/C++" in refusal or "data_ptr" in refusal
+    builtin = re.search(r"how to trace the builtin `(\w+)", refusal)
+    return "data_ptr" in refusal or (builtin is not None and builtin[1] not in sys.stdlib_module_names)
 
 
 def active_ddp_module() -> torch.nn.Module | None:

@@ -2,8 +2,8 @@
 
 import copy
 import dataclasses
-import zlib
 
+import pydantic_core
 import pytest
 import torch
 import transformers
@@ -54,8 +54,8 @@ def test_a_llama_in_several_graphs_gets_the_plan_of_one(mesh, way, rows):
             layer.compile(backend="fxshard", options={"mesh": mesh, "fuse": False, **UNCHECKED})
         ours = train(compiled(with_breaks(model), mesh, **UNCHECKED) if way == "breaks" else model, model, tokens)
     assert_same(ours[0], train(eager, eager, tokens)[0])
-    # Small tensors are plain between graphs, so it cannot pay to split a norm's weight there.
-    compared = [name for name, shape in shapes.items() if len(shape) > 1 and (way == "breaks" or ".layers." in name)]
+    # Small tensors are plain between graphs, which can tip the choice for the norms and the head.
+    compared = [name for name, shape in shapes.items() if rows > 1 or (len(shape) > 1 and ".layers." in name)]
     assert {name: ours[1][name] for name in compared} == {name: shapes[name] for name in compared}
     assert ours[2] <= 1.1 * sent, (ours[2], sent)
     assert any(shapes[name] != eager.get_parameter(name).shape for name in compared)
@@ -92,7 +92,9 @@ def test_one_rank_saves_weights_that_the_joint_plan_has_made_whole_again(mesh, t
 @pytest.mark.ranks(2)
 def test_weights_stay_plain_for_code_that_reads_their_memory(mesh):
     def program(x):
-        return x * zlib.crc32(model.weight.detach().numpy()) if zlib.crc32(b"") == 0 else x
+        return x * len(pydantic_core.to_json(1)) * has_memory(model)
+
+    has_memory = torch.compiler.disable(lambda layer: bool(layer.weight.data_ptr()))
 
     model = torch.nn.Linear(8, 8)
     with splitting():

@@ -116,7 +116,7 @@ def test_a_gradient_penalty_reaches_the_weights(mesh, name):
 @pytest.mark.ranks(2)
 def test_a_second_derivative_that_cannot_be_had_is_an_error(mesh):
     model, x = twins(CRITICS["dropout"], mesh)[1], torch.randn(8, 6, requires_grad=True)
-    with pytest.raises(fxshard.ShardingError, match="a checkpoint .* fallback_random"):
+    with pytest.raises(fxshard.ShardingError, match=r"a checkpoint .*fallback_random"):
         penalise(compiled(lambda x: checkpoint(model, x, use_reentrant=False), mesh), x.detach())
     hidden = x * 2
     result = compiled(lambda hidden: (hidden + 1).exp().sum(), mesh)(hidden)

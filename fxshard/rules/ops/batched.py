@@ -9,8 +9,8 @@ import torch
 
 from fxshard.ir.geometry import dense_strides, same_strides
 from fxshard.ir.graph import Call, Value
-from fxshard.layout import REPLICATE
-from fxshard.rules.factors import Factor, NoRule, all_but, labelled
+from fxshard.layout import REPLICATE, SUM
+from fxshard.rules.factors import Along, Factor, NoRule, all_but, labelled
 from fxshard.rules.linearity import linear_in
 from fxshard.rules.registry import LocalCall, rule
 
@@ -93,7 +93,10 @@ def samples(call: Call) -> list[Factor]:
 @rule(aten.bucketize.Tensor, aten.searchsorted.Tensor)
 def search(call: Call) -> list[Factor]:
     dims = range(call.outputs[0].ndim)
-    return labelled(call, [dims if name == "self" else [*dims[:-1], None] for name in call.input_names], [dims])
+    factors = labelled(call, [dims if name == "self" else [*dims[:-1], None] for name in call.input_names], [dims])
+    if call.op == aten.bucketize.Tensor:  # A bucket's number is a count of boundaries.
+        factors.append(Factor(call.inputs[1].shape[0], (REPLICATE, Along(0)), (SUM,)))
+    return factors
 
 
 linear_in("grad", aten._cdist_backward.default)
