@@ -124,6 +124,14 @@ def routed(net, head, x):
     return result
 
 
+def attending(attention, x):
+    for _ in range(2):
+        x = attention(x, x, x, need_weights=False)[0]
+        if x.isnan().any():
+            break
+    return x
+
+
 def factorised(net, head, x):
     features = head(net(x))
     return torch.linalg.cholesky(features.T @ features + torch.eye(24))
@@ -134,6 +142,12 @@ def factorised(net, head, x):
 def test_sizes_and_branches_from_data(mesh, name):
     model = Program(globals()[name], net=mlp(), head=mlp())
     assert_right_and_split(mesh, model, rows, fullgraph=name not in ("early_exit", "routed"))
+
+
+@pytest.mark.ranks(2)
+def test_attention_that_uncompiled_code_calls_is_planned(mesh):
+    assert_right_and_split(mesh, Program(attending, attention=nn.MultiheadAttention(24, 2)), rows)
+    assert graph_plans(fxshard.last_plan())
 
 
 @pytest.mark.core

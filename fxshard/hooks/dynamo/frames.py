@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 import torch.utils.checkpoint
+from torch import nn
 from torch._dynamo import trace_rules
 from torch._dynamo.convert_frame import CatchErrorsWrapper
 from torch._dynamo.utils import proxy_args_kwargs
@@ -20,12 +21,12 @@ from torch._dynamo.variables.builder import wrap_fx_proxy
 from fxshard._torch.compiling import refusals
 from fxshard.hooks.dynamo.scope import wrap_own
 
-_COMPILED_FILES = {inspect.getfile(kind) for kind in (torch.nn.Sequential, torch.nn.Transformer, torch.nn.Embedding)}
+_COMPILED_FILES = set(map(inspect.getfile, (nn.Sequential, nn.Transformer, nn.Embedding, nn.RNN)))
 _MOST_GRAPHS = 256  # For one such `forward`, which the modules of all models share.
 
 
 def compile_containers() -> None:
-    """Lets Dynamo start a graph in those of torch's modules that hold others or a table, as in a user's own.
+    """Lets Dynamo start a graph in those of torch's modules that hold a table or several layers, as in a user's own.
 
     A single layer is left to eager ops, whose results stay split however small they are.
     """
@@ -41,6 +42,8 @@ def compile_containers() -> None:
 
 
 def _is_containers(code: object) -> bool:
+    if code is nn.MultiheadAttention.forward.__code__:  # Its file has the activations too.
+        return True
     return inspect.iscode(code) and code.co_filename in _COMPILED_FILES and "forward" in code.co_name
 
 
