@@ -119,7 +119,8 @@ def _objection(call: _Alone) -> str:
     args, kwargs = map_leaves(Root, lambda _: next(inputs), call.arguments)
     graph.output((graph.call_function(_total, (graph.create_node(call.node.op, call.node.target, args, kwargs),)),))
     signature = Signature(tuple(roots), tuple(map(View, range(len(roots)))))
-    with call.ambient.installed(), torch.set_grad_enabled(call.is_grad_enabled):
+    # Any other error is one of a call that has been taken out of its graph.
+    with call.ambient.installed(), torch.set_grad_enabled(call.is_grad_enabled), contextlib.suppress(Exception):
         try:
             capture(GraphModule({}, graph), signature, lambda _, shape: Layout(shape, ()))
         except Uncapturable as reason:

@@ -16,7 +16,6 @@ from fxshard._torch.compiling import dynamo_settings, has_been_traced, reads_mem
 from fxshard._torch.dynamo import IN_OWN_CALL, outermost_module
 from fxshard.capture.names import module_paths, plain_name
 from fxshard.errors import UsageError
-from fxshard.ir.graph import leaves
 from fxshard.job import CLOSED, Job, per_job
 from fxshard.options import Options
 from fxshard.runtime.bystanders import WATCHING, watching_between
@@ -134,7 +133,8 @@ def note_graph_break(code: CodeType, named: list[Any], causes: list[str]) -> Non
     if any(map(reads_memory, causes)):
         _FIRST_CALL.set(None)
     if (calls := _FIRST_CALL.get()) is not None:  # Later, one rank alone may meet a break, as where it logs.
-        owners = leaves(torch.nn.Module | torch.nn.Parameter, named)  # type: ignore[arg-type]
+        groups = (each.values() if type(each) is dict else each if type(each) is list else [each] for each in named)
+        owners = [each for group in groups for each in group if isinstance(each, torch.nn.Module | torch.nn.Parameter)]
         _broken_classes().update((type(owner), code) for owner in owners[:1] if isinstance(owner, torch.nn.Module))
         calls.open(owners)
 
