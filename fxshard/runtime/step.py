@@ -45,12 +45,13 @@ class GraphCall(NamedTuple):
 class Step:
     def __init__(self, model: torch.nn.Module | None = None) -> None:
         """With a `model`, the step is one call of that. Otherwise the caller says when it is over."""
-        self._model = None if model is None else weakref.ref(model)
+        self._model = None if model is None else weakref.ref(model, lambda _: self.stop())
         self._calls: list[GraphCall] = []
         self._world: World | None = None
         self._returned: dict[int, tuple[weakref.ref[torch.Tensor], Origin]] = {}
         self._names: dict[int, str] = {}
         self._movable: dict[str, torch.Tensor] = {}  # The weights whose layouts this step's graphs have chosen.
+        self._chosen: dict[str, Layout] = {}  # Their layouts then. The user may have marked one since.
         self._size = 0
         RECORDING[:] = [self]
 
@@ -81,7 +82,8 @@ class Step:
         for root, tensor in enumerate(roots):
             if root in traced.state | traced.updated:
                 traced.names[root] = name = self._name(tensor, traced.names[root])
-                self._movable |= {name: tensor} if root in free and isinstance(tensor, torch.nn.Parameter) else {}
+                if root in free and isinstance(tensor, torch.nn.Parameter):
+                    self._movable[name], self._chosen[name] = tensor, call.specialization.layouts[root]
             elif (known := self._returned.get(id(tensor))) and known[0]() is tensor:
                 made = self._calls[known[1][0]].traced.captured.graph.outputs[known[1][1]].value
                 traced.sources |= {root: (known[1],)} if made.shape == graph.inputs[root].value.shape else {}
@@ -110,11 +112,8 @@ class Step:
             own = obstacles(dict(enumerate(self._movable.values())))
             held = set[int]().union(*world.gather(set(own), "plans a step"))
             blocked = {name for number, name in enumerate(self._movable) if number in held}
-            weights = {
-                name: weight
-                for name, weight in self._movable.items()
-                if (is_root(weight) if isinstance(weight, Wrapper) else name not in blocked)
-            }
+            untouched = (pair for pair in self._movable.items() if _is_as_chosen(pair[1], self._chosen[pair[0]], world))
+            weights = {name: weight for name, weight in untouched if isinstance(weight, Wrapper) or name not in blocked}
             target = Target.of_ranks(world, calls[0].context.options)
             _, (agreement, *_) = world.together(
                 "planning",
@@ -125,7 +124,7 @@ class Step:
                 trained = {call.traced.names[root] for call in calls for root in call.specialization.trained}
                 for name in (name for name in weights if name in agreement.weights):
                     _move(weights[name], agreement.weights[name], world, name in blocked, name in trained)
-                self._follow(agreement, world)
+                self._follow(agreement, weights, world)
 
     def _agreement(self, weights: Mapping[str, torch.Tensor], target: Target) -> Agreement | None:
         if len(self._calls) == 1:
@@ -146,11 +145,11 @@ class Step:
             _log.info("The graphs of a step are planned one by one: %s", error, exc_info=True)
             return None
 
-    def _follow(self, agreement: Agreement, world: World) -> None:
+    def _follow(self, agreement: Agreement, moved: Collection[str], world: World) -> None:
         for context in dict.fromkeys(call.context for call in self._calls):
             context.agree(world.mesh, agreement)
             stored = context.contents_on(world.mesh).stored
-            for name in stored.keys() & agreement.weights.keys() & self._movable.keys():
+            for name in stored.keys() & agreement.weights.keys() & set(moved):
                 stored[name] = dataclasses.replace(stored[name], layout=agreement.weights[name], alternative=None)
         for traced, specialization, _, follow in self._calls:
             outputs = agreement.outputs.get(key_of_piece(traced.captured.graph, traced.names), {})
@@ -168,6 +167,12 @@ def _plan_pending(model: torch.nn.Module, args: Any) -> None:
         step, handle = _PENDING.pop(model)
         handle.remove()
         step.plan()
+
+
+def _is_as_chosen(weight: torch.Tensor, layout: Layout, world: World) -> bool:
+    if isinstance(weight, Wrapper):
+        return is_root(weight) and store_of(weight).layout == layout
+    return layout == world.replicated(tuple(weight.shape)) and weight.device.type == world.device_type
 
 
 def _is_whole_again(weight: torch.Tensor) -> bool:

@@ -45,6 +45,14 @@ def foreign_obstacles(tensors: Mapping[int, torch.Tensor]) -> dict[int, str]:
     return reasons | dict.fromkeys(shared, _CUT_OFF.format("other processes or a file"))
 
 
+def array_obstacle(tensor: torch.Tensor) -> str | None:
+    """Returns the same for a tensor that the user marks, which may be a loader's batch in shared memory."""
+    if not tensor.is_cpu or not _is_unknown(tensor) or tensor.is_shared():
+        return None
+    _search([tensor])
+    return _CUT_OFF.format("an array or a buffer") if _is_unknown(tensor) else None
+
+
 def _is_unknown(tensor: torch.Tensor) -> bool:
     return has_storage(tensor) and not (storage := tensor.untyped_storage()).resizable() and storage not in _unshared()
 

@@ -25,6 +25,7 @@ from fxshard.layout import REPLICATE, Layout, Placement, Split, ranges
 from fxshard.layout.spec import AxesPerDim, Spec, layout_from_spec, marked_layout, nearest_placements, parse_spec
 from fxshard.options import MeshLike, parse_mesh
 from fxshard.tensor.derived import release_derived_weights
+from fxshard.tensor.foreign import array_obstacle
 from fxshard.tensor.sharded import FromLocal, ShardedTensor, pin_gradient
 from fxshard.tensor.state import reopen
 from fxshard.tensor.swap import obstacle, reshard_in_place, shard_in_place, unshard_in_place
@@ -86,7 +87,8 @@ def _swapping(tensor: torch.Tensor, world: World, where: str) -> Iterator[None]:
         if obstacle(tensor):
             stack.callback(release_derived_weights([tensor]))
             gc.collect()
-        for rank, reason in zip(world.ranks, world.gather(obstacle(tensor), f"calls {where}"), strict=True):
+        own = obstacle(tensor) or (None if isinstance(tensor, Wrapper) else array_obstacle(tensor))
+        for rank, reason in zip(world.ranks, world.gather(own, f"calls {where}"), strict=True):
             if reason:
                 raise ShardingError(f"{where}: cannot change this tensor in place on rank {rank}: {reason}.")
         yield

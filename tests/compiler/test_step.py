@@ -108,3 +108,19 @@ def test_make_plan_counts_checkpointed_layers():
     model.gradient_checkpointing_enable()
     checkpointed = fxshard.make_plan(model, (tokens,), {"labels": tokens}, mesh={"x": 2})
     assert 1 <= checkpointed.step_seconds / plain.step_seconds < 1.4
+
+
+@pytest.mark.ranks(2)
+def test_a_mark_after_the_first_call_stays(mesh):
+    def broken(x):
+        hidden = model[0](x)
+        torch._dynamo.graph_break()
+        return model[1](hidden).sum()
+
+    model, x = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.Linear(8, 8)), torch.ones(1, 8)
+    with splitting():
+        (run := compiled(broken, mesh))(x).backward()
+        spec = (None, "x") if len(local(model[0].weight)) < 8 else ("x", None)
+        marked = local(fxshard.mark_sharding(model[0].weight, mesh, spec)).shape
+        run(x).backward()
+    assert local(model[0].weight).shape == marked

@@ -112,3 +112,11 @@ def test_addresses_tell_sharded_tensors_apart_and_their_memory_is_not_shared(mes
     assert len({tensor.data_ptr() for tensor in (first, first[0], first[1], second)}) == 3
     with pytest.raises(fxshard.ShardingError, match="with other processes"):
         first.share_memory_()
+
+
+def test_marking_does_not_cut_a_tensor_off_from_its_array(mesh):
+    rows = torch.from_numpy(array := np.ones((4, 2), "f"))
+    with pytest.raises(fxshard.ShardingError, match="shared with an array"):
+        fxshard.mark_sharding(rows, mesh, ("x", None))
+    array += 1
+    assert rows.sum() == 16 and len(local(fxshard.mark_sharding(torch.from_numpy(array + 1), mesh, ("x", None)))) == 2
