@@ -135,7 +135,10 @@ def note_graph_break(code: CodeType, named: list[Any], causes: list[str]) -> Non
     if (calls := _FIRST_CALL.get()) is not None:  # Later, one rank alone may meet a break, as where it logs.
         groups = (each.values() if type(each) is dict else each if type(each) is list else [each] for each in named)
         owners = [each for group in groups for each in group if isinstance(each, torch.nn.Module | torch.nn.Parameter)]
-        _broken_classes().update((type(owner), code) for owner in owners[:1] if isinstance(owner, torch.nn.Module))
+        for kind in (type(owner) for owner in owners[:1] if isinstance(owner, torch.nn.Module)):
+            # One of torch's layers that a broken function calls says nothing of other models that have such a layer.
+            if not kind.__module__.startswith("torch.") or code is getattr(kind.forward, "__code__", None):
+                _broken_classes()[kind] = code
         calls.open(owners)
 
 

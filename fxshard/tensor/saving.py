@@ -80,6 +80,8 @@ def gathered_to_save(state: Mapping[str, Any], names: Iterable[str], is_kept: bo
     """
     sharded = {name: state[name] for name in names if isinstance(state[name], Wrapper)}
     meet_to_save(sharded)
+    if not any(map(_needs_others, sharded.values())):
+        check_before_saving([])
     roots = {store_of(tensor): tensor for tensor in sharded.values()}
     if not is_kept:
         for store, tensor in roots.items():
