@@ -32,7 +32,7 @@ from fxshard.distributed.pieces import Rank
 from fxshard.distributed.storage import LocalShard, Wrapper, is_root, shard_of, store_of
 from fxshard.distributed.world import World
 from fxshard.errors import ShardingError
-from fxshard.ir.geometry import copy_in_order, in_order, with_strides
+from fxshard.ir.geometry import copy_in_order, in_order, same_strides, with_strides
 from fxshard.ir.graph import Graph, Input, Output
 from fxshard.job import per_job
 from fxshard.layout import Layout
@@ -250,6 +250,10 @@ class Program:
         return (copy_in_order if is_overwritten else in_order)(local, output.strides)
 
     def _wrap(self, local: torch.Tensor, edge: Input | Output, layout: Layout, history: int) -> torch.Tensor:
+        shape, strides = local.shape, local.stride()
+        if strides != edge.strides and shape == edge.value.shape and same_strides(shape, strides, edge.strides):
+            # A dim of size 1 may have any stride. Dynamo guards on it, so it must be the same on every rank.
+            local = local.as_strided(shape, edge.strides)
         local = local.detach()  # Autograd would not let the caller write to a view made in here.
         return wrapped(LocalShard(local, layout), edge.strides, self.world, history)
 

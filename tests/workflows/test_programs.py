@@ -124,6 +124,19 @@ FOUND = {
         grad=[0, 1], mesh=(3,), seed=401, mode="pipeline",
         body="v = x.reshape(-1); torch._foreach_sub_([v], 0.25); v[v < 0.123] = 0.75; return []",
     ),
+    "a dim of size 1 gets other strides on the rank that holds nothing": Case(
+        ((2, 4, 3), (4, 5, 9)), (((), (0,), ()), ((), (), (0,))),
+        (
+            ("b[1]", "b[1]", "b[0].chunk(2, 1)[-1][0:1:4, :1:4]"),
+            ("b[1]", "b[1].as_strided((4, 5, 9), (45, 9, 1), 0)", "b[0].as_strided((1, 1, 3), (48, 12, 1), 20)"),
+        ),
+        "def program(x, y, z):\n    v = z.clone()\n    y.mul_(0.5)\n    fxshard.mark_sharding(y, mesh, (0, None, None))\n"
+        "    with torch.autocast('cpu', enabled=False):\n        low = x.float() @ torch.eye(9).roll(8, 0)\n"
+        "        w = low.double()\n        x.tanh_()\n        torch._dynamo.graph_break()\n        v.fill_(1.5)\n"
+        "    return [x, w, x, low.detach()]",
+        (False, True), (2,), "ilp", 447, False, autocast=torch.float16,
+        surroundings=frozenset({"attribute", "inference mode", "tensor hook"}),
+    ),
     "a view of what has been written under no_grad": case(
         [((7,), (0,))], ("b[0]",), grad=[0], around=["no grad"], body="x.mul_(2); return [x[2]]"
     ),
