@@ -130,7 +130,8 @@ FOUND = {
             ("b[1]", "b[1]", "b[0].chunk(2, 1)[-1][0:1:4, :1:4]"),
             ("b[1]", "b[1].as_strided((4, 5, 9), (45, 9, 1), 0)", "b[0].as_strided((1, 1, 3), (48, 12, 1), 20)"),
         ),
-        "def program(x, y, z):\n    v = z.clone()\n    y.mul_(0.5)\n    fxshard.mark_sharding(y, mesh, (0, None, None))\n"
+        "def program(x, y, z):\n    v = z.clone()\n    y.mul_(0.5)\n"
+        "    fxshard.mark_sharding(y, mesh, (0, None, None))\n"
         "    with torch.autocast('cpu', enabled=False):\n        low = x.float() @ torch.eye(9).roll(8, 0)\n"
         "        w = low.double()\n        x.tanh_()\n        torch._dynamo.graph_break()\n        v.fill_(1.5)\n"
         "    return [x, w, x, low.detach()]",
