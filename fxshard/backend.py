@@ -13,6 +13,7 @@ from fxshard._torch.guards import accept_as_subclass, guard_global_module_hooks,
 from fxshard._torch.tracing import tracing_state
 from fxshard._torch.triton import share_constants
 from fxshard.capture.repeats import structure
+from fxshard.capture.subclasses import taking_subclasses
 from fxshard.compiler.context import CompileContext
 from fxshard.compiler.dynamo_setup import hook_dynamo
 from fxshard.hooks.compiling import around_forwarded_methods, on_torch_compile
@@ -50,11 +51,14 @@ def _compile_graph(
     kinds = [
         (isinstance(example, torch.nn.Parameter), getattr(example, "requires_grad", None)) for example in example_inputs
     ]
-    key = _identity(module), tuple(kinds)
+
+    def compile_once(flat: torch.fx.GraphModule) -> Callable[..., Any]:
+        if (key := (_identity(flat), tuple(kinds))) not in context.graphs:
+            context.graphs[key] = compiled_graph(flat, context)
+        return taking_dtensors(flat, context.graphs[key])
+
     context.has_traced = True
-    if key not in context.graphs:
-        context.graphs[key] = compiled_graph(module, context)
-    return watching_state(taking_dtensors(module, context.graphs[key]), backward_reads())
+    return watching_state(taking_subclasses(module, compile_once), backward_reads())
 
 
 def _identity(module: torch.fx.GraphModule) -> Hashable:

@@ -10,11 +10,12 @@ from typing import Any
 
 import torch
 from torch._dynamo.guards import GuardBuilder, match_on_id_for_tensor
-from torch._dynamo.source import GlobalStateSource
+from torch._dynamo.source import AttrSource, GlobalStateSource
 from torch._guards import TracingContext
 
 from fxshard._torch.dynamo import is_buffer, source_of
 from fxshard._torch.operators import graph_modules
+from fxshard._torch.subclasses import is_weight
 from fxshard._torch.tensors import make_wrapper_subclass
 
 _TensorGuards: Any = torch._C._dynamo.guards.TensorGuards
@@ -39,6 +40,15 @@ def accept_as_subclass(module: torch.fx.GraphModule, example_inputs: Sequence[An
         is_tensor_match = guard.inner_create_fn() is GuardBuilder.TENSOR_MATCH and not match_on_id_for_tensor(guard)
         if is_tensor_match and guard.originating_source in weights:
             guard.create_fn = functools.partial(_plain_or_subclass_match, subclass=subclass)
+        elif is_tensor_match and isinstance(guard.originating_source, AttrSource):
+            guard.create_fn = functools.partial(_match_if_part, otherwise=guard.create_fn, subclass=subclass)
+
+
+def _match_if_part(builder: Any, guard: Any, otherwise: Callable[..., None], subclass: type) -> None:
+    if type(tensor := builder.get(guard)) is torch.Tensor and is_weight(tensor):
+        _plain_or_subclass_match(builder, guard, subclass)
+    else:
+        otherwise(builder, guard)
 
 
 def _plain_or_subclass_match(builder: Any, guard: Any, subclass: type) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import logging
 import sys
 import traceback
@@ -34,7 +35,8 @@ from fxshard.capture.marks import connect_pins
 from fxshard.capture.mutations import find_mutations, reads_storage
 from fxshard.capture.repeats import outline
 from fxshard.capture.results import INTERNAL, Result, SortedResults, rebuild_results, sort_results
-from fxshard.capture.signature import Signature, View
+from fxshard.capture.signature import Root, Signature, View
+from fxshard.capture.subclasses import dequantize_again
 from fxshard.capture.writes import written_tensors
 from fxshard.errors import ShardingError, Uncapturable
 from fxshard.ir.garbage import collecting_seldom
@@ -98,8 +100,9 @@ def _keep_inference(gm: torch.fx.GraphModule, example_inputs: Any) -> None:
     raise _Traced(TracedHalves(gm, gm, None))
 
 
-def _keep_training(joint: torch.fx.GraphModule, inputs: Any, **settings: Any) -> None:
+def _keep_training(roots: Sequence[Root], joint: torch.fx.GraphModule, inputs: Any, **settings: Any) -> None:
     connect_pins(joint.graph)
+    dequantize_again(joint, roots)
     for node in joint.graph.nodes:
         if torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()) and "recompute" in node.meta:
             for kept in (node, *(node.users if isinstance(node.meta["val"], tuple) else ())):
@@ -232,7 +235,7 @@ class _Tracer:
         traced = aot_function(
             pure,
             fw_compiler=_keep_inference,
-            partition_fn=_keep_training,
+            partition_fn=functools.partial(_keep_training, signature.roots),
             decompositions=decomposition_table(),
             keep_inference_input_mutations=True,
         )

@@ -10,6 +10,7 @@ import torch
 from fxshard._torch.ambient import Ambient
 from fxshard._torch.autograd import saved_hooks_paused
 from fxshard._torch.operators import OpOverload, TorchDispatchMode
+from fxshard._torch.subclasses import is_made_of_parts
 from fxshard._torch.tensors import storage_id, version
 from fxshard._torch.tracing import DataDependentErrors, new_fake_mode
 from fxshard.capture.interpreter import Run
@@ -67,9 +68,11 @@ def find_mutations(module: torch.fx.GraphModule, signature: Signature) -> Mutati
         versions = {position: version(arg) for position, arg in tensors.items()}
         try:
             with watcher:
-                run.results()
+                results = run.results()
         except DataDependentErrors as error:
             raise Uncapturable("a size or a Python number in it depends on data") from error
+    for result in filter(is_made_of_parts, results):
+        raise Uncapturable(f"it returns a {type(result).__name__}")
     if any((Geometry.of(arg), storage_id(arg)) != before[position] for position, arg in tensors.items()):
         raise Uncapturable("it changes the shape or the storage of an argument")
     for argument, tensor in zip(signature.arguments, run.arguments, strict=True):

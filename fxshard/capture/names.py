@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from fxshard._torch.dynamo import outermost_module
+from fxshard._torch.subclasses import with_parts
 from fxshard.formats.layout_table import dtype_name
 
 Names = Callable[[], Sequence[str]]  # Finding them walks the model, so it waits until one is needed.
@@ -24,7 +25,7 @@ def module_paths() -> dict[int, str]:
     """Returns the path of each parameter and buffer of the model that is being called, by the tensor's id."""
     module = outermost_module()
     state = itertools.chain(module.named_parameters(), module.named_buffers()) if module is not None else ()
-    return {id(tensor): plain_name(path) for path, tensor in state}
+    return {id(tensor): plain_name(path) for path, tensor in with_parts(state)}
 
 
 def describe_parameters(named: Iterable[tuple[str, torch.Tensor]]) -> dict[str, str]:
@@ -41,6 +42,6 @@ def argument_names(sources: Sequence[str], args: Sequence[Any]) -> list[str]:
 
 def _from_source(source: str) -> str:
     path = re.findall(r"\._(?:modules|parameters|buffers)\['([^']*)'\]", source)
-    if path and re.search(r"\._(parameters|buffers)\['[^']*'\]$", source):
-        return ".".join(path)
+    if path and (end := re.search(r"\._(?:parameters|buffers)\['[^']*'\]((?:\.\w+)*)$", source)):
+        return ".".join(path) + end[1]
     return re.sub(r"\b[LG]\['([^']*)'\]", r"\1", re.sub(r"\._modules\['([^']*)'\]", r".\1", source))

@@ -27,6 +27,7 @@ class Root:
     is_leaf: bool = True
     is_parameter: bool = False
     gradient_dtype: torch.dtype | None = None  # Unless it is the tensor's own.
+    is_quantized: bool = False  # It holds a weight's codes, scales or table.
 
     @staticmethod
     def dense(value: Value) -> Root:

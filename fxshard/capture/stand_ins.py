@@ -11,7 +11,9 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
+from fxshard._torch.subclasses import is_made_of_parts, map_parts, parts_of, with_parts
 from fxshard._torch.tensors import storage_id, tree_leaves
+from fxshard.capture.subclasses import prepare
 from fxshard.errors import UsageError
 
 aten = torch.ops.aten
@@ -40,7 +42,8 @@ def without_data(model: Any, arguments: Any) -> tuple[Any, Any]:
     modules = list(model.modules()) if isinstance(model, torch.nn.Module) else []
     held = tree_leaves([arguments, *(list(vars(module).values()) for module in modules)])
     held += tree_leaves([_attributes(item) for item in tree_leaves(arguments)])
-    tensors = {id(item): item for item in held if isinstance(item, torch.Tensor)}
+    outer = {id(item): item for item in held if isinstance(item, torch.Tensor)}
+    tensors = {id(t): t for _, t in with_parts(("", item) for item in outer.values()) if not is_made_of_parts(t)}
     holders, memo, storages = collections.Counter(map(storage_id, tensors.values())), {}, dict[int, torch.Tensor]()
     for tensor in tensors.values():
         empty = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="cpu")
@@ -52,11 +55,25 @@ def without_data(model: Any, arguments: Any) -> tuple[Any, Any]:
                 tensor.shape,
                 tensor.stride(),
             )
-        is_parameter = isinstance(tensor, torch.nn.Parameter)
-        memo[id(tensor)] = (torch.nn.Parameter if is_parameter else torch.Tensor.requires_grad_)(
-            empty, tensor.requires_grad
-        )
-    return copy.deepcopy((model, arguments), memo)
+        memo[id(tensor)] = _like(tensor, empty)
+    for tensor in filter(is_made_of_parts, outer.values()):
+        memo[id(tensor)] = _like(tensor, _on_cpu(map_parts(lambda part: memo[id(part)], tensor)))
+    for tensor in (t for t in tensors.values() if issubclass(type(t), torch.nn.Parameter)):
+        if parts_of(tensor) or type(tensor) is not torch.nn.Parameter:  # A library keeps its settings there.
+            vars(memo[id(tensor)]).update(copy.deepcopy(vars(tensor), memo))
+    model, arguments = copy.deepcopy((model, arguments), memo)
+    for module in model.modules() if modules else ():
+        prepare(module)
+    return model, arguments
+
+
+def _like(tensor: torch.Tensor, new: torch.Tensor) -> torch.Tensor:
+    is_parameter = isinstance(tensor, torch.nn.Parameter)
+    return (torch.nn.Parameter if is_parameter else torch.Tensor.requires_grad_)(new, tensor.requires_grad)
+
+
+def _on_cpu(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor if tensor.is_cpu else tensor.to("cpu")  # A subclass may keep its device in its blueprint.
 
 
 def _attributes(item: Any, depth: int = 3) -> list[Any]:

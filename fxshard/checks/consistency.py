@@ -10,9 +10,11 @@ from typing import Any
 
 import torch
 
+from fxshard._torch.subclasses import is_made_of_parts, with_parts
 from fxshard.checks.digests import checksum, stored_values
 from fxshard.checks.entries import SAME_EVERYWHERE
 from fxshard.distributed.naming import list_ranks
+from fxshard.distributed.storage import Wrapper
 from fxshard.distributed.world import World
 from fxshard.errors import ShardingError
 from fxshard.job import per_job
@@ -92,6 +94,7 @@ def are_reordered(names: Sequence[str], weights: Sequence[str], world: World) ->
 
 def take_first_ranks(tensors: Named, world: World) -> None:
     """Overwrites the tensors with the first rank's values, as DDP does with parameters and buffers."""
+    tensors = [pair for pair in with_parts(tensors) if not (is_made_of_parts(pair[1]) or isinstance(pair[1], Wrapper))]
     for name, tensor, _ in _differing(tensors, world, "Build the same model on every rank."):
         first, (replaced, taken) = world.from_first(tensor), _exchanged().setdefault(world, (set(), set()))
         is_swapped, mine, theirs = False, _digest(tensor), _digest(first)

@@ -19,6 +19,7 @@ from typing import Any
 import torch
 
 from fxshard._torch.operators import is_observed, unobserved
+from fxshard._torch.subclasses import inner_tensors
 from fxshard._torch.tensors import has_storage, sparse_entries
 from fxshard.distributed.storage import whole
 
@@ -120,7 +121,9 @@ def _of_integers(tensor: torch.Tensor) -> Digest:
 
 
 def stored_values(tensor: torch.Tensor) -> torch.Tensor:
-    """Returns a strided tensor that stands for a nested or a sparse one, which may be too large to make dense."""
+    """Returns a strided tensor that stands for a subclass, or a nested or sparse one that may be huge if dense."""
+    if inner := inner_tensors(tensor):
+        return torch.cat([whole(part.detach()).reshape(-1).float() for part in inner.values()])
     if tensor.is_nested:
         return whole(tensor.detach().values())
     if tensor.layout == torch.strided:

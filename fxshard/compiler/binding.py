@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from fxshard._torch.autograd import gradient_dtype
+from fxshard._torch.subclasses import is_made_of_parts, is_quantized, is_weight
 from fxshard._torch.tensors import storage_ids, view_base
 from fxshard.capture import Constant, Root, Signature, View
 from fxshard.capture.signature import Tracking
@@ -51,12 +52,15 @@ class Binding:
 def describe_root(root: torch.Tensor) -> Root:
     if root.layout != torch.strided or root.is_nested or root.is_conj() or root.is_neg():
         raise Uncapturable("an argument is a sparse, nested or lazily conjugated tensor")
-    is_parameter = isinstance(root, torch.nn.Parameter)
+    if is_made_of_parts(root):
+        raise Uncapturable(f"an argument is a {type(root).__name__} that requires a gradient or changes its size")
+    is_parameter = is_weight(root)
     base = view_base(root)
     # A view of a leaf is no more writable than the leaf.
     is_leaf = root.is_leaf or (base is not None and base.is_leaf and base.requires_grad)
     geometry = Geometry.of(root)._replace(offset=0)
-    return Root(geometry, root.device, root.requires_grad, is_leaf, is_parameter, gradient_dtype(root))
+    traits = (root.requires_grad, is_leaf, is_parameter, gradient_dtype(root), is_quantized(root))
+    return Root(geometry, root.device, *traits)
 
 
 def bind(args: Sequence[Any], tensors: Sequence[int], written: Collection[int], whole_storage: bool = False) -> Binding:

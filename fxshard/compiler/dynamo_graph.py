@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from fxshard._torch.dynamo import is_buffer, is_wrapped_number, source_of
+from fxshard._torch.subclasses import is_weight
 from fxshard.capture import Mutations, Signature, find_mutations, reads_storage
 from fxshard.capture.floats import floats_as_inputs
 from fxshard.capture.lifting import inline_regions, lift_attributes
@@ -49,11 +50,7 @@ class DynamoGraph:
 
     def state(self, args: Sequence[Any]) -> set[int]:
         """Returns the positions of the parameters and buffers."""
-        return {
-            position
-            for position in self.tensors
-            if isinstance(args[position], torch.nn.Parameter) or is_buffer(self.sources[position])
-        }
+        return {position for position in self.tensors if is_weight(args[position]) or is_buffer(self.sources[position])}
 
     def updated(self, args: Sequence[Any], mutations: Mutations) -> set[int]:
         """Returns the positions of large tensors that the graph writes to, which may be sharded in place."""

@@ -7,7 +7,8 @@ from collections.abc import Iterator
 
 from fxshard._torch.compiling import dynamo_settings
 from fxshard.capture.recurrent import RECURRENT
-from fxshard.hooks.dynamo import backward_reads, caches, checkpoints, frames
+from fxshard.capture.subclasses import prepare
+from fxshard.hooks.dynamo import backward_reads, caches, checkpoints, frames, inputs
 from fxshard.job import per_job
 
 
@@ -18,6 +19,7 @@ def hook_dynamo() -> None:
     backward_reads.note_backward_reads()
     frames.compile_containers()
     frames.call_instead(RECURRENT)
+    inputs.before_tracing(prepare)
 
 
 @contextlib.contextmanager

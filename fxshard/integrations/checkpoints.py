@@ -13,7 +13,7 @@ from fxshard._torch.tensors import tree_flatten, tree_unflatten
 from fxshard.checks.ledger import live_ledgers, settle_among
 from fxshard.distributed.storage import Wrapper, store_of
 from fxshard.integrations.models import attribute_replaced
-from fxshard.tensor.saving import gathered_to_save
+from fxshard.tensor.saving import gathered_to_save, sharded_among
 
 
 def gathered(tree: Any, is_kept: bool, only: Iterable[Wrapper] | None = None, settles: bool = True) -> Any:
@@ -24,7 +24,8 @@ def gathered(tree: Any, is_kept: bool, only: Iterable[Wrapper] | None = None, se
     leaves, structure = tree_flatten(tree)
     stores = None if only is None else set(map(store_of, only))
     state = {f"tensor {number}": leaf for number, leaf in enumerate(leaves)}
-    names = [name for name, t in state.items() if isinstance(t, Wrapper) and (stores is None or store_of(t) in stores)]
+    held = {name: set(map(store_of, sharded_among({name: leaf}).values())) for name, leaf in state.items()}
+    names = [name for name, own in held.items() if (own if stores is None else own & stores)]
     if settles and not names and len(ledgers := live_ledgers()) == 1:
         settle_among(*ledgers)
     state = gathered_to_save(state, names, is_kept)

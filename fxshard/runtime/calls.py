@@ -14,7 +14,9 @@ import torch
 
 from fxshard._torch.compiling import dynamo_settings, has_been_traced, reads_memory
 from fxshard._torch.dynamo import IN_OWN_CALL, outermost_module
+from fxshard._torch.subclasses import with_parts
 from fxshard.capture.names import module_paths, plain_name
+from fxshard.capture.subclasses import prepare
 from fxshard.errors import UsageError
 from fxshard.job import CLOSED, Job, per_job
 from fxshard.options import Options
@@ -80,8 +82,8 @@ class Calls:
                 notify()
         if not self._has_trained and torch.is_grad_enabled() and (model := self._model()) is not None:
             self._has_trained = True
-            for prepare in BEFORE_TRAINING:
-                prepare(model)
+            for notify_of in BEFORE_TRAINING:
+                notify_of(model)
         if self._step is not None and not IN_OWN_CALL.get():
             step, self._step = self._step, None
             step.plan()
@@ -100,6 +102,8 @@ class Calls:
     def _first_call(self) -> Iterator[None]:
         """Records the call's graphs, or those of the uncompiled model that it is a part of."""
         model, outer = self._model(), outermost_module()
+        for module in () if model is None else model.modules():
+            prepare(module)  # Dynamo may lend it another model's graph, and so never look at it.
         if IN_OWN_CALL.get() or outer is model or outer is None:
             self._step = None if RECORDING and IN_OWN_CALL.get() else Step()
         elif outer not in _outer_models():
@@ -123,7 +127,8 @@ class Calls:
         modules = [module for module in (self._model(), *owners) if isinstance(module, torch.nn.Module)]
         named = [pair for module in modules for pair in module.named_parameters()]
         named += [("a parameter", owner) for owner in owners if isinstance(owner, torch.nn.Parameter)]
-        paths, weights = module_paths(), {id(weight): (plain_name(name), weight) for name, weight in named}
+        paths = module_paths()
+        weights = {id(weight): (plain_name(name), weight) for name, weight in with_parts(named)}
         distinct = [(paths.get(key, name), weight) for key, (name, weight) in weights.items()]
         open_weights(distinct, Options.parse(self.options))
 

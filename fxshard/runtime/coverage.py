@@ -11,6 +11,7 @@ import torch.distributed as dist
 from torch.distributed.tensor import DTensor
 
 from fxshard._torch.compiling import is_recompile_limit, refusals, traced_frames
+from fxshard._torch.subclasses import inner_tensors
 from fxshard.capture.names import plain_name
 from fxshard.distributed.launch import job_size
 from fxshard.distributed.naming import user_line
@@ -53,7 +54,8 @@ class Coverage:
 
     def _review(self) -> None:
         model = self._model()
-        parameters = {} if model is None else dict(model.named_parameters())
+        named = () if model is None else model.named_parameters()
+        parameters = {name: max(inner_tensors(p).values(), key=torch.numel, default=p) for name, p in named}
         whole = {name: p for name, p in parameters.items() if not has_reached_graph(p) and not isinstance(p, DTensor)}
         unplanned = {name: p for name, p in parameters.items() if is_opened(p)}
         total = max(1, sum(p.nbytes for p in parameters.values()))

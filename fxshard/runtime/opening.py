@@ -10,6 +10,7 @@ from collections.abc import Sequence
 
 import torch
 
+from fxshard._torch.subclasses import is_weight
 from fxshard._torch.tensors import has_storage
 from fxshard.compiler.target import Target
 from fxshard.distributed.storage import Wrapper, store_of
@@ -34,7 +35,8 @@ def open_weights(weights: Sequence[tuple[str, torch.Tensor]], options: Options) 
     plain = [
         (name, weight)
         for name, weight in weights
-        if type(weight) is torch.nn.Parameter and weight.ndim and not weight.is_meta and is_undecided(weight)
+        if type(weight) in (torch.nn.Parameter, torch.Tensor) and is_weight(weight)
+        if weight.ndim and not weight.is_meta and is_undecided(weight)
     ]
     if not plain or options.outputs == "plain" or options.pipeline or options.cuts_batch:
         return
@@ -53,8 +55,9 @@ def open_weights(weights: Sequence[tuple[str, torch.Tensor]], options: Options) 
         candidates = {at: weight for at, (_, weight) in enumerate(plain) if has_storage(weight) and gains(weight)}
         for number in sorted(free_tensors(candidates, lambda _: True, lambda at: plain[at][0], world)):
             weight = candidates[number]
-            # A vector stays whole, since gathering it would cost a collective in each use.
-            layout = spread(weight.shape, world.mesh) if weight.ndim > 1 else world.replicated(tuple(weight.shape))
+            # A vector stays whole, since gathering it would cost a collective in each use. Codes may lie in one.
+            is_split = weight.ndim > 1 or not isinstance(weight, torch.nn.Parameter)
+            layout = spread(weight.shape, world.mesh) if is_split else world.replicated(tuple(weight.shape))
             shard_in_place(weight, layout, world, is_state=True)
             assert isinstance(weight, Wrapper)
             store_of(weight).is_provisional = True

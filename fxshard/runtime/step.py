@@ -16,6 +16,7 @@ import torch
 from torch.utils.hooks import RemovableHandle
 
 from fxshard._torch.dynamo import outermost_module
+from fxshard._torch.subclasses import is_weight
 from fxshard.capture import View
 from fxshard.compiler.ahead.joint import plan_jointly, plans_jointly
 from fxshard.compiler.ahead.tracing import Origin, Traced
@@ -82,7 +83,7 @@ class Step:
         for root, tensor in enumerate(roots):
             if root in traced.state | traced.updated:
                 traced.names[root] = name = self._name(tensor, traced.names[root])
-                if root in free and isinstance(tensor, torch.nn.Parameter):
+                if root in free and is_weight(tensor):
                     self._movable[name], self._chosen[name] = tensor, call.specialization.layouts[root]
             elif (known := self._returned.get(id(tensor))) and known[0]() is tensor:
                 made = self._calls[known[1][0]].traced.captured.graph.outputs[known[1][1]].value

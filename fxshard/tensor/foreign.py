@@ -19,6 +19,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from fxshard._torch.subclasses import is_weight
 from fxshard._torch.tensors import has_storage
 from fxshard.job import per_job
 
@@ -37,7 +38,7 @@ def _unshared() -> weakref.WeakSet[torch.UntypedStorage]:
 def foreign_obstacles(tensors: Mapping[int, torch.Tensor]) -> dict[int, str]:
     """Returns, for each tensor that shares its memory with something outside torch, what that is and the remedy."""
     unknown = {key: tensor for key, tensor in tensors.items() if _is_unknown(tensor)}
-    has_weights = any(isinstance(tensor, torch.nn.Parameter) for tensor in unknown.values())
+    has_weights = any(is_weight(tensor) for tensor in unknown.values())
     if unknown and (has_weights or next(_searches()) < _MOST_SEARCHES):
         _search(list(unknown.values()))
     reasons = {key: _CUT_OFF.format("an array or a buffer") for key, tensor in unknown.items() if _is_unknown(tensor)}
@@ -67,7 +68,7 @@ def _search(tensors: list[torch.Tensor]) -> None:
         first = (storage := tensor.untyped_storage()).data_ptr()
         is_covered = ((starts < first + storage.nbytes()) & (stops > first)).any()
         # Other libraries' arrays on a GPU cannot be found, and only weights are likely to have come from a loader.
-        if not is_covered and (tensor.is_cpu or isinstance(tensor, torch.nn.Parameter)):
+        if not is_covered and (tensor.is_cpu or is_weight(tensor)):
             _unshared().add(storage)
 
 

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from fxshard._torch.subclasses import is_made_of_parts
 from fxshard._torch.tensors import has_live_aliases, has_storage, is_held_by_profiler, swap_tensors
 from fxshard._torch.training import edit_next_step
 from fxshard.checks.digests import checksum
@@ -86,6 +87,11 @@ def under_identity_of(old: torch.Tensor, new: torch.Tensor) -> torch.Tensor:
     return old
 
 
+def _is_in_blocks(state: Any) -> bool:
+    """Returns whether an optimizer's state is quantized, so that `blockwise` lays it out."""
+    return is_made_of_parts(state) or getattr(state, "dtype", None) == torch.uint8
+
+
 class StateFollower:
     """For state that was made or loaded before its parameter took a layout. It looks only after such a change."""
 
@@ -103,7 +109,7 @@ class StateFollower:
         for parameter, state in optimizer.state.items():
             if isinstance(parameter, Wrapper) and is_root(parameter) and not store_of(parameter).layout.is_partial:
                 store = store_of(parameter)
-                for key, value in state.items():
+                for key, value in ((key, value) for key, value in state.items() if not _is_in_blocks(value)):
                     if isinstance(value, torch.Tensor) and not isinstance(value, Wrapper):
                         record_plain(store.history, value, f"the optimizer's {key}", "updates a weight", store.world)
                     is_alike = isinstance(value, Wrapper) and is_root(value) and store_of(value).is_like(store)

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from fxshard._torch.subclasses import inner_tensors, map_parts
 from fxshard._torch.tensors import lazy_signs, set_lazy_signs
 from fxshard.checks.history import settle_before_saving
 from fxshard.checks.ledger import live_ledgers
@@ -27,6 +28,12 @@ def _needs_others(tensor: torch.Tensor) -> bool:
     if not isinstance(tensor, Wrapper) or isinstance(store := store_of(tensor), Snapshot):
         return False
     return not (store.was_whole and store.layout.is_replicated)  # A plan has made it whole again, as if it were plain.
+
+
+def sharded_among(state: Mapping[str, Any]) -> dict[str, Wrapper]:
+    """Returns the sharded tensors of a state dict, with those inside tensor subclasses."""
+    inner = {f"{name}.{path}": part for name, value in state.items() for path, part in inner_tensors(value).items()}
+    return {name: tensor for name, tensor in {**state, **inner}.items() if isinstance(tensor, Wrapper)}
 
 
 def meet_to_save(tensors: Mapping[str, Wrapper]) -> None:
@@ -78,7 +85,8 @@ def gathered_to_save(state: Mapping[str, Any], names: Iterable[str], is_kept: bo
 
     A rank that writes nothing need not keep them, and gets an empty dict.
     """
-    sharded = {name: state[name] for name in names if isinstance(state[name], Wrapper)}
+    chosen = {name: state[name] for name in names if sharded_among({name: state[name]})}
+    sharded = sharded_among(chosen)
     meet_to_save(sharded)
     if not any(map(_needs_others, sharded.values())):
         check_before_saving([])
@@ -88,7 +96,11 @@ def gathered_to_save(state: Mapping[str, Any], names: Iterable[str], is_kept: bo
             whole(tensor._over(store))
         return {}
     memories = {store: _on_cpu(tensor) for store, tensor in roots.items()}
-    return {**state, **{name: _view(memories[store_of(tensor)], tensor) for name, tensor in sharded.items()}}
+
+    def plain(tensor: torch.Tensor) -> torch.Tensor:
+        return _view(memories[store_of(tensor)], tensor) if isinstance(tensor, Wrapper) else tensor.cpu()
+
+    return {**state, **{name: map_parts(plain, tensor) for name, tensor in chosen.items()}}
 
 
 def plain_twin(tensor: Wrapper) -> torch.Tensor:

@@ -18,7 +18,6 @@ from fxshard._torch.autograd import copy_gradient_dtype, gradient_hooks, reattac
 from fxshard._torch.dynamo import KnownToDynamo, without_dynamo
 from fxshard._torch.operators import no_torch_function
 from fxshard._torch.tensors import (
-    JaggedTensor,
     is_held_by_autograd,
     is_reachable_otherwise,
     is_transformed,
@@ -120,7 +119,7 @@ class ShardedTensor(Wrapper, metaclass=KnownToDynamo):
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         if func is _DETACH and args[0]._is_made_as_root:  # Autograd does this to each gradient.
             return args[0]._alias(args[0]._store.geometry)
-        if JaggedTensor in types:  # It passes the op on with its values, which may be sharded.
+        if len(types) > 1 and any(map(_has_inner_tensors, types)):  # It passes the op on with those.
             return NotImplemented
         kwargs = kwargs or {}
         first = args[0] if args and isinstance(args[0], cls) else leaves(cls, (args, kwargs))[0]
@@ -317,6 +316,10 @@ class ShardedTensor(Wrapper, metaclass=KnownToDynamo):
         if not isinstance(untransformed(inner["_token"]), FakeTensor) and not inner["_token"].is_meta:
             raise ShardingError("a ShardedTensor cannot be made from its inner tensors. Pass its full_tensor().")
         return inner["_token"].new_empty_strided(shape, strides)
+
+
+def _has_inner_tensors(cls: type) -> bool:
+    return hasattr(cls, "__tensor_flatten__") and not issubclass(cls, Wrapper | dtensor.DTensor)
 
 
 def _from_snapshot(store: Snapshot, geometry: Geometry) -> Wrapper:

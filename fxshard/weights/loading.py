@@ -14,6 +14,7 @@ import torch
 from torch.distributed.device_mesh import DeviceMesh
 
 from fxshard._torch.dynamo import without_dynamo
+from fxshard._torch.subclasses import map_parts
 from fxshard._torch.tensors import storage_id
 from fxshard.capture.names import describe_parameters, plain_name
 from fxshard.checks.digests import checksum
@@ -31,6 +32,7 @@ from fxshard.layout.spec import spread
 from fxshard.options import MeshLike, parse_mesh
 from fxshard.plan.contents import Contents, refuse_if_for_another
 from fxshard.plan.plan import Plan, contents_of
+from fxshard.tensor.saving import sharded_among
 from fxshard.tensor.sharded import ShardedTensor
 from fxshard.tensor.swap import replace_in_place
 from fxshard.weights import naming
@@ -239,16 +241,18 @@ def full_state_dict(model: torch.nn.Module, *, only_rank: int | None = None) -> 
     gathered: dict[Any, Any] = {}
     state = collections.OrderedDict()
     values = model.state_dict()
-    if sharded := {name: value for name, value in values.items() if isinstance(value, Wrapper)}:
+    if sharded := sharded_among(values):
         settle_before_saving(sharded)
     elif len(ledgers := live_ledgers()) == 1:  # Under data parallelism whole weights too hold all ranks' gradients.
         settle_among(*ledgers)
+
+    def gather(tensor: torch.Tensor) -> Any:
+        key = (id(store_of(tensor)) if isinstance(tensor, Wrapper) else storage_id(tensor), Geometry.of(tensor))
+        if key not in gathered:
+            full = whole(tensor)
+            gathered[key] = full.to("cpu", memory_format=torch.contiguous_format, copy=True) if is_kept else None
+        return gathered[key] if is_kept else tensor
+
     for name, value in values.items():
-        if isinstance(value, torch.Tensor):
-            key = (id(store_of(value)) if isinstance(value, Wrapper) else storage_id(value), Geometry.of(value))
-            if key not in gathered:
-                full = whole(value)
-                gathered[key] = full.to("cpu", memory_format=torch.contiguous_format, copy=True) if is_kept else None
-            value = gathered[key]
-        state[plain_name(name)] = value
+        state[plain_name(name)] = map_parts(gather, value) if isinstance(value, torch.Tensor) else value
     return state if is_kept else {}

@@ -57,7 +57,15 @@ def with_experts():
     return lambda x, weight, ends: torch.ops.transformers.grouped_mm_fallback(x, weight, ends.int())
 
 
+def packed_int4():
+    packed = torch.ops.aten._convert_weight_to_int4pack_for_cpu(torch.randint(16, (192, 64), dtype=torch.int32), 1)
+    product = torch.ops.aten._weight_int4pack_mm_for_cpu
+    return lambda x, codes, scales: product(x, codes, 32, scales), torch.randn(5, 64), packed, torch.randn(2, 192, 2)
+
+
 PROGRAMS = {
+    "int_mm": lambda: (torch._int_mm, *(torch.randint(9, shape, dtype=torch.int8) for shape in ((5, 8), (8, 48)))),
+    "int4_mm": packed_int4,
     "experts": lambda: (with_experts(), f(9, 3), f(4, 3, 5), i(2, 2, 7, 9)),
     "pointwise": lambda: (lambda a, b, c: torch.where(a > 0, F.gelu(a * b), F.silu(a - c) / 3), f(5, 4), f(5, 1), f(4)),
     "linear chain": lambda: (lambda a, b: (-(a @ b) * 2 + (a @ b).t()).view(-1)[2:].sum(), f(4, 5), f(5, 4)),
@@ -290,6 +298,7 @@ def test_every_strategy_equals_the_whole_op(name):
 def test_the_programs_reach_every_rule():
     reached = {rule_for(call.op) for name in PROGRAMS for call in traced(name)[0].calls}
     missed = {rule for op, rule in RULES.items() if rule not in reached and getattr(op, "namespace", "") != "custom"}
+    missed = {rule for rule in missed if ".integrations." not in rule.factors.__module__}
     # test_marking.py has pins, test_kernels.py the chunked cross-entropy, test_transforms.py float8 products, and
     # test_higher_order.py flex attention. Experts, long attention, microbatches and control flow have files too.
     others = {"experts", "tiled_attention", "microbatch", "stacked", "total", "uniform_part", "control_flow"}

@@ -18,6 +18,7 @@ from fxshard.capture import Capture, Root, Signature, capture
 from fxshard.capture.marks import MARKS
 from fxshard.capture.names import argument_names, describe_parameters, module_paths
 from fxshard.capture.stand_ins import use_cuda_attention, without_data
+from fxshard.capture.subclasses import taking_subclasses
 from fxshard.compiler import cache
 from fxshard.compiler.binding import describe_root
 from fxshard.compiler.branching import BranchingGraph, has_cuts
@@ -74,7 +75,7 @@ def trace_model(
     def compile_graph(module: torch.fx.GraphModule) -> Callable[..., Any]:
         if device_type == "cuda":
             use_cuda_attention(module)
-        return recorder.compile(module)
+        return taking_subclasses(module, recorder.compile)
 
     progress.report("tracing the model")
     with FakeTensorMode(allow_non_fake_inputs=True):

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from fxshard.ir.graph import Call, map_leaves
-from fxshard.layout import SUM
+from fxshard.layout import REPLICATE, SUM
 from fxshard.rules.factors import Along, Factor, NoRule, digit, einsum, labelled
 from fxshard.rules.linearity import linear_in
 from fxshard.rules.registry import LocalCall, rule
@@ -18,6 +18,7 @@ aten = torch.ops.aten
 _SCALED = [getattr(aten, name).default for name in ("_scaled_mm", "_scaled_mm_v2") if hasattr(aten, name)]
 _SCALED_LABELS = {"self": "mk", "mat2": "kn", "bias": "n"}
 _SCALED_ALIGNMENT = 16  # cuBLAS needs it of k and n.
+_INT4_TILE = 64  # The most columns that any kernel packs together.
 
 
 def _flops(call: Call) -> float:
@@ -37,6 +38,15 @@ def bmm(call: Call) -> list[Factor]:
 @rule(aten.addmm.default, flops=_flops)
 def addmm(call: Call) -> list[Factor]:
     return einsum(call, "m n, m k, k n -> m n", added=[0])
+
+
+def _unless_empty(call: LocalCall) -> Any:
+    is_empty = 0 in call.output_shape() or not call.arg("self").numel()
+    return (
+        call.filled()
+        if is_empty
+        else call.run(**{name: call.arg(name).contiguous() for name in call.whole.input_names})
+    )
 
 
 def _scaled_flops(call: Call) -> float:
@@ -87,6 +97,25 @@ def _in_aligned_blocks(factor: Factor) -> Factor:
         for uses in (factor.inputs, factor.outputs)
     )
     return dataclasses.replace(factor, size=blocks, inputs=inputs, outputs=outputs)
+
+
+@rule(aten._int_mm.default, local=lambda call: call.filled() if 0 in call.output_shape() else call.run(), flops=_flops)
+def int_mm(call: Call) -> list[Factor]:
+    """Splits a product of bytes by columns alone, since CUDA's kernel needs more than 16 rows."""
+    return [_in_aligned_blocks(factor) for factor in labelled(call, [(), "n"], ["n"])]
+
+
+@rule(
+    aten._weight_int4pack_mm.default, aten._weight_int4pack_mm_for_cpu.default, local=_unless_empty, flops=_scaled_flops
+)
+def int4_mm(call: Call) -> list[Factor]:
+    """Splits a product with packed 4-bit weights by rows, or between the tiles in which its columns are interleaved."""
+    columns, packed = call.outputs[0].shape[1], call.inputs[1].shape[0]
+    factors, tiles = labelled(call, [("m", None), (), ()], [("m", None)]), columns // _INT4_TILE
+    if not columns % _INT4_TILE:
+        uses = (digit(0, 1, tiles, packed // tiles), along := digit(1, 1, tiles, _INT4_TILE))
+        factors.append(Factor(tiles, (REPLICATE, *uses), (along,)))
+    return factors
 
 
 linear_in("self | mat2", aten.mm.default, aten.bmm.default)
