@@ -136,3 +136,15 @@ def reads_memory(refusal: str) -> bool:
 
 def active_ddp_module() -> torch.nn.Module | None:
     return torch.nn.parallel.DistributedDataParallel._get_active_ddp_module()
+
+
+def mark_dynamic(tensor: torch.Tensor, dim: int, has_static_address: bool = False) -> None:
+    """Makes Dynamo trace one size of an argument as a symbol, unless the code needs its value."""
+    torch._dynamo.maybe_mark_dynamic(tensor, dim)
+    if has_static_address:
+        torch._dynamo.mark_static_address(tensor, guard=False)
+
+
+def require_equal(size: int, other: int) -> None:
+    """Tells Dynamo that two symbolic sizes are one."""
+    torch._check(size == other)

@@ -16,6 +16,7 @@ from fxshard.rules.ops import (
     losses,
     matmul,
     microbatches,
+    paged_attention,
     pointwise,
     pooling,
     recurrent,
@@ -31,7 +32,8 @@ from fxshard.rules.strategies import AxisChoice, Strategy
 # Importing these registers their rules.
 FAMILIES = (
     attention, batched, control_flow, convolution, experts, factories, flex_attention, grouped, indexing, losses,
-    matmul, microbatches, pointwise, pooling, recurrent, reductions, slices, summaries, tiled_attention, views,
+    matmul, microbatches, paged_attention, pointwise, pooling, recurrent, reductions, slices, summaries,
+    tiled_attention, views,
 )  # fmt: skip
 
 __all__ = [

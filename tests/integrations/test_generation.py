@@ -56,3 +56,19 @@ def test_twenty_calls_of_different_sizes_take_few_graphs(mesh, cache):
         mask[1:, : call % 2] = 0
         assert_same_tokens(model, twin, prompt, mask, max_new_tokens=draws.randint(2, 9), cache_implementation=cache)
     assert len(graph_plans(fxshard.last_plan())) <= 5
+
+
+@pytest.mark.ranks(2)
+def test_only_the_first_ranks_clock_and_own_criteria_stop_generating(mesh):
+    (model, twin), prompt = pair(mesh), torch.randint(3, 200, (1, 6))
+    settings = {"max_new_tokens": 9, "min_new_tokens": 9, "pad_token_id": 0}
+    expected = twin.generate(prompt, **settings)
+
+    def is_cancelled(tokens, scores):
+        return torch.tensor([tokens.shape[1] >= 9])
+
+    is_first = dist.get_rank() == 0
+    with fast_links():
+        assert model.generate(prompt, max_time=1e-9 if is_first else 1e9, **settings).equal(expected[:, :7])
+        assert model.generate(prompt, max_time=1e9 if is_first else 1e-9, **settings).equal(expected)
+        assert model.generate(prompt, stopping_criteria=[is_cancelled] * is_first, **settings).equal(expected[:, :9])
