@@ -54,8 +54,8 @@ def attend_for_request(
     else:
         key, value = gathered(key, keys, rows[first:stop]), gathered(value, values, rows[first:stop])
         mask = is_visible(spans, torch.arange(first, stop, device=spans.device))
-    by_heads = (tensor.transpose(0, 1)[None] for tensor in (query, key, value))
-    result = F.scaled_dot_product_attention(*by_heads, mask, is_causal=is_causal, scale=scale, enable_gqa=True)  # type: ignore[call-arg,misc]
+    query, key, value = (tensor.transpose(0, 1)[None] for tensor in (query, key, value))
+    result = F.scaled_dot_product_attention(query, key, value, mask, is_causal=is_causal, scale=scale, enable_gqa=True)
     return result[0].transpose(0, 1)
 
 

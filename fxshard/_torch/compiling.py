@@ -143,8 +143,3 @@ def mark_dynamic(tensor: torch.Tensor, dim: int, has_static_address: bool = Fals
     torch._dynamo.maybe_mark_dynamic(tensor, dim)
     if has_static_address:
         torch._dynamo.mark_static_address(tensor, guard=False)
-
-
-def require_equal(size: int, other: int) -> None:
-    """Tells Dynamo that two symbolic sizes are one."""
-    torch._check(size == other)

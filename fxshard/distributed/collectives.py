@@ -61,6 +61,9 @@ def sum_together(terms: Sequence[torch.Tensor], axes: Iterable[int], rank: Rank)
 def gathering(rank: Rank) -> Gather:
     def gather(tensor: torch.Tensor, axis: int) -> torch.Tensor:
         ranks = rank.mesh.shape[axis]
+        if ranks > 1 and not isinstance(tensor.numel(), int):  # A layout with symbolic sizes has no route.
+            wire = _ops().all_gather_into_tensor(_pack([tensor]), ranks, rank.group_names[axis])
+            return _from_wire(_wait(wire), tensor.dtype).view(ranks, *tensor.shape)
         stacked = Layout.replicated((ranks, *tensor.shape), rank.mesh.ndim)
         return redistribute(
             tensor[None], stacked.with_placement(axis, Split(0, ranges.chunk(ranks, ranks))), stacked, rank

@@ -10,8 +10,10 @@ import os
 import platform
 import subprocess
 import tempfile
+from collections.abc import Mapping
 from ctypes import c_int, c_int64, c_void_p
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -36,26 +38,31 @@ _FUNCTIONS = {
 @functools.cache
 def library() -> ctypes.CDLL:
     """Raises `OSError` if there is no compiler that can build it."""
-    flags = ["-O3", "-std=c++20", "-fopenmp-simd", "-shared", "-fPIC", f"-I{Path(torch.__file__).parent / 'include'}"]
-    flags += ["-mavx2"] * torch.backends.cpu.get_cpu_capability().startswith("AVX")
-    key = repr((_SOURCE.read_text(), flags, torch.__version__, platform.machine(), platform.libc_ver()))
+    flags = ["-fopenmp-simd", f"-I{Path(torch.__file__).parent / 'include'}"]
+    return built(_SOURCE, flags + ["-mavx2"] * torch.backends.cpu.get_cpu_capability().startswith("AVX"), _FUNCTIONS)
+
+
+def built(source: Path, flags: list[str], functions: Mapping[str, tuple[Any, Any]]) -> ctypes.CDLL:
+    """Compiles a C++ file, once for each kind of machine. `functions` have the types of a result and its arguments."""
+    flags, machine = ["-O3", "-std=c++20", "-shared", "-fPIC", *flags], (platform.machine(), platform.libc_ver())
+    key = repr((source.read_text(), flags, torch.__version__, machine, sorted(torch.cpu.get_capabilities().items())))
     cached = cache_folder() / "libraries" / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.so"
     loaded = None
     with contextlib.suppress(OSError):  # It may be damaged.
         loaded = ctypes.CDLL(str(cached)) if is_private(cached) else None
-    loaded = loaded or _build(flags, cached)
-    for name, (result, arguments) in _FUNCTIONS.items():
+    loaded = loaded or _build(source, flags, cached)
+    for name, (result, arguments) in functions.items():
         function = getattr(loaded, name)
         function.restype, function.argtypes = result, arguments
     return loaded
 
 
-def _build(flags: list[str], cached: Path) -> ctypes.CDLL:
+def _build(source: Path, flags: list[str], cached: Path) -> ctypes.CDLL:
     with tempfile.TemporaryDirectory() as folder:
-        built = Path(folder, cached.name)
-        command = [os.environ.get("CXX", "c++"), *flags, str(_SOURCE), "-o", str(built)]
+        made = Path(folder, cached.name)
+        command = [os.environ.get("CXX", "c++"), *flags, str(source), "-o", str(made)]
         if (done := subprocess.run(command, capture_output=True, text=True)).returncode:
             raise OSError(f"{command[0]} failed: {done.stderr[:300]}")
         with contextlib.suppress(OSError):  # A cache may be read-only.
-            write_entry(cached, built.read_bytes())
-        return ctypes.CDLL(str(built))
+            write_entry(cached, made.read_bytes())
+        return ctypes.CDLL(str(made))

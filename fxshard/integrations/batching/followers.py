@@ -61,7 +61,7 @@ class Followers:
         mine = torch.tensor([payload_size, stop_status, pause_requested], device="cpu")
         with contextlib.suppress(RuntimeError) if stop_status == _STOP_NOW else contextlib.nullcontext():
             sizes, stops, pauses = self._from_all(mine).t().tolist()
-            if max(stops) >= _FINISH:
+            if _FINISH in stops:
                 self.asked_to_finish.set()
             return sizes[0], _STOP_NOW if _STOP_NOW in stops else stops[0], max(pauses)
         return 0, _STOP_NOW, 0  # The other ranks are gone.

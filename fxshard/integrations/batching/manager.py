@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -24,6 +25,8 @@ from fxshard.integrations.batching.inputs import Chunk, inputs_of
 from fxshard.integrations.batching.sampling import Sampler
 from fxshard.integrations.batching.step import Step
 from fxshard.options import Options
+
+_LONGEST_ON_CPU, _LEAST_TOKENS_ON_CPU = 4, 1 << 14  # By default its cache holds this many of the longest requests.
 
 
 class _Runner:
@@ -70,10 +73,14 @@ class _Runner:
 
 
 class _Processor(ContinuousBatchProcessor):
+    inputs_and_outputs: Any
+    model_runner: Any
+
     def __init__(self, manager: Manager, step: Step, cache: ShardedCache) -> None:
         """The library's own would allocate a mask with a column for each slot of the cache."""
         self.cache, self.max_batch_tokens, self.use_async_batching = cache, cache.max_batch_tokens, False
-        self.cb_config = settings = manager.continuous_batching_config
+        settings: Any = manager.continuous_batching_config
+        self.cb_config = settings
         self.logit_processor, self.output_router = manager.logit_processor, manager.output_router
         self.background_thread_status = manager.background_thread_status
         self.distributed_helper = followers = manager.distributed_helper
@@ -100,6 +107,8 @@ class _Processor(ContinuousBatchProcessor):
 
 class Manager(ContinuousBatchingManager):
     """Every rank makes one. The first rank's requests and cancellations count, and all ranks get the results."""
+
+    distributed_helper: Any
 
     def __init__(
         self,
@@ -146,11 +155,17 @@ class Manager(ContinuousBatchingManager):
     def _get_batch_processor(self) -> ContinuousBatchProcessor:
         if self.batch_processor is not None:
             return super()._get_batch_processor()
-        settings, hints, most_tokens = self.continuous_batching_config, self._hints, None
-        if hints is not None and hints.max_generated_length and hints.num_requests:
-            pages = -(-(hints.max_prompt_length + hints.max_generated_length) // settings.page_size)
-            most_tokens = 2 * hints.num_requests * pages * settings.page_size  # The scheduler keeps a margin free.
-        step = Step.of(self.model, self._options, self._world)
-        cache = ShardedCache(self.model, step, settings, Options.parse(self._options), most_tokens)
+        step, settings = Step.of(self.model, self._options, self._world), self.continuous_batching_config
+        cache = ShardedCache(self.model, step, settings, Options.parse(self._options), self._most_tokens())
         self._use_prefix_sharing = cache.use_prefix_sharing
         return _Processor(self, step, cache)
+
+    def _most_tokens(self) -> int | None:
+        """Returns how many tokens the cache can make use of, if that is known. A CPU's memory has other users too."""
+        hints, page = self._hints, self.continuous_batching_config.page_size
+        if hints is not None and hints.max_generated_length and hints.num_requests:
+            pages = math.ceil((hints.max_prompt_length + hints.max_generated_length) / page)
+            return 2 * hints.num_requests * pages * page  # The scheduler keeps a margin free.
+        context = getattr(self.model.config.get_text_config(), "max_position_embeddings", 0)
+        longest = (hints.max_prompt_length if hints is not None else 0) or context
+        return max(_LONGEST_ON_CPU * longest, _LEAST_TOKENS_ON_CPU) if self._world.device_type == "cpu" else None

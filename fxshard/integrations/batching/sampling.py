@@ -30,7 +30,8 @@ _CANDIDATES, _GROWTH = 64, 8
 class Sampler:
     def __init__(self, processors: Any, do_sample: bool, wants_logprobs: bool, world: World) -> None:
         """`processors` are the library's `ContinuousBatchingLogitsProcessorList`."""
-        self._processors, self._do_sample, self._wants_logprobs = processors, do_sample, wants_logprobs
+        self._processors, self._wants_logprobs = processors, wants_logprobs
+        processors.supported_keys["do_sample"] = bool  # Each request may choose.
         self._world, self._generator = world, torch.Generator(world.device)
         listed = processors.logits_processor
         names = [_NAMES.get(type(each)) for each in listed]
@@ -38,7 +39,7 @@ class Sampler:
             getattr(each, "min_tokens_to_keep", 1) == 1 and getattr(each, "filter_value", -math.inf) == -math.inf
             for each in listed
         )
-        self._defaults = {"temperature": 1.0, "top_k": 0, "top_p": 1.0}
+        self._defaults: dict[str, Any] = {"do_sample": do_sample, "temperature": 1.0, "top_k": 0, "top_p": 1.0}
         self._defaults |= {name: getattr(each, name) for name, each in zip(names, listed, strict=True) if name}
 
     def __call__(
@@ -50,16 +51,16 @@ class Sampler:
         """
         given = [each.state.logit_processor_kwargs for each in requests if each.has_new_token]
         settings = {name: [each.get(name, usual) for each in given] for name, usual in self._defaults.items()}
-        draws = self._do_sample and not (given and not any(settings["temperature"]))
-        noise = self._noise(len(requests), logits.shape[1])[: len(given)] if draws else None
+        draws = settings.pop("do_sample")
+        is_drawn = any(draws) if given else self._defaults["do_sample"]
+        noise = self._noise(len(requests), logits.shape[1])[: len(given)] if is_drawn else None
         if not given or (self._is_known and noise is None and not self._wants_logprobs):
             return plain(likeliest).tolist()[: len(given)], [] if self._wants_logprobs else None
         logits = logits[: len(given)]
         scores = _filtered(logits, **settings) if self._is_known else self._processed(logits, requests, last_tokens)
+        if noise is not None and not all(draws):
+            noise = torch.where(_column(draws, noise.device), noise, 1.0)
         tokens = plain((scores if noise is None else scores - noise.log()).argmax(-1))
-        if self._is_known and 0 in settings["temperature"]:
-            is_greedy = _column(settings["temperature"], tokens.device)[:, 0] == 0
-            tokens = torch.where(is_greedy, plain(likeliest)[: len(given)], tokens)
         if not self._wants_logprobs:
             return tokens.tolist(), None
         return tokens.tolist(), plain(scores.gather(1, tokens[:, None])[:, 0] - scores.logsumexp(-1)).tolist()
@@ -88,9 +89,9 @@ def _column(numbers: Sequence[float], device: torch.device) -> torch.Tensor:
 def _filtered(
     logits: torch.Tensor, temperature: Sequence[float], top_k: Sequence[int], top_p: Sequence[float]
 ) -> torch.Tensor:
-    """Applies each row's settings. A temperature of 0 counts as 1 here, and a `top_k` of 0 keeps all tokens."""
+    """Applies each row's settings. A `top_k` of 0 keeps all tokens."""
     classes, device = logits.shape[1], logits.device
-    scores = logits / _column([each or 1.0 for each in temperature], device)
+    scores = logits / _column(temperature, device)
     limits = [k if 0 < k < classes else 0 for k in top_k]
     open_ended = [not k and p < 1 for k, p in zip(limits, top_p, strict=True)]
     if not any(limits) and not any(open_ended):

@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 import contextlib
-import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from transformers.generation.continuous_batching.cache import group_layers_by_attn_type
 
-from fxshard._torch.compiling import call_module, mark_dynamic, require_equal
+from fxshard._torch.compiling import call_module, mark_dynamic
 from fxshard.checks.ledger import new_identity
 from fxshard.distributed.storage import LocalShard
 from fxshard.distributed.world import World
@@ -52,9 +50,10 @@ def _step(
     model: Any, inputs: Inputs, caches: Caches, layers: Mapping[int, Layer], kinds: Sequence[str]
 ) -> tuple[torch.Tensor, torch.Tensor]:
     first, *others = [tensor for pair in caches.values() for tensor in pair]
-    for tensor in others:
-        require_equal(tensor.shape[0], first.shape[0])
-    require_equal(inputs.spans.shape[1], inputs.tokens.shape[1])
+    sizes = [(inputs.spans.shape[1], inputs.tokens.shape[1]), *((each.shape[0], first.shape[0]) for each in others)]
+    for size, same in sizes:
+        if size != same:  # Tracing this also tells Dynamo which of its symbols are one.
+            raise ValueError(f"a step got the sizes {size} and {same}, which must be equal")
     logits, cache = _logits(model, inputs, kinds, lambda *both: StepCache(layers, caches, *both))
     cache.finish()
     return logits, logits.argmax(-1)
@@ -127,11 +126,7 @@ class Step:
             yield marked_layout(spec, (slots, repeats * heads, width), mesh, "the paged cache")
 
     def _zeros(self, layout: Layout, dtype: torch.dtype) -> torch.Tensor:
-        shape = layout.local_shape(self.world.rank.coordinate)
-        if self.world.device_type == "cpu" and math.prod(shape):  # NumPy's take no memory until they are written.
-            local = torch.from_numpy(np.zeros((*shape[:-1], shape[-1] * dtype.itemsize), np.uint8)).view(dtype).data
-        else:
-            local = torch.zeros(shape, dtype=dtype, device=self.world.device)
+        local = torch.zeros(layout.local_shape(self.world.rank.coordinate), dtype=dtype, device=self.world.device)
         strides = Geometry.dense(layout.shape, dtype).strides
         tensor = wrapped(LocalShard(local, layout), strides, self.world, new_identity(self.world))
         mark_dynamic(tensor, 0, has_static_address=True)

@@ -8,6 +8,8 @@ from typing import Any
 import torch
 
 from fxshard._torch.inductor import inductor_decompositions, materialised
+from fxshard._torch.numbers import hint
+from fxshard.lowering.cpu import decoding
 from fxshard.lowering.cpu.halo_cat import for_thin_rim
 from fxshard.lowering.passes.checking import Faster, is_same_op
 
@@ -39,11 +41,13 @@ def fusing_decompositions() -> dict[Any, Callable[..., Any]]:
 
 
 def _for_one_row(row: torch.Tensor, matrix: torch.Tensor) -> Faster | None:
-    sizes = (row.shape[0], *matrix.shape, matrix.stride(0))
-    if not all(isinstance(size, int) for size in sizes):
+    if not all(isinstance(size, int) for size in (*matrix.shape, matrix.stride(0))):
         return None  # Where sizes change, the tests below would become guards.
-    is_streamed = row.shape[0] == 1 and matrix.stride(0) == 1 and matrix.nbytes >= _SMALLEST_MATRIX_BYTES
-    if not is_streamed or row.device.type != "cpu" or row.dtype != torch.float32:
+    if matrix.stride(0) != 1 or matrix.nbytes < _SMALLEST_MATRIX_BYTES or row.device.type != "cpu":
+        return None
+    if not isinstance(rows := row.shape[0], int):
+        return Faster(_thin_product) if hint(rows) <= decoding.MOST_ROWS and row.dtype in decoding.DTYPES else None
+    if rows != 1 or row.dtype != torch.float32:
         return None
     return Faster(_row_product, (_STRETCHES if matrix.nbytes >= _STRETCHES * _SMALLEST_STRETCH_BYTES else 1,))
 
@@ -56,7 +60,19 @@ def _row_product(stretches: int, row: torch.Tensor, matrix: torch.Tensor) -> tor
 
 def _for_one_biased_row(bias: torch.Tensor, row: torch.Tensor, matrix: torch.Tensor, **scales: Any) -> Faster | None:
     product = _for_one_row(row, matrix) if all(scale == 1 for scale in scales.values()) else None
+    if product is not None and product.function is _thin_product:
+        is_row = bias.ndim == 1 and isinstance(bias.shape[0], int) and bias.shape[0] == matrix.shape[1]
+        return Faster(_biased_thin_product) if is_row else None
     return product and product._replace(function=_biased_row_product)
+
+
+def _thin_product(rows: torch.Tensor, matrix: torch.Tensor) -> torch.Tensor:
+    """Multiplies a changing number of rows that was small when the graph was planned, as in batched decoding."""
+    return decoding.thin_product(rows, matrix.t(), None)
+
+
+def _biased_thin_product(bias: torch.Tensor, rows: torch.Tensor, matrix: torch.Tensor, **_: Any) -> torch.Tensor:
+    return decoding.thin_product(rows, matrix.t(), bias)
 
 
 def _biased_row_product(stretches: int, bias: torch.Tensor, *factors: torch.Tensor, **_: Any) -> torch.Tensor:
