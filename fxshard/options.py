@@ -74,6 +74,12 @@ def _reduce_dtype(dtype: Any) -> torch.dtype | None:
     return dtype
 
 
+def _offload(offload: Any) -> Any:
+    if offload is not False and offload != "auto":
+        raise ValueError(f"is {offload!r}. Use False, or 'auto' to let the solver keep tensors in host memory.")
+    return offload
+
+
 def _quantity(kind: str, may_be_zero: bool = True) -> BeforeValidator:
     return BeforeValidator(lambda value: quantity(value, kind, may_be_zero))
 
@@ -93,6 +99,7 @@ class Options:
     seed: StrictInt = 0
     memory_limit: Annotated[float, _quantity("bytes", may_be_zero=False)] | None = None
     optimizer_state_bytes: Annotated[float, _quantity("")] = 8.0
+    offload: Annotated[Literal[False, "auto"], PlainValidator(_offload)] = False
     time_limit: Annotated[float, _quantity("seconds")] = 600.0
     reduce_dtype: Annotated[torch.dtype | None, PlainValidator(_reduce_dtype)] = None
     plan: Annotated[SavedPlan | str | os.PathLike[str] | None, PlainValidator(lambda plan: plan)] = None

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import importlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -46,6 +46,32 @@ def edit_next_step(optimizer: Any, edit: Callable[[dict[str, Any], list[list[Any
         return result
 
     optimizer._init_group = fill
+
+
+def take_from_next_step(optimizer: Any, take: Callable[[dict[str, Any]], Sequence[torch.Tensor]]) -> None:
+    """Calls `take` with each group once the closure has run. The optimizer skips the parameters that it returns."""
+    fill_rest = optimizer._init_group
+
+    def fill(group: dict[str, Any], *lists: Any) -> Any:
+        parameters = group["params"]
+        taken = set(map(id, take(group) if TracingContext.try_get() is None else ()))
+        group["params"] = [parameter for parameter in parameters if id(parameter) not in taken]
+        try:
+            return fill_rest(group, *lists)
+        finally:
+            group["params"] = parameters
+            if group is optimizer.param_groups[-1]:
+                vars(optimizer).pop("_init_group", None)
+
+    optimizer._init_group = fill
+
+
+def step_apart(optimizer: Any, group: dict[str, Any], parameter: torch.Tensor, state: dict[str, Any]) -> None:
+    """Steps one parameter with its `state`, by the code and settings of one of torch's optimizers, without hooks."""
+    twin = object.__new__(type(optimizer))
+    vars(twin).update({name: value for name, value in vars(optimizer).items() if name != "_init_group"})
+    twin.param_groups, twin.state = [{**group, "params": [parameter]}], {parameter: state}
+    type(optimizer).step.__wrapped__(twin)
 
 
 def orthogonalise(update: torch.Tensor, group: dict[str, Any]) -> torch.Tensor:

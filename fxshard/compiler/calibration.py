@@ -81,6 +81,11 @@ def device_bytes(world: World) -> int | None:
         if world not in _GPU_BYTES:
             _GPU_BYTES[world] = min(world.gather(_gpu_bytes(world), "reads its free memory"))
         return _GPU_BYTES[world]
+    return host_bytes(world)
+
+
+def host_bytes(world: World) -> int | None:
+    """Returns one rank's share of its host's memory."""
     if not hasattr(os, "sysconf"):
         return None
     return int(_USABLE_SHARE * os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") / world.ranks_on_host)
@@ -148,7 +153,8 @@ class _Probe:
         device = [*map(self._product, (torch.float32, torch.bfloat16)), self._reading(), self._updating(), filling]
         links = {axis: self._link(axis) for axis, ranks in enumerate(shape) if ranks > 1}
         timers = [timer for link in links.values() for *both, _ in link.values() for timer in both]
-        seconds = self._typical(device + timers)
+        on_gpu = [] if self.is_cpu else [self._fetching()]
+        seconds = self._typical(device + timers + on_gpu)
 
         def link(axis: int) -> Link:
             timings = {
@@ -169,6 +175,7 @@ class _Probe:
             attention_speed=fallback.attention_speed,
             overlap=fallback.overlap,
             fresh_bytes_per_second=fresh_speed if self.is_cpu else None,  # CUDA's allocator keeps what it has mapped.
+            host_bytes_per_second=1 / seconds[on_gpu[0]] if on_gpu else fallback.host_bytes_per_second,
         )
 
     def _ones(self, *shape: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:
@@ -211,6 +218,11 @@ class _Probe:
 
     def _reading(self) -> _Sampler:
         return self._timer(lambda: self.row @ self.matrix.t(), self.matrix.nbytes, 2 if self.is_cpu else 20)
+
+    def _fetching(self) -> _Sampler:
+        target = self._ones(16 * _MIB)
+        source = torch.empty_like(target, device="cpu", pin_memory=True)
+        return self._timer(lambda: target.copy_(source, non_blocking=True), target.nbytes)
 
     def _updating(self) -> _Sampler:
         block = OPTIMIZER_BLOCK_BYTES * torch.get_num_threads() if self.is_cpu else 16 * _MIB

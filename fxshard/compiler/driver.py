@@ -55,7 +55,7 @@ class Planned:
 
     def stored(self, root: int) -> StateSharding:
         dtype, layout = self.captured.graph.inputs[root].value.dtype, self.plan.assignment.inputs[root]
-        return StateSharding(dtype, layout, root in self.trained, self.entry.alternatives.get(root))
+        return self.entry.stored(root, dtype, layout, root in self.trained)
 
     def program(self, rank: Rank, options: Options) -> RankProgram:
         graph, geometries = self.captured.graph, self.roots.signature.geometries

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 from fxshard.capture import Signature
 from fxshard.compiler.context import Agreement, CompileContext
@@ -16,10 +17,19 @@ from fxshard.layout import REPLICATE, Layout, Mesh
 from fxshard.layout.spec import marked_layout
 from fxshard.lowering.codegen import uses_cuda_graphs
 from fxshard.options import Options
+from fxshard.plan.contents import Contents
 from fxshard.planner.pipeline.search import stage_axes
 from fxshard.planner.problem import Problem, boundary_of, budget_of
 from fxshard.planner.solver import Boundary
 from fxshard.tensor.shardings import spec_for
+
+
+class Residence(NamedTuple):
+    """Which of a graph's inputs may move to host memory, which are there, and whose optimizer state is."""
+
+    movable: frozenset[int] = frozenset()
+    on_host: frozenset[int] = frozenset()
+    state_on_host: frozenset[int] = frozenset()
 
 
 @dataclass(frozen=True)
@@ -39,6 +49,7 @@ class Roots:
     homes: Mapping[int, int] = field(default_factory=dict)  # The stages of open weights, if the model decides those.
     is_piece: bool = False  # The graph is one of several that have been planned jointly.
     results: Sequence[Layout] | None = None  # The layouts of the outputs, if the caller fixes them.
+    residence: Residence | None = None  # Ahead of a job it follows from the graphs that have been planned.
 
 
 def key_of_piece(graph: Graph, names: Sequence[str]) -> Hashable:
@@ -73,6 +84,10 @@ def pose(
         boundary = replace(boundary, unsplit=frozenset(changing))
     earlier, trains = context.contents_on(world.mesh), graph.has_backward
     budget = budget_of(options, target.memory_bytes, target.device_type, earlier, roots.names, trains, pending_bytes)
+    if target.device_type == "cuda":
+        residence = roots.residence or _residence_after(earlier, roots)
+        boundary = replace(boundary, **residence._asdict())
+        budget = replace(budget, host_bytes=target.host_bytes if options.offload else 0)
     has_pool = (
         target.device_type == "cuda" and uses_cuda_graphs(options) and not (options.pipeline or options.cuts_batch)
     )
@@ -80,6 +95,13 @@ def pose(
     problem = Problem(graph, roots.names, boundary, target.costs(options), budget, template)
     stage_axes(problem, options)  # Every rank refuses a wrong axis by itself.
     return problem
+
+
+def _residence_after(earlier: Contents, roots: Roots) -> Residence:
+    known = {root: stored for root in roots.kept if (stored := earlier.stored.get(roots.names[root]))}
+    on_host = frozenset(root for root, stored in known.items() if stored.is_offloaded)
+    state_on_host = frozenset(root for root, stored in known.items() if stored.is_state_offloaded)
+    return Residence(frozenset(roots.kept), on_host, state_on_host)
 
 
 def _as_agreed(boundary: Boundary, graph: Graph, names: Sequence[str], agreement: Agreement) -> Boundary:

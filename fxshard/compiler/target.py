@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 
-from fxshard.compiler.calibration import device_bytes, hardware_for
+from fxshard.compiler.calibration import device_bytes, hardware_for, host_bytes
 from fxshard.cost.hardware import Hardware, load_profile
 from fxshard.cost.model import CostModel
 from fxshard.distributed.world import World
@@ -33,6 +34,15 @@ class Target:
         return Target(
             world, hardware, min(filter(None, (hardware.memory_bytes, present)), default=None), world.device_type
         )
+
+    @property
+    def host_bytes(self) -> float:
+        """What a rank may offload to its host. A CPU has nowhere to offload to."""
+        if self.device_type != "cuda":
+            return 0
+        ranks = min(self.hardware.ranks_per_host, self.world.mesh.size)
+        described = (self.hardware.host_memory_bytes or math.inf) / ranks
+        return described if self.is_described else min(described, host_bytes(self.world) or math.inf)
 
     def costs(self, options: Options) -> CostModel:
         stands_in_for = self.device_type if self.is_described else None

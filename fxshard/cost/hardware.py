@@ -12,6 +12,7 @@ from typing import Any
 
 from fxshard.formats import profile
 from fxshard.formats.documents import read_json, write_whole
+from fxshard.formats.profile import HOST_BYTES_PER_SECOND
 from fxshard.formats.schema import validating
 
 
@@ -55,6 +56,12 @@ class Hardware:
     attention_speed: float = 1.0  # Of fused attention's FLOPS, as a share of a product's.
     overlap: float = 0.0  # The share of a collective's time in which a rank can compute.
     product_overlap: float = 0.0  # The share of a gather or a scatter within a host that its own product hides.
+    host_bytes_per_second: float = HOST_BYTES_PER_SECOND  # Between a GPU and pinned host memory, each way.
+    host_memory_bytes: float | None = None  # Of a host, which its ranks share.
+
+    def host_seconds(self, nbytes: float) -> float:
+        """Returns the time of a copy between the device and pinned host memory."""
+        return nbytes / self.host_bytes_per_second
 
     def spans_hosts(self, axis: int, shape: Sequence[int]) -> bool:
         return self.between_hosts is not None and math.prod(shape[axis:]) > self.ranks_per_host
@@ -94,6 +101,7 @@ def gpu_profile(
     memory: float,
     nvlink: float,
     network: float,
+    pcie: float,
     product_share: float,
     attention_speed: float,
 ) -> Hardware:
@@ -118,19 +126,22 @@ def gpu_profile(
         pools_network=True,
         attention_speed=attention_speed,
         overlap=GPU_OVERLAP,
+        host_bytes_per_second=0.8e9 * pcie,
+        host_memory_bytes=_HOST_MEMORY_BYTES,
     )
 
 
+_HOST_MEMORY_BYTES = 2**40  # The least that hosts with eight such GPUs are sold with.
 GPU_OVERLAP = 0.85  # NCCL's kernels take some of the multiprocessors and of the memory bandwidth.
 BUILT_IN = {
     # Round figures, for one core with gloo on one host.
     "cpu": Hardware(
         6e10, 1.0, 1e10, 6e8, 1e-5, (Link(Timing(3e-4, 1e9), Timing(5e-4, 3e8), Timing(1e-3, 6e8), Timing(1e-3, 4e8)),)
     ),
-    "a100": gpu_profile(19.5, 312, 79, 2039, 300, 25, 0.87, 0.7),
-    "h100": gpu_profile(67, 989, 79, 3350, 450, 50, 0.8, 0.65),
-    "h200": gpu_profile(67, 989, 139, 4800, 450, 50, 0.8, 0.65),
-    "b200": gpu_profile(80, 2250, 178, 8000, 900, 50, 0.8, 0.65),
+    "a100": gpu_profile(19.5, 312, 79, 2039, 300, 25, 32, 0.87, 0.7),
+    "h100": gpu_profile(67, 989, 79, 3350, 450, 50, 64, 0.8, 0.65),
+    "h200": gpu_profile(67, 989, 139, 4800, 450, 50, 64, 0.8, 0.65),
+    "b200": gpu_profile(80, 2250, 178, 8000, 900, 50, 64, 0.8, 0.65),
 }
 
 

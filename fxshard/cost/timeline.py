@@ -42,10 +42,15 @@ class Timeline:
 
     def send(self, link: str, seconds: float, what: str) -> float:
         """Starts a collective, and returns when it will be done. What cannot overlap delays the computing at once."""
+        done = self.copy(link, seconds, what)
+        self.now += (1 - self.overlap) * seconds
+        return done
+
+    def copy(self, link: str, seconds: float, what: str) -> float:
+        """Starts a transfer that delays no computing, as a GPU's copy engines do, and returns when it will be done."""
         lane = self.lanes[link]
         start = max(self.now, lane[-1].stop if lane else 0.0)
         lane.append(Span(start, start + seconds, what))
-        self.now += (1 - self.overlap) * seconds
         return start + seconds
 
     def wait(self, until: float) -> None:

@@ -74,6 +74,8 @@ class ShardedStorage:
     is_borrowed: bool = False  # `local` is whole, and is the memory of a plain tensor too.
     is_result: bool = False  # An op has made it, so no layout has been promised for it.
     awaits_sum: bool = False  # It is a gradient that stays partial until `no_sync` is over.
+    is_offloaded: bool = False  # A plan keeps `local` in host memory, where the GPU still addresses it.
+    is_state_offloaded: bool = False  # A plan keeps the optimizer's state for it there.
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Snapshot:
         """Returns a snapshot on the CPU. Only `async_save` copies a store by itself."""

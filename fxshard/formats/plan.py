@@ -9,7 +9,7 @@ from pydantic import Field, StrictBool
 from fxshard.formats.layout_table import LayoutRows, PlacementRows
 from fxshard.formats.schema import Numbers, Schema, Whole
 
-VERSION = 4
+VERSION = 5
 MOST_BYTES = 64 << 20
 
 
@@ -18,6 +18,8 @@ class StoredRow(Schema):
     layout: Whole
     is_trained: StrictBool
     alternative: tuple[Whole, float] | None
+    is_offloaded: StrictBool = False
+    is_state_offloaded: StrictBool = False
 
 
 class AssignmentRow(Schema):
@@ -27,6 +29,8 @@ class AssignmentRow(Schema):
     calls: Numbers  # A strategy for each call, with those of a subgraph listed in its place for each call of it.
     recomputed: Numbers
     released: Numbers
+    offloaded: Numbers = ()
+    offloaded_state: Numbers = ()
 
 
 class ExchangeRow(Schema):
@@ -54,6 +58,7 @@ class MemoryRow(Schema):
     holders: tuple[tuple[str, Whole], ...]
     timeline: dict[str, Numbers]
     backward_from: float
+    on_host: dict[str, Whole] = Field(default_factory=dict)
 
 
 class TimesRow(Schema):

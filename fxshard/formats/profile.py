@@ -1,6 +1,6 @@
 """The schema of a hardware profile. People write these, so quantities may have units.
 
-Version 2 added `hop_seconds`, and the keys from `pools_network` on.
+Version 2 added `hop_seconds`, and the keys from `pools_network` on. Version 3 added the host's link and memory.
 """
 
 from __future__ import annotations
@@ -13,7 +13,8 @@ from pydantic import AfterValidator, BeforeValidator, Field, StrictBool
 from fxshard.formats.schema import Schema
 from fxshard.formats.units import quantity
 
-VERSION = 2
+VERSION = 3
+HOST_BYTES_PER_SECOND = 25e9  # What PCIe 4.0 with 16 lanes achieves.
 MOST_BYTES = 1 << 20
 
 Seconds = Annotated[float, BeforeValidator(lambda value: quantity(value, "seconds", may_be_zero=True))]
@@ -62,3 +63,5 @@ class ProfileFile(Schema):
     attention_speed: Positive = 1.0
     overlap: Share | None = None
     product_overlap: Share = 0.0
+    host_bytes_per_second: Bandwidth = HOST_BYTES_PER_SECOND
+    host_memory_bytes: Bytes | None = None

@@ -38,6 +38,7 @@ from fxshard.ir.ops import counts_on_host, dispatches
 from fxshard.lowering.chain import Compiled, Wiring, chained
 from fxshard.lowering.cpu import products
 from fxshard.lowering.cpu.static_buffers import with_static_buffers
+from fxshard.lowering.host_copies import is_host_copy
 from fxshard.lowering.partition import Part, partition
 from fxshard.lowering.passes import accumulating, in_place, overlap
 from fxshard.lowering.passes.order import KeepOrder
@@ -161,6 +162,9 @@ def _compiled(graphs: Sequence[_Uncompiled], world: World) -> list[Code]:
 
 
 def _can_be_captured(graph: torch.fx.Graph) -> bool:
+    if any(map(is_host_copy, graph.nodes)):
+        _log.warning("A graph runs without CUDA graphs, since it copies offloaded tensors.")
+        return False
     if any(map(counts_on_host, graph.nodes)):
         _log.warning("A graph runs without CUDA graphs, since the host must count the tokens that go to each expert.")
         return False
@@ -235,6 +239,8 @@ def _in_parts(local: LocalGraph, mode: str, donated: Sequence[int] = (), **setti
 
 
 def _compile_part(part: Part, local: LocalGraph, mode: str, **settings: Any) -> Compiled:
+    if any(map(is_host_copy, part.module.graph.nodes)):
+        return _unfused(part)
     with (
         inductor_config.patch(_inductor_settings(part, local.is_random, mode, "cudagraphs" in settings)),
         torch.no_grad(),
@@ -254,7 +260,7 @@ def final_form(local: LocalGraph, options: Options) -> torch.fx.GraphModule:
     return runnable(local)
 
 
-def _unfused(local: LocalGraph) -> Compiled:
+def _unfused(local: LocalGraph | Part) -> Compiled:
     """Returns a callable that runs op by op. It pops its inputs, so each is freed after its last use, as planned."""
     graph = (module := runnable(local)).graph
     placeholders, first = graph.find_nodes(op="placeholder"), next(iter(graph.nodes))
@@ -267,7 +273,7 @@ def _unfused(local: LocalGraph) -> Compiled:
     return transport.carry_graph(module).forward
 
 
-def runnable(local: LocalGraph) -> torch.fx.GraphModule:
+def runnable(local: LocalGraph | Part) -> torch.fx.GraphModule:
     """Returns the graph, ready to be run op by op."""
     in_place.write_in_place(local.module.graph)
     return with_reshapes(local.module)

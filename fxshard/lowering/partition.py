@@ -21,6 +21,7 @@ from fxshard._torch.tracing import lazy_module
 from fxshard.ir.geometry import Geometry
 from fxshard.ir.graph import SMALL_BYTES
 from fxshard.lowering.chain import PartCall, Wiring
+from fxshard.lowering.host_copies import is_host_copy
 from fxshard.lowering.passes.overlap import is_view
 from fxshard.lowering.trace import LocalGraph
 
@@ -43,10 +44,11 @@ def partition(local: LocalGraph, donated: Collection[int]) -> tuple[list[Part], 
     cutter = _Cutter(local, donated)
     segments = cutter.segments()
     counts = collections.Counter(segment.key for segment in segments)
-    if max(counts.values(), default=0) < 2:
+    copying = {segment.number for segment in segments if any(map(is_host_copy, segment.nodes))}
+    if max(counts.values(), default=0) < 2 and not copying:
         return None
     # Neighbours that occur only once might as well fuse.
-    for is_unique, run in itertools.groupby(segments, key=lambda segment: counts[segment.key] == 1):
+    for is_unique, run in itertools.groupby(segments, lambda s: counts[s.key] == 1 and s.number not in copying):
         if is_unique:
             numbers = [segment.number for segment in run]
             cutter.merge(numbers[0], numbers[-1])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import itertools
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -23,9 +24,10 @@ from fxshard.ir.geometry import Geometry, copy_in_order, in_order
 from fxshard.ir.graph import Call, Graph, Input, Output, Value, map_leaves
 from fxshard.ir.sizes import Instance, Sizes, Symbols, Template
 from fxshard.layout import Layout, Split
+from fxshard.lowering import host_copies
 from fxshard.lowering.replay import Replayer
 from fxshard.plan import GraphPlan
-from fxshard.plan.actions import Action, Bucket, Rerun, Start, Transfer
+from fxshard.plan.actions import Action, Bucket, HostCopies, Rerun, Start, Transfer
 from fxshard.plan.graph_plan import Held, result_layouts, starting_layouts
 from fxshard.rules import Strategy, analyse
 from fxshard.rules.execute import execute
@@ -119,7 +121,9 @@ class Tracer:
             with torch_functions_skipped():  # Tracing would note each call of a method, even of `stride`.
                 return half.run(written, tensors, saved, self.shares, segments)
 
-        devices = [value.device for value, _ in held] + [edge.value.device for edge in targets if is_backward]
+        evicted = {(values[number], layout) for number, layout in plan.evicted} if is_backward else set()
+        devices = [torch.device("cpu") if each in evicted else each[0].device for each in held]
+        devices += [edge.value.device for edge in targets if is_backward]
         with mode:
             inputs = [*map(Geometry.empty, geometries, devices), *self.symbols.numbers]
         neutral = Neutral(default_dtype=graph.default_dtype)
@@ -152,6 +156,7 @@ class _Half:
         self.graph, self.plan, self.rank, self.is_backward, self.tensors = graph, plan, rank, is_backward, tensors
         self.values = list(graph.numbering())
         self.in_flight: dict[Bucket, Callable[[], Sequence[torch.Tensor]]] = {}
+        self.on_host, self.fetching, self.evicting = (dict[Held, torch.Tensor]() for _ in range(3))
         self.replayer, self.gather = Replayer(is_symbolic=bool(instance.sizes.numbers)), gathering(rank)
 
     def run(
@@ -166,16 +171,31 @@ class _Half:
         results = result_layouts(self.graph, self.plan.assignment, self.is_backward)
         kinds = zip(results, self.graph.results(self.is_backward), strict=True)
         strides = {held: edge.strides for held, (kind, _, edge) in kinds if kind == "gradient"}
-        actions, borders = self.plan.actions[self.is_backward], self.plan.borders[self.is_backward]
-        for segment, (first, stop) in enumerate(itertools.pairwise([0, *borders, len(actions)])):
+        steps, borders = self.plan.steps(self.is_backward), collections.Counter(self.plan.borders[self.is_backward])
+        position, segment, is_cut = 0, 0, bool(borders or self.plan.host_copies[self.is_backward])
+        for step in steps:
+            is_copy = isinstance(step, HostCopies)
+            segment += borders.pop(position, 0) + is_copy
             with nodes_added() as nodes:
-                for action in actions[first:stop]:
-                    for held, tensor in self._perform(action):
-                        # A gradient that is copied out at once lets go of its bucket.
-                        self.tensors[held] = _compact(tensor, strides[held]) if held in strides else tensor
-            segments.update(dict.fromkeys(nodes if borders else (), segment))
-        made, kept = ([self.tensors[held] for held in group] for group in (results, saved))
+                for held, tensor in self._copy(step) if isinstance(step, HostCopies) else self._perform(step):
+                    # A gradient that is copied out at once lets go of its bucket.
+                    self.tensors[held] = _compact(tensor, strides[held]) if held in strides else tensor
+            segments.update(dict.fromkeys(nodes if is_cut else (), segment))
+            position, segment = position + (not is_copy), segment + is_copy
+        made, kept = [self.tensors[held] for held in results], [self.on_host.get(h, self.tensors[h]) for h in saved]
         return self._finish(made, targets, arguments, kept, shares)
+
+    def _copy(self, copies: HostCopies) -> list[tuple[Held, torch.Tensor]]:
+        """Awaits the copies in flight and starts new ones. Returns what has arrived on the device."""
+        arrived = [(held, host_copies.await_copy(copy)) for held, copy in self.fetching.items()]
+        self.on_host.update({held: host_copies.await_copy(copy) for held, copy in self.evicting.items()})
+        fetched, evicted = ([(self.values[number], layout) for number, layout in each] for each in copies[1:])
+        self.fetching = {
+            held: host_copies.fetch(self.on_host.setdefault(held, self.tensors[held]), held[0].device)
+            for held in fetched
+        }
+        self.evicting = {held: host_copies.evict(self.tensors[held]) for held in evicted}
+        return arrived
 
     def _perform(self, action: Action) -> Iterable[tuple[Held, torch.Tensor]]:
         if isinstance(action, int | Rerun):
@@ -248,8 +268,10 @@ class _Half:
     ) -> list[torch.Tensor]:
         """Copies whatever would otherwise share memory that eager keeps apart, and then writes to the inputs."""
 
+        watched = set(self.plan.watched(self.graph))
+
         def needs_copy(edge: Input | Output) -> bool:
-            return not edge.is_watched and not (shares and edge.is_shared)
+            return edge not in watched and not (shares and edge.is_shared)
 
         described = list(zip(self.graph.results(self.is_backward), results, strict=True))
         writes = [(targets[edge], tensor) for (kind, _, edge), tensor in described if kind == "write"]  # type: ignore[index]

@@ -7,8 +7,10 @@ from typing import NamedTuple
 
 import torch
 
-from fxshard.layout import Collective, Step
+from fxshard.layout import Collective, Layout, Step
 from fxshard.rules import Strategy
+
+Numbered = tuple[int, Layout]  # A value, by its number, in one of its layouts.
 
 
 @dataclass(frozen=True)
@@ -48,6 +50,14 @@ class Start(NamedTuple):
 
 class Finish(NamedTuple):
     bucket: Bucket
+
+
+class HostCopies(NamedTuple):
+    """A stop between two actions, which awaits the copies that the stop before it started, and then starts its own."""
+
+    position: int  # How many actions precede it.
+    fetches: tuple[Numbered, ...]  # To the device.
+    evictions: tuple[Numbered, ...]  # To the host.
 
 
 # A call, by its number if it runs as assigned. Or a step that sends nothing, or half of a collective.

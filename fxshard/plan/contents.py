@@ -9,7 +9,7 @@ import torch
 
 from fxshard.errors import UsageError
 from fxshard.layout import Layout, Mesh
-from fxshard.plan.graph_plan import Assignment, GraphPlan, Staging
+from fxshard.plan.graph_plan import SAVINGS, Assignment, GraphPlan, Staging
 from fxshard.plan.report import Report, Rival
 
 Alternative = tuple[Layout, float]  # A next-best layout, and the seconds that it would add to a step.
@@ -23,6 +23,8 @@ class StateSharding:
     layout: Layout
     is_trained: bool = False
     alternative: Alternative | None = None
+    is_offloaded: bool = False  # It is in host memory.
+    is_state_offloaded: bool = False  # Its optimizer state is.
 
     @property
     def shard_bytes(self) -> int:
@@ -44,13 +46,19 @@ class Entry:
     plan: GraphPlan | None = None
     modules: Callable[[], Sequence[torch.fx.GraphModule]] = tuple  # One rank's forward and backward.
 
+    def stored(self, root: int, dtype: torch.dtype, layout: Layout, is_trained: bool) -> StateSharding:
+        """Returns how the plan stores one of the graph's inputs."""
+        chosen = self.assignment
+        on_host = (root in chosen.offloaded, root in chosen.offloaded_state) if chosen else ()
+        return StateSharding(dtype, layout, is_trained, self.alternatives.get(root), *on_host)
+
     @property
     def decisions(self) -> str:
         """All that the solver has decided, in a compact form for keys and checksums."""
         if (chosen := self.assignment) is None:
             return ""
         numbers = {strategy: number for number, strategy in enumerate(dict.fromkeys(chosen.calls))}
-        calls, savings = list(map(numbers.get, chosen.calls)), (sorted(chosen.recomputed), sorted(chosen.released))
+        calls, savings = list(map(numbers.get, chosen.calls)), [sorted(getattr(chosen, name)) for name in SAVINGS]
         return repr((chosen.inputs, chosen.outputs, list(numbers), calls, savings, self.staging))
 
 
@@ -85,7 +93,7 @@ class Contents:
             old = self.stored.get(name)
             if old is not None and old.layout == new.layout:
                 new = StateSharding(
-                    new.dtype, new.layout, old.is_trained or new.is_trained, new.alternative or old.alternative
+                    *(ours or theirs for ours, theirs in zip(vars(new).values(), vars(old).values(), strict=True))
                 )
             self.stored[name] = new
 

@@ -14,7 +14,7 @@ from fxshard.formats.layout_table import Numbering, dtype_name, dtype_named, lay
 from fxshard.formats.schema import Numbers, validating
 from fxshard.layout import Layout, Mesh
 from fxshard.plan.contents import Contents, Entry, StateSharding
-from fxshard.plan.graph_plan import Assignment, Fallback, Staging
+from fxshard.plan.graph_plan import SAVINGS, Assignment, Fallback, Staging
 from fxshard.plan.report import Exchange, Memory, Report, Rival, Stage, Times
 from fxshard.rules import Strategy
 
@@ -30,8 +30,7 @@ def save(contents: Contents, path: str | os.PathLike[str], write: Callable[[Any,
             inputs=layouts.of(assignment.inputs),
             outputs=layouts.of(assignment.outputs),
             calls=calls,
-            recomputed=tuple(sorted(assignment.recomputed)),
-            released=tuple(sorted(assignment.released)),
+            **{name: tuple(sorted(getattr(assignment, name))) for name in SAVINGS},
         )
 
     def rival_rows(rivals: tuple[Rival, ...]) -> tuple[schema.RivalRow, ...]:
@@ -54,6 +53,8 @@ def save(contents: Contents, path: str | os.PathLike[str], write: Callable[[Any,
             dtype=dtype_name(stored.dtype),
             layout=layouts[stored.layout],
             is_trained=stored.is_trained,
+            is_offloaded=stored.is_offloaded,
+            is_state_offloaded=stored.is_state_offloaded,
         )
 
     file = schema.PlanFile(
@@ -103,8 +104,8 @@ def _contents(file: schema.PlanFile) -> Contents:
     def assignment(row: schema.AssignmentRow) -> Assignment:
         strategies = [Strategy(some(reads), some(makes), share) for reads, makes, share in row.strategies]
         calls = tuple(pick(strategies, number, "strategy") for number in row.calls)
-        savings = frozenset(row.recomputed), frozenset(row.released)
-        return Assignment(some(row.inputs), calls, some(row.outputs), *savings)
+        savings: dict[str, Any] = {name: frozenset(getattr(row, name)) for name in SAVINGS}
+        return Assignment(some(row.inputs), calls, some(row.outputs), **savings)
 
     def entry(row: schema.GraphRow) -> Entry:
         alternatives = {root: (layout(number), seconds) for root, number, seconds in row.alternatives}
@@ -116,7 +117,14 @@ def _contents(file: schema.PlanFile) -> Contents:
         if not layout(row.layout).is_complete:
             raise ValueError(f"stored[{name!r}] has a layout that leaves out elements")
         alternative = row.alternative and (layout(row.alternative[0]), row.alternative[1])
-        return StateSharding(dtype_named(row.dtype), layout(row.layout), row.is_trained, alternative)
+        return StateSharding(
+            dtype_named(row.dtype),
+            layout(row.layout),
+            row.is_trained,
+            alternative,
+            row.is_offloaded,
+            row.is_state_offloaded,
+        )
 
     tensors = {name: stored(name, row) for name, row in file.stored.items()}
     entries: dict[Hashable, Entry] = dict(enumerate(map(entry, file.graphs)))

@@ -11,7 +11,7 @@ import torch
 from fxshard.cost.timeline import Timeline
 from fxshard.ir.graph import Call, Graph, Input, Output, Value
 from fxshard.layout import SUM, Layout, Step
-from fxshard.plan.actions import Action, Bucket, Rerun, Start
+from fxshard.plan.actions import Action, Bucket, HostCopies, Numbered, Rerun, Start
 from fxshard.rules import Strategy
 from fxshard.rules.strategies import Sending
 
@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from fxshard.plan.pipeline import Pipeline
 
 Held = tuple[Value, Layout]
+SAVINGS = ("recomputed", "released", "offloaded", "offloaded_state")  # The fields that trade time for memory.
 NEARLY_MATCHES = "it nearly matches "
 
 
@@ -32,6 +33,8 @@ class Assignment:
     recomputed: frozenset[int] = frozenset()  # Calls of forward that backward repeats if it needs their results.
     released: frozenset[int] = frozenset()  # Values that forward keeps only in their smallest layout.
     deferred: tuple[tuple[int, int], ...] = ()  # Inputs, each with an axis along which its gradient stays partial.
+    offloaded: frozenset[int] = frozenset()  # Values in host memory: inputs for good, and others between the passes.
+    offloaded_state: frozenset[int] = frozenset()  # Inputs whose optimizer state is in host memory.
 
     def result_layouts(self, graph: Graph) -> dict[Input | Output, Layout]:
         return dict(zip([*graph.inputs, *graph.outputs], self.inputs + self.outputs, strict=True))
@@ -101,7 +104,8 @@ class GraphPlan:
     actions: tuple[list[Action], list[Action]] = field(default_factory=lambda: ([], []))  # Forward, and backward.
     # For each pass, the positions among its actions where a repeated block starts or ends.
     borders: tuple[list[int], list[int]] = field(default_factory=lambda: ([], []))
-    saved: list[tuple[int, Layout]] = field(default_factory=list)  # What forward keeps for backward.
+    host_copies: tuple[list[HostCopies], list[HostCopies]] = field(default_factory=lambda: ([], []))
+    saved: list[Numbered] = field(default_factory=list)  # What forward keeps for backward.
     within_calls: list[WithinCall] = field(default_factory=list)
     fallbacks: list[Fallback] = field(default_factory=list)
     fallback_arithmetic_seconds: list[float] = field(default_factory=list)  # For each of those.
@@ -119,6 +123,29 @@ class GraphPlan:
     def call_of(self, graph: Graph, action: int | Rerun) -> tuple[Call, Strategy]:
         number, strategy = (action, self.assignment.calls[action]) if isinstance(action, int) else action
         return graph.calls[number], strategy
+
+    def steps(self, is_backward: bool) -> list[Action | HostCopies]:
+        """Returns the actions of a pass, with its host copies in their places."""
+        steps: list[Action | HostCopies] = list(self.actions[is_backward])
+        for copies in reversed(self.host_copies[is_backward]):
+            steps.insert(copies.position, copies)
+        return steps
+
+    @property
+    def offloaded_inputs(self) -> set[Numbered]:
+        return {held for held in enumerate(self.assignment.inputs) if held[0] in self.assignment.offloaded}
+
+    def watched(self, graph: Graph) -> list[Input | Output]:
+        """Returns what must not be written to between the passes. No copy is kept of an input that is offloaded."""
+        fetched = {graph.inputs[root] for root, _ in self.offloaded_inputs.intersection(self.saved)}
+        return [
+            edge for edge in list[Input | Output]([*graph.inputs, *graph.outputs]) if edge.is_watched or edge in fetched
+        ]
+
+    @property
+    def evicted(self) -> set[Numbered]:
+        """The saved tensors that wait for backward in host memory."""
+        return {held for copies in self.host_copies[False] for held in copies.evictions}
 
     def buckets(self, is_backward: bool) -> list[Bucket]:
         return [action.bucket for action in self.actions[is_backward] if isinstance(action, Start)]

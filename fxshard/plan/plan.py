@@ -41,6 +41,11 @@ class Plan:
         return max((report.memory.peak_bytes for report in self._reports), default=0)
 
     @property
+    def host_bytes(self) -> int:
+        """The most that a rank is predicted to offload to its host's memory for any graph."""
+        return max((sum(report.memory.on_host.values()) for report in self._reports), default=0)
+
+    @property
     def step_seconds(self) -> float:
         """The cost model's estimate for running each graph once, and an AdamW step on the parameters that it trains."""
         return sum(report.step_seconds for report in self._reports)

@@ -9,7 +9,7 @@ from fxshard.formats.units import format_bytes
 from fxshard.ir.graph import Graph, Value
 from fxshard.ir.printing import call_text, passes_text, value_names
 from fxshard.layout import Mesh
-from fxshard.plan.actions import Finish, Start, Transfer
+from fxshard.plan.actions import Finish, HostCopies, Start, Transfer
 from fxshard.plan.graph_plan import GraphPlan, starting_layouts
 
 
@@ -29,8 +29,11 @@ def schedule_text(graph: Graph, plan: GraphPlan, mesh: Mesh, input_names: Sequen
         return f"{names[value]}: {transfer.step.target.describe(mesh, value.dtype)}"
 
     def body(is_backward: bool) -> Iterator[str]:
-        for action in plan.actions[is_backward]:
-            if isinstance(action, Transfer):
+        for action in plan.steps(is_backward):
+            if isinstance(action, HostCopies):
+                fetched, evicted = (", ".join(names[values[number]] for number, _ in each) for each in action[1:])
+                yield f"await host copies, then fetch({fetched}) and evict({evicted})"
+            elif isinstance(action, Transfer):
                 yield f"{reshard(action)} = local reshard"
             elif isinstance(action, Start):
                 bucket = action.bucket

@@ -29,6 +29,7 @@ class Memory:
     holders: tuple[tuple[str, int], ...] = ()  # The largest tensors at the peak, with their like.
     timeline: dict[str, tuple[int, ...]] = field(default_factory=dict)
     backward_from: float = 1.0  # As a share of the timeline.
+    on_host: dict[str, int] = field(default_factory=dict)  # What is offloaded, by kind.
 
 
 @dataclass(frozen=True)
@@ -84,3 +85,4 @@ KINDS = (
     "gathered weights", "collectives' buffers", "temporaries and outputs", "other graphs' activations",
     "workspaces and margin",
 )  # fmt: skip
+HOST_LANES = ("from the host", "to the host")

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from fxshard.formats.units import counted, format_bytes, format_seconds
 from fxshard.layout.stages import fullest_bytes
 from fxshard.plan.contents import Contents, StateSharding
-from fxshard.plan.report import Report, Rival
+from fxshard.plan.report import HOST_LANES, Report, Rival
 
 _MOST_EXCHANGES = 24
 
@@ -33,7 +33,8 @@ def lines_of(contents: Contents) -> Iterator[str]:
         whole = sum(math.prod(entry.layout.shape) * entry.dtype.itemsize for entry in entries)
         held = fullest_bytes((entry.layout, entry.shard_bytes) for entry in entries)
         yield f"\nStored: {format_bytes(round(held))} per rank, of {format_bytes(whole)}"
-        yield from _table((name, e.layout.describe(contents.mesh, e.dtype)) for name, _, e in merged(contents.stored))
+        rows = merged(contents.stored)
+        yield from _table((name, e.layout.describe(contents.mesh, e.dtype), place_of(e)) for name, _, e in rows)
     for number, entry in enumerate(contents.entries.values(), start=1):
         yield from _graph_lines(number, entry.report)
 
@@ -71,8 +72,23 @@ def _graph_lines(number: int, report: Report) -> Iterator[str]:
         yield f"  Predicted: {format_seconds(report.step_seconds)} a step. {search_sentence(report)}"
         yield f"  Peak: {format_bytes(report.memory.peak_bytes)} per rank"
         yield from (f"  {format_bytes(nbytes):>12}  {kind}" for kind, nbytes in report.memory.at_peak.items())
+    if report.memory.on_host:
+        yield f"  On the host: {format_bytes(sum(report.memory.on_host.values()))} per rank"
+        yield from (f"  {format_bytes(nbytes):>12}  {kind}" for kind, nbytes in report.memory.on_host.items())
+        yield f"  {host_link_sentence(report)}"
     yield "  Fallbacks:" if report.fallbacks else "  Fallbacks: none"
     yield from (f"    {line}" for line in fallback_lines(report))
+
+
+def place_of(stored: StateSharding) -> str:
+    return "on the host" if stored.is_offloaded else "optimizer state on the host" * stored.is_state_offloaded
+
+
+def host_link_sentence(report: Report) -> str:
+    fetching, evicting = (
+        format_seconds(sum(span.stop - span.start for span in report.lanes.get(lane, ()))) for lane in HOST_LANES
+    )
+    return f"Beside the optimizer's copies, the host link fetches for {fetching} and evicts for {evicting} a step."
 
 
 def step_parts(report: Report) -> dict[str, float]:

@@ -11,7 +11,7 @@ from fxshard.cost.model import CallCost, CostModel
 from fxshard.cost.timeline import Timeline
 from fxshard.ir.graph import SMALL_BYTES, Call, Graph, Value
 from fxshard.layout import Layout, Step, route
-from fxshard.plan.actions import Action, Bucket, Finish, Rerun, Start, Transfer
+from fxshard.plan.actions import Bucket, Finish, HostCopies, Numbered, Rerun, Start, Transfer
 from fxshard.plan.graph_plan import (
     NEARLY_MATCHES,
     Assignment,
@@ -23,8 +23,11 @@ from fxshard.plan.graph_plan import (
     gradient_layout,
     result_layouts,
 )
+from fxshard.plan.report import HOST_LANES
 from fxshard.planner.drift import Drift, agreed_results, decisive_values
 from fxshard.planner.halos import find_halos
+from fxshard.planner.memory import held_bytes
+from fxshard.planner.offloading import add_host_copies, update_seconds
 from fxshard.planner.schedule import Task, schedule
 from fxshard.planner.twins import match_twins
 from fxshard.rules import Strategy
@@ -56,6 +59,9 @@ def assemble(
     for index, graph_input in enumerate(graph.inputs):
         assembly.make(graph_input.value, layouts[graph_input])
         plan.optimizer_seconds += costs.state_seconds(graph_input.value, layouts[graph_input], index in trained)
+    for root in assignment.offloaded_state:
+        weight = graph.inputs[root].value, assignment.inputs[root]
+        plan.optimizer_seconds += update_seconds(weight, root in assignment.offloaded, costs.hardware)
     for value in graph.constants:
         assembly.make(value, Layout.replicated(value.shape, costs.mesh.ndim))
     for is_backward in (False, True):
@@ -82,6 +88,10 @@ def assemble(
         assembly.block = None
         assembly.deliver(results[None])
         assembly.end_pass()
+    if assignment.offloaded:
+        add_host_copies(graph, plan, assembly.flow)
+    for is_backward in (False, True):
+        assembly.time(is_backward)
     return plan
 
 
@@ -244,19 +254,22 @@ class _Assembly:
         actions, borders = schedule(self._tasks)
         self.plan.actions[self.is_backward].extend(actions)
         self.plan.borders[self.is_backward].extend(borders)
-        self._time(actions)
         self.is_backward, self._tasks, self._made = True, [], {}
 
-    def _time(self, actions: Sequence[Action]) -> None:
-        timeline, costs, phase = self.plan.timeline, self.costs, "backward" if self.is_backward else "forward"
-        arrivals: dict[Bucket, float] = {}
+    def time(self, is_backward: bool) -> None:
+        """Adds a pass to the plan's timeline."""
+        timeline, costs, phase = self.plan.timeline, self.costs, "backward" if is_backward else "forward"
+        arrivals, copied = dict[Bucket, float](), 0.0
 
         def copy(transfers: Sequence[Transfer], share: float) -> None:
             infos = (self.flow.transfer_info(self._values[transfer.value]) for transfer in transfers)
             timeline.compute(share * sum(map(costs.copying_seconds, (t.step for t in transfers), infos)), phase)
 
-        for action in actions:
-            if isinstance(action, Transfer):
+        for action in self.plan.steps(is_backward):
+            if isinstance(action, HostCopies):
+                timeline.wait(copied)
+                copied = max(map(self._copy, HOST_LANES, (action.fetches, action.evictions)))
+            elif isinstance(action, Transfer):
                 copy([action], 1.0)
             elif isinstance(action, Start):
                 copy(action.bucket.transfers, 0.5)
@@ -272,6 +285,10 @@ class _Assembly:
                     timeline.wait(0.0 if sending.kind == "ring" else arrival)
                 timeline.compute(cost.compute_seconds, phase)
                 timeline.wait(arrival)
+
+    def _copy(self, lane: str, tensors: Sequence[Numbered]) -> float:
+        nbytes = sum(held_bytes(self._values[number], layout) for number, layout in tensors)
+        return self.plan.timeline.copy(lane, self.costs.hardware.host_seconds(nbytes), "copy") if nbytes else 0.0
 
     def _send(self, bucket: Bucket) -> float:
         costs, first = self.costs, bucket.transfers[0]

@@ -12,23 +12,27 @@ from typing import Any
 
 import numpy as np
 
+from fxshard._torch.host_memory import BLOCK_BYTES
 from fxshard.cost.flow import Flow
 from fxshard.cost.model import OPTIMIZER_BLOCK_BYTES
 from fxshard.ir.graph import SMALL_BYTES, Call, Graph, Value
 from fxshard.layout import Layout, Split
-from fxshard.plan.actions import Bucket, Finish, Rerun, Start, Transfer
+from fxshard.plan.actions import Bucket, Finish, HostCopies, Rerun, Start, Transfer
 from fxshard.plan.graph_plan import GraphPlan, Held, gradient_layout, result_layouts
 from fxshard.plan.report import KINDS
 from fxshard.rules.kinds import is_elementwise, is_heavy, is_view
 from fxshard.rules.registry import scratch_of
 
 _INPUT, _OPTIMIZER, _OTHER, _GRADIENT, _SAVED, _GATHERED, _BUFFER, _TEMPORARY, _PENDING, _MARGIN = KINDS
+_WEIGHTS = "weights"
+OPTIMIZER_STATE, ACTIVATIONS, OFFLOADABLE = _OPTIMIZER, (_SAVED, _TEMPORARY), (_INPUT, _OPTIMIZER, _SAVED)
 ALLOWANCES = (_PENDING, _MARGIN)  # The search makes room for these where it can, but they alone refuse no plan.
 _WORKSPACE_BYTES = 66 << 20  # cuBLAS's on an H100, for the threads of forward and of backward.
 _MARGIN_SHARE = 0.03  # CUDA's allocator rounds blocks up, and Inductor fuses not quite as assumed here.
 # What CUDA's allocator reserves, as a multiple of what it hands out. Freed blocks may not fit later sizes.
 _RESERVED_RATIO = 1.2
 _HEADROOM = 1.25
+_STAGED_BLOCKS = 4  # Of each offloaded tensor of an update: arriving, updated, leaving, and the temporaries.
 
 
 @dataclass(frozen=True)
@@ -42,6 +46,7 @@ class Budget:
     pending_bytes: int = 0  # What other graphs have saved for their backward.
     has_cuda_graphs: bool = False
     leaves_headroom: bool = False  # The sizes have outgrown an earlier plan, and may go on growing.
+    host_bytes: float = 0  # What a rank may offload.
 
     @property
     def aim_bytes(self) -> int | None:
@@ -53,7 +58,7 @@ class Budget:
         """The peak that is safe. When the device itself is full, the allocator gives back what it does not use."""
         if self.limit_bytes is None or not self.is_asked_for or self.device_type != "cuda":
             return self.limit_bytes
-        return int(self.limit_bytes / _RESERVED_RATIO)
+        return max(1, int(self.limit_bytes / _RESERVED_RATIO))
 
 
 @dataclass(eq=False)
@@ -81,23 +86,31 @@ class Holdings:
         self._budget, self._now = budget, 0
         self.blocks: list[Allocation] = []
         self.backward_tick: int | None = None
+        self.on_host = collections.Counter[str]()  # Bytes, by kind.
 
     def _add(self, nbytes: float, kind: str, held: Held | None = None) -> Allocation:
         self.blocks.append(Allocation(round(nbytes), kind, self._now, self._now, held))
         return self.blocks[-1]
 
-    def _add_state(self, trained: Collection[Held]) -> list[Allocation]:
-        elements = sum(layout.largest_numel for _, layout in trained)
-        state = self._add(elements * self._budget.optimizer_state_bytes, _OPTIMIZER)
+    def _add_state(self, trained: Collection[Held], offloaded: Collection[Held]) -> list[Allocation]:
+        """Adds the optimizer's state. That of the `offloaded` weights is on the host."""
+        each = self._budget.optimizer_state_bytes
+        self.on_host[_OPTIMIZER] = round(each * sum(layout.largest_numel for _, layout in offloaded))
+        state = self._add(
+            each * sum(layout.largest_numel for _, layout in trained) - self.on_host[_OPTIMIZER], _OPTIMIZER
+        )
         return [state, self._add(self._budget.other_bytes, _OTHER)]
 
-    def _update(self, trained: Collection[Held], lasting: Iterable[Allocation]) -> None:
+    def _update(self, trained: Collection[Held], offloaded: Collection[Held], lasting: Iterable[Allocation]) -> None:
         """Optimizers take all tensors at once on CUDA. On the CPU they take one, or a block of it if any is split."""
         self._now += 1
-        sizes = [held_bytes(*held) for held in trained if self._budget.optimizer_state_bytes]
+        each = self._budget.optimizer_state_bytes
+        sizes = [held_bytes(*held) for held in trained if each and held not in offloaded]
         largest, are_whole = max(sizes, default=0), all(layout.is_replicated for _, layout in trained)
         on_cpu = 2 * (largest if are_whole else min(largest, OPTIMIZER_BLOCK_BYTES))
-        self._add(on_cpu if self._budget.device_type == "cpu" else sum(sizes), _TEMPORARY)
+        blocks = (min(BLOCK_BYTES, held_bytes(*held)) * (1 + each / held[0].dtype.itemsize) for held in offloaded)
+        staged = _STAGED_BLOCKS * max(blocks, default=0)
+        self._add(on_cpu if self._budget.device_type == "cpu" else max(staged, sum(sizes)), _TEMPORARY)
         for block in lasting:
             block.last = self._now
 
@@ -109,6 +122,12 @@ class Holdings:
             row[block.first] += block.nbytes
             row[block.last + 1] -= block.nbytes
         return changes.cumsum(1)[:, :-1]
+
+    def lasting_and_activation_bytes(self) -> tuple[int, int]:
+        """Returns the most that does not shrink with the batch, and the most that does."""
+        activations = self.timeline[list(map(KINDS.index, ACTIVATIONS))]
+        lasting = self.timeline.max(1).sum() - activations.max(1).sum()
+        return int(lasting), int(activations[:, :-1].sum(0).max())
 
     def margin_bytes(self, held_bytes: Any) -> Any:
         return (_WORKSPACE_BYTES + _MARGIN_SHARE * held_bytes) * (self._budget.device_type == "cuda")
@@ -129,12 +148,17 @@ class Footprint(Holdings):
         self._reusing: list[tuple[Allocation, frozenset[Allocation]]] = []
         self.saved: list[Allocation] = []
         self._tangents: list[Allocation] = []
+        self._fetching: dict[Held, Allocation] = {}
+        self._evicting: list[Held] = []
 
-        layouts = plan.assignment.result_layouts(graph)
-        lasting = [self._allocate((graph_input.value, layouts[graph_input]), _INPUT) for graph_input in graph.inputs]
+        layouts, offloaded = plan.assignment.result_layouts(graph), plan.assignment.offloaded
+        inputs = [(edge.value, layouts[edge]) for edge in graph.inputs]
+        lasting = [self._allocate(held, _INPUT) for root, held in enumerate(inputs) if root not in offloaded]
+        self.on_host[_WEIGHTS] = sum(held_bytes(*held) for root, held in enumerate(inputs) if root in offloaded)
+        self.on_host[_SAVED] = sum(held_bytes(self.values[number], layout) for number, layout in plan.evicted)
         lasting += [self._allocate((v, Layout.replicated(v.shape, 0)), _INPUT) for v in graph.constants]
-        weights = [(graph.inputs[index].value, plan.assignment.inputs[index]) for index in trained]
-        lasting += self._add_state(weights)
+        weights, streamed = ({inputs[root] for root in roots} for roots in (trained, plan.assignment.offloaded_state))
+        lasting += self._add_state(weights, streamed)
         pending = self._add(budget.pending_bytes, _PENDING)
         lasting += self._run_pass(is_backward=False)
         plan.saved_bytes = sum(block.nbytes for block in set(self.saved).difference(lasting))
@@ -150,7 +174,7 @@ class Footprint(Holdings):
             for output in tangents.keys() - graph.side_outputs:  # Autograd holds them until backward returns.
                 tangents[output].last = self._now
         pending.last = self._now
-        self._update(weights, lasting)
+        self._update(weights, streamed, lasting)
         self._reuse_dying_inputs()
         if budget.has_cuda_graphs:
             self._keep_pool()
@@ -187,11 +211,16 @@ class Footprint(Holdings):
         results = {held: kind for held, (kind, _, _) in kinds}
         fresh = [held for held, kind in results.items() if kind != "write"]
         saved = [] if is_backward else [(self.values[number], layout) for number, layout in plan.saved]
-        steps = [self._resolve(action) for action in plan.actions[is_backward]]
+        steps = [self._resolve(action) for action in plan.steps(is_backward)]
         in_memory = self._in_memory(steps, fresh + saved)
+        on_host = {(self.values[number], layout) for number, layout in plan.evicted}
+        on_host.update((self.values[root], layout) for root, layout in plan.offloaded_inputs)
+        saved = [held for held in saved if held not in on_host]
         for step in steps:
             self._now += 1
-            if isinstance(step, Transfer):
+            if isinstance(step, HostCopies):
+                self._copy(step)
+            elif isinstance(step, Transfer):
                 self._needs[self._target(step)] = self._needs.get(self._source(step), frozenset())
             elif isinstance(step, Start):
                 self._start(step.bucket)
@@ -219,8 +248,15 @@ class Footprint(Holdings):
                 return blocks[0]
         return self._add(nbytes, kind, held)
 
-    def _resolve(self, action: object) -> Transfer | Start | Finish | tuple[Call, list[Held], list[Held]]:
-        if isinstance(action, Transfer | Start | Finish):
+    def _copy(self, copies: HostCopies) -> None:
+        self._needs.update({held: frozenset([block]) for held, block in self._fetching.items()})
+        self._read([*self._fetching, *self._evicting])
+        fetched = ((self.values[number], layout) for number, layout in copies.fetches)
+        self._fetching = {held: self._add(held_bytes(*held), _GATHERED, held) for held in fetched}
+        self._evicting = [(self.values[number], layout) for number, layout in copies.evictions]
+
+    def _resolve(self, action: object) -> HostCopies | Transfer | Start | Finish | tuple[Call, list[Held], list[Held]]:
+        if isinstance(action, HostCopies | Transfer | Start | Finish):
             return action
         assert isinstance(action, int | Rerun)
         call, strategy = self._plan.call_of(self._graph, action)
@@ -235,7 +271,7 @@ class Footprint(Holdings):
                 reached.update([self._source(step)] if self._target(step) in reached else ())
             elif isinstance(step, Start):
                 reached.update(map(self._source, step.bucket.transfers))
-            elif not isinstance(step, Finish):
+            elif not isinstance(step, Finish | HostCopies):
                 call, reads, makes = step
                 reached.update(reads if is_heavy(call) or (is_view(call) and not reached.isdisjoint(makes)) else ())
         return reached

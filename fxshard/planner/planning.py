@@ -30,11 +30,11 @@ from fxshard.plan.graph_plan import Staging
 from fxshard.plan.report import Memory, Report
 from fxshard.planner.assembly import assemble
 from fxshard.planner.deferring import defer_sums
-from fxshard.planner.memory import ALLOWANCES, Budget, Footprint
+from fxshard.planner.memory import ACTIVATIONS, ALLOWANCES, OFFLOADABLE, OPTIMIZER_STATE, Footprint
 from fxshard.planner.pipeline.assembly import Assembled
 from fxshard.planner.pipeline.posing import checked_staging, inner_boundary, is_settled_on, staged_problem
 from fxshard.planner.pipeline.reporting import report_on_pipeline
-from fxshard.planner.pipeline.search import search_pipeline, stage_axes
+from fxshard.planner.pipeline.search import microbatches_to_fit, search_pipeline, stage_axes
 from fxshard.planner.problem import Problem
 from fxshard.planner.progress import Progress
 from fxshard.planner.reporting import report_on
@@ -51,7 +51,7 @@ def plan_graph(problem: Problem, options: Options, saved: Contents | None) -> En
     entry = find_entry(problem, options, saved)
     if entry.staging is not None:
         _warn_of_unstaged(problem, entry.staging, options)
-    _check_memory(entry.report.memory, problem.budget)
+    _check_memory(entry.report.memory, problem, options)
     return entry
 
 
@@ -91,6 +91,8 @@ def _searched(
         report = report_on(problem, result.assignment, result.plan, result.footprint)
         entries.append(Entry(report, "", result.assignment, result.plan.alternatives, plan=result.plan))
         assembling += search.assembly_seconds
+        if (count := _microbatches_to_try(problem, options, search, report.memory)) > 1:
+            options, axes = dataclasses.replace(options, microbatches=count), [None]
     for axis in axes:
         done, result, seconds = search_pipeline(problem, axis, options, progress)
         entries.append(
@@ -99,6 +101,17 @@ def _searched(
         assembling += seconds
     limit = problem.budget.limit_bytes or math.inf
     return min(entries, key=lambda e: (max(limit, _needed_bytes(e.report.memory)), e.report.step_seconds)), assembling
+
+
+def _microbatches_to_try(problem: Problem, options: Options, search: MemoryConstrainedSearch, best: Memory) -> int:
+    """Returns how many microbatches might meet a memory limit in less time than the best plan without any."""
+    budget, unlimited = problem.budget, search.unlimited
+    is_open = options.microbatches == "auto" and options.pipeline is None and options.solver == "ilp"
+    if not (is_open and unlimited and budget.aim_bytes and search.progress.seconds_left):
+        return 1
+    is_refused = _needed_bytes(best) > (budget.limit_bytes or 0)
+    is_bound = budget.is_asked_for and not budget.has_cuda_graphs and unlimited.footprint.peak_bytes > budget.aim_bytes
+    return microbatches_to_fit(problem, unlimited.footprint, is_refused) if is_refused or is_bound else 1
 
 
 def sendable(entry: Entry | None) -> Entry | None:
@@ -159,6 +172,12 @@ def _suits(assignment: Assignment, graph: Graph, boundary: Boundary, costs: Cost
         for index in assignment.recomputed
     ):
         return False
+    roots, values = range(len(graph.inputs)), len(graph.numbering())
+    moved = assignment.offloaded_state | assignment.offloaded.intersection(roots)
+    is_allowed = moved <= boundary.movable | boundary.on_host | boundary.state_on_host
+    is_known = assignment.offloaded_state <= boundary.trained and max(assignment.offloaded, default=0) < values
+    if not (is_allowed and is_known):
+        return False
     distinct = {(call.signature, strategy): call for call, strategy in zip(calls, assignment.calls, strict=True)}
     device_type, used = costs.device_type, {*layouts, *(side for _, s in distinct for side in s.inputs + s.outputs)}
     if costs.stage_axis is not None and any(layout.placements[costs.stage_axis] != REPLICATE for layout in used):
@@ -183,6 +202,7 @@ def _cache_path(problem: Problem, fingerprint: str, options: Options) -> Path:
             *map(sorted, (boundary.weights, boundary.kept, boundary.unstaged)),
             sorted(boundary.homes.items()),
         ),
+        "offload": list(map(sorted, (boundary.movable, boundary.on_host, boundary.state_on_host))),
         "mesh": costs.mesh.shape,
         "hardware": (costs.hardware, costs.device_type, costs.target_type, costs.threads > 1, costs.reduce_dtype),
         "options": dataclasses.astuple(problem.budget),
@@ -213,7 +233,26 @@ def _needed_bytes(memory: Memory) -> int:
     return memory.peak_bytes - sum(memory.at_peak.get(kind, 0) for kind in ALLOWANCES)
 
 
-def _check_memory(memory: Memory, budget: Budget) -> None:
+def _remedies(memory: Memory, problem: Problem, options: Options) -> str:
+    """Says what would make a plan fit, as estimated from what it holds at its peak."""
+    budget, ranks = problem.budget, problem.costs.mesh.size
+    limit, held = budget.target_bytes or 1, memory.at_peak
+    noun = "GPUs" if budget.device_type == "cuda" else "ranks"
+    remedies = [f"about {max(ranks + 1, math.ceil(ranks * memory.peak_bytes / limit))} {noun} in place of {ranks}"]
+    state, movable = held.get(OPTIMIZER_STATE, 0), sum(held.get(kind, 0) for kind in OFFLOADABLE)
+    if budget.device_type == "cuda" and not options.offload and memory.peak_bytes - movable <= limit:
+        remedies.append('the option offload="auto"')
+    if options.offload and memory.on_host and sum(memory.on_host.values()) + state > budget.host_bytes:
+        remedies.append(f"more host memory than {format_bytes(round(budget.host_bytes))} a rank")
+    if memory.peak_bytes - sum(held.get(kind, 0) for kind in ACTIVATIONS) <= limit:
+        remedies.append("a smaller batch")
+    if state and memory.peak_bytes - state <= limit:
+        remedies.append("an optimizer with less state than Adam, with optimizer_state_bytes set to match")
+    return f"Raise the limit, or use {', or '.join(remedies)}."
+
+
+def _check_memory(memory: Memory, problem: Problem, options: Options) -> None:
+    budget = problem.budget
     if budget.limit_bytes is None or budget.target_bytes is None or memory.peak_bytes <= budget.target_bytes:
         return
     if _needed_bytes(memory) <= budget.limit_bytes:
@@ -233,7 +272,7 @@ def _check_memory(memory: Memory, budget: Budget) -> None:
         *(f"  {format_bytes(nbytes):>10}  {kind}" for kind, nbytes in kinds),
         "The largest tensors then are:",
         *(f"  {format_bytes(nbytes):>10}  {what}" for what, nbytes in memory.holders),
-        "Raise the limit, use more ranks or a smaller batch, or set optimizer_state_bytes if you do not use Adam.",
+        _remedies(memory, problem, options),
     ]
     if budget.is_asked_for:
         raise DoesNotFit("\n".join(lines), memory.peak_bytes)

@@ -79,8 +79,9 @@ def budget_of(
     """Returns the memory budget of a graph whose inputs have `names`, after the graphs that `earlier` has planned."""
     read_names, sizes = set(names), list[tuple[Layout, float]]()
     for name, entry in earlier.stored.items():
-        sizes.append((entry.layout, entry.shard_bytes * (name not in read_names) * (1 + (entry.is_trained and trains))))
-        if entry.is_trained and not (trains and name in read_names):
+        copies = (not entry.is_offloaded) + (entry.is_trained and trains)
+        sizes.append((entry.layout, entry.shard_bytes * (name not in read_names) * copies))
+        if entry.is_trained and not entry.is_state_offloaded and not (trains and name in read_names):
             sizes.append((entry.layout, entry.layout.largest_numel * options.optimizer_state_bytes))
     limit = options.memory_limit or device_bytes
     settings = (options.optimizer_state_bytes, round(fullest_bytes(sizes)), options.fuse, device_type, pending_bytes)

@@ -173,4 +173,5 @@ def memory_of(footprint: Holdings, mesh: Mesh, labels: Mapping[Value, str]) -> M
         tuple(holders),
         {kind: tuple(row[ticks].tolist()) for kind, row in rows.items()},
         1.0 if footprint.backward_tick is None else footprint.backward_tick / len(totals),
+        dict(+footprint.on_host),
     )

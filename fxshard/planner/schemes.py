@@ -66,7 +66,8 @@ def scheme_of(graph: Graph, assignment: Assignment, weights: Collection[int], co
     text = " \N{MULTIPLICATION SIGN} ".join(
         f"{word} {size}" + f" ({note})" * bool(note) for (word, note), size in merged
     )
-    return ", ".join([text or "one rank", *_recomputing(graph, assignment)])
+    offloading = ["with offload"] * bool(assignment.offloaded or assignment.offloaded_state)
+    return ", ".join([text or "one rank", *_recomputing(graph, assignment), *offloading])
 
 
 def _most(votes: Iterable[tuple[object, float]]) -> object:

@@ -100,7 +100,8 @@ class Program:
         self.donated, self.is_new = halves.donated, True
         edges: list[Input | Output] = [*graph.inputs, *graph.outputs]
         self.shared = [index for index, edge in enumerate(edges) if edge.is_shared]
-        self.saved_bytes = plan.saved_bytes
+        self.saved_bytes, watched = plan.saved_bytes, set(plan.watched(graph))
+        self.watched = {index: edge for index, edge in enumerate(edges) if edge in watched}
 
         def half(compiled: Compiled, is_backward: bool) -> Half:
             what = f"runs {'the backward of ' * is_backward}{name}"
@@ -280,10 +281,8 @@ class _Node(torch.autograd.Function):
     def forward(ctx: Any, program: Program, call: CallInfo, *roots: torch.Tensor) -> tuple[torch.Tensor, ...]:
         outputs, saved, ctx.shared = program.run_forward(roots, call.identity)
         ctx.call, ctx.kept = call._replace(kept=None), call.kept
-        edges: list[Input | Output] = [*program.inputs, *program.outputs]
-        pairs = zip(edges, [*roots, *outputs], strict=True)
         # Saving these as well lets autograd notice a write to them before backward.
-        watched = [tensor for edge, tensor in pairs if edge.is_watched]
+        watched = list(map([*roots, *outputs].__getitem__, program.watched))
         ctx.save_for_backward(*saved, *watched)
         ctx.versions = list(map(version, watched))
         ctx.program, ctx.saved_count, ctx.targets = (
@@ -335,8 +334,7 @@ def _despite_writes(ctx: Any, tangents: Sequence[torch.Tensor | None]) -> list[t
     program, tensors = ctx.program, saved_unchecked(ctx)
     if not all(isinstance(tensor, torch.Tensor) for tensor in tensors):  # Hooks have packed them.
         return None
-    watched = [edge for edge in (*program.inputs, *program.outputs) if edge.is_watched]
-    watched_now = zip(watched, tensors[ctx.saved_count :], ctx.versions, strict=True)
+    watched_now = zip(program.watched.values(), tensors[ctx.saved_count :], ctx.versions, strict=True)
     written = [edge for edge, tensor, before in watched_now if version(tensor) != before]
     if not written or any(is_needed(program.graph, edge.value, _bits(tangents)) for edge in written):
         return None

@@ -22,7 +22,7 @@ from fxshard.checks.consistency import require_same
 from fxshard.checks.ledger import settle as settle_ledger
 from fxshard.compiler.ahead.tracing import Traced
 from fxshard.compiler.binding import Binding
-from fxshard.compiler.posing import Roots
+from fxshard.compiler.posing import Residence, Roots
 from fxshard.distributed.storage import Wrapper, is_root, layout_of, store_of
 from fxshard.distributed.world import World, world_for
 from fxshard.errors import Uncapturable, UsageError
@@ -30,7 +30,8 @@ from fxshard.ir.graph import PLAIN_BYTES
 from fxshard.layout import Layout
 from fxshard.layout.spec import spread
 from fxshard.options import parse_mesh
-from fxshard.plan.contents import StateSharding, refuse_if_for_another
+from fxshard.plan.contents import refuse_if_for_another
+from fxshard.runtime import residence as host
 from fxshard.runtime.bystanders import WATCHING
 from fxshard.runtime.dynamic import FOR_ALL_SIZES, DynamicSpecialization, specialize_for_sizes
 from fxshard.runtime.eager_graph import CHECKED_CALLS, REORDERED, TRANSFORMED, EagerGraph, require_same_inputs
@@ -143,7 +144,7 @@ class SizedGraph:
             graph.context.has_traced = False
             gc.collect()
             torch.cuda.empty_cache()
-        if free:
+        if free or (not steady and any(specialization.residence[1:])):
             self._adopt(args, binding, free, specialization, names, world)
         is_recorded = RECORDING and ENCLOSING.get() is None  # The pieces of control flow have been planned together.
         recorded = self._for_step(args, binding, specialization, names) if is_recorded else None
@@ -210,7 +211,7 @@ class SizedGraph:
         """Returns the positions of the plain tensors that may be laid out anew."""
         return [
             position
-            for position in (self.storable if world.mesh.size > 1 else ())
+            for position in (self.storable if world.mesh.size > 1 or self.options.offload else ())
             if not isinstance(args[position], Wrapper)
             and (position in self.state or args[position].nbytes > PLAIN_BYTES)
         ]
@@ -263,9 +264,14 @@ class SizedGraph:
     ) -> Specialization:
         layouts = tuple([layout_of(root) if isinstance(root, Wrapper) else None for root in binding.roots])
         homes = self._homes(args, binding, free, world) if free and self.options.pipeline else {}
-        key = (world, binding.pattern, layouts, free, *homes.items())
+        residence = self._residence(binding, free, world)
+        key = (world, binding.pattern, layouts, free, residence, *homes.items())
         if key in self.refusals:
             raise Uncapturable(self.refusals[key])
+
+        def suits(known: Specialization) -> bool:
+            return homes in ({}, known.homes) and host.suits(known.residence, residence)
+
         specialization = self.specializations.get(key)
         if specialization is None:
             stored = [
@@ -275,15 +281,13 @@ class SizedGraph:
                 for root_number, (root, layout) in enumerate(zip(binding.roots, layouts, strict=True))
             ]
             alike = (known for its_key, known in self.specializations.items() if its_key[:2] == key[:2])
-            specialization = next(
-                (known for known in alike if _fits(known, stored) and homes in ({}, known.homes)), None
-            )
+            specialization = next((known for known in alike if _fits(known, stored) and suits(known)), None)
         if specialization is None and self.dynamic_specializations and not binding.pattern:
             signature, sizes = binding.signature(args, self.graph.numbers), [args[position] for position in self.live]
             fitting = (
                 dynamic.at_sizes(sizes, signature, stored)
                 for its_world, dynamic in self.dynamic_specializations
-                if its_world is world and homes in ({}, dynamic.specialization.homes)
+                if its_world is world and suits(dynamic.specialization)
             )
             specialization = next(filter(None, fitting), None)
         is_checked = specialization is None or specialization.calls[0] < CHECKED_CALLS
@@ -293,9 +297,8 @@ class SizedGraph:
             require_same_inputs(args, names, world, inputs, shapes_only=self.mutations.written)
         if specialization is None:
             try:
-                specialization = self._build(
-                    args, binding, self._roots(args, binding, stored, homes, names), names, world
-                )
+                roots = dataclasses.replace(self._roots(args, binding, stored, homes, names), residence=residence)
+                specialization = self._build(args, binding, roots, names, world)
             except Uncapturable as reason:
                 self.refusals[key] = str(reason)
                 raise
@@ -305,6 +308,12 @@ class SizedGraph:
             require_same([(f"input {names()[position]}", args[position]) for position in plain], world)
         self.specializations[key] = specialization
         return specialization
+
+    def _residence(self, binding: Binding, free: frozenset[int], world: World) -> Residence:
+        if world.device_type != "cuda":
+            return Residence()
+        state, opened = ({root for root, at in enumerate(binding.alone) if at in some} for some in (self.state, free))
+        return host.residence_of(binding.roots, state, opened)
 
     def _homes(self, args: Sequence[Any], binding: Binding, free: frozenset[int], world: World) -> dict[int, int]:
         weights = {root: args[at] for root, at in enumerate(binding.alone) if isinstance(args[at], torch.nn.Parameter)}
@@ -381,9 +390,13 @@ class SizedGraph:
         names: Names,
         world: World,
     ) -> None:
-        for root, position in enumerate(binding.alone):
+        residence = specialization.residence
+        # What moves to the host goes first, which makes room for the rest.
+        for root, position in sorted(enumerate(binding.alone), key=lambda pair: pair[0] not in residence.on_host):
             if position in free:
                 adopt(args[position], specialization.layouts[root], world, position in self.state)
+            if position in free or root in residence.on_host or root in residence.state_on_host:
+                host.settle(args[position], root, residence, world)
         if world.device_type == "cuda" and any(isinstance(args[position], Wrapper) for position in free & self.state):
             torch.cuda.empty_cache()  # It would keep the whole tensors' memory, in blocks that suit no shard.
         self._record(args, binding, specialization, names, world)
@@ -392,11 +405,8 @@ class SizedGraph:
         self, args: Sequence[Any], binding: Binding, specialization: Specialization, names: Names, world: World
     ) -> None:
         stored = {
-            names()[position]: StateSharding(
-                args[position].dtype,
-                specialization.layouts[root],
-                root in specialization.trained,
-                specialization.entry.alternatives.get(root),
+            names()[position]: specialization.entry.stored(
+                root, args[position].dtype, specialization.layouts[root], root in specialization.trained
             )
             for root, position in enumerate(binding.alone)
             if position in self.state or (position in self.storable and not specialization.layouts[root].is_replicated)

@@ -14,7 +14,7 @@ from fxshard.capture.results import Result
 from fxshard.checks.calls import CallCheck
 from fxshard.compiler.context import CompileContext
 from fxshard.compiler.driver import compile_graph
-from fxshard.compiler.posing import Roots
+from fxshard.compiler.posing import Residence, Roots
 from fxshard.compiler.target import Target
 from fxshard.cost.model import CostModel
 from fxshard.distributed.world import World
@@ -24,6 +24,7 @@ from fxshard.options import Options
 from fxshard.plan.contents import Entry
 from fxshard.planner.peaks import Peaks
 from fxshard.runtime.program import CallInfo, Program, pending_bytes
+from fxshard.runtime.residence import residence_after
 from fxshard.tensor.sharded import ShardedTensor
 
 
@@ -40,6 +41,7 @@ class Specialization:
     options: Options
     costs: CostModel
     homes: Mapping[int, int]  # The stages that open weights were meant for.
+    residence: Residence  # Of the roots, as the plan has them.
     small: Sequence[int] = ()  # Outputs that must be plain at these sizes, whatever the plan says.
     calls: list[int] = field(default_factory=lambda: [0])  # One count, for all sizes.
     checks: list[CallCheck] = field(default_factory=list)  # One for all sizes, once there has been a call.
@@ -97,4 +99,5 @@ def specialize(
         options,
         target.costs(options),
         roots.homes,
+        residence_after(roots.residence or Residence(), planned.plan.assignment),
     )

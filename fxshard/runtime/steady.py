@@ -12,7 +12,9 @@ from fxshard.distributed.storage import Wrapper
 from fxshard.distributed.world import World
 from fxshard.runtime.specialization import Specialization
 
-_FACTS = operator.attrgetter("_store.layout", "_store.world", "_store.is_provisional", "_is_made_as_root")
+_FACTS = operator.attrgetter(
+    "_store.layout", "_store.world", "_store.is_offloaded", "_store.is_provisional", "_is_made_as_root"
+)
 
 
 @dataclass(frozen=True)

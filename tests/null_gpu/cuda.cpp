@@ -242,6 +242,18 @@ cudaError_t cudaHostAlloc(void** pointer, size_t bytes, unsigned) {
 
 cudaError_t cudaFreeHost(void* pointer) { return std::free(pointer), cudaSuccess; }
 
+// The current device addresses registered memory as its own, but it takes none of the device's.
+cudaError_t cudaHostRegister(void* pointer, size_t bytes, unsigned) {
+    std::lock_guard guard(state().lock);
+    bool is_new = state().allocations.insert({static_cast<char*>(pointer), {bytes, current_device}}).second;
+    return is_new ? cudaSuccess : cudaErrorHostMemoryAlreadyRegistered;
+}
+
+cudaError_t cudaHostUnregister(void* pointer) {
+    std::lock_guard guard(state().lock);
+    return state().allocations.erase(static_cast<char*>(pointer)) ? cudaSuccess : cudaErrorHostMemoryNotRegistered;
+}
+
 cudaError_t cudaMemGetInfo(size_t* free_bytes, size_t* total_bytes) {
     *total_bytes = MEMORY_BYTES;
     *free_bytes = MEMORY_BYTES - state().used_bytes[current_device];
@@ -258,6 +270,8 @@ cudaError_t cudaPointerGetAttributes(cudaPointerAttributes* attributes, const vo
 cudaError_t cudaMemcpyAsync(void* target, const void* source, size_t bytes, cudaMemcpyKind kind,
                             cudaStream_t stream) {
     if (is_racing("a copy", stream, range(source, bytes), range(target, bytes))) return cudaErrorIllegalState;
+    bool is_beside_computing = stream && kind != cudaMemcpyDeviceToDevice && !is_captured(stream);
+    if (is_beside_computing) start_flight("copy", stream, range(source, bytes), range(target, bytes));
     if (kind == cudaMemcpyDeviceToHost) count(COPIES_TO_HOST);
     if (kind == cudaMemcpyHostToDevice) count(COPIES_TO_DEVICE);
     if (is_carried_out(bytes)) enqueue(is_captured(stream), [=] { std::memmove(target, source, bytes); });
@@ -275,7 +289,8 @@ cudaError_t cudaMemsetAsync(void* target, int value, size_t bytes, cudaStream_t 
     return cudaSuccess;
 }
 
-// Streams and events. All work is done when it is queued, but a collective counts as in flight until it is awaited.
+// Streams and events. All work is done when it is queued, but a collective, or a copy to or from the host on a
+// stream of its own, counts as in flight until it is awaited.
 
 cudaError_t cudaDeviceSynchronize() { return await_stream(ALL_STREAMS), synchronize(state().capture); }
 cudaError_t cudaStreamSynchronize(cudaStream_t stream) { return await_stream(stream), synchronize(is_captured(stream)); }

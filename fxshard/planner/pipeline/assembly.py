@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import collections
 import functools
-from dataclasses import dataclass
+import itertools
+from dataclasses import dataclass, replace
 
 from fxshard.cost.flow import Flow
 from fxshard.cost.model import CostModel
@@ -18,6 +19,7 @@ from fxshard.plan.graph_plan import Staging
 from fxshard.plan.pipeline import Message, Pipeline, Segment
 from fxshard.planner.drift import agreed_results
 from fxshard.planner.memory import held_bytes
+from fxshard.planner.offloading import update_seconds
 from fxshard.planner.pipeline.cuts import is_remade, turning_point
 from fxshard.planner.pipeline.footprint import StageFootprint
 from fxshard.planner.pipeline.placing import Placer
@@ -130,7 +132,8 @@ class Assembled:
     def _footprint(self, stage: int) -> StageFootprint:
         held, problem = self.held_on(stage), self.staged.problem
         trained = [pair for root, pair in held.items() if root in problem.boundary.trained]
-        return StageFootprint(self.pipeline, stage, list(held.values()), trained, problem.budget)
+        offloaded = {pair for root, pair in held.items() if root in self.assignment.offloaded_state}
+        return StageFootprint(self.pipeline, stage, list(held.values()), trained, offloaded, problem.budget)
 
     def runs_of(self, segment: Segment) -> int:
         return self.pipeline.microbatches if segment.is_looped else 1
@@ -163,16 +166,17 @@ class Assembled:
         fixed = [None if root in boundary.unstaged else layout for root, layout in enumerate(boundary.inputs)]
         inputs = tuple(map(self._outside, self.assignment.inputs, self.holders, fixed))
         outputs = list(map(self._outside, self.assignment.outputs, self._output_holders, boundary.outputs))
-        plan = GraphPlan(
-            Assignment(inputs, (), tuple(outputs), deferred=self.assignment.deferred), pipeline=self.pipeline
-        )
+        outer = replace(self.assignment, inputs=inputs, calls=(), outputs=tuple(outputs))
+        plan = GraphPlan(replace(outer, recomputed=frozenset(), released=frozenset()), pipeline=self.pipeline)
         own = [segment for segment in self.pipeline.segments if segment.stage == self.busiest]
         computing = sum(self.runs_of(segment) * segment.plan.timeline.compute_seconds for segment in own)
         plan.timeline = Timeline(now=self.table.seconds, compute_seconds=computing)
-        plan.optimizer_seconds = max(
-            sum(costs.state_seconds(*held, root in boundary.trained) for root, held in self.held_on(stage).items())
-            for stage in stages
-        )
+
+        def updating(root: int, weight: tuple[Value, Layout]) -> float:
+            copying = update_seconds(weight, False, costs.hardware) * (root in self.assignment.offloaded_state)
+            return costs.state_seconds(*weight, root in boundary.trained) + copying
+
+        plan.optimizer_seconds = max(sum(itertools.starmap(updating, self.held_on(stage).items())) for stage in stages)
         work = collections.defaultdict[int, float](float)
         for segment in self.pipeline.segments:
             work[segment.stage] += self.runs_of(segment) * segment.plan.rank_flops

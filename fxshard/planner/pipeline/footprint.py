@@ -15,16 +15,26 @@ _INPUT, _, _, _GRADIENT, _SAVED, _GATHERED, _BUFFER, _TEMPORARY, _PENDING, _ = K
 
 class StageFootprint(Holdings):
     def __init__(
-        self, pipeline: Pipeline, stage: int, inputs: Sequence[Held], trained: Collection[Held], budget: Budget
+        self,
+        pipeline: Pipeline,
+        stage: int,
+        inputs: Sequence[Held],
+        trained: Collection[Held],
+        offloaded: Collection[Held],
+        budget: Budget,
     ) -> None:
-        """`inputs` and `trained` are those that the stage holds."""
+        """`inputs` and `trained` are those that the stage holds. The `offloaded` have their state on the host."""
         super().__init__(budget)
         self.saved_bytes = 0
         self._pipeline, self._aliases = pipeline, dict[Segment, dict[int, int]]()
         self._live: dict[Slot, Allocation] = {
             (held[0], None): self._add(held_bytes(*held), _INPUT, held) for held in inputs
         }
-        lasting = [*self._live.values(), *self._add_state(trained), self._add(budget.pending_bytes, _PENDING)]
+        lasting = [
+            *self._live.values(),
+            *self._add_state(trained, offloaded),
+            self._add(budget.pending_bytes, _PENDING),
+        ]
         forward, backward = (pipeline.events_of(stage, is_backward) for is_backward in (False, True))
         results = [*pipeline.delivered(stage, False), *pipeline.delivered(stage, True)]
         for number, (event, dying) in enumerate(
@@ -42,7 +52,7 @@ class StageFootprint(Holdings):
             for slot in dying:
                 if (block := self._live.pop(slot, None)) is not None:
                     block.last = self._now
-        self._update(trained, [*lasting, *self._live.values()])
+        self._update(trained, offloaded, [*lasting, *self._live.values()])
         self._sum_up()
 
     def _make(self, slot: Slot, kind: str) -> Allocation:

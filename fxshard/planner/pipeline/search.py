@@ -35,7 +35,7 @@ from fxshard.planner.problem import Problem
 from fxshard.planner.progress import Progress
 from fxshard.planner.solver import MemoryConstrainedSearch
 from fxshard.planner.solver.memory_search import Candidate
-from fxshard.planner.solver.rematerializing import Rematerialization, list_rematerializations
+from fxshard.planner.solver.rematerializing import Saving, list_rematerializations
 from fxshard.rules.kinds import is_heavy
 from fxshard.rules.registry import flops_of
 
@@ -80,7 +80,11 @@ class StagedSearch(MemoryConstrainedSearch):
         self.assembled[id(done.plan)] = done
         return done.plan, max(done.footprints, key=lambda footprint: footprint.peak_bytes)
 
-    def _savings(self, plain: Candidate) -> list[Rematerialization]:
+    def _given(self) -> list[Saving]:
+        """Segments fetch nothing, so their kernels read a weight that is on the host where it is."""
+        return [saving for saving in super()._given() if not saving.offloaded]
+
+    def _savings(self, plain: Candidate) -> list[Saving]:
         """Returns the rematerializations with the stages taking turns, since each saving helps only its own."""
         graph, flow, chunks = self.graph, self.space.flow, self._staged.staging.chunks
         plan = assemble(graph, plain.assignment, self.costs, self.boundary.trained, flow)
@@ -92,12 +96,20 @@ class StagedSearch(MemoryConstrainedSearch):
             if graph.microbatches > 1 and not any(graph.calls[number].is_looped for number in saving.recomputed):
                 continue
             stage = max((chunks[number] for number in saving.recomputed), default=0) % self._sharing
-            turns[key := (float(f"{saving.seconds / saving.nbytes:.2e}"), stage)] += 1
+            turns[key := (saving.price, stage)] += 1
             nbytes, seconds = (
                 saving.nbytes * self.boundary.in_flight // self._sharing,
                 saving.seconds * graph.microbatches / self._sharing,
             )
             ranked.append((key[0], turns[key], saving._replace(nbytes=max(1, nbytes), seconds=seconds)))
+        stages, room = self.assembled[id(plain.plan)].holders, self.budget.host_bytes * self._sharing
+        for saving in self.offloads.of_state(plain.assignment):
+            turns[key := (saving.price, min(stages[saving.offloaded_state[0]]))] += 1
+            shared = saving._replace(
+                nbytes=max(1, saving.nbytes // self._sharing), seconds=saving.seconds / self._sharing
+            )
+            room -= saving.nbytes
+            ranked += [(key[0], turns[key], shared)] * (room >= 0)
         return [saving for *_, saving in sorted(ranked, key=lambda row: row[:2])]
 
 
@@ -119,6 +131,27 @@ def search_pipeline(
     return *min(results, key=lambda result: result[1].footprint.peak_bytes), spent
 
 
+def microbatches_to_fit(problem: Problem, unlimited: Holdings, is_last_resort: bool) -> int:
+    """Returns about the fewest microbatches whose activations fit with no saving, or 1 if cutting would not help."""
+    graph, limit = problem.graph, problem.budget.aim_bytes
+    counts = batch_divisors(problem, 0)
+    if limit is None or _writes_batch(graph, counts[-1]) or (graph.has_backward and why_backward_must_wait(graph)):
+        return 1
+    lasting, activations = unlimited.lasting_and_activation_bytes()
+    counts = [count for count in counts if count * problem.costs.mesh.size <= counts[-1] or is_last_resort] or [1]
+    may_help = is_last_resort and (lasting < limit or problem.budget.host_bytes)
+    return next(
+        (count for count in counts[1:] if lasting + activations / count <= limit), counts[-1] if may_help else 1
+    )
+
+
+def _writes_batch(graph: Graph, batch: int) -> bool:
+    """Returns whether the graph updates something like a cache, which microbatches could not do in place."""
+    return any(
+        edge.written is not None and edge.value.shape[:1] == (batch,) and edge.value.ndim > 1 for edge in graph.inputs
+    )
+
+
 def _counts(problem: Problem, axis: int | None, options: Options, generator: random.Random | None) -> list[int]:
     """Returns the numbers of microbatches to try: the fastest, and a larger one in case that does not fit."""
     if isinstance(options.microbatches, int):
@@ -127,11 +160,8 @@ def _counts(problem: Problem, axis: int | None, options: Options, generator: ran
     if generator is not None:
         return [generator.choice(divisors)]
     graph, hardware, stages = problem.graph, costs.hardware, 1 if axis is None else costs.mesh.shape[axis]
-    if any(
-        edge.written is not None and edge.value.shape[:1] == (divisors[-1],) and edge.value.ndim > 1
-        for edge in graph.inputs
-    ):
-        return [1]  # Such as a cache, which microbatches could not update in place.
+    if _writes_batch(graph, divisors[-1]):
+        return [1]
     ranks = costs.mesh.size // stages
     within_host = math.prod(
         costs.mesh.shape[other] for other in costs.axes if not hardware.spans_hosts(other, costs.mesh.shape)

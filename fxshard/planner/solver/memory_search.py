@@ -21,7 +21,8 @@ from fxshard.planner.assembly import assemble
 from fxshard.planner.memory import Budget, Footprint, Holdings
 from fxshard.planner.progress import Progress
 from fxshard.planner.solver.objective import Objective
-from fxshard.planner.solver.rematerializing import Rematerialization, list_rematerializations, rematerializing
+from fxshard.planner.solver.offloading import Offloads
+from fxshard.planner.solver.rematerializing import Saving, list_rematerializations, with_savings
 from fxshard.planner.solver.search import Solution, best_choices, first_choices, random_choices
 from fxshard.planner.solver.space import Boundary, Decision, Space
 from fxshard.planner.solver.strategy_sets import PricedStrategy
@@ -48,7 +49,7 @@ class _Outlook:
     """What a candidate is expected to come to with savings. Once those are `taken`, what it does come to."""
 
     plain: Candidate
-    savings: list[Rematerialization]
+    savings: list[Saving]
     peak_bytes: int
     seconds: float
     taken: Candidate | None = None
@@ -58,12 +59,17 @@ class MemoryConstrainedSearch:
     def __init__(self, graph: Graph, boundary: Boundary, costs: CostModel, budget: Budget, progress: Progress) -> None:
         self.graph, self.boundary, self.costs, self.budget, self.progress = graph, boundary, costs, budget, progress
         self.assembly_seconds = 0.0
+        self.unlimited: Candidate | None = None  # The fastest plan, whatever its memory, once `find` has run.
         self._hiding, self._may_tie = 1.0, True
         self._sharing = 1  # How many ranks divide what the objective takes one rank to hold.
 
     @functools.cached_property
     def space(self) -> Space:
         return Space(self.graph, self.boundary, self.costs, self.budget.optimizer_state_bytes, self._may_tie)
+
+    @functools.cached_property
+    def offloads(self) -> Offloads:
+        return Offloads(self.graph, self.boundary, self.space.flow, self.costs.hardware, self.budget)
 
     def find(self, solver: str, seed: int) -> Candidate:
         """Returns the fastest plan that fits, or if nothing fits, the one that needs least memory."""
@@ -76,6 +82,7 @@ class MemoryConstrainedSearch:
         if not is_random:
             free, fastest, best = self._with_real_overlap(free, fastest, best)
         best.plan.gap, best.plan.is_joint = fastest.gap, fastest.is_joint
+        self.unlimited = best
         if limit is not None and best.footprint.peak_bytes > limit:
             best = (
                 self._fitted(self._outlook(best, limit), limit)
@@ -113,19 +120,28 @@ class MemoryConstrainedSearch:
         return objective, solution, best
 
     def _evaluate(self, chosen: list[PricedStrategy], assignment: Assignment | None = None) -> Candidate:
-        started, assignment = time.perf_counter(), assignment or self.space.assignment(chosen)
+        started, assignment = (
+            time.perf_counter(),
+            assignment or with_savings(self.space.assignment(chosen), self._given()),
+        )
         candidate = Candidate(*self._assembled(assignment), chosen, assignment)
         self.assembly_seconds += time.perf_counter() - started
         return candidate
+
+    def _given(self) -> list[Saving]:
+        """Returns the savings that an earlier graph has settled."""
+        return self.offloads.given()
 
     def _assembled(self, assignment: Assignment) -> tuple[GraphPlan, Holdings]:
         trained, flow = self.boundary.trained, self.space.flow
         plan = assemble(self.graph, assignment, self.costs, trained, flow)
         return plan, Footprint(self.graph, plan, flow, trained, self.budget)
 
-    def _savings(self, plain: Candidate) -> list[Rematerialization]:
+    def _savings(self, plain: Candidate) -> list[Saving]:
         assert isinstance(plain.footprint, Footprint)
-        return list_rematerializations(self.graph, plain.plan, plain.footprint, self.space.flow, self.costs)
+        graph, plan, footprint = self.graph, plain.plan, plain.footprint
+        savings = list_rematerializations(graph, plan, footprint, self.space.flow, self.costs) * graph.has_backward
+        return self.offloads.in_order(plan, footprint, savings) if self.budget.host_bytes else savings
 
     def _tighten(self, free: Objective, unlimited: Candidate, fastest: Solution, limit: int) -> Candidate:
         """Trades time for memory. Assembling is slow, so savings are only estimated until a result looks the best."""
@@ -169,7 +185,7 @@ class MemoryConstrainedSearch:
 
     def _outlook(self, plain: Candidate, limit: int) -> _Outlook:
         peak, seconds, savings = plain.footprint.peak_bytes, plain.plan.step_seconds, []
-        if peak > limit and self.graph.has_backward:
+        if peak > limit and (self.graph.has_backward or self.budget.host_bytes):
             savings = self._savings(plain)
         for saving in savings:
             if peak > limit:
@@ -178,15 +194,23 @@ class MemoryConstrainedSearch:
 
     def _fitted(self, outlook: _Outlook, limit: int) -> Candidate:
         """Returns the candidate with about the fewest savings that make it fit, or else with all that help."""
-        tried, savings, count = [outlook.plain], outlook.savings, 0
+        tried, savings, count = {0: outlook.plain}, outlook.savings, 0
         totals = [0, *itertools.accumulate(saving.nbytes for saving in savings)]
-        while (excess := tried[-1].footprint.peak_bytes - limit) > 0 and count < len(savings):
+        while (excess := tried[count].footprint.peak_bytes - limit) > 0 and count < len(savings):
             # Savings overlap, and move the peak, so each try asks for more than the last one lacked.
-            wanted = totals[count] + excess * _MARGIN ** (len(tried) - 1)
+            wanted, too_few = totals[count] + excess * _MARGIN ** (len(tried) - 1), count
             count = min(bisect.bisect_left(totals, wanted), len(savings))
             count = len(savings) if len(tried) > _MOST_REFITS else count
-            tried.append(self._taking(outlook.plain, savings[:count]))
-        return min(tried, key=lambda candidate: candidate.footprint.peak_bytes)
+            tried[count] = self._taking(outlook.plain, savings[:count])
+        if excess > 0 or not count or not self.budget.host_bytes:
+            return min(tried.values(), key=lambda candidate: candidate.footprint.peak_bytes)
+
+        def fits(fewer: int) -> bool:
+            tried[fewer] = self._taking(outlook.plain, savings[:fewer])
+            return tried[fewer].footprint.peak_bytes <= limit
+
+        # A needless copy to the host costs far more than a needless recomputation.
+        return tried[bisect.bisect_left(range(count), True, lo=too_few + 1, key=fits)]
 
     def _with_fewer(self, outlook: _Outlook, best: Candidate, limit: int) -> Candidate:
         """Tries fewer savings, as a last resort. The poorest may raise the peak, so the rest alone may fit."""
@@ -196,7 +220,7 @@ class MemoryConstrainedSearch:
                 best = min(best, tried, key=lambda candidate: candidate.footprint.peak_bytes)
         return best
 
-    def _taking(self, plain: Candidate, savings: list[Rematerialization]) -> Candidate:
-        candidate = self._evaluate(plain.chosen, rematerializing(plain.assignment, savings))
+    def _taking(self, plain: Candidate, savings: list[Saving]) -> Candidate:
+        candidate = self._evaluate(plain.chosen, with_savings(plain.assignment, savings))
         candidate.saving_seconds = candidate.plan.step_seconds - plain.plan.step_seconds
         return candidate

@@ -6,12 +6,13 @@ import collections
 import dataclasses
 import math
 from collections.abc import Collection, Iterable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from fxshard.cost.flow import Flow
 from fxshard.cost.model import CostModel
 from fxshard.ir.graph import SMALL_BYTES, Graph, Value
 from fxshard.plan import Assignment, GraphPlan
+from fxshard.plan.graph_plan import SAVINGS
 from fxshard.planner.memory import Footprint, held_bytes
 from fxshard.rules.kinds import is_elementwise, is_view
 
@@ -19,25 +20,32 @@ _LONGEST_CHAIN = 12
 _SMALL_SHARE = 1 / 16  # What is no larger than this share of a value may be kept in its place.
 
 
-class Rematerialization(NamedTuple):
+class Saving(NamedTuple):
+    """A way to spend time in place of memory. Its last four fields are what it adds to those of an `Assignment`."""
+
     nbytes: int
     seconds: float
-    recomputed: tuple[int, ...]
+    recomputed: tuple[int, ...] = ()
     released: tuple[int, ...] = ()
+    offloaded: tuple[int, ...] = ()
+    offloaded_state: tuple[int, ...] = ()
+
+    @property
+    def price(self) -> float:
+        """Seconds for each byte, rounded so that savings which are alike keep their order."""
+        return float(f"{self.seconds / self.nbytes:.2e}")
 
 
-def rematerializing(assignment: Assignment, savings: Iterable[Rematerialization]) -> Assignment:
-    savings = list(savings)
-    return dataclasses.replace(
-        assignment,
-        recomputed=frozenset(number for saving in savings for number in saving.recomputed),
-        released=frozenset(number for saving in savings for number in saving.released),
-    )
+def with_savings(assignment: Assignment, savings: Collection[Saving]) -> Assignment:
+    added: dict[str, Any] = {
+        name: getattr(assignment, name).union(*(getattr(saving, name) for saving in savings)) for name in SAVINGS
+    }
+    return dataclasses.replace(assignment, **added)
 
 
 def list_rematerializations(
     graph: Graph, plan: GraphPlan, footprint: Footprint, flow: Flow, costs: CostModel
-) -> list[Rematerialization]:
+) -> list[Saving]:
     """Returns the savings for a plan that has none yet, cheapest for each byte first, and then earliest in forward."""
     numbers, moving = graph.numbering(), collections.Counter[int]()
     for move in plan.reshards:
@@ -62,9 +70,7 @@ def list_rematerializations(
     for base in (base for base in moved if base in made):
         family = [numbers[base], *(numbers[graph.calls[number].outputs[0]] for number in views[base])]
         nbytes = moved[base] - (0 if base in inputs or saved[base] > moved[base] else held_bytes(base, made[base]))
-        savings.append(
-            Rematerialization(nbytes, sum(moving[number] for number in family), tuple(views[base]), tuple(family))
-        )
+        savings.append(Saving(nbytes, sum(moving[number] for number in family), tuple(views[base]), tuple(family)))
 
     def seconds_of(calls: Iterable[int]) -> float:
         return sum(
@@ -75,17 +81,13 @@ def list_rematerializations(
 
     for value, calls in _cheap_chains(graph, flow, saved):
         calls += views[value]
-        savings.append(Rematerialization(saved[value], seconds_of(calls), tuple(calls)))
+        savings.append(Saving(saved[value], seconds_of(calls), tuple(calls)))
         saved[value] = 1  # A stretch would gain no more from it.
     for calls, crossing in _stretches(graph, flow, saved):
         values = [value for number in calls for value in graph.calls[number].outputs]
         newly_saved = sum(held_bytes(value, made[value]) for value in crossing if not saved[value])
-        savings.append(
-            Rematerialization(sum(saved[value] for value in values) - newly_saved, seconds_of(calls), tuple(calls))
-        )
-    return sorted(
-        (saving for saving in savings if saving.nbytes > 0), key=lambda s: float(f"{s.seconds / s.nbytes:.2e}")
-    )
+        savings.append(Saving(sum(saved[value] for value in values) - newly_saved, seconds_of(calls), tuple(calls)))
+    return sorted((saving for saving in savings if saving.nbytes > 0), key=lambda saving: saving.price)
 
 
 def _cheap_chains(graph: Graph, flow: Flow, saved: Collection[Value]) -> Iterator[tuple[Value, list[int]]]:

@@ -49,6 +49,9 @@ class Boundary:
     unstaged: frozenset[int] = frozenset()  # Fixed ones that a pipeline may still leave on some stages only.
     homes: Mapping[int, int] = field(default_factory=dict)  # The stage that is meant to hold an open input.
     in_flight: int = 1  # How many microbatches await their backward at once.
+    movable: frozenset[int] = frozenset()  # Kept inputs that may move to host memory.
+    on_host: frozenset[int] = frozenset()  # Those that are there already.
+    state_on_host: frozenset[int] = frozenset()  # Those whose optimizer state is.
 
 
 class Decision(NamedTuple):
