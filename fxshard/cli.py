@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import importlib
 import logging
 import runpy
 import sys
@@ -79,10 +80,23 @@ def _parser() -> argparse.ArgumentParser:
         "table for a bug report. Start it with: torchrun --nproc-per-node N -m fxshard check",
     )
     check.set_defaults(run=lambda _: check_machine(), quiet=True)
+    serve = commands.add_parser(
+        "serve",
+        help="serve a language model at an OpenAI-compatible endpoint",
+        description="Start it with: torchrun --nproc-per-node N -m fxshard serve MODEL",
+    )
+    serve.set_defaults(run=_serve)
+    serve.add_argument("model", help="a Hugging Face folder or hub name")
+    serve.add_argument("--dtype", choices=_DTYPES, help="of the weights and the cache (default: the checkpoint's)")
+    serve.add_argument("--host", default="127.0.0.1", help="the address to listen on (default: 127.0.0.1)")
+    serve.add_argument("--port", type=_count, default=8000, help="(default: 8000)")
+    serve.add_argument("--max-length", type=_count, help="tokens in a prompt and its answer (default: the model's)")
+    serve.add_argument("--max-requests", type=_count, default=256, help="running or waiting at once (default: 256)")
+    serve.add_argument("--cache-tokens", type=_count, help="the size of the cache (default: what memory allows)")
     for command in (shard, merge):
         command.add_argument("checkpoint", help=kinds)
         command.add_argument("--out", type=Path, required=True, metavar="DIR", help="a new or empty folder")
-    for command in (plan, shard, merge):
+    for command in (plan, shard, merge, serve):
         command.add_argument("--quiet", action="store_true", help="show no progress")
     return parser
 
@@ -125,6 +139,16 @@ def _plan(flags: argparse.Namespace) -> None:
     for path, render in ((flags.html, plan.to_html), (flags.code, plan.code)):
         if path:
             write_whole(path, render().encode())
+
+
+def _serve(flags: argparse.Namespace) -> None:
+    try:
+        for package in ("transformers.cli.serving.server", "fastapi", "uvicorn", "openai"):
+            importlib.import_module(package)
+    except ImportError as error:
+        raise UsageError(f"serve: {error}. Install the extra fxshard[serve].") from error
+    limits = {name: getattr(flags, name) for name in ("host", "port", "max_length", "max_requests", "cache_tokens")}
+    importlib.import_module("fxshard.serving.command").serve(flags.model, _DTYPES.get(flags.dtype), **limits)
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

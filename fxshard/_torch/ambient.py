@@ -52,7 +52,7 @@ class Ambient(NamedTuple):
     @contextlib.contextmanager
     def installed(self) -> Iterator[None]:
         """Afterwards all is as before, even if a program has raised in the middle of a `with autocast`."""
-        before, nesting = Ambient.now(), _autocast_nesting()
+        before, nesting = Ambient.now(), autocast_nesting()
         self.install()
         torch.autocast_increment_nesting()  # The program's own regions must not take themselves for the outermost.
         try:
@@ -65,7 +65,8 @@ class Ambient(NamedTuple):
                 torch.clear_autocast_cache()
 
 
-def _autocast_nesting() -> int:
+def autocast_nesting() -> int:
+    """Returns how many autocast contexts are open, whether they are on or off."""
     torch.autocast_increment_nesting()
     return torch.autocast_decrement_nesting()
 

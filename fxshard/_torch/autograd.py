@@ -103,3 +103,8 @@ def wanted_inputs(ctx: Any) -> list[int]:
             return True
 
     return [number for number, (node, _) in enumerate(ctx.next_functions) if is_wanted(node)]
+
+
+def has_saved_tensors_hooks() -> bool:
+    """Returns whether hooks pack what autograd saves, as in `save_on_cpu` and `checkpoint`."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(False) is not None

@@ -7,6 +7,7 @@ what the last one has saved for backward is evicted.
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Collection, Sequence
 
 from fxshard.cost.flow import Flow
@@ -17,7 +18,7 @@ from fxshard.plan.graph_plan import GraphPlan, Held, result_layouts
 from fxshard.planner.memory import held_bytes
 from fxshard.rules.kinds import is_heavy
 
-_MOST_WINDOWS = 32  # Outside repeated blocks, since each such window is compiled by itself.
+_MOST_WINDOWS = 32  # Beside those that repeated blocks give, since each distinct one is compiled by itself.
 
 
 def add_host_copies(graph: Graph, plan: GraphPlan, flow: Flow) -> None:
@@ -51,8 +52,9 @@ class _Windows:
                 window.update(dict.fromkeys(held for held in touched if held in sizes))
             call = graph.calls[action] if isinstance(action, int) and is_heavy(graph.calls[action]) else None
             has_work |= call is not None
-            is_loose = call is not None and call not in flow.blocks
-            is_full = is_loose and sum(map(sizes.__getitem__, self.reads[-1] | self.makes[-1])) >= least_bytes
+            # A write stays in place only within one window, and a block is best compiled as one.
+            enough = least_bytes if call not in flow.blocks else math.inf if flow.written else 2 * least_bytes
+            is_full = call is not None and sum(map(sizes.__getitem__, self.reads[-1] | self.makes[-1])) >= enough
             if (is_full or (has_work and end in borders)) and end < len(actions):
                 self._ends.append(end)
                 self.reads.append({})

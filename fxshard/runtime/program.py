@@ -16,6 +16,7 @@ import torch
 from fxshard._torch.ambient import Neutral
 from fxshard._torch.autograd import (
     autograd_skipped,
+    has_saved_tensors_hooks,
     is_graph_retained,
     release_saved_tensors,
     saved_unchecked,
@@ -281,8 +282,9 @@ class _Node(torch.autograd.Function):
     def forward(ctx: Any, program: Program, call: CallInfo, *roots: torch.Tensor) -> tuple[torch.Tensor, ...]:
         outputs, saved, ctx.shared = program.run_forward(roots, call.identity)
         ctx.call, ctx.kept = call._replace(kept=None), call.kept
-        # Saving these as well lets autograd notice a write to them before backward.
-        watched = list(map([*roots, *outputs].__getitem__, program.watched))
+        # Saving these as well lets autograd notice a write to them before backward. It checks none that
+        # a hook has packed, and the hook would copy whole weights.
+        watched = [] if has_saved_tensors_hooks() else list(map([*roots, *outputs].__getitem__, program.watched))
         ctx.save_for_backward(*saved, *watched)
         ctx.versions = list(map(version, watched))
         ctx.program, ctx.saved_count, ctx.targets = (

@@ -10,7 +10,8 @@ from fxshard.compiler.posing import Residence
 from fxshard.distributed.storage import Wrapper, is_root, store_of
 from fxshard.distributed.world import World
 from fxshard.plan import Assignment
-from fxshard.tensor.offloading import move, offload_state
+from fxshard.tensor.offloaded_updates import offload_state
+from fxshard.tensor.offloading import move
 from fxshard.tensor.swap import shard_in_place
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import time
@@ -12,6 +13,7 @@ import torch
 
 from fxshard.capture.stand_ins import model_from_config
 from fxshard.compiler import driver
+from fxshard.compiler.ahead.autocast import cuda_autocast_on_stand_ins
 from fxshard.compiler.ahead.joint import plan_jointly, plans_jointly
 from fxshard.compiler.ahead.tracing import Trace, Traced, trace_model
 from fxshard.compiler.context import CompileContext
@@ -59,7 +61,8 @@ def make_plan(
         parsed = dataclasses.replace(parsed, plan=Plan(saved))
     if hasattr(model, "model_type") and not callable(model):
         model = model_from_config(model, torch.bfloat16 if hardware.device_type == "cuda" else torch.float32)
-    trace = trace_model(model, args, kwargs or {}, hardware.device_type, progress)
+    with cuda_autocast_on_stand_ins() if hardware.device_type == "cuda" else contextlib.nullcontext():
+        trace = trace_model(model, args, kwargs or {}, hardware.device_type, progress)
     for marked in trace.meshes:
         if not (meshes := [marked for candidate in meshes if candidate.shape == marked.shape or type(mesh) is int][:1]):
             raise UsageError(

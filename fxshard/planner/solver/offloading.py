@@ -115,9 +115,7 @@ class Offloads:
         savings += [*self.of_state(plan.assignment), *self._of_weights(plan)]
         held, blocks = footprint.timeline.sum(0), _SavedBlocks(self._graph, footprint, self._flow)
         reliefs = _Reliefs([self._relief(saving, plan, blocks, len(held) - 1) for saving in savings])
-        seconds = np.array(
-            [saving.seconds + 1e-12 * number for number, saving in enumerate(savings)]
-        )  # Ties go in order.
+        seconds = np.array([saving.seconds for saving in savings]) * (1 + 1e-9 * np.arange(len(savings)))  # No ties.
         states = {each.offloaded_state for each in savings if each.offloaded_state and not each.offloaded}
         # A weight follows its optimizer state to the host.
         followers = {

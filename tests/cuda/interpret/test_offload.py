@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import re
 from unittest import mock
 
@@ -14,6 +15,7 @@ from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_di
 import fxshard
 from fxshard._torch import host_memory
 from tests.cuda.interpret.test_values import on_cpu, on_gpus
+from tests.models import small_llama
 from tests.null_gpu.races import Race
 from tests.support import assert_same, compiled, last_graph_plan, local, slow_arithmetic
 
@@ -86,7 +88,7 @@ OPTIMIZERS = {
 
 @on_gpus
 @pytest.mark.sampled(5)
-@pytest.mark.parametrize(("name", "fuse"), [("AdamW", True), *((name, False) for name in OPTIMIZERS)])
+@pytest.mark.parametrize(("name", "fuse"), [*((name, False) for name in OPTIMIZERS), ("AdamW", True)])
 def test_training_with_all_that_can_be_offloaded_equals_eager(mesh, name, fuse):
     eager, batches = Model(), torch.randn(3, ROWS, WIDTH)
     model = copy.deepcopy(eager).cuda()
@@ -104,6 +106,7 @@ def test_training_with_all_that_can_be_offloaded_equals_eager(mesh, name, fuse):
     assert all(last_graph_plan().host_copies) and last_graph_plan().evicted
 
 
+@pytest.mark.slow
 @on_gpus
 def test_an_offloaded_model_is_evaluated_saved_and_resumed(mesh, tmp_path):
     eager, batches, make = Model(), torch.randn(4, ROWS, WIDTH), OPTIMIZERS["AdamW"]
@@ -172,3 +175,56 @@ def test_the_race_checker_finds_a_copy_that_is_not_awaited(mesh):
     with pytest.raises(Race, match="copy in flight writes"):
         target.neg()
     assert host_memory.await_copy(target).neg().tolist() == [-2] * 8
+
+
+@on_gpus
+@pytest.mark.sampled(2)
+@pytest.mark.parametrize("pin_memory", [False, True])
+def test_save_on_cpu_keeps_each_ranks_part(mesh, pin_memory):
+    eager, x, packed = Model(), torch.randn(ROWS, WIDTH), []
+    model, saving = copy.deepcopy(eager).cuda(), functools.partial(torch.autograd.graph.save_on_cpu, pin_memory)
+    run, weight = (
+        compiled(model, mesh, shardings={"*.up.weight": ("x", None), "*.down.weight": (None, "x")}),
+        model[0].up.weight,
+    )
+    context = saving()
+    pack, context.pack_hook = context.pack_hook, lambda tensor: packed.append(pack(tensor)) or packed[-1]
+    with context, slow_arithmetic():
+        loss = run(x.cuda()) + weight.sin().sum()
+    loss.backward()
+    (eager(x) + eager[0].up.weight.sin().sum()).backward()
+    assert_same(on_cpu([w.grad for w in model.parameters()]), [w.grad for w in eager.parameters()])
+    parts = [local(tensor) for _, tensor in packed]
+    assert all(part.is_cpu for part in parts) and parts[-1].shape == (2 * WIDTH, WIDTH)
+    assert not [part for part in parts if sorted(part.shape) in ([WIDTH, 4 * WIDTH], [ROWS, 4 * WIDTH])]
+
+
+@pytest.mark.slow
+@on_gpus
+@pytest.mark.parametrize("kind", ["offloaded", "offloaded_static"])
+def test_an_offloaded_cache_keeps_each_ranks_heads(mesh, kind):
+    eager, tokens = small_llama().eval(), torch.randint(64, (2, 12))
+    model, settings = copy.deepcopy(eager).cuda(), {"max_new_tokens": 4, "do_sample": False}
+    model.forward = compiled(model.forward, mesh)
+    with slow_arithmetic(), mock.patch("fxshard.planner.problem.PLAIN_BYTES", 64):
+        result = model.generate(tokens.cuda(), cache_implementation=kind, return_dict_in_generate=True, **settings)
+    assert_same(on_cpu(result.sequences), eager.generate(tokens, **settings))
+    keys = result.past_key_values.layers[-1].keys
+    assert keys.is_cpu and 2 * local(keys).numel() == keys.numel()
+
+
+@pytest.mark.slow
+@on_gpus
+def test_materialize_puts_on_the_host_what_the_gpu_has_no_room_for(mesh):
+    eager, x = Model(), torch.randn(ROWS, WIDTH)
+    with torch.device("meta"):
+        model = Model()
+    with (
+        mock.patch("fxshard.weights.room.device_bytes", return_value=200_000),
+        mock.patch("fxshard.weights.room.SMALL_BYTES", 4096),
+    ):
+        fxshard.materialize(model, mesh=mesh)
+    assert not is_on_host(model[0].up.weight) and is_on_host(model[5].up.weight)
+    model.load_state_dict(eager.state_dict())
+    assert_same(on_cpu(compiled(model, mesh)(x.cuda())), eager(x))
+    assert not any(map(is_on_host, model.parameters()))
