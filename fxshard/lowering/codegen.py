@@ -32,6 +32,7 @@ from fxshard._torch.tensors import storage_id, tree_leaves
 from fxshard.distributed import transport
 from fxshard.distributed.ballots import deciding_together
 from fxshard.distributed.world import World
+from fxshard.hooks.cpu_loops import keep_ends_of_loops
 from fxshard.hooks.cuda_graphs import vote_for_eager
 from fxshard.ir.graph import SMALL_BYTES
 from fxshard.ir.ops import counts_on_host, dispatches
@@ -241,6 +242,7 @@ def _in_parts(local: LocalGraph, mode: str, donated: Sequence[int] = (), **setti
 def _compile_part(part: Part, local: LocalGraph, mode: str, **settings: Any) -> Compiled:
     if any(map(is_host_copy, part.module.graph.nodes)):
         return _unfused(part)
+    keep_ends_of_loops()
     with (
         inductor_config.patch(_inductor_settings(part, local.is_random, mode, "cudagraphs" in settings)),
         torch.no_grad(),

@@ -113,6 +113,7 @@ class _Assembly:
         self._made: dict[Held, Task] = {}  # In this pass.
         self._costs_of: dict[int | Rerun, CallCost] = {}
         self._values = list(self.numbers)
+        self._offloaded = {self._values[number] for number in assignment.offloaded}
         self._drift, self._prepared_bytes = Drift(costs), collections.Counter[Call]()
         self.decisive, self.agreed = set[Value](), set[Value]()  # See `planner/drift.py`.
 
@@ -219,6 +220,7 @@ class _Assembly:
 
     def _add(self, task: Task) -> None:
         task.block = self.block
+        task.is_fetching = any(held[0] in self._offloaded for held in task.reads)  # type: ignore[index]
         self._tasks.append(task)
         for held in task.makes:
             self._made[held] = task  # type: ignore[index]

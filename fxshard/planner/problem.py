@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 
+from fxshard._torch.subclasses import LARGEST_TABLE
 from fxshard.capture import Signature
 from fxshard.cost.model import CostModel
 from fxshard.ir.graph import PLAIN_BYTES, Graph, Output
@@ -50,7 +52,7 @@ def boundary_of(
 ) -> Boundary:
     """Returns what the caller fixes. `stored` has None for each root whose layout is the solver's to choose.
 
-    Large ones that `materialize` has `spread` over the ranks stay split, unless a limit says what a rank may hold.
+    Quantized ones, and large ones that `materialize` has `spread`, are split unless a limit says what a rank may hold.
     """
 
     def of_output(output: Output) -> Layout | None:
@@ -62,7 +64,12 @@ def boundary_of(
         index for index, root in enumerate(signature.roots) if root.is_parameter and graph.inputs[index].gradient
     )
     large = (index for index in spread if stored[index] is None and graph.inputs[index].value.nbytes > PLAIN_BYTES)
-    split = frozenset(large if options.memory_limit is None else ())
+    quantized = (  # Whoever quantizes is short of memory.
+        index
+        for index, root in enumerate(signature.roots)
+        if root.is_quantized and stored[index] is None and math.prod(graph.inputs[index].value.shape) > LARGEST_TABLE
+    )
+    split = frozenset((*large, *quantized) if options.memory_limit is None else ())
     weights = frozenset(index for index, root in enumerate(signature.roots) if root.is_parameter)
     return Boundary(tuple(stored), tuple(map(of_output, graph.outputs)), frozenset(trained), split, weights=weights)
 

@@ -30,6 +30,7 @@ class Task:
     is_heavy: bool = False
     is_early: bool = False  # It needs nothing but what is at hand from the start.
     is_ordered: bool = False  # It keeps its place among the others that are.
+    is_fetching: bool = False  # It reads an offloaded tensor, which would take memory for longer if it ran early.
     # None if it cannot wait. Otherwise its large reads, which must not be kept alive by its waiting.
     may_wait: tuple[Hashable, ...] | None = None
     collective: Collective | None = None
@@ -220,7 +221,7 @@ class _Scheduler:
         for is_heavy in (False, True):
             for task in ahead:
                 is_due = task not in self.done and not task.collective and task.is_heavy <= is_heavy
-                if is_due and self._is_ready(task):
+                if is_due and not task.is_fetching and self._is_ready(task):
                     self._do(task)
                     self._settle()
             self._start_ready(missing)

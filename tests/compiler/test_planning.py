@@ -279,8 +279,9 @@ def test_a_plan_of_version_1_opens_whole_however_it_was_saved(tmp_path):
     assert plan.mesh == {"x": 2} and plan.comm_bytes > 0 and "f32[64, 16@x]" in str(plan) and "<svg" in plan.to_html()
     plan.save(tmp_path / "again.json")
     again, first = json.loads((tmp_path / "again.json").read_text()), json.loads(text)
-    assert all(again[key] == first[key] for key in ("mesh", "parameters", "stored", "layouts", "placements"))
-    assert again["version"] == 4 and str(fxshard.Plan.load(tmp_path / "again.json")) == str(plan)
+    assert all(again[key] == first[key] for key in ("mesh", "parameters", "layouts", "placements"))
+    assert all(again["stored"][name].items() >= row.items() for name, row in first["stored"].items())
+    assert again["version"] == 5 and str(fxshard.Plan.load(tmp_path / "again.json")) == str(plan)
     for encoding in ("utf-8-sig", "utf-16"):
         (tmp_path / "windows.json").write_bytes(text.replace("\n", "\r\n").encode(encoding))
         assert str(fxshard.Plan.load(tmp_path / "windows.json")) == str(plan)

@@ -35,7 +35,7 @@ def test_a_profile_of_version_1_opens(tmp_path):
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ('"version": 1', '"version": 3', "has version 3, but this fxshard reads version"),
+        ('"version": 1', '"version": 4', "has version 4, but this fxshard reads version"),
         ('"seconds": 5', '"seconds": -5', r"links\[0\].all_reduce.seconds is -5"),
         ("6e10", "0", "flops_per_second is 0"),
         ("6e10", '"fast"', "flops_per_second is 'fast'"),
@@ -82,7 +82,7 @@ def test_hardware_is_measured_once_and_leaves_no_trace(mesh):
         with mock.patch.dict(calibration._KNOWN, clear=True), mock.patch.dict("os.environ", LOCAL_WORLD_SIZE="100000"):
             assert calibration.hardware_for(world) == calibration.default_hardware("cpu") != measured
         files = [json.loads(path.read_text())["version"] for path in Path(folder).glob("fxshard/profiles/*.json")]
-    assert on_all_ranks((measured, files)) == [(measured, [2]), (measured, [])]
+    assert on_all_ranks((measured, files)) == [(measured, [3]), (measured, [])]
     assert measured != BUILT_IN["cpu"] and torch.equal(generator, torch.get_rng_state())
 
 
