@@ -216,7 +216,8 @@ class _Assembly:
 
     def _is_early(self, task: Task) -> bool:
         makers = (self._made.get(held) for held in task.reads)  # type: ignore[call-overload]
-        return all(maker is None or (maker.is_early and not maker.collective) for maker in makers)
+        # The scale of a float8 weight takes an all-reduce.
+        return all(maker is None or (maker.is_early and maker.collective in (None, "all_reduce")) for maker in makers)
 
     def _add(self, task: Task) -> None:
         task.block = self.block

@@ -276,8 +276,13 @@ class _Scheduler:
         for filling in (self.open, self.spanning):
             if filling.get(first.bucket_key) is group:
                 del filling[first.bucket_key]
+        # Only early transfers can lack anything: a view or a cast of an input, or the scale for a cast to float8.
         for task in self._missing(need for member in group for need in self.needs[member]):
-            self._do(task)  # Only early transfers can lack anything: a view or a cast of an input.
+            if task.collective and task not in self.done:
+                self._start(self.groups[task])
+                self._finish(self.groups[task])
+            elif task not in self.done:
+                self._do(task)
         assert first.collective is not None
         self.buckets[first] = Bucket(first.collective, tuple(task.work for task in group))  # type: ignore[misc]
         self.actions.append(Start(self.buckets[first]))
