@@ -100,9 +100,8 @@ def _selective_contexts() -> Any:
     products = {False: itertools.count(1), True: itertools.count(1)}
 
     def policy(context: Any, op: Any, *args: Any, **kwargs: Any) -> CheckpointPolicy:
-        is_kept = (
-            next(products[context.is_recompute]) % 2 if op == torch.ops.aten.mm.default else "attention" in str(op)
-        )
+        is_product = op in (torch.ops.aten.mm.default, torch.ops.aten._scaled_mm.default)
+        is_kept = next(products[context.is_recompute]) % 2 if is_product else "attention" in str(op)
         return CheckpointPolicy.MUST_SAVE if is_kept else CheckpointPolicy.PREFER_RECOMPUTE
 
     return create_selective_checkpoint_contexts(policy)

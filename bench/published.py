@@ -6,6 +6,7 @@ import argparse
 import contextlib
 import dataclasses
 import functools
+import importlib
 import json
 import os
 import re
@@ -31,6 +32,7 @@ from fxshard.planner.progress import Progress
 from fxshard.planner.schemes import weight_sources
 from fxshard.planner.solver import memory_search
 from fxshard.planner.solver.objective import Objective
+from fxshard.rules.kinds import is_elementwise
 
 Run = dict[str, Any]
 _ASYNC_TP = 0.6  # The share of a gather or a scatter that its product hides.
@@ -75,6 +77,8 @@ def _traced(described: str) -> Trace:
     with torch.device("meta"):
         model = Decoder(run["model"], scheme_of(run), run["recompute"]).bfloat16()
         tokens = [torch.empty(run["global_batch"], run["sequence"], dtype=torch.int64) for _ in range(2)]
+    if run["float8"]:  # As torchtitan does, it leaves the head alone.
+        importlib.import_module("torchao.float8").convert_to_float8_training(model.layers)
     return trace_model(model, tokens, {}, "cuda", Progress())
 
 
@@ -89,7 +93,7 @@ def _held_to(run: Run) -> Iterator[None]:
 
         def breaches(decision: Any, option: Any) -> int:
             call = decision.node
-            if not hasattr(call, "op") or len(call.inputs) < 2:
+            if not hasattr(call, "op") or len(call.inputs) < 2 or is_elementwise(call):
                 return 0
             dims = [[getattr(placement, "dim", None) for placement in layout.placements] for layout in option.reads]
             if "attention" in str(call.op):
@@ -109,7 +113,8 @@ def _held_to(run: Run) -> Iterator[None]:
 
 
 def plan_of(run: Run) -> fxshard.Plan:
-    traced = {key: run.get(key) for key in ("model", "mesh", "recompute", "global_batch", "sequence", "framework")}
+    keys = ("model", "mesh", "recompute", "global_batch", "sequence", "framework", "float8")
+    traced = {key: run.get(key) for key in keys}
     options = {
         "shardings": scheme_of(run).shardings(),
         "pipeline": "pp" if "pp" in run["mesh"] else None,

@@ -1,6 +1,7 @@
 """A `torch.compile` backend that shards a single-device program: `torch.compile(model, backend="fxshard")`."""
 
 from fxshard._torch.subclasses import ATTACHED_PARTS as _ATTACHED_PARTS
+from fxshard.capture.quantizing import quantize_on_meta
 from fxshard.capture.subclasses import PREPARATIONS as _PREPARATIONS
 from fxshard.compiler.ahead import make_plan
 from fxshard.compiler.context import last_plan
@@ -49,6 +50,7 @@ __all__ = [
     "mark_sharding",
     "materialize",
     "no_sync",
+    "quantize_on_meta",
     "register_rule",
     "shard_weight",
     "unshard_weight",

@@ -15,6 +15,7 @@ from fxshard._torch.dynamo import KnownToDynamo
 from fxshard._torch.tensors import JaggedTensor
 from fxshard.job import per_job
 
+LARGEST_TABLE = 256  # Elements. A part that is no larger may be a table of codes' values, which every rank reads.
 # Each finds the tensors that a library hangs on a parameter of its own, by their names.
 ATTACHED_PARTS: list[Callable[[torch.Tensor], dict[str, torch.Tensor]]] = []
 

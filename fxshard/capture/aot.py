@@ -33,10 +33,10 @@ from fxshard.capture.experts import with_routed_experts
 from fxshard.capture.interpreter import TracedRun
 from fxshard.capture.marks import connect_pins
 from fxshard.capture.mutations import find_mutations, reads_storage
+from fxshard.capture.narrow_weights import keep_weights_narrow
 from fxshard.capture.repeats import outline
 from fxshard.capture.results import INTERNAL, Result, SortedResults, rebuild_results, sort_results
 from fxshard.capture.signature import Root, Signature, View
-from fxshard.capture.subclasses import dequantize_again
 from fxshard.capture.writes import written_tensors
 from fxshard.errors import ShardingError, Uncapturable
 from fxshard.ir.garbage import collecting_seldom
@@ -102,7 +102,7 @@ def _keep_inference(gm: torch.fx.GraphModule, example_inputs: Any) -> None:
 
 def _keep_training(roots: Sequence[Root], joint: torch.fx.GraphModule, inputs: Any, **settings: Any) -> None:
     connect_pins(joint.graph)
-    dequantize_again(joint, roots)
+    keep_weights_narrow(joint, roots)
     for node in joint.graph.nodes:
         if torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()) and "recompute" in node.meta:
             for kept in (node, *(node.users if isinstance(node.meta["val"], tuple) else ())):

@@ -13,6 +13,7 @@ import torch.nn.functional as F
 
 from fxshard._torch.subclasses import is_made_of_parts, map_parts, parts_of, with_parts
 from fxshard._torch.tensors import storage_id, tree_leaves
+from fxshard.capture.quantizing import quantize_as_configured
 from fxshard.capture.subclasses import prepare
 from fxshard.errors import UsageError
 
@@ -32,7 +33,8 @@ def model_from_config(config: Any, dtype: torch.dtype) -> torch.nn.Module:
     is_model = isinstance(named, type) and issubclass(named, transformers.PreTrainedModel)
     build = named._from_config if named and is_model else transformers.AutoModelForCausalLM.from_config
     with torch.device("meta"):
-        return build(copy.deepcopy(config), dtype=dtype).train(torch.is_grad_enabled())
+        model = build(copy.deepcopy(config), dtype=dtype)
+    return quantize_as_configured(model).train(torch.is_grad_enabled())
 
 
 def without_data(model: Any, arguments: Any) -> tuple[Any, Any]:

@@ -6,20 +6,16 @@ split those.
 
 from __future__ import annotations
 
-import itertools
 import operator
-import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch.fx import Graph, GraphModule, Node
-from torch.utils.checkpoint import CheckpointPolicy
 
 from fxshard._torch.dynamo import name_source, source_of
 from fxshard._torch.subclasses import Blueprint, inner_tensors, is_made_of_parts, note_parts
 from fxshard._torch.tensors import module_tables
-from fxshard.capture.signature import Root
 from fxshard.job import per_job
 
 PREPARATIONS: list[Callable[[torch.nn.Module], None]] = []  # Each makes one library's quantized layers traceable.
@@ -92,24 +88,3 @@ def taking_subclasses(
             copies[node] = graph.node_copy(node, copies.__getitem__)
     compiled = compile_graph(GraphModule(module, graph))
     return lambda *args: compiled(*map(args.__getitem__, kept), *(get(args[position]) for position, get in getters))
-
-
-def dequantize_again(joint: GraphModule, roots: Sequence[Root]) -> None:
-    """Makes backward repeat what forward computes from quantized weights alone, since saving it would undo them."""
-    weights = zip(joint.graph.find_nodes(op="placeholder"), roots, strict=False)
-    frozen = {node: root for node, root in weights if root.is_parameter and not root.requires_grad}
-    quantized = {node for node, root in frozen.items() if _holds_codes(root.geometry.dtype)}
-    fixed = set(frozen)
-    for node in joint.graph.nodes if quantized else ():
-        is_random = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
-        if node.op in ("placeholder", "output") or is_random or not fixed.issuperset(node.all_input_nodes):
-            continue
-        fixed.add(node)
-        if not quantized.isdisjoint(node.all_input_nodes):
-            quantized.add(node)
-    for node in itertools.filterfalse(frozen.__contains__, quantized):
-        node.meta.update(recompute=CheckpointPolicy.MUST_RECOMPUTE, ac_graph_id=sys.maxsize)
-
-
-def _holds_codes(dtype: torch.dtype) -> bool:
-    return dtype.itemsize == 1 or not (dtype.is_floating_point or dtype.is_complex)

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import torch
 
 from fxshard.ir.graph import Call, Graph, Value
+from fxshard.rules.factors import is_float8
 from fxshard.rules.kinds import is_elementwise, is_heavy, is_view
 
 aten, prims = torch.ops.aten, torch.ops.prims
@@ -25,6 +26,7 @@ _PARTIAL_WRITES = {
     aten.scatter_add.default: 1,
 }
 _CASTS = (aten._to_copy.default, prims.convert_element_type.default)
+_MAXIMA = (aten.max.default, aten.amax.default)
 _ARITHMETIC_PASSES = 0.1  # Computing an element in a fused loop, as a share of reading it from memory.
 _LARGEST_BUCKET = 20  # In tensors. Even in a bucket, each has a cost of its own.
 
@@ -41,6 +43,23 @@ class TransferInfo(NamedTuple):
     gradient_dtype: torch.dtype | None = None  # Of the gradient that it becomes, if that is wider than itself.
 
 
+def _making_float8(graph: Graph, early: set[Value]) -> set[Value]:
+    """Returns the float8 copies of `early` values, and all on the way to them, such as their scales."""
+    if not any(is_float8(value) for call in graph.calls for value in call.outputs):
+        return set()
+    calls, known = [], set(early)
+    for call in graph.calls:
+        is_light = is_elementwise(call) or call.op in _MAXIMA
+        # Backward's transposed copy is left out, so that it is made of the gathered weight and not sent again.
+        if is_light and call.inputs and known.issuperset(call.inputs) and not any(map(is_float8, call.inputs)):
+            calls.append(call)
+            known.update(call.outputs)
+    wanted = {value for call in calls for value in call.outputs if is_float8(value)}
+    for call in reversed(calls):
+        wanted.update(() if wanted.isdisjoint(call.outputs) else call.inputs)
+    return wanted
+
+
 class Flow:
     def __init__(self, graph: Graph, kept: Iterable[Value] = ()) -> None:
         """`kept` are values that the graph hands on beside its results."""
@@ -51,6 +70,7 @@ class Flow:
         self._bases: dict[Value, Value] = {}
         # At hand, or as good as, from the start. Weights are, so they can be gathered ahead of their use.
         self.early = {graph_input.value for graph_input in graph.inputs if graph_input.written is None}
+        self.early |= _making_float8(graph, self.early)
         # Versions of inputs that are written to. Their readers keep their order, so that writes can stay in place.
         self.written = {
             graph_input.value for graph_input in graph.inputs if graph_input.written or graph_input.written_in_backward

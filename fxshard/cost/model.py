@@ -17,7 +17,7 @@ from fxshard.layout import REPLICATE, SUM, Collective, Layout, Mesh, Split, Step
 from fxshard.layout.layout import part_sizes
 from fxshard.rules import Analysis, Strategy, analyse
 from fxshard.rules.kinds import is_elementwise, is_exact
-from fxshard.rules.ops import attention
+from fxshard.rules.ops import attention, matmul
 from fxshard.rules.registry import flops_of, scratch_of
 from fxshard.rules.strategies import Sending
 
@@ -26,6 +26,8 @@ aten = torch.ops.aten
 ALIGNMENT = 8  # Elements. CUDA's fast kernels for products need rows of whole 16 bytes, so other operands are padded.
 _SMALLEST_PADDED = 64
 _PRODUCTS = (aten.mm.default, aten.addmm.default, aten.bmm.default)
+_PRODUCTS_OF_BYTES = (*matmul.SCALED, aten._int_mm.default)
+_BYTES_SPEEDUP = 2.0  # Over 16 bits, in the peak figures of every GPU that has such products.
 _ATTENTIONS = (*attention.FORWARD, *attention.BACKWARD, ops.tiled_attention, ops.tiled_attention_backward)
 _MASKED_SPEED = 0.5  # On CUDA a mask rules out the flash kernel.
 _TILE, _DEEPEST_TILE, _WAVE_ELEMENTS = 64, 4096, 128**3  # A wave is a tile of 128 by 128 for each multiprocessor.
@@ -63,9 +65,10 @@ def _misaligned(layout: Layout) -> float:
     return max(shares)
 
 
-def _flops_in_tiles(strategy: Strategy) -> float:
+def _flops_in_tiles(call: Call, strategy: Strategy) -> float:
     """Returns the FLOPs that a GPU pays for: whole tiles of a matmul, and half of an idle last wave."""
-    (*batch, rows, columns), depth = strategy.outputs[0].largest_shape, strategy.inputs[-2].largest_shape[-1]
+    first = strategy.inputs[call.op == aten.addmm.default]
+    (*batch, rows, columns), depth = strategy.outputs[0].largest_shape, first.largest_shape[-1]
     padded = math.prod([*batch, *(-(-size // _TILE) * _TILE for size in (rows, columns))])
     return 2.0 * (padded * depth + _WAVE_ELEMENTS / 2 * min(depth, _DEEPEST_TILE))
 
@@ -145,8 +148,8 @@ class CostModel:
             first = 2 * max((layout.largest_numel for layout in strategy.inputs), default=0) / flops
             arithmetic = self.arithmetic_seconds(call) * strategy.share
             seconds += arithmetic - min(seconds, arithmetic * min(1.0, first))
-            if self.target_type == "cuda" and call.op in _PRODUCTS:
-                seconds = max(seconds, self.arithmetic_seconds(call) * _flops_in_tiles(strategy) / flops_of(call))
+            if self.target_type == "cuda" and call.op in (*_PRODUCTS, *_PRODUCTS_OF_BYTES):
+                seconds = max(seconds, self.arithmetic_seconds(call) * _flops_in_tiles(call, strategy) / flops_of(call))
         return seconds
 
     def arithmetic_seconds(self, call: Call) -> float:
@@ -154,6 +157,8 @@ class CostModel:
         if not (flops := flops_of(call)):
             return 0.0
         speedup = self.hardware.half_precision_speedup if call.inputs[0].dtype.itemsize <= 2 else 1.0
+        if self.target_type == "cuda" and call.op in _PRODUCTS_OF_BYTES:
+            speedup *= _BYTES_SPEEDUP
         if call.op in _ATTENTIONS:
             is_masked = "attn_bias" in call.input_names or (call.has("mask") and call.arg("mask"))
             speedup *= self.hardware.attention_speed * (_MASKED_SPEED if is_masked and self.wants_alignment else 1.0)

@@ -15,23 +15,25 @@ from typing import Any
 import safetensors.torch  # noqa: F401  A script may import it only when it saves.
 import torch
 
+from fxshard._torch.subclasses import with_parts
 from fxshard.distributed.storage import Wrapper, store_of
 from fxshard.errors import ShardingError
 from fxshard.hooks.patching import wrap
 from fxshard.integrations.checkpoints import adapter_weights, whole_state_dict
 from fxshard.integrations.generation import generate, init_continuous_batching
 from fxshard.integrations.metrics import sync_unless_alike
+from fxshard.integrations.models import attribute_replaced
 from fxshard.ir.geometry import Geometry
 from fxshard.ir.graph import map_leaves
 from fxshard.job import per_job
-from fxshard.tensor.saving import check_before_saving, gathered_to_save
+from fxshard.tensor.saving import check_before_saving, gathered_to_save, sharded_among
 
 
 def _state_to_save(model: torch.nn.Module, given: dict[str, Any] | None) -> dict[str, Any] | None:
     """Returns the state dict to gather, or None if nothing in it is sharded."""
-    if given is not None or any(isinstance(t, Wrapper) for t in (*model.parameters(), *model.buffers())):
+    if given is not None or sharded_among(dict(with_parts([*model.named_parameters(), *model.named_buffers()]))):
         state = model.state_dict() if given is None else given
-        if any(isinstance(value, Wrapper) for value in state.values()):
+        if sharded_among(state):
             return state
     check_before_saving([])
     return None
@@ -43,7 +45,9 @@ def _save_model(original: Callable[..., Any], model: Any, *args: Any, **kwargs: 
         writes = call.arguments.get("is_main_process", True)
         if hasattr(model, "should_save_on_this_rank"):
             writes = model.should_save_on_this_rank(writes)
-        call.arguments["state_dict"] = gathered_to_save(state, state, is_kept=writes)
+        whole = call.arguments["state_dict"] = gathered_to_save(state, state, is_kept=writes)
+        with attribute_replaced(model, "state_dict", lambda *_, **__: dict(whole)):  # A quantizer asks for it anew.
+            return original(*call.args, **call.kwargs)
     return original(*call.args, **call.kwargs)
 
 

@@ -16,6 +16,8 @@ def _for_bitsandbytes(name: str) -> Any:
 def prepare_layer(module: torch.nn.Module) -> None:
     if "bitsandbytes.nn" in sys.modules and isinstance(module, torch.nn.Linear):
         _for_bitsandbytes("layers").take_over(module)
+    if type(module).__module__.startswith("torchao.float8"):
+        importlib.import_module("fxshard.integrations.torchao").unwrap_weight(module)
 
 
 def attached_parts(weight: torch.Tensor) -> dict[str, torch.Tensor]:

@@ -1,4 +1,7 @@
-"""Runs the update of torchao's Adam, with its 8-bit, 4-bit or float8 state, on each rank's own blocks of a weight."""
+"""What torchao needs besides its quantized weights, which are tensor subclasses like any other.
+
+The update of its Adam, with 8-bit, 4-bit or float8 state, runs on each rank's own blocks of a weight.
+"""
 
 from __future__ import annotations
 
@@ -6,14 +9,23 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torchao.float8.fsdp_utils import WeightWithDynamicFloat8CastTensor
 from torchao.optim import adam
 
 from fxshard._torch.dynamo import never_compiled, without_dynamo
 from fxshard._torch.subclasses import Blueprint, inner_tensors, is_made_of_parts
+from fxshard._torch.tensors import module_tables, swap_tensors
 from fxshard.distributed.storage import Wrapper
 from fxshard.hooks.patching import replace
 from fxshard.job import per_job
 from fxshard.tensor.blockwise import BlockUpdate, State
+
+
+def unwrap_weight(layer: torch.nn.Module) -> None:
+    """Takes a weight out of the wrapper that makes FSDP gather it in float8, which a plan does by itself."""
+    if isinstance(weight := module_tables(layer)[0].get("weight"), WeightWithDynamicFloat8CastTensor):
+        values = inner_tensors(weight)["_tensor"]
+        swap_tensors(weight, torch.nn.Parameter(values, weight.requires_grad))  # An optimizer may hold it already.
 
 
 def _states(moment: Any) -> list[State]:

@@ -14,9 +14,11 @@ import torch
 from torch.distributed.device_mesh import DeviceMesh
 
 from fxshard._torch.dynamo import without_dynamo
-from fxshard._torch.subclasses import map_parts
+from fxshard._torch.subclasses import LARGEST_TABLE, is_made_of_parts, is_quantized, map_parts, note_parts
 from fxshard._torch.tensors import storage_id
 from fxshard.capture.names import describe_parameters, plain_name
+from fxshard.capture.quantizing import quantize_as_configured
+from fxshard.capture.subclasses import prepare
 from fxshard.checks.digests import checksum
 from fxshard.checks.history import settle_before_saving
 from fxshard.checks.ledger import live_ledgers, new_identity, settle_among
@@ -39,6 +41,9 @@ from fxshard.weights import naming
 from fxshard.weights.finding import is_presharded, locate, open_checkpoint
 from fxshard.weights.initialising import initial_values
 from fxshard.weights.presharded import Manifest
+from fxshard.weights.quantized import SAME_QUANTIZATION, QuantizedWeight, follow_parts
+from fxshard.weights.room import Room
+from fxshard.weights.scaled import with_scales_applied
 from fxshard.weights.slots import Slot, slots_of
 from fxshard.weights.source import Checkpoint, Source
 
@@ -58,7 +63,8 @@ def materialize(
     """Gives a model on the meta device storage for this rank's shards, in place, and returns it.
 
     Values come from `checkpoint`, or else from the model's own initialisation. Unless `plan` or the checkpoint fixes
-    the layouts, the first compiled call moves each weight to the one that it plans. On any error nothing has changed.
+    the layouts, the first compiled call moves each weight to the one that it plans. On any error no tensor has values.
+    A Hugging Face model whose config has a `quantization_config` first goes through `quantize_on_meta`.
     """
     if not isinstance(model, torch.nn.Module):
         raise UsageError(f"materialize: expected a module, but got {type(model).__name__}.")
@@ -71,7 +77,12 @@ def materialize(
 
 class _Loading:
     def __init__(self, model: torch.nn.Module, device: torch.device) -> None:
-        self.model, self.device, self.slots = model, device, slots_of(model)
+        for module in quantize_as_configured(model).modules():
+            prepare(module)
+        self.model, self.device, slots = model, device, slots_of(model)
+        self.slots = [slot for slot in slots if not is_made_of_parts(slot.tensor)]
+        self.quantized = [slot for slot in slots if slot.parts]
+        self.finders: dict[Slot, QuantizedWeight] = {}  # Each under the last of its slots.
         self.sources: dict[Slot, Source] = {}
         self.tied: dict[Slot, list[Source]] = {}  # What the checkpoint holds under a tensor's further names.
         self.saved: Contents | None = None
@@ -85,17 +96,22 @@ class _Loading:
         described = repr([(slot.names[0], slot.tensor.shape, slot.tensor.dtype) for slot in self.slots]).encode()
         job = (zlib.crc32(described), path is None, manifest and manifest.id)
         world.require_alike(job, "materialize: the model or the checkpoint", "Pass the same on every rank.")
+        self.room = Room(world, self.saved)
         world.together("materialize", lambda: self._prepare(path, manifest))
         if manifest is None and self.sources:
             self._require_one_checkpoint()
         unsaved = [slot for slot in self.slots if slot.tensor.is_meta and slot not in self.sources]
-        values = initial_values(self.model, self.slots, unsaved, self._allocate, world)
+        placed = [slot for slot in self.slots if slot.places]
+        values = initial_values(self.model, placed, unsaved, self._allocate, world)
         values |= world.together("materialize", lambda: {slot: self._read(slot) for slot in self.sources})[0]
         for slot in self.slots:
             if slot in values:
                 self._install(slot, values.pop(slot))
             elif not isinstance(slot.tensor, Wrapper) and slot.tensor.device != self.device:
                 slot.tensor.data = slot.tensor.data.to(self.device)
+        for weight in self.quantized:
+            follow_parts(weight.tensor, self.device)
+            note_parts(weight.tensor)
 
     def _locate(self, checkpoint: Any, plan: Any) -> tuple[Path | None, Manifest | None]:
         self.saved, path = contents_of(plan), None if checkpoint is None else locate(checkpoint)
@@ -108,10 +124,20 @@ class _Loading:
             parameters = describe_parameters(self.model.named_parameters())
             refuse_if_for_another(self.saved, self.world.mesh, parameters, is_whole_model=True)
         if path is None:
+            for weight in (weight for weight in self.quantized if weight.tensor.is_meta):
+                raise UsageError(
+                    f"materialize: {weight.names[0]} is quantized, so it cannot be initialised. Name a checkpoint."
+                )
             return
         checkpoint = manifest.open(path, manifest.rank_in(self.world, path)) if manifest else open_checkpoint(path)
-        saved = [slot for slot in self.slots if slot.is_saved]
-        tensors = naming.renamed(checkpoint, {name for slot in saved for name in slot.names}, self.model)
+        known = {name for slot in (*self.slots, *self.quantized) if slot.is_saved for name in slot.names}
+        tensors = naming.renamed(with_scales_applied(checkpoint, known), known, self.model)
+        for weight in self.quantized:
+            finder = QuantizedWeight(weight, tensors, checkpoint, self.device)
+            self.sources |= finder.sources()
+            self.finders[next(reversed(self.sources))] = finder
+            known.update(finder.used_names())
+        saved = [slot for slot in self.slots if slot.is_saved and slot not in self.sources]
         # Checkpoints of `transformers` often lack a buffer, which its models can set themselves.
         sets_buffers = naming.is_pretrained(self.model)
         new = []
@@ -126,8 +152,8 @@ class _Loading:
                 self.tied[slot] = [tensors[name] for name in slot.names if name in tensors][1:]
             elif is_parameter:
                 new.append(slot.names[0])
-        unused = {tensors[name].name for name in tensors.keys() - {name for slot in saved for name in slot.names}}
-        _refuse_unscaled(self.sources.values(), unused)
+        unused = {tensors[name].name for name in tensors.keys() - known}
+        _refuse_unscaled((self.sources[slot] for slot in saved if slot in self.sources), unused)
         if new and not self.world.number:
             _log.warning("%s lacks %s. These are newly initialised, so train them before use.", path, listed(new, 8))
         if (mentioned := naming.worth_mentioning(unused, self.model)) and not self.world.number:
@@ -153,8 +179,7 @@ class _Loading:
         source, dtype = naming.find(slot.names, slot.tensor.shape, tensors, checkpoint), slot.tensor.dtype
         if isinstance(slot.tensor, torch.nn.Parameter) and source.dtype.is_floating_point != dtype.is_floating_point:
             raise UsageError(
-                f"{source.file}: {source.name} is {source.dtype}, but the model needs {dtype}. Build the model with "
-                "the quantization that the checkpoint has."
+                f"{source.file}: {source.name} is {source.dtype}, but the model needs {dtype}. {SAME_QUANTIZATION}"
             )
         planned = self.saved and self.saved.layout_of(slot.names[0], source.shape)
         if source.layout and planned and source.layout != planned:
@@ -172,13 +197,16 @@ class _Loading:
     def _allocate(self, slot: Slot) -> torch.Tensor:
         tensor, world, fixed = slot.tensor, self.world, self._fixed_layout(slot)
         is_large = tensor.nbytes > PLAIN_BYTES or (tensor.ndim > 1 and isinstance(tensor, torch.nn.Parameter))
+        is_large |= is_quantized(tensor) and tensor.numel() > LARGEST_TABLE
         shape = tuple(tensor.shape)
         layout = fixed or (spread(shape, world.mesh) if is_large else world.replicated(shape))
         local = Geometry.dense(layout.local_shape(world.rank.coordinate), tensor.dtype, tensor.stride())
-        if layout.is_replicated or world.mesh.size == 1:
-            return local.empty(self.device)
-        geometry = Geometry.dense(shape, tensor.dtype, tensor.stride())
-        store = ShardedStorage(local.empty(self.device), layout, geometry, world, is_provisional=not fixed)
+        if (store := self.room.offloaded(slot.names[0], tensor, layout)) is None:
+            if layout.is_replicated or world.mesh.size == 1:
+                return local.empty(self.device)
+            geometry = Geometry.dense(shape, tensor.dtype, tensor.stride())
+            store = ShardedStorage(local.empty(self.device), layout, geometry, world)
+        store.is_provisional = not fixed
         store.history, store.is_state = new_identity(world), True
         return ShardedTensor._over(store)
 
@@ -187,7 +215,9 @@ class _Loading:
         local, layout = shard_of(tensor, self.world)
         source, region = self.sources[slot], layout.region(self.world.rank.coordinate)
         source.read_into(local, region)
-        for other in self.tied[slot]:
+        if slot in self.finders:
+            self.finders[slot].forget()
+        for other in self.tied.get(slot, ()):
             is_readable = other.layout is None or other.layout.is_replicated or other.layout == layout
             if other.shape != source.shape or (is_readable and not other.equals(source, region)):
                 raise UsageError(

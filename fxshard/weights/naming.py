@@ -41,7 +41,8 @@ def worth_mentioning(unused: Collection[str], model: Any) -> list[str]:
 
 def renamed(checkpoint: Checkpoint, wanted: Collection[str], model: Any = None) -> dict[str, Source]:
     """Returns all of the checkpoint's tensors, under the names in `wanted` where they are among those."""
-    tensors = {plain_name(name): source for name, source in checkpoint.tensors.items()}
+    endings = {".".join(name.split(".")[-2:]) for name in wanted}
+    tensors = {_as_part(plain_name(name), endings): source for name, source in checkpoint.tensors.items()}
     if is_pretrained(model):
         tensors = _as_transformers_loads(tensors, model, converts=checkpoint.mesh is None)
     theirs, ours = _prefixes(tensors, wanted, checkpoint)
@@ -49,6 +50,12 @@ def renamed(checkpoint: Checkpoint, wanted: Collection[str], model: Any = None) 
     return {name: tensor for name, tensor in tensors.items() if name not in moved} | {
         moved[n]: tensors[n] for n in moved
     }
+
+
+def _as_part(name: str, endings: Collection[str]) -> str:
+    """Returns `layer.weight.scale` for torchao's `layer._weight_scale`, and likewise for bitsandbytes' `layer.SCB`."""
+    match = re.fullmatch(r"(.*\.|)(?:_weight_(\w+)|(SCB))", name)
+    return f"{match[1]}{ending}" if match and (ending := f"weight.{match[2] or match[3]}") in endings else name
 
 
 def _splits(name: str) -> Iterator[tuple[str, str]]:

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from fxshard._torch.subclasses import inner_tensors
 from fxshard.errors import UsageError
 from fxshard.layout import regions
 from fxshard.weights.source import Piece, Source
@@ -53,6 +54,7 @@ def _load(path: Path, is_mapped: bool) -> dict[str, torch.Tensor]:
 def _flattened(stored: Any, prefix: str) -> Iterator[tuple[str, torch.Tensor]]:
     for key, value in stored.items() if isinstance(stored, Mapping) else ():
         if isinstance(value, torch.Tensor):
-            yield f"{prefix}{key}", value.detach()
+            parts = {f".{path}": part for path, part in inner_tensors(value).items()} or {"": value}
+            yield from ((f"{prefix}{key}{path}", part.detach()) for path, part in parts.items())
         else:
             yield from _flattened(value, f"{prefix}{key}.")

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from fxshard._torch.subclasses import parts_of
 from fxshard._torch.tensors import module_tables
 from fxshard.capture.names import plain_name
 
@@ -21,6 +22,7 @@ class Slot:
     names: list[str] = field(default_factory=list)
     places: list[tuple[torch.nn.Module, dict[str, Any], str]] = field(default_factory=list)  # The last is a key.
     is_saved: bool = False  # Whether a state dict has it.
+    parts: dict[str, Slot] = field(default_factory=dict)  # Of a quantized weight, by their paths. They have no places.
 
     def current(self) -> torch.Tensor:
         """Returns the tensor that is in the first place now."""
@@ -29,7 +31,7 @@ class Slot:
 
 
 def slots_of(model: torch.nn.Module) -> list[Slot]:
-    """Parameters, buffers, and any other attribute that is a tensor on the meta device."""
+    """Parameters, buffers, the parts of quantized ones, and any other attribute that is a tensor on the meta device."""
     slots: dict[int, Slot] = {}
     for path, module in model.named_modules(remove_duplicate=False):
         parameters, buffers, unsaved = module_tables(module)
@@ -43,7 +45,10 @@ def slots_of(model: torch.nn.Module) -> list[Slot]:
                 slot.is_saved |= is_state and key not in unsaved
                 if not any(table is other and key == its for _, other, its in slot.places):
                     slot.places.append((module, table, key))
-    return list(slots.values())
+    for slot in slots.values():
+        for path, part in parts_of(slot.tensor).items():
+            slot.parts[path] = Slot(part, [f"{name}.{path}" for name in slot.names], is_saved=slot.is_saved)
+    return [each for slot in slots.values() for each in (slot, *slot.parts.values())]
 
 
 @contextlib.contextmanager

@@ -1,5 +1,6 @@
 """Quantized weights and optimizer state, of torchao, of bitsandbytes and of no library."""
 
+import dataclasses
 import io
 import os
 from unittest import mock
@@ -252,3 +253,39 @@ def test_quantized_optimizer_state_is_cut_between_blocks_and_resumes(mesh, name)
             torch.save(optimizer.state_dict(), file := io.BytesIO())
             (optimizer := optimizer_of(name, weights)).load_state_dict(torch.load(io.BytesIO(file.getvalue())))
     assert share(tensors_in(optimizer)) <= 1.1 / mesh.size()
+
+
+def in_float8(recipe, **settings):
+    from torchao.float8 import Float8LinearConfig, convert_to_float8_training
+
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(96, 192), nn.ReLU(), nn.Linear(192, 96, bias=False))
+    config = dataclasses.replace(Float8LinearConfig.from_recipe_name(recipe), **settings)
+    return convert_to_float8_training(model, config=config)
+
+
+@pytest.mark.ranks(2, slow=[3])
+@pytest.mark.sampled(4)
+@pytest.mark.parametrize(
+    ("recipe", "settings", "fuse"),
+    [
+        ("tensorwise", {"enable_fsdp_float8_all_gather": True}, False),
+        ("tensorwise", {}, True),
+        ("tensorwise", {"emulate": True}, False),
+        ("rowwise", {"emulate": True}, False),
+    ],
+)
+def test_float8_training_takes_its_scales_from_whole_tensors(mesh, recipe, settings, fuse):
+    model, reference = in_float8(recipe, **settings), in_float8(recipe, **settings)
+    optimizers = [torch.optim.SGD(each.parameters(), 0.1) for each in (model, reference)]
+    with slow_arithmetic():
+        run = compiled(model, mesh, fuse=fuse)
+        for _ in range(3):
+            x = torch.randn(48, 96) * torch.linspace(0.1, 5, 48)[:, None]  # Each rank's rows have another maximum.
+            assert_same(step(run, x.clone().requires_grad_()), step(reference, x.clone().requires_grad_()))
+            for optimizer in optimizers:
+                optimizer.step()
+                optimizer.zero_grad()
+    plan = last_graph_plan()
+    assert share(list(model.parameters())) < 1.1 / mesh.size() and plan.rank_flops < 1.1 * plan.flops / mesh.size()
+    assert not fxshard.last_plan().fallbacks

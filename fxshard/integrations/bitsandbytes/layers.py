@@ -93,6 +93,7 @@ def _quantize_without_data(layer: Any) -> None:
 
     if isinstance(layer, Linear8bitLt):
         codes, layer.state.SCB = empty(*weight.shape, dtype=torch.int8), empty(weight.shape[0])
+        layer.unquantized_dtype = weight.dtype
     else:
         codes = empty(math.ceil(weight.numel() / 2 / weight.quant_storage.itemsize), 1, dtype=weight.quant_storage)
         blocks = math.ceil(weight.numel() / weight.blocksize)
@@ -100,7 +101,8 @@ def _quantize_without_data(layer: Any) -> None:
         if weight.compress_statistics:
             outer = empty(math.ceil(blocks / NESTED_BLOCK))
             state2 = library.QuantState(outer, code=empty(256), blocksize=NESTED_BLOCK, dtype=torch.float32)
-            scales, nested = empty(blocks, dtype=torch.uint8), {"offset": empty(), "state2": state2}
+            offset = torch.zeros((), device="cpu")  # The layer's state dict reads its value.
+            scales, nested = empty(blocks, dtype=torch.uint8), {"offset": offset, "state2": state2}
         form = (weight.shape, empty(16), weight.blocksize, weight.quant_type, weight.dtype)
         layer.quant_state = library.QuantState(scales, *form, **nested)
     layer.weight = torch.nn.Parameter(codes, requires_grad=False)

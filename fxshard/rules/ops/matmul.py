@@ -15,7 +15,7 @@ from fxshard.rules.linearity import linear_in
 from fxshard.rules.registry import LocalCall, rule
 
 aten = torch.ops.aten
-_SCALED = [getattr(aten, name).default for name in ("_scaled_mm", "_scaled_mm_v2") if hasattr(aten, name)]
+SCALED = [getattr(aten, name).default for name in ("_scaled_mm", "_scaled_mm_v2") if hasattr(aten, name)]
 _SCALED_LABELS = {"self": "mk", "mat2": "kn", "bias": "n"}
 _SCALED_ALIGNMENT = 16  # cuBLAS needs it of k and n.
 _INT4_TILE = 64  # The most columns that any kernel packs together.
@@ -67,7 +67,7 @@ def _local_scaled(call: LocalCall) -> Any:
     return call.run(self=call.arg("self").contiguous(), mat2=call.arg("mat2").t().contiguous().t(), **scales)
 
 
-@rule(*_SCALED, local=_local_scaled, flops=_scaled_flops)
+@rule(*SCALED, local=_local_scaled, flops=_scaled_flops)
 def scaled_mm(call: Call) -> list[Factor]:
     """Splits a float8 matmul with one scale for each matrix, or for each row of the first and column of the second."""
     (rows, _), (_, columns) = call.inputs[0].shape, call.inputs[1].shape
