@@ -17,6 +17,7 @@ from fxshard._torch.operators import Operator, is_collective
 from fxshard._torch.tensors import tree_flatten, tree_unflatten
 from fxshard._torch.tracing import descriptors
 from fxshard.capture.expert_samples import note_unmatched_experts
+from fxshard.capture.float8 import share_float8_casts
 from fxshard.capture.long_attention import tile_long_attention
 from fxshard.capture.rewrites import REWRITES, read_view, write_view
 from fxshard.capture.signature import Root, Signature
@@ -123,6 +124,7 @@ def ready_to_plan(nested: Graph, roots: Sequence[Root], symbols: Symbols) -> tup
     """Returns the graph with its subgraphs inlined, plain sizes and known indices, and the template of its sizes."""
     graph = inlined(nested)
     widen_gradients(graph, roots)
+    share_float8_casts(graph)
     note_unmatched_experts(graph)
     tile_long_attention(graph)
     drop_unused(graph)

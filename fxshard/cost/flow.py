@@ -11,7 +11,7 @@ import torch
 
 from fxshard.ir.graph import Call, Graph, Value
 from fxshard.rules.factors import is_float8
-from fxshard.rules.kinds import is_elementwise, is_heavy, is_view
+from fxshard.rules.kinds import has_float8, is_elementwise, is_heavy, is_scaling, is_view
 
 aten, prims = torch.ops.aten, torch.ops.prims
 
@@ -26,7 +26,6 @@ _PARTIAL_WRITES = {
     aten.scatter_add.default: 1,
 }
 _CASTS = (aten._to_copy.default, prims.convert_element_type.default)
-_MAXIMA = (aten.max.default, aten.amax.default)
 _ARITHMETIC_PASSES = 0.1  # Computing an element in a fused loop, as a share of reading it from memory.
 _LARGEST_BUCKET = 20  # In tensors. Even in a bucket, each has a cost of its own.
 
@@ -45,13 +44,9 @@ class TransferInfo(NamedTuple):
 
 def _making_float8(graph: Graph, early: set[Value]) -> set[Value]:
     """Returns the float8 copies of `early` values, and all on the way to them, such as their scales."""
-    if not any(is_float8(value) for call in graph.calls for value in call.outputs):
-        return set()
     calls, known = [], set(early)
-    for call in graph.calls:
-        is_light = is_elementwise(call) or call.op in _MAXIMA
-        # Backward's transposed copy is left out, so that it is made of the gathered weight and not sent again.
-        if is_light and call.inputs and known.issuperset(call.inputs) and not any(map(is_float8, call.inputs)):
+    for call in graph.calls if has_float8(graph) else ():
+        if is_scaling(call) and known.issuperset(call.inputs):
             calls.append(call)
             known.update(call.outputs)
     wanted = {value for call in calls for value in call.outputs if is_float8(value)}

@@ -5,7 +5,8 @@ from __future__ import annotations
 import torch
 
 from fxshard.ir import ops
-from fxshard.ir.graph import Call
+from fxshard.ir.graph import Call, Graph
+from fxshard.rules.factors import is_float8
 from fxshard.rules.ops.pointwise import pointwise
 from fxshard.rules.registry import rule_for
 
@@ -33,3 +34,13 @@ def is_elementwise(call: Call) -> bool:
 def is_exact(call: Call) -> bool:
     """Returns whether a call's results have the same bits under any kernel, as it only moves, selects or counts."""
     return getattr(call.op, "overloadpacket", None) in _EXACT or not call.inputs
+
+
+def is_scaling(call: Call) -> bool:
+    """Returns whether a call is of a kind that lies between a tensor and its float8 copy."""
+    is_light = is_elementwise(call) or call.op in (aten.max.default, aten.amax.default)
+    return is_light and len(call.outputs) == 1 and bool(call.inputs)
+
+
+def has_float8(graph: Graph) -> bool:
+    return any(is_float8(value) for call in graph.calls for value in call.outputs)

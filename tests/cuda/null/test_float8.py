@@ -24,7 +24,6 @@ def gathered_bytes(is_float8):
         compiled = torch.compile(model, backend="fxshard", options=options)
         counts, calls = steady(lambda: compiled(x).sum().backward())
         assert not counts.syncs and not fxshard.last_plan().fallbacks
-    print(fxshard.last_plan())
     sizes = [call.count * call.dtype.itemsize for call in calls if "gather" in call.name.lower()]
     return sum(size for size in sizes if size > 64)  # The others hold the maxima for the scales.
 
