@@ -2,16 +2,21 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import types
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
+import sympy
 import torch
 import torch._dynamo
+import torch.fx.experimental._config
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental import symbolic_shapes
 from torch.utils._sympy.interp import sympy_interp
+from torch.utils._sympy.printers import PythonPrinter
 from torch.utils._sympy.reference import PythonReferenceAnalysis
 
 from fxshard.errors import Uncapturable
@@ -47,11 +52,10 @@ def evaluate_formula(numbers: dict[Any, Any], formula: Any) -> Any:
     return sympy_interp(PythonReferenceAnalysis, numbers, formula)
 
 
-def guards_of(mode: FakeTensorMode, sizes: Sequence[Any]) -> list[str]:
+def guards_of(sizes: Sequence[Any]) -> list[str]:
     """Returns Python expressions for all that is assumed of `sizes`, which they call `L['t0']` and so on."""
-    assert mode.shape_env is not None
     sources = [torch._dynamo.source.LocalSource(f"t{index}") for index in range(len(sizes))]
-    return mode.shape_env.produce_guards(list(sizes), sources, ignore_static=False)
+    return sizes[0].node.shape_env.produce_guards(list(sizes), sources, ignore_static=False) if sizes else []
 
 
 @functools.lru_cache(maxsize=1 << 14)
@@ -60,8 +64,46 @@ def _compiled_guard(guard: str) -> types.CodeType:
 
 
 def guards_hold(guards: Sequence[str], sizes: Sequence[int]) -> bool:
-    names = {**symbolic_shapes.SYMPY_INTERP, "L": {f"t{index}": size for index, size in enumerate(sizes)}}
+    names = _names(sizes)
     try:
         return all(eval(_compiled_guard(guard), names) for guard in guards)
     except ZeroDivisionError:
         return False
+
+
+def _names(sizes: Sequence[int]) -> dict[str, Any]:
+    return {**symbolic_shapes.SYMPY_INTERP, "L": {f"t{index}": size for index, size in enumerate(sizes)}}
+
+
+def source_of_formula(formula: Any, numbers: dict[Any, int]) -> str:
+    """Returns a formula as a Python expression, which names each symbol by its number as a guard does."""
+    names = {symbol: sympy.Symbol(f"L['t{index}']", integer=True) for symbol, index in numbers.items()}
+    return PythonPrinter().doprint(formula.xreplace(names))
+
+
+def evaluate_source(source: str, sizes: Sequence[int]) -> int:
+    return eval(_compiled_guard(source), _names(sizes))
+
+
+def ones_as_symbols() -> AbstractContextManager[Any]:
+    """Makes Dynamo's symbols stand for sizes of 1 too, so that code which tells those apart leaves a guard."""
+    return torch.fx.experimental._config.patch(backed_size_oblivious=True)  # type: ignore[attr-defined]
+
+
+def guarded_names() -> list[str]:
+    """Returns expressions for all that the frame being compiled has read."""
+    return [guard.name for guard in torch._guards.TracingContext.get().guards_context.dynamo_guards]
+
+
+@contextlib.contextmanager
+def dims_marked(tensor: torch.Tensor, dims: Sequence[int]) -> Iterator[None]:
+    """Makes Dynamo trace some sizes of a tensor as symbols, within the context."""
+    before = dict(vars(tensor))
+    vars(tensor).pop("_dynamo_static_input_type", None)  # It would fix all of them.
+    torch._dynamo.maybe_mark_dynamic(tensor, list(dims))
+    try:
+        yield
+    finally:
+        for name in [name for name in vars(tensor) if name not in before]:
+            del vars(tensor)[name]
+        vars(tensor).update(before)

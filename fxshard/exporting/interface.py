@@ -5,27 +5,50 @@ from __future__ import annotations
 import json
 import types
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
+import sympy
 import torch
 
+from fxshard._torch.symbols import evaluate_source, source_of_formula
 from fxshard.capture import View
 from fxshard.errors import UsageError
 from fxshard.formats.export import GeometryRow, ResultRow
 from fxshard.formats.layout_table import dtype_name, dtype_named, pick
 from fxshard.ir.geometry import Geometry
+from fxshard.ir.sizes import mapped
+from fxshard.layout import Layout, Split, ranges
 
 _PLAIN = bool | int | float | str | None
 _DEEPEST = 8
 
 
-def geometry_row(geometry: Geometry) -> GeometryRow:
-    shape, strides, offset, dtype = geometry
-    return GeometryRow(shape=shape, strides=strides, offset=offset, dtype=dtype_name(dtype))
+def geometry_row(geometry: Geometry, splits: Any = ()) -> GeometryRow:
+    shape, strides, offset, splits = mapped(sympy.Basic, _source, (*geometry[:3], splits))
+    return GeometryRow(shape=shape, strides=strides, offset=offset, dtype=dtype_name(geometry.dtype), splits=splits)
 
 
-def geometry_in(row: GeometryRow) -> Geometry:
-    return Geometry(row.shape, row.strides, row.offset, dtype_named(row.dtype))
+def _source(formula: Any) -> str:
+    return source_of_formula(formula, {each: int(each.name[1:]) for each in formula.free_symbols})
+
+
+def _at(sizes: Sequence[int], tree: Any) -> Any:
+    return mapped(str, lambda source: evaluate_source(source, sizes), tree) if sizes else tree
+
+
+def geometry_in(row: GeometryRow, sizes: Sequence[int]) -> Geometry:
+    shape, strides, offset = _at(sizes, (row.shape, row.strides, row.offset))
+    return Geometry(shape, strides, offset, dtype_named(row.dtype))
+
+
+def placed(row: GeometryRow, planned: Layout, sizes: Sequence[int]) -> tuple[Geometry, Layout]:
+    """Returns a tensor's geometry and layout at a call's sizes."""
+    geometry, placements = geometry_in(row, sizes), list(planned.placements)
+    if all(isinstance(size, int) for size in row.shape):
+        return geometry, planned
+    for axis, parts in _at(sizes, row.splits):
+        placements[axis] = Split(cast(Split, placements[axis]).dim, tuple(map(ranges.normalize, parts)))
+    return geometry, Layout(geometry.shape, tuple(placements))
 
 
 def named_arguments(positional: Sequence[str], args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
@@ -85,12 +108,16 @@ def viewed_roots(result: ResultRow) -> Iterator[int | None]:
         yield from viewed_roots(item)
 
 
-def build_result(result: ResultRow, roots: Sequence[torch.Tensor], named: Mapping[str, Any]) -> Any:
+def build_result(
+    result: ResultRow, roots: Sequence[torch.Tensor], named: Mapping[str, Any], sizes: Sequence[int]
+) -> Any:
     if result.kind == "tensor":
-        return View(0, geometry_in(result.view) if result.view else None).of(pick(roots, result.root or 0, "tensor"))
+        return View(0, geometry_in(result.view, sizes) if result.view else None).of(
+            pick(roots, result.root or 0, "tensor")
+        )
     if result.kind in ("argument", "value"):
         return named[result.text or ""] if result.kind == "argument" else json.loads(result.text or "")
-    items = [build_result(item, roots, named) for item in result.items]
+    items = [build_result(item, roots, named, sizes) for item in result.items]
     if result.kind == "dict":
         return Fields(zip((json.loads(item.key or "") for item in result.items), items, strict=True))
     return items if result.kind == "list" else tuple(items)

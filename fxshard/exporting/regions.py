@@ -62,6 +62,10 @@ class Regions:
         self.planned: list[Planned] = []
         self._inline(graph)
 
+    @property
+    def has_bodies(self) -> bool:
+        return bool(self._regions)
+
     def plan(self, roots: Roots, solve: Solver) -> Graph:
         """Plans all bodies, and returns the graph with calls of the planned ones."""
         if not self._regions or self._options.pipeline or self._options.cuts_batch:

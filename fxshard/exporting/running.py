@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import dataclasses
+import functools
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -13,16 +15,17 @@ from torch.export.passes import move_to_device_pass
 
 from fxshard._torch.dynamo import without_dynamo
 from fxshard._torch.operators import collectives, graph_modules
+from fxshard._torch.symbols import guards_hold
 from fxshard.checks.calls import CallCheck
 from fxshard.checks.consistency import require_same
 from fxshard.compiler.binding import bind
 from fxshard.distributed import transport
 from fxshard.distributed.launch import own_device
-from fxshard.distributed.storage import LocalShard, Wrapper, shard_of, store_of
+from fxshard.distributed.storage import LocalShard, Wrapper, shard_of, store_of, whole
 from fxshard.distributed.world import World, world_for
 from fxshard.errors import UsageError
 from fxshard.exporting import interface
-from fxshard.exporting.interface import geometry_in
+from fxshard.exporting.interface import placed
 from fxshard.formats.documents import parse_json
 from fxshard.formats.export import NAME, VERSION, Interface
 from fxshard.formats.layout_table import layouts_in, pick
@@ -38,7 +41,7 @@ from fxshard.tensor.sharded import wrapped
 from fxshard.tensor.swap import obstacles, shard_in_place
 from fxshard.weights.presharded import Manifest, rank_file
 
-_CHECKED_CALLS = 2
+_CHECKED_CALLS, _KEPT_SIZES = 2, 256
 _REMEDY = "Export it again."
 
 
@@ -84,7 +87,7 @@ def _default_dtype_of(nodes: Sequence[torch.fx.Node]) -> torch.dtype:
 
 
 class Exported:
-    """Call it as the exported model was called, with tensors of the same shapes. Its writes reach them."""
+    """Call it as the exported model was called, with the same shapes but for dynamic dims. Its writes reach them."""
 
     def __init__(self, folder: Path, manifest: Manifest, world: World, device: torch.device) -> None:
         rank, self._world, self._calls = manifest.rank_in(world, folder), world, 0
@@ -95,11 +98,11 @@ class Exported:
             self._interface = described = Interface.decode(stored)
             if described.stamp != manifest.stamp(rank):
                 raise ValueError("it was written for another rank or plan than the weights beside it")
-            layouts = layouts_in(described.layouts, described.placements, world.mesh)
-            self._inputs = [(geometry_in(row.place), pick(layouts, row.layout, "layout")) for row in described.inputs]
-            self._outputs = [
-                (geometry_in(place), pick(layouts, number, "layout")) for place, number in described.outputs
-            ]
+            self._layouts = layouts_in(described.layouts, described.placements, world.mesh)
+            planned = [pick(self._layouts, row.layout, "layout") for row in described.inputs]
+            self._placed = functools.lru_cache(_KEPT_SIZES)(self._placed_at)
+            sizes = tuple(pick(pick(planned, row.input, "input").shape, row.dim, "dim") for row in described.symbols)
+            self._inputs, self._outputs = self._placed(sizes)  # As in the last call.
         self._state, self._viewed = {}, set(interface.viewed_roots(described.result))
         for row, (geometry, layout) in zip(described.inputs, self._inputs, strict=True):
             if row.is_stored:
@@ -108,7 +111,8 @@ class Exported:
         for inner in graph_modules(program.graph_module):
             rename_groups(inner, dict(zip(described.groups, world.rank.group_names, strict=False)))
         # What is on the CPU in a program for GPUs, such as a scalar, stays there.
-        devices = {str(node.meta["val"].device) for node in program.graph.find_nodes(op="placeholder")}
+        examples = [node.meta["val"] for node in program.graph.find_nodes(op="placeholder")]
+        devices = {str(example.device) for example in leaves(torch.Tensor, examples)}
         moves = {name: str(device) for name in (devices - {"cpu"} or devices) if name != str(device)}
         self.program: torch.export.ExportedProgram = move_to_device_pass(program, moves) if moves else program
         module, *_ = modules = list(map(transport.carry_graph, graph_modules(self.program.module())))
@@ -122,9 +126,31 @@ class Exported:
         settings: dict[str, Any] = {"draws_by_shard": by_shard, "default_dtype": _default_dtype_of(nodes)}
         self._run = Half(lambda inputs: module(*inputs), draws_on, world, f"runs {self._name}", **settings)
 
+    def _placed_at(self, sizes: tuple[int, ...]) -> list[list[tuple[Geometry, Layout]]]:
+        """Returns the geometry and the layout of each input, and those of each output."""
+        sides = [(row.place, row.layout) for row in self._interface.inputs], self._interface.outputs
+        return [[placed(row, pick(self._layouts, at, "layout"), sizes) for row, at in side] for side in sides]
+
+    def _sizes(self, named: Mapping[str, Any]) -> tuple[int, ...]:
+        """Returns the sizes that change, unless the program does not hold for them."""
+        sizes, names = [], []
+        for symbol in self._interface.symbols:
+            row = self._interface.inputs[symbol.input]
+            if not isinstance(given := named.get(row.name), torch.Tensor) or given.ndim != len(row.place.shape):
+                raise UsageError(f"{row.name} had {len(row.place.shape)} dims at the export. Pass such a tensor.")
+            sizes.append(given.shape[symbol.dim])
+            names.append(f"{row.name}.shape[{symbol.dim}]")
+        least = (f"L['t{number}'] >= {symbol.least}" for number, symbol in enumerate(self._interface.symbols))
+        if not guards_hold(guards := (*least, *self._interface.guards), sizes):
+            broken = next(guard for guard in guards if not guards_hold([guard], sizes))
+            for number, (name, size) in enumerate(zip(names, sizes, strict=True)):
+                broken = broken.replace(f"L['t{number}']", f"{name} ({size})")
+            raise UsageError(f"the export holds only if {broken}. Pass other sizes, or export for these too.")
+        return tuple(sizes)
+
     @property
     def signature(self) -> list[ProgramInput]:
-        """The inputs of `program`, in order."""
+        """The tensors that `program` takes, in order. Sizes that change follow them, and are shown as last called."""
         rank = self._world.rank
         return [
             ProgramInput(
@@ -150,10 +176,10 @@ class Exported:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         named, world = interface.named_arguments(self._interface.positional, args, kwargs), self._world
         if self._calls < _CHECKED_CALLS:
-            roots, _ = world.together("calling the export", lambda: self._roots(named))
+            (roots, sizes), _ = world.together("calling the export", lambda: self._roots(named))
             self._prepare(roots)
         else:
-            roots = self._roots(named)
+            roots, sizes = self._roots(named)
         self._calls += 1
         check = self._check = self._check or self._call_check(roots)
         identity = check.before(roots)
@@ -162,7 +188,8 @@ class Exported:
                 self._local(root, *planned, row.is_written)
                 for row, root, planned in zip(self._interface.inputs, roots, self._inputs, strict=True)
             ]
-            results = self._run(list(local))
+            what = f"{self._run.what} at the sizes {list(sizes)}"
+            results = (dataclasses.replace(self._run, what=what, sizes=sizes) if sizes else self._run)(list(local))
             for row, root, local_tensor, (geometry, layout) in zip(
                 self._interface.inputs, roots, local, self._inputs, strict=True
             ):
@@ -175,8 +202,10 @@ class Exported:
                 for index, (result, (geometry, layout)) in enumerate(zip(results, self._outputs, strict=False))
             ]
             check.after(identity, roots, outputs)
+            if sizes:  # Small results are plain, as a compiled call's are.
+                outputs = [whole(output) if output.nbytes <= PLAIN_BYTES else output for output in outputs]
             return interface.build_result(
-                self._interface.result, [*roots[self._interface.constants :], *outputs], named
+                self._interface.result, [*roots[self._interface.constants :], *outputs], named, sizes
             )
 
     def _call_check(self, roots: Sequence[torch.Tensor]) -> CallCheck:
@@ -185,9 +214,10 @@ class Exported:
         written = [index for index, row in enumerate(rows) if row.is_written]
         return CallCheck(self._name, roots, [row.name for row in rows], self._world, state=stored, written=written)
 
-    def _roots(self, named: Mapping[str, Any]) -> list[torch.Tensor]:
-        values, inputs = interface.plain_values(named), self._interface.inputs
-        for name in sorted({*values, *self._interface.values}):
+    def _roots(self, named: Mapping[str, Any]) -> tuple[list[torch.Tensor], tuple[int, ...]]:
+        values, inputs, sizes = interface.plain_values(named), self._interface.inputs, self._sizes(named)
+        self._inputs, self._outputs = self._placed(sizes)
+        for name in sorted({*values, *self._interface.values}.difference(self._interface.unread)):
             if (now := values.get(name, "not such a value")) != (then := self._interface.values.get(name, "not given")):
                 raise UsageError(f"{name} is {now}, but was {then} at the export. Pass the same, or export again.")
         if extra := {name for name, value in named.items() if isinstance(value, torch.Tensor)} - {
@@ -199,7 +229,8 @@ class Exported:
             if not isinstance(root, torch.Tensor) or (root.shape, root.dtype) != (geometry.shape, geometry.dtype):
                 described = f"{root.dtype}{list(root.shape)}" if isinstance(root, torch.Tensor) else "not given"
                 raise UsageError(
-                    f"{row.name} is {described}, but was {geometry.dtype}{list(geometry.shape)} at the export. "
+                    f"{row.name} is {described}, but {'must be' if sizes else 'was'} "
+                    f"{geometry.dtype}{list(geometry.shape)}{' to go with the others' if sizes else ' at the export'}. "
                     "Pass the same, or export again."
                 )
             if index - self._interface.constants in self._viewed and not same_strides(
@@ -217,7 +248,7 @@ class Exported:
             raise UsageError(
                 f"{first} and {second} share memory that the export writes to. Pass a clone as one of them."
             )
-        return roots  # type: ignore[return-value]
+        return roots, sizes  # type: ignore[return-value]
 
     def _prepare(self, roots: Sequence[torch.Tensor]) -> None:
         """Compares plain arguments, and shards large ones that the program updates, as compiled code does."""

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from fxshard._torch.dynamo import TracingErrors, changed_objects, compiled_once
+from fxshard._torch.symbols import guarded_names
 from fxshard._torch.tensors import tree_leaves
 from fxshard.capture import Capture, Mutations, Signature, View
 from fxshard.capture.names import argument_names
@@ -19,7 +20,8 @@ from fxshard.compiler.binding import bind
 from fxshard.compiler.dynamo_graph import DynamoGraph
 from fxshard.compiler.dynamo_setup import tracing_for_fxshard
 from fxshard.errors import UsageError
-from fxshard.exporting.interface import describe_result, geometry_row, named_arguments
+from fxshard.exporting.interface import describe_result, geometry_row, named_arguments, plain_values
+from fxshard.exporting.sizes import Dynamic, Symbolic, dynamic_dims, traced_as_symbols
 from fxshard.formats.export import ResultRow
 from fxshard.weights.slots import slots_of
 
@@ -35,10 +37,11 @@ class ExportedCall:
     updated: set[int]  # The positions of large arguments that it writes to.
     device: torch.device
     placeholders: list[torch.Tensor]  # One for each result of the graph.
+    symbolic: Symbolic
 
 
 class ExportTrace:
-    def __init__(self, model: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+    def __init__(self, model: Any, args: Sequence[Any], kwargs: Mapping[str, Any], dynamic: Dynamic) -> None:
         self.model, self._calls = getattr(model, "_orig_mod", model), list[ExportedCall]()
         self._changed: list[str] = []
         self.positional = _positional_names(self.model)
@@ -50,8 +53,13 @@ class ExportTrace:
                     f"export: {self.passed[id(value)]} and {name} are one tensor, so the program could not tell them "
                     "apart. Pass a clone as one of them."
                 )
+        dims, self._read = dynamic_dims(dynamic, self.named), list[str]()
         try:
-            with tracing_for_fxshard(), compiled_once(self.model, self._compile, is_pure=True) as compiled:
+            with (
+                tracing_for_fxshard(),
+                traced_as_symbols(dims, self.named),
+                compiled_once(self.model, self._compile, is_pure=True) as compiled,
+            ):
                 self._returned = compiled(*args, **kwargs)
         except TracingErrors as error:
             reason = str(error).strip().splitlines()[0][:200]
@@ -65,9 +73,21 @@ class ExportTrace:
         if not self._calls:
             raise UsageError("export: the call runs no op on tensors. Pass a module or a function that does.")
         self.call = self._calls[0]
+        for name, root in zip(self.call.names, self.call.symbolic.signature.roots, strict=True):
+            for dim in (dim for dim in dims.get(name, ()) if isinstance(root.geometry.shape[dim], int)):
+                raise UsageError(
+                    f"export: dim {dim} of {name} is to change, but the call needs it to be "
+                    f"{root.geometry.shape[dim]}. Leave it out of dynamic, or add the dims that must equal it."
+                )
+        attributes = {name: name.rpartition(".")[2] for name in plain_values(self.named) if dims and "." in name}
+        self.unread = [
+            name
+            for name, last in attributes.items()
+            if last.isidentifier() and not any(last in read for read in self._read)
+        ]
 
     def _compile(self, module: torch.fx.GraphModule) -> Callable[..., Any]:
-        graph, self._changed = DynamoGraph(module), changed_objects()
+        graph, self._changed, self._read = DynamoGraph(module), changed_objects(), guarded_names()
 
         def run(*args: Any) -> list[torch.Tensor]:
             args = (*args, *graph.held)
@@ -93,6 +113,7 @@ class ExportTrace:
                     graph.updated(args, mutations),
                     graph.device(args),
                     placeholders,
+                    Symbolic.of(graph, signature, args),
                 )
             )
             return placeholders

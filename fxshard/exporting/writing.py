@@ -6,6 +6,8 @@ import contextlib
 import dataclasses
 import functools
 import io
+import itertools
+import math
 import os
 import uuid
 from collections.abc import Callable, Mapping, Sequence
@@ -16,6 +18,7 @@ import torch
 
 from fxshard._torch.dynamo import without_dynamo
 from fxshard._torch.tensors import tree_leaves
+from fxshard._torch.tracing import new_fake_mode
 from fxshard.capture.marks import MARKS
 from fxshard.capture.names import describe_parameters
 from fxshard.checks.consistency import take_first_ranks
@@ -31,15 +34,19 @@ from fxshard.errors import Uncapturable, UsageError
 from fxshard.exporting import interface
 from fxshard.exporting.interface import geometry_row
 from fxshard.exporting.regions import Regions
+from fxshard.exporting.sizes import Dynamic, from_one
 from fxshard.exporting.tracing import ExportTrace
-from fxshard.formats.export import NAME, VERSION, InputRow, Interface
+from fxshard.formats.export import NAME, VERSION, GeometryRow, InputRow, Interface, SymbolRow
 from fxshard.formats.layout_table import Numbering, rows_of
 from fxshard.ir.geometry import Geometry
-from fxshard.ir.graph import Graph
-from fxshard.layout import Layout, Mesh
+from fxshard.ir.graph import Graph, Value
+from fxshard.ir.sizes import hinted
+from fxshard.layout import Layout, Mesh, Split
 from fxshard.layout.regions import cut
 from fxshard.layout.spec import marked_layout
 from fxshard.lowering.codegen import runnable
+from fxshard.lowering.resizing import lift_splits
+from fxshard.lowering.trace import LocalGraph
 from fxshard.options import Options, parse_mesh
 from fxshard.plan import Plan
 from fxshard.plan.contents import refuse_if_for_another
@@ -58,12 +65,15 @@ def export(
     kwargs: Mapping[str, Any] | None = None,
     *,
     out: str | os.PathLike[str],
+    dynamic: Dynamic | None = None,
     **options: Any,
 ) -> Plan:
     """Writes each rank's program and weights for `model(*args, **kwargs)`, without gradients, to the folder `out`.
 
     Under `torchrun` every rank calls it and writes its own. A process on its own writes those of all ranks of the
     option `mesh`. `options` are those of the backend. Nothing is run, so the model and the arguments do not change.
+
+    `dynamic` maps names of arguments to the dims whose sizes may differ in each call, as in `{"input_ids": (0, 1)}`.
     """
     context = CompileContext(
         dataclasses.replace(Options.parse(options), fuse=False)
@@ -72,7 +82,7 @@ def export(
         raise UsageError(f"export: args is a {type(args).__name__}. Pass a tuple of the model's arguments.")
     with torch.no_grad():
         try:
-            job = _Export(ExportTrace(model, args, kwargs or {}), context)
+            job = _Export(ExportTrace(model, args, kwargs or {}, dynamic or {}), context)
         except Uncapturable as reason:
             raise UsageError(f"export: the call must be one graph, but {reason}. Rewrite that part.") from reason
         job.write(out)
@@ -97,7 +107,9 @@ class _Export:
 
         self.kept = [index for index, root in enumerate(call.roots) if id(root) not in trace.passed]
         stored = list(map(self._stored, range(len(call.roots))))
-        roots = Roots(call.signature, call.names, stored, self.kept, provisional_among(call.roots))
+        signature, hints = call.symbolic.signature, call.symbolic.hints
+        spread = provisional_among(call.roots)
+        roots = Roots(signature, call.names, stored, self.kept, spread, hints, serves_all_sizes=bool(hints))
         meshes = {mark: shape_of(mesh) for mark, mesh in marks.items()}
         target = Target.of_ranks(world, context.options)
         captured, seconds = driver.trace(call.module, None, roots, meshes, world)
@@ -107,7 +119,11 @@ class _Export:
 
         with world.neutral():
             regions = Regions(captured.graph, world.rank, context.options)
+            if hints and (regions.has_bodies or context.options.pipeline or context.options.cuts_batch):
+                raise UsageError("export: control flow, stages and microbatches need fixed sizes. Leave out dynamic.")
             self.planned = solve(regions.plan(roots, solve), roots)
+            if hints:
+                lift_splits(captured.graph, self.planned.plan, captured.template, world.device_type)
         self.captured = self.planned.captured
         for planned in (self.planned, *regions.planned):
             driver.diagnose(planned, context.options, target)
@@ -175,8 +191,15 @@ class _Export:
             for key, (tensor, layout) in tensors.items():
                 for rank, writer in writers.items():
                     together(functools.partial(writer.write, key, self._part(tensor, layout, rank)))
-            for rank in ranks:
-                together(functools.partial(self._write_program, folder, manifest, rank))
+            programs, assumed = together(
+                lambda: {rank: self._program(rank) for rank in ranks},
+                share=lambda made: [guard for _, local in made.values() for guard in local.symbols.guards()],
+            )
+            # Ranks assume different things of their own shards, but must all refuse the same calls.
+            guards = [*call.symbolic.guards, *from_one([*self.captured.template.guards, *itertools.chain(*assumed)])]
+            for rank, (program, local) in programs.items():
+                described = self._interface(manifest.stamp(rank), rank, local.is_random, guards)
+                together(functools.partial(_save, program, described, rank_file(folder, rank, ".pt2")))
             together(lambda: manifest.write(folder) if draft else None)
             together(lambda: draft.finish() if draft else None)
 
@@ -185,44 +208,52 @@ class _Export:
             return cut(tensor, layout.region(self.world.mesh.coordinate_of(rank)))
         return shard_of(tensor, self.world).to(layout, self.world)
 
-    def _write_program(self, folder: Path, manifest: Manifest, number: int) -> None:
+    def _program(self, number: int) -> tuple[torch.export.ExportedProgram, LocalGraph]:
         graph, mesh = self.captured.graph, self.world.mesh
         rank = Rank(mesh, mesh.coordinate_of(number), self.world.rank.group_names)
         local = self.planned.program(rank, self.context.options).forward_graph()
         module = runnable(local)
         # It also returns the inputs that it writes to, since torch cannot save a program with no result.
         inputs, output = module.graph.find_nodes(op="placeholder")[len(graph.constants) :], module.graph.output_node()
-        written = [
-            node for node, graph_input in zip(inputs, graph.inputs, strict=True) if graph_input.written is not None
-        ]
+        written = [node for node, edge in zip(inputs, graph.inputs, strict=False) if edge.written is not None]
         output.args = ([*tree_leaves(output.args), *written],)
         module.recompile()
-        program = torch.export.export(module, tuple(local.inputs), strict=False)
+        examples, dynamic = _examples(local) if self.call.symbolic.hints else (local.inputs, None)
+        program = torch.export.export(module, tuple(examples), dynamic_shapes=dynamic, strict=False)
         program.example_inputs = None
-        described = self._interface(manifest.stamp(number), number, local.is_random).encode(VERSION)
-        # Through memory, where a full disk is an OSError and not a failure inside torch's archive writer.
-        torch.export.save(program, archive := io.BytesIO(), extra_files={NAME: described.decode()})
-        rank_file(folder, number, ".pt2").write_bytes(archive.getvalue())
+        return program, local
 
-    def _interface(self, stamp: str, number: int, is_random: bool) -> Interface:
+    def _interface(self, stamp: str, number: int, is_random: bool, guards: Sequence[str]) -> Interface:
         graph, call, layouts = self.captured.graph, self.call, Numbering()
 
-        def row(name: str, is_stored: bool, is_written: bool, geometry: Geometry, layout: Layout) -> InputRow:
-            place, number = geometry_row(geometry), layouts[layout]
-            return InputRow(name=name, is_stored=is_stored, is_written=is_written, place=place, layout=number)
+        template, symbolic = self.captured.template, call.symbolic
+
+        def place(value: Value, geometry: Geometry, layout: Layout) -> GeometryRow:
+            placements = enumerate(template.layout(value, layout).placements)
+            splits = [(at, p.parts) for at, p in placements if isinstance(p, Split) and template.is_dynamic(value, p)]
+            return geometry_row(geometry, splits)
+
+        def row(name: str, is_stored: bool, is_written: bool, where: GeometryRow, layout: Layout) -> InputRow:
+            return InputRow(name=name, is_stored=is_stored, is_written=is_written, place=where, layout=layouts[layout])
 
         inputs = [
-            row(f"constant#{index}", True, False, Geometry.of(constant), self.world.replicated(constant.shape))
-            for index, constant in enumerate(graph.constants.values())
+            row(f"constant#{index}", True, False, geometry_row(Geometry.of(each)), self.world.replicated(each.shape))
+            for index, each in enumerate(graph.constants.values())
         ]
-        inputs += [
-            row(call.names[index], index in self.kept, edge.written is not None, root.geometry, self.layouts[index])
-            for index, (edge, root) in enumerate(zip(graph.inputs, call.signature.roots, strict=True))
-        ]
-        outputs = [
-            (geometry_row(Geometry(output.value.shape, output.strides, 0, output.value.dtype)), layouts[layout])
-            for output, layout in zip(graph.outputs, self.plan.assignment.outputs, strict=True)
-        ]
+        for index, (edge, root) in enumerate(zip(graph.inputs, symbolic.signature.roots, strict=True)):
+            where, layout = place(edge.value, root.geometry, self.layouts[index]), self.layouts[index]
+            inputs.append(row(call.names[index], index in self.kept, edge.written is not None, where, layout))
+        outputs = []
+        for output, layout in zip(graph.outputs, self.plan.assignment.outputs, strict=True):
+            value, shape = output.value, template.shapes.get(output.value, output.value.shape)
+            strides = _dense_strides(shape, output.strides) if value in template.shapes else output.strides
+            outputs.append((place(value, Geometry(shape, strides, 0, value.dtype), layout), layouts[layout]))
+        dims = {size: (at, dim) for at, each in enumerate(inputs) for dim, size in enumerate(each.place.shape)}
+        symbols = []
+        for index, least in enumerate(symbolic.least):
+            if (found := dims.get(f"L['t{index}']")) is None:
+                raise UsageError("export: the call reads only the size of an argument in dynamic. Leave that out.")
+            symbols.append(SymbolRow(input=found[0], dim=found[1], least=2 if template.splits else least))
         return Interface(
             stamp=stamp,
             rank=number,
@@ -235,5 +266,33 @@ class _Export:
             inputs=tuple(inputs),
             outputs=tuple(outputs),
             result=self.result,
+            symbols=tuple(symbols),
+            guards=tuple(dict.fromkeys(guards)),
+            unread=tuple(self.trace.unread),
             **rows_of(layouts),
         )
+
+
+def _dense_strides(shape: Sequence[Any], like: Sequence[int]) -> tuple[Any, ...]:
+    order = sorted(range(len(shape)), key=lambda dim: (like[dim], -dim))
+    return tuple(math.prod(shape[inner] for inner in order[: order.index(dim)]) for dim in range(len(shape)))
+
+
+def _examples(local: LocalGraph) -> tuple[list[Any], tuple[Any, ...]]:
+    """Returns inputs at the planned sizes, and which of those `torch.export` is to take for symbols."""
+    examples, dynamic, auto = list[Any](), list[Any](), torch.export.Dim.AUTO
+    with new_fake_mode():
+        for each in local.inputs:
+            if isinstance(each, torch.Tensor):
+                examples.append(hinted(Geometry.of(each)).empty(each.device))
+                dynamic.append({dim: auto for dim, size in enumerate(each.shape) if not isinstance(size, int)})
+            else:
+                examples.append(hinted(each))
+                dynamic.append(auto)
+    return examples, (tuple(dynamic),)  # The module takes them as *args.
+
+
+def _save(program: torch.export.ExportedProgram, described: Interface, path: Path) -> None:
+    # Through memory, where a full disk is an OSError and not a failure inside torch's archive writer.
+    torch.export.save(program, archive := io.BytesIO(), extra_files={NAME: described.encode(VERSION).decode()})
+    path.write_bytes(archive.getvalue())

@@ -2,22 +2,35 @@
 
 from __future__ import annotations
 
-from pydantic import StrictBool
+from pydantic import StrictBool, StrictStr
 
 from fxshard.formats.layout_table import LayoutRows, PlacementRows
-from fxshard.formats.schema import Numbers, Schema, Whole
+from fxshard.formats.schema import Schema, Whole
 
-VERSION = 1
+VERSION = 2  # It added sizes that change.
 NAME = "fxshard.json"
+
+
+Size = Whole | StrictStr  # A Python expression of the sizes that change, which it calls `L['t0']` and so on.
 
 
 class GeometryRow(Schema):
     """Of a whole tensor."""
 
-    shape: Numbers
-    strides: Numbers
-    offset: Whole
+    shape: tuple[Size, ...]
+    strides: tuple[Size, ...]
+    offset: Size
     dtype: str
+    # For each mesh axis that splits a dim whose size changes: the runs of indices that each coordinate holds.
+    splits: tuple[tuple[Whole, tuple[tuple[tuple[Size, Size], ...], ...]], ...] = ()
+
+
+class SymbolRow(Schema):
+    """A size that changes. The program takes these after its tensors."""
+
+    input: Whole
+    dim: Whole
+    least: Whole
 
 
 class InputRow(Schema):
@@ -51,3 +64,6 @@ class Interface(Schema):
     result: ResultRow
     layouts: LayoutRows
     placements: PlacementRows
+    symbols: tuple[SymbolRow, ...] = ()
+    guards: tuple[str, ...] = ()  # What the program assumes of those.
+    unread: tuple[str, ...] = ()  # Attributes of arguments that may differ, such as a cache's note of its batch size.

@@ -102,7 +102,7 @@ class Symbols(Sizes):
 
     def guards(self) -> list[str]:
         """Returns all that has been assumed of the sizes so far, as Python expressions."""
-        return guards_of(self.mode, self.numbers) if self.numbers else []
+        return guards_of(self.numbers)
 
     @property
     def are_all_fixed(self) -> bool:
