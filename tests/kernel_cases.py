@@ -19,6 +19,21 @@ def far_apart(rows, device):
     return torch.empty_strided(rows.shape, (FAR, 1), dtype=rows.dtype, device=device).copy_(rows)
 
 
+def paged_arguments(dtype, device, window, key_width, value_width):
+    """Requests that decode, that start and that go on with a prompt, for 6 query heads and 2 key heads."""
+    rows, spans = [], []
+    for past, count in [(70, 1), (0, 23), (0, 1), (3, 2), (9, 18)]:
+        first, kept = len(rows), min(past, window - 1)
+        rows += [*torch.randperm(90)[:kept].tolist(), *(~(len(spans) + token) for token in range(count))]
+        stops = range(first + kept + 1, len(rows) + 1)
+        spans += [(max(first, stop - window), stop, len(rows) + 1 - stop) for stop in stops]
+    tokens = len(spans)
+    sizes = [(6, tokens, key_width), (2, tokens, key_width), (2, tokens, value_width)]
+    new = [torch.randn(size).to(device, dtype).transpose(0, 1) for size in sizes]
+    cached = [torch.randn(90, 2, width).to(device, dtype) for width in (key_width, value_width)]
+    return *new, *cached, *(torch.tensor(each, dtype=torch.int32, device=device) for each in (rows, spans)), 0.3
+
+
 def cases(dtype, device="cpu"):
     """Each is an operator, its reference and their arguments."""
 

@@ -82,6 +82,10 @@ def pose(
         shapes = template.shapes.items()
         changing = ((value, dim) for value, shape in shapes for dim, size in enumerate(shape) if has_formulas(size))
         boundary = replace(boundary, unsplit=frozenset(changing))
+        if options.outputs != "plain" and roots.results is None:  # A cache is small only at first.
+            pairs = zip(graph.outputs, boundary.outputs, strict=True)
+            opened = (None if edge.replaces is None and edge.value in template.shapes else at for edge, at in pairs)
+            boundary = replace(boundary, outputs=tuple(opened))
     earlier, trains = context.contents_on(world.mesh), graph.has_backward
     budget = budget_of(options, target.memory_bytes, target.device_type, earlier, roots.names, trains, pending_bytes)
     if target.device_type == "cuda":

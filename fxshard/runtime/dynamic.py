@@ -94,6 +94,7 @@ class DynamicSpecialization:
 
     specialization: Specialization
     signature: Signature
+    serves_all_sizes: bool  # Its outputs that grow may then be split while they are still small.
 
     def at_sizes(
         self, numbers: Sequence[int], signature: Signature, stored: Sequence[Layout | None]
@@ -124,7 +125,7 @@ class DynamicSpecialization:
                 and not (may_move and layout.splits_like(layouts[graph_input]))
             ):
                 return None
-        visible = sizes.of(specialization.captured.visible_bytes)
+        visible = () if self.serves_all_sizes else sizes.of(specialization.captured.visible_bytes)
         return dataclasses.replace(
             specialization,
             results=sizes.of(specialization.captured.results),
@@ -163,4 +164,4 @@ def specialize_for_sizes(
         specialization = specialize(graph.module, key, resized, meshes, context, world)
         if index is not None and not world.number and hints not in listed:
             cache.remember(index, listed | {hints: specialization.captured.template.guards})
-        yield DynamicSpecialization(specialization, roots.signature)
+        yield DynamicSpecialization(specialization, roots.signature, roots.serves_all_sizes)

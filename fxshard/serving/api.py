@@ -106,7 +106,7 @@ class _Checked(BaseHandler):
         settings["max_new_tokens"] = min(settings["max_new_tokens"], limit - prompt)
 
 
-class _ChatHandler(_Checked, ChatCompletionHandler):  # type: ignore[misc]
+class _ChatHandler(_Checked, ChatCompletionHandler):
     schema = _Chat
 
 

@@ -66,7 +66,7 @@ class Engine(CBGenerateRunner):
         """Takes a message from the server, for which this stands in for a queue to another process."""
         method, request_id, *arguments = message
         try:
-            {"generate": self.generate, "cancel": self.cancel}[method](request_id, *arguments)
+            getattr(self, method)(request_id, *arguments)
         except Exception as error:
             self.active_requests.pop(request_id, None)
             self.results.put(([], [], [(request_id, error)]))

@@ -10,24 +10,17 @@ import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from fxshard.errors import UsageError
+from fxshard.integrations.batching.inputs import Places
 from fxshard.kernels.paged_attention import gathered, is_visible, paged_attention_op
 
 _BEYOND_KERNEL = ("softcap", "position_bias", "s_aux", "dropout", "output_attentions")
 _UPDATE = "fxshard_update"  # A layer hands its keyword arguments to the cache, and then to the attention function.
-
-
-class Places(NamedTuple):
-    """Where the layers of one kind write and read in a step. `kernels/paged_attention.py` explains the last two."""
-
-    slots: torch.Tensor  # For the new tokens.
-    rows: torch.Tensor
-    spans: torch.Tensor
 
 
 def mask_of(places: Places, dtype: torch.dtype) -> torch.Tensor:

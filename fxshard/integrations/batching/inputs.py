@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,11 +21,25 @@ class Chunk(NamedTuple):
     predicts: bool
 
 
+class Places(NamedTuple):
+    """Where the layers of one kind write and read in a step. `kernels/paged_attention.py` explains the last two."""
+
+    slots: torch.Tensor  # For the new tokens.
+    rows: torch.Tensor
+    spans: torch.Tensor
+
+
 class Inputs(NamedTuple):
-    tokens: torch.Tensor  # (2 + kinds, token): the ids, the positions, and each kind of layer's slots.
-    rows: torch.Tensor  # (kinds, entry)
-    spans: torch.Tensor  # (kinds, token, 3)
+    """The first dim of each tensor changes from step to step."""
+
+    ids: torch.Tensor
+    positions: torch.Tensor
     last: torch.Tensor  # The tokens whose logits are wanted.
+    places: tuple[Places, ...]
+
+    def map(self, function: Callable[[torch.Tensor], torch.Tensor]) -> Inputs:
+        places = tuple(Places(*map(function, each)) for each in self.places)
+        return Inputs(function(self.ids), function(self.positions), function(self.last), places)
 
 
 class Padding(NamedTuple):
@@ -48,38 +63,36 @@ def _rounded(count: int, bits: int) -> int:
 
 def inputs_of(chunks: Sequence[Chunk], allocators: Sequence[Any], padding: Padding) -> Inputs:
     """Returns a step's inputs, on the host. A token that pads is a request of its own, with no past."""
-    ends = np.cumsum([len(chunk.tokens) for chunk in chunks], dtype=np.int32)
-    count = int(ends[-1]) if chunks else 0
-    size = padding.tokens(count)
-    tokens, spans = np.zeros((2 + len(allocators), size), np.int64), np.ones((len(allocators), size, 3), np.int32)
-    tokens[2:] = SPARE_SLOT
-    tokens[0, :count] = [token for chunk in chunks for token in chunk.tokens]
+    ends = list(itertools.accumulate(len(chunk.tokens) for chunk in chunks))
+    size = padding.tokens(ends[-1] if chunks else 0)
+    ids, positions = np.zeros(size, np.int64), np.zeros(size, np.int64)
     for chunk, end in zip(chunks, ends, strict=True):
-        own = slice(end - len(chunk.tokens), end)
-        tokens[1, own] = np.arange(chunk.past, chunk.past + len(chunk.tokens))
-        spans[:, own, 2] = np.arange(len(chunk.tokens), 0, -1)
-
-    of_kinds = []
-    for kind, allocator in enumerate(allocators):
-        entries, parts = 0, []
-        for chunk, end in zip(chunks, ends, strict=True):
-            own = slice(end - len(chunk.tokens), end)
-            read, tokens[2 + kind, own], window = _slots(chunk, allocator)
-            stops = entries + len(read) + np.arange(1, len(chunk.tokens) + 1)
-            spans[kind, own, 0], spans[kind, own, 1] = np.maximum(entries, stops - window), stops
-            parts += [read, ~np.arange(own.start, own.stop)]
-            entries = stops[-1]
-        spans[kind, count:, 0] = entries + np.arange(size - count)
-        spans[kind, count:, 1] += spans[kind, count:, 0]
-        of_kinds.append(np.concatenate([*parts, ~np.arange(count, size)]))
-    rows = np.full((len(allocators), padding.entries(max(map(len, of_kinds)))), SPARE_SLOT, np.int32)
-    for kind, named in enumerate(of_kinds):
-        rows[kind, : len(named)] = named
-
+        ids[end - len(chunk.tokens) : end] = chunk.tokens
+        positions[end - len(chunk.tokens) : end] = np.arange(chunk.past, chunk.past + len(chunk.tokens))
     last = np.zeros(padding.tokens(len(chunks)), np.int64)
     wanted = [end - 1 for chunk, end in zip(chunks, ends, strict=True) if chunk.predicts]
     last[: len(wanted)] = wanted
-    return Inputs(*map(torch.from_numpy, (tokens, rows, spans, last)))
+    places = tuple(_places(chunks, allocator, size, padding) for allocator in allocators)
+    return Inputs(torch.from_numpy(ids), torch.from_numpy(positions), torch.from_numpy(last), places)
+
+
+def _places(chunks: Sequence[Chunk], allocator: Any, size: int, padding: Padding) -> Places:
+    slots, spans = np.full(size, SPARE_SLOT, np.int64), np.ones((size, 3), np.int32)
+    first, entries, parts = 0, 0, []
+    for chunk in chunks:
+        count, own = len(chunk.tokens), slice(first, first + len(chunk.tokens))
+        read, slots[own], window = _slots(chunk, allocator)
+        steps = np.arange(count)
+        stops = steps + (entries + len(read) + 1)
+        spans[own, 0], spans[own, 1], spans[own, 2] = np.maximum(entries, stops - window), stops, count - steps
+        parts += [read, ~(first + steps)]
+        first, entries = own.stop, entries + len(read) + count
+    spans[first:, 0] = entries + np.arange(size - first)
+    spans[first:, 1] += spans[first:, 0]
+    named = np.concatenate([*parts, ~np.arange(first, size)])
+    rows = np.full(padding.entries(len(named)), SPARE_SLOT, np.int32)
+    rows[: len(named)] = named
+    return Places(*map(torch.from_numpy, (slots, rows, spans)))
 
 
 def _slots(chunk: Chunk, allocator: Any) -> tuple[np.ndarray, np.ndarray, int]:

@@ -86,13 +86,16 @@ class _Processor(ContinuousBatchProcessor):
         self.distributed_helper = followers = manager.distributed_helper
         self.input_queue = manager.input_queue if followers.is_tp_driver else None
         self.cancel_queue = manager.cancel_queue if followers.is_tp_driver else None
-        scheduler = SCHEDULER_MAPPING.get(settings.scheduler_type, FIFOScheduler)
+        scheduler: Any = SCHEDULER_MAPPING.get(settings.scheduler_type, FIFOScheduler)
         self.scheduler = scheduler(cache, settings.safety_margin, settings.max_requests_per_batch)
         self.offloading_manager = OffloadingManager(cache, self.scheduler, 0.0, 1.0, None, followers)
         followers.set_tp_seed(settings.seed, step.world.device)
         do_sample = bool(getattr(manager.generation_config, "do_sample", True))
         sampler = Sampler(self.logit_processor, do_sample, settings.return_logprobs, step.world)
         self.inputs_and_outputs = self.model_runner = _Runner(step, cache, sampler)
+
+    def __del__(self) -> None:
+        """The library's frees CUDA graphs of its own, of which there are none."""
 
     def __repr__(self) -> str:
         return f"ContinuousBatchProcessor({len(self.scheduler.active_requests)} active requests, sharded)"

@@ -14,7 +14,7 @@ from fxshard.checks.ledger import new_identity
 from fxshard.distributed.storage import LocalShard
 from fxshard.distributed.world import World
 from fxshard.errors import UsageError
-from fxshard.integrations.batching.attention import Layer, Places, ProbeCache, StepCache, kernel_offered, mask_of
+from fxshard.integrations.batching.attention import Layer, ProbeCache, StepCache, kernel_offered, mask_of
 from fxshard.integrations.batching.inputs import Inputs, Padding, inputs_of
 from fxshard.integrations.models import compiled_call
 from fxshard.ir.geometry import Geometry
@@ -29,14 +29,13 @@ _LEAST_ENTRIES = {"cpu": 1 << 13, "cuda": 1 << 17}  # The kernel reads only thos
 
 
 def _logits(model: Any, inputs: Inputs, kinds: Sequence[str], cache_for: Any) -> tuple[torch.Tensor, Any]:
-    places = [Places(inputs.tokens[2 + kind], inputs.rows[kind], inputs.spans[kind]) for kind in range(len(kinds))]
-    masks = [mask_of(each, model.dtype) for each in places]
-    cache, keeps = cache_for(places, masks), {"logits_to_keep": inputs.last}
+    masks = [mask_of(each, model.dtype) for each in inputs.places]
+    cache, keeps = cache_for(inputs.places, masks), {"logits_to_keep": inputs.last}
     takes_last = model._supports_logits_to_keep()
     logits = call_module(
         model,
-        input_ids=inputs.tokens[:1],
-        position_ids=inputs.tokens[1:2],
+        input_ids=inputs.ids[None],
+        position_ids=inputs.positions[None],
         attention_mask=masks[0] if len(kinds) == 1 else dict(zip(kinds, masks, strict=True)),
         cache=cache,
         use_cache=False,
@@ -49,11 +48,11 @@ def _logits(model: Any, inputs: Inputs, kinds: Sequence[str], cache_for: Any) ->
 def _step(
     model: Any, inputs: Inputs, caches: Caches, layers: Mapping[int, Layer], kinds: Sequence[str]
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    first, *others = [tensor for pair in caches.values() for tensor in pair]
-    sizes = [(inputs.spans.shape[1], inputs.tokens.shape[1]), *((each.shape[0], first.shape[0]) for each in others)]
-    for size, same in sizes:
-        if size != same:  # Tracing this also tells Dynamo which of its symbols are one.
-            raise ValueError(f"a step got the sizes {size} and {same}, which must be equal")
+    by_tokens = [inputs.ids, inputs.positions, *(each for at in inputs.places for each in (at.slots, at.spans))]
+    for first, *others in (by_tokens, [tensor for pair in caches.values() for tensor in pair]):
+        for other in others:
+            if other.shape[0] != first.shape[0]:  # Tracing this also tells Dynamo which of its symbols are one.
+                raise ValueError(f"a step got the shapes {first.shape} and {other.shape}, whose first sizes differ")
     logits, cache = _logits(model, inputs, kinds, lambda *both: StepCache(layers, caches, *both))
     cache.finish()
     return logits, logits.argmax(-1)
@@ -94,10 +93,7 @@ class Step:
     def __call__(self, inputs: Inputs, caches: Caches) -> tuple[torch.Tensor, torch.Tensor]:
         """Returns the logits, and the likeliest token for each row of them. Rows that pad come last."""
         with self._running():
-            inputs = self._on_device(inputs)
-            for tensor, dim in zip(inputs, (1, 1, 1, 0), strict=True):
-                mark_dynamic(tensor, dim)
-            return self._compiled(inputs, caches, self.layers, self._kinds)
+            return self._compiled(inputs.map(self._on_device), caches, self.layers, self._kinds)
 
     def bytes_per_slot(self) -> int:
         """Returns what one token takes in the cache of the fullest rank."""
@@ -133,7 +129,7 @@ class Step:
         return tensor
 
     def _probe(self, model: Any, kinds: Mapping[int, int]) -> dict[int, Layer]:
-        inputs = self._on_device(self._padding_alone(Padding(1, 1), 2))
+        inputs = self._padding_alone(Padding(1, 1), 2).map(self._on_device)
         with self._running(), torch.compiler.set_stance("force_eager"):
             layers = _logits(model, inputs, self._kinds, lambda *both: ProbeCache(kinds, *both))[1].layers()
         if missing := sorted(kinds.keys() - layers.keys()):
@@ -146,10 +142,11 @@ class Step:
     def _padding_alone(self, padding: Padding, tokens: int) -> Inputs:
         return inputs_of([], self._kinds, padding._replace(least_tokens=tokens))
 
-    def _on_device(self, inputs: Inputs) -> Inputs:
-        if self.world.device_type == "cpu":
-            return inputs
-        return Inputs(*(tensor.pin_memory().to(self.world.device, non_blocking=True) for tensor in inputs))
+    def _on_device(self, tensor: torch.Tensor) -> torch.Tensor:
+        if self.world.device_type != "cpu":
+            tensor = tensor.pin_memory().to(self.world.device, non_blocking=True)
+        mark_dynamic(tensor, 0)
+        return tensor
 
     @contextlib.contextmanager
     def _running(self) -> Iterator[None]:
