@@ -20,7 +20,7 @@ from fxshard._torch.tensors import tree_leaves
 from fxshard.checks.history import record_plain
 from fxshard.distributed.launch import job_size
 from fxshard.distributed.naming import user_line
-from fxshard.distributed.world import world_for
+from fxshard.distributed.world import World, world_for
 from fxshard.errors import UsageError
 from fxshard.integrations.checkpoints import gathered, load_state_late, whole_state_dict
 from fxshard.integrations.loaders import global_batches, share_generators
@@ -100,13 +100,16 @@ class Accelerator(accelerate.Accelerator):
     def is_last_process(self) -> bool:
         return self.state.is_last_process
 
+    def _world(self) -> World:
+        return world_for(Options.parse(self._options).mesh, self.device)
+
     def _is_in_loader(self) -> bool:
         return hasattr(self, "gradient_state") and self.gradient_state.in_dataloader
 
     @contextlib.contextmanager
     def as_one_process(self) -> Iterator[None]:
         """Makes the job look like one process. Gathers give the first rank's values, as a reward may be noisy."""
-        world = world_for(Options.parse(self._options).mesh, self.device)
+        world = self._world()
 
         def first_tensors(tree: Any) -> Any:
             return accelerate.utils.recursively_apply(lambda t: world.from_first(torch.atleast_1d(t)), plain(tree))
@@ -120,7 +123,7 @@ class Accelerator(accelerate.Accelerator):
 
     def meet(self) -> None:
         """Waits for all ranks. The library's collectives would hang if a callback had run the model on one."""
-        watchdog = world_for(Options.parse(self._options).mesh, self.device).watchdog
+        watchdog = self._world().watchdog
         with watchdog.step("goes on with training", sends=False, meets=True):
             pass
 
@@ -150,8 +153,9 @@ class Accelerator(accelerate.Accelerator):
             return super().prepare_data_loader(data_loader)
         share_generators(self.device)
         count_rows_once()
+        ranks = 1 if self.split_batches or is_one_process(self) else self.state.num_processes
         prepared = prepare_data_loader(
-            global_batches(data_loader, 1 if self.split_batches or is_one_process(self) else self.state.num_processes),
+            global_batches(data_loader, ranks, self._world()),
             self.device,
             num_processes=1,
             process_index=0,
@@ -201,7 +205,7 @@ class Accelerator(accelerate.Accelerator):
     def gather(self, tensor: Any) -> Any:
         """Returns `tensor`, since every rank has all rows already. Values that differ between ranks are an error."""
         tensor = plain(tensor)
-        world = world_for(Options.parse(self._options).mesh, self.device)
+        world = self._world()
         for value in leaves(torch.Tensor, [tensor]):
             record_plain(None, value, "the gathered tensor", "gathers the global batch's values", world)
             if value.numel() == 1 and not value.is_floating_point():

@@ -21,7 +21,7 @@ from torch.utils.data import DataLoader
 from fxshard._torch.dynamo import without_dynamo
 from fxshard._torch.tensors import tree_map_only
 from fxshard.checks.history import record_plain
-from fxshard.distributed.world import world_for
+from fxshard.distributed.world import World, world_for
 from fxshard.integrations.checkpoints import gathered, load_state_late
 from fxshard.integrations.loaders import global_batches, share_generators
 from fxshard.integrations.metrics import count_rows_once
@@ -60,6 +60,9 @@ class Strategy(DDPStrategy):
         hook = getattr(self.lightning_module, "_current_fx_name", None) or ""
         return 1 if is_one_process(self) or hook.startswith("on_") else super().world_size
 
+    def _world(self) -> World:
+        return world_for(Options.parse(self._options).mesh, self.root_device)
+
     def connect(self, model: LightningModule) -> None:
         if model is not self.lightning_module:
             self._steps = {}
@@ -95,7 +98,7 @@ class Strategy(DDPStrategy):
         if isinstance(recorder := dataloader.batch_sampler, _IndexBatchSamplerWrapper):
             # It notes the rows of each batch of predictions, so it must go around the global batches.
             vars(dataloader := copy.copy(dataloader))["batch_sampler"] = recorder._batch_sampler
-        dataloader = global_batches(dataloader, super().world_size)
+        dataloader = global_batches(dataloader, super().world_size, self._world())
         if isinstance(recorder, _IndexBatchSamplerWrapper):
             vars(dataloader)["batch_sampler"] = _IndexBatchSamplerWrapper(dataloader.batch_sampler)  # type: ignore[arg-type]
         _auto_add_worker_init_fn(dataloader, rank=0)  # Lightning would seed each rank's workers differently.
@@ -132,7 +135,7 @@ class Strategy(DDPStrategy):
     @without_dynamo
     def reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
         """Returns the value for `sync_dist=True`, which must be the global batch's on every rank."""
-        world = world_for(Options.parse(self._options).mesh, self.root_device)
+        world = self._world()
         for value in leaves(torch.Tensor, [tensor := plain(tensor)]):
             record_plain(None, value, "the reduced tensor", "reduces the global batch's values", world)
         return tensor

@@ -17,12 +17,14 @@ import torch
 import torch.distributed as dist
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, Sampler
 
+from fxshard.distributed.world import World
 from fxshard.errors import UsageError
+from fxshard.integrations.own_rows import sharing_rows
 
 
-def global_batches(loader: DataLoader[Any], ranks: int) -> DataLoader[Any]:
-    """Returns a copy of `loader` each of whose batches is `ranks` of the original's."""
-    changes: dict[str, Any] = {"_iterator": None}
+def global_batches(loader: DataLoader[Any], ranks: int, world: World) -> DataLoader[Any]:
+    """Returns a copy of `loader` each of whose batches is `ranks` of the original's. All of `world` must iterate it."""
+    changes: dict[str, Any] = {"_iterator": None, "collate_fn": sharing_rows(loader, world)}
     if loader.batch_sampler is not None:
         batches = changes["batch_sampler"] = _joined(loader.batch_sampler, ranks)
         if loader.batch_size is not None:

@@ -6,6 +6,7 @@ import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 
+from fxshard._torch.subclasses import LARGEST_TABLE
 from fxshard.capture import Signature
 from fxshard.cost.model import CostModel
 from fxshard.ir.graph import PLAIN_BYTES, Graph, Output
@@ -66,7 +67,7 @@ def boundary_of(
     quantized = (  # Whoever quantizes is short of memory.
         index
         for index, root in enumerate(signature.roots)
-        if root.is_quantized and stored[index] is None and math.prod(graph.inputs[index].value.shape) > 256
+        if root.is_quantized and stored[index] is None and math.prod(graph.inputs[index].value.shape) > LARGEST_TABLE
     )
     split = frozenset((*large, *quantized) if options.memory_limit is None else ())
     weights = frozenset(index for index, root in enumerate(signature.roots) if root.is_parameter)

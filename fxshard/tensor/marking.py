@@ -183,7 +183,9 @@ def layout_of_parts(
             if length != shape[dim]:
                 raise ShardingError(
                     f"{where}: dim {dim} has size {length} on rank {first} and {shape[dim]} on rank {rank}, but the "
-                    "spec does not split it between them. Name that mesh axis in the spec, or pass equal sizes."
+                    "spec does not split it between them. Name that mesh axis in the spec, or pass equal sizes. If "
+                    "each rank has padded its own rows, pad all to the longest: take a tensor of this length through "
+                    "torch.distributed.all_reduce(length, op=ReduceOp.MAX), and pad each part to that."
                 )
         blocks = sorted(lengths)
         edges = list(itertools.accumulate((lengths[block][0] for block in blocks), initial=0))

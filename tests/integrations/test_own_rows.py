@@ -1,0 +1,110 @@
+"""A rank fetches only its own rows, and its batches are still those of one process."""
+
+import logging
+import random
+from unittest import mock
+
+import numpy as np
+import pytest
+import torch
+from torch.nn.utils.rnn import pad_sequence
+from torch.utils.data import DataLoader, Dataset, get_worker_info
+
+import fxshard
+from fxshard.distributed.world import world_for
+from fxshard.integrations.loaders import global_batches
+from fxshard.job import warn_once
+from tests.support import assert_identical, on_all_ranks
+
+ROWS = 23
+DRAWS = {
+    "nothing": lambda rows: 0,
+    "torch": lambda rows: torch.rand(()),
+    "random": lambda rows: random.random(),
+    "numpy": lambda rows: np.random.rand(),
+    "its own generator": lambda rows: rows.generator.random(),
+    "its own torch generator": lambda rows: torch.rand((), generator=rows.torch_generator),
+    "a count of its calls": lambda rows: rows.calls,
+}
+
+
+class Rows(Dataset):
+    def __init__(self, draw="nothing"):
+        self.draw, self.calls, self.fetched = draw, 0, torch.zeros(ROWS).share_memory_()
+        self.generator, self.torch_generator = np.random.default_rng(0), torch.Generator().manual_seed(0)
+        self.table = torch.arange(ROWS * 8.0).view(ROWS, 8)
+
+    def __len__(self):
+        return ROWS
+
+    def __getitem__(self, index):
+        self.calls += 1
+        self.fetched[index] += 1
+        seed = worker.seed % 1000 if (worker := get_worker_info()) else 0
+        return {"row": self.table[index, : 1 + index % 7] + DRAWS[self.draw](self) + seed, "name": str(index)}
+
+
+def collate(samples):
+    """It pads, draws and asks for its worker, as a collator for masked language models does."""
+    rows, worker = pad_sequence([sample["row"] for sample in samples], batch_first=True), get_worker_info()
+    return rows, torch.rand(2), worker.id if worker else -1, [int(sample["name"]) for sample in samples]
+
+
+def two_epochs(loader):
+    for seed in (torch.manual_seed, random.seed, np.random.seed):
+        seed(0)
+    return [(batch, torch.rand(())) for _ in range(2) for batch in loader]
+
+
+def shared(mesh, rows, **settings):
+    loader = DataLoader(rows, 2, shuffle=True, collate_fn=collate, **settings)
+    return global_batches(loader, mesh.size(), world_for(mesh, torch.device("cpu")))
+
+
+def check(mesh, draw, **settings):
+    rows = Rows(draw)
+    expected = two_epochs(DataLoader(Rows(draw), 2 * mesh.size(), shuffle=True, collate_fn=collate, **settings))
+    torch.testing.assert_close(two_epochs(shared(mesh, rows, **settings)), expected, rtol=0, atol=0)
+    return int(rows.fetched.sum())
+
+
+@pytest.mark.ranks(2, slow=[3])
+@pytest.mark.parametrize("settings", [{}, {"num_workers": 2}, {"num_workers": 2, "persistent_workers": True}], ids=str)
+@pytest.mark.sampled(2)
+def test_a_rank_fetches_its_share_and_gets_the_batches_of_one_process(mesh, settings):
+    fetched = on_all_ranks(check(mesh, "nothing", **settings))
+    assert sum(fetched) == 2 * (ROWS + mesh.size() - 1)  # All fetch an epoch's first row, to compare it.
+    assert max(fetched) <= 2 * (ROWS // mesh.size() + 2)
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("workers", [0, pytest.param(2, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("draw", list(DRAWS)[1:])
+@pytest.mark.sampled(2)
+def test_a_dataset_that_depends_on_more_than_the_index_is_fetched_whole_with_a_warning(mesh, draw, workers):
+    warn_once.cache_clear()
+    with mock.patch.object(logging.getLogger("fxshard"), "warning") as warning:
+        assert check(mesh, draw, num_workers=workers) >= 2 * ROWS
+    assert ["fetches all rows" in call.args[1] for call in warning.call_args_list] == [True] * (mesh.get_rank() == 0)
+
+
+@pytest.mark.ranks(2)
+def test_ranks_with_different_datasets_do_not_get_a_mixture(mesh):
+    rows = Rows()
+    rows.table += mesh.get_rank()
+    (first, _), *_ = two_epochs(shared(mesh, rows))
+    assert_identical(first[0][:, 0], rows.table[first[3], 0])
+
+
+@pytest.mark.ranks(2)
+def test_a_row_that_cannot_be_read_raises_on_every_rank(mesh):
+    rows = Rows()
+    rows.table = rows.table[:-1]
+    with pytest.raises(IndexError):
+        two_epochs(shared(mesh, rows))
+
+
+@pytest.mark.ranks(2)
+def test_from_local_says_how_to_pad_rows_alike(mesh):
+    with pytest.raises(fxshard.ShardingError, match="pad all to the longest"):
+        fxshard.from_local(torch.zeros(2, 3 + mesh.get_rank()), mesh, ("x", None))
