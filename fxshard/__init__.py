@@ -13,6 +13,7 @@ from fxshard.integrations import quantized as _quantized
 from fxshard.job import Job
 from fxshard.layout.sharder import shard_weight, unshard_weight
 from fxshard.plan import Plan
+from fxshard.profiling import Profile, profile
 from fxshard.rules import borrowed as _borrowed  # noqa: F401  It adds DTensor's strategies to the rules.
 from fxshard.rules.checking import check_rule
 from fxshard.rules.custom import register_rule
@@ -36,6 +37,7 @@ __all__ = [
     "Exported",
     "Job",
     "Plan",
+    "Profile",
     "ShardedTensor",
     "ShardingError",
     "check_rule",
@@ -50,6 +52,7 @@ __all__ = [
     "mark_sharding",
     "materialize",
     "no_sync",
+    "profile",
     "quantize_on_meta",
     "register_rule",
     "shard_weight",

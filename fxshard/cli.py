@@ -14,11 +14,12 @@ from typing import Any
 
 import torch
 
-from fxshard.capture.stand_ins import model_from_config, read_config
-from fxshard.compiler.ahead import make_plan
+from fxshard.compiler.ahead.planning import plan_ahead
+from fxshard.compiler.ahead.throughput import throughput_sentence
 from fxshard.cost.hardware import BUILT_IN, load_profile
 from fxshard.errors import ShardingError, UsageError
 from fxshard.formats.documents import write_whole
+from fxshard.integrations.jobs import PRECISIONS, Recipe, language_job
 from fxshard.plan import files
 from fxshard.selfcheck import check_machine
 from fxshard.weights import merge_checkpoint, shard_checkpoint
@@ -57,7 +58,21 @@ def _parser() -> argparse.ArgumentParser:
     plan.add_argument("--batch", type=_count, default=8, help="sequences in a step, over all ranks (default: 8)")
     plan.add_argument("--sequence", type=_count, default=2048, help="tokens in each (default: 2048)")
     plan.add_argument("--dtype", choices=_DTYPES, help="of the weights (default: bf16 on GPUs, else fp32)")
+    plan.add_argument(
+        "--precision",
+        choices=PRECISIONS,
+        help="of the products: -mixed is autocast over float32 weights, float8 is torchao's training, and nf4 and int8 "
+        "are bitsandbytes' weights (default: that of the weights)",
+    )
     plan.add_argument("--inference", action="store_true", help="plan forward only")
+    plan.add_argument(
+        "--decode", action="store_true", help="plan one token for each sequence, with a full cache and CUDA graphs"
+    )
+    plan.add_argument(
+        "--lora", type=_count, nargs="?", const=16, metavar="RANK", help="train adapters on all linear layers (16)"
+    )
+    plan.add_argument("--checkpointing", action="store_true", help="recompute each layer in backward")
+    plan.add_argument("--offload", nargs="?", const="auto", choices=["auto"], help="let the plan use host memory")
     plan.add_argument("--memory-limit", help="for each rank, such as 60GiB (default: the device's)")
     plan.add_argument("--optimizer-state-bytes", type=float, help="for each trained element (default: 8)")
     plan.add_argument("--time-limit", type=float, help="seconds for each search (default: 600)")
@@ -101,39 +116,40 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _job(flags: argparse.Namespace) -> Sequence[Any]:
-    """Returns a model, its args and perhaps its kwargs."""
+def _own_job(flags: argparse.Namespace) -> tuple[Any, ...]:
+    """Returns the model, the args and the kwargs that a function of the user's gives."""
     path, _, name = flags.model.rpartition(":")
-    if path.endswith(".py"):
-        if not callable(function := runpy.run_path(path).get(name)):
-            raise UsageError(f"{path} has no function {name!r}. Name one that returns a module and its args.")
-        with torch.device("meta"):
-            job = function()
-        if not isinstance(job, tuple) or len(job) not in (2, 3):
-            raise UsageError(
-                f"{flags.model} returned a {type(job).__name__}. Return a module, args and perhaps kwargs."
-            )
-        return job
-    on_gpu = load_profile(flags.hardware).device_type == "cuda"
-    try:
-        model = model_from_config(read_config(flags.model), _DTYPES[flags.dtype or ("bf16" if on_gpu else "fp32")])
-    except (ImportError, OSError, ValueError) as error:
-        remedy = "Name a model that the installed transformers knows, or FILE.py:FUNCTION."
-        raise UsageError(f"cannot build {flags.model!r}: {str(error).splitlines()[0]} {remedy}") from error
-    if model.main_input_name != "input_ids":
-        raise UsageError(f"{flags.model!r} does not take tokens. Give its arguments through FILE.py:FUNCTION.")
-    tokens = torch.empty(flags.batch, flags.sequence, dtype=torch.int64, device="meta")
-    labels = {} if flags.inference else {"labels": tokens.clone()}
-    return model, (), {"input_ids": tokens, "use_cache": False, **labels}
+    asked = [f"--{flag}" for flag in ("decode", "lora", "checkpointing") if getattr(flags, flag)]
+    if asked := asked + [f"--precision {flags.precision}"] * (flags.precision in ("float8", "nf4", "int8")):
+        raise UsageError(f"{asked[0]} is for a Hugging Face model. Have {name} build that job, and leave the flag out.")
+    if not callable(function := runpy.run_path(path).get(name)):
+        raise UsageError(f"{path} has no function {name!r}. Name one that returns a module and its args.")
+    with torch.device("meta"):
+        job = function()
+    if not isinstance(job, tuple) or len(job) not in (2, 3):
+        raise UsageError(f"{flags.model} returned a {type(job).__name__}. Return a module, args and perhaps kwargs.")
+    return (*job, None)[:3]
 
 
 def _plan(flags: argparse.Namespace) -> None:
-    names = ("hardware", "memory_limit", "optimizer_state_bytes", "time_limit", "pipeline", "microbatches")
+    names = ("hardware", "memory_limit", "optimizer_state_bytes", "time_limit", "pipeline", "microbatches", "offload")
     options = {name: getattr(flags, name) for name in names if getattr(flags, name) is not None}
-    with torch.set_grad_enabled(not flags.inference):
-        plan = make_plan(*_job(flags), mesh=flags.mesh, **options)
+    hardware, trains = load_profile(flags.hardware), not (flags.inference or flags.decode)
+    if flags.checkpointing and not trains:
+        raise UsageError("--checkpointing is for training. Leave it out, or --inference and --decode.")
+    on_gpu, is_own = hardware.device_type == "cuda", flags.model.rpartition(":")[0].endswith(".py")
+    options |= {"mode": "reduce-overhead"} if flags.decode and on_gpu else {}
+    precision = flags.precision or flags.dtype or ("bf16" if on_gpu else "fp32")
+    dtype = _DTYPES.get(flags.dtype or ("fp32" if is_own and flags.precision else ""))
+    how = (flags.lora, flags.checkpointing, flags.decode, trains)
+    recipe = Recipe(flags.batch, flags.sequence, precision, dtype, *how)
+    with torch.set_grad_enabled(trains):
+        model, args, kwargs = _own_job(flags) if is_own else language_job(flags.model, recipe)
+        with recipe.autocast():
+            plan, trace = plan_ahead(model, args, kwargs, flags.mesh, options, lowers=bool(flags.code))
     with contextlib.suppress(BrokenPipeError):  # A reader such as `head` must not cost the files.
         print(plan, flush=True)
+        print(f"\n{throughput_sentence(plan, trace, hardware, None if is_own else recipe.tokens)}", flush=True)
     if flags.save:
         plan.save(flags.save)
     for path, render in ((flags.html, plan.to_html), (flags.code, plan.code)):

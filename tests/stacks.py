@@ -1,6 +1,6 @@
 """Fine-tunes a language model with each training library, as it is or with fxshard's class in the place of its own.
 
-    torchrun --nproc-per-node 2 -m tests.stacks STACK MODEL FOLDER [--lora] [--resume] [--killed]
+    torchrun --nproc-per-node 2 -m tests.stacks STACK MODEL FOLDER [--lora] [--quantized] [--resume] [--killed]
 
 Each job takes the same global batches, checkpoints half way, and writes what it logged to log.json.
 """
@@ -19,6 +19,7 @@ import torch.distributed as dist
 import transformers
 
 from fxshard.compiler import driver
+from tests.integrations.test_quantized import bitsandbytes, quantized_tensors, share
 from tests.support import fast_links, local
 
 ROWS, ACCUMULATION, STEPS, RATE, MOST_NORM = 6, 2, 4, 5e-5, 0.5
@@ -30,6 +31,7 @@ class Job:
     model: str
     folder: str
     lora: bool = False
+    quantized: bool = False
     resume: bool = False
     killed: bool = False  # Just after its checkpoint.
     ragged: bool = False  # The last batches are short, which takes further graphs.
@@ -56,6 +58,7 @@ class Job:
         plans, ops = [p.plan for p in trained], {call.op for p in trained for call in p.captured.graph.calls}
         work = sum(plan.rank_flops for plan in plans) / max(1, sum(plan.flops for plan in plans))
         written = {"log": log, "state": state, "work": work, "ops": list(map(str, ops))}
+        written |= {"quantized": share(quantized_tensors(model))} if self.quantized and trained else {}
         if os.environ.get("RANK", "0") == "0":
             Path(self.folder, "log.json").write_text(json.dumps(written))
 
@@ -82,9 +85,19 @@ def hits(predictions, labels):
     return (predictions[:, :-1] == labels[:, 1:]).sum(), (labels[:, 1:] != -100).sum()
 
 
+def pretrained(job):
+    settings = {"dtype": torch.float32}
+    if job.quantized:
+        bitsandbytes()
+        nf4 = {"bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True}
+        settings["quantization_config"] = transformers.BitsAndBytesConfig(load_in_4bit=True, **nf4)
+        settings["device_map"] = {"": "cpu"}
+    return transformers.AutoModelForCausalLM.from_pretrained(job.model, **settings)
+
+
 def model_of(job):
     torch.manual_seed(0)
-    model = transformers.AutoModelForCausalLM.from_pretrained(job.model, dtype=torch.float32).train()
+    model = pretrained(job).train()
     model.config.use_cache = False
     model.gradient_checkpointing_enable()
     if job.lora:
@@ -295,7 +308,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     for name in ("stack", "model", "folder"):
         parser.add_argument(name)
-    for name in ("--lora", "--resume", "--killed"):
+    for name in ("--lora", "--quantized", "--resume", "--killed"):
         parser.add_argument(name, action="store_true")
     parser.add_argument("--options", type=json.loads, default={})
     run(Job(**vars(parser.parse_args())))

@@ -230,6 +230,37 @@ def lightning_order(job):
     return seen
 
 
+class Counted(list):
+    fetched = 0
+
+    def __getitem__(self, index):
+        self.fetched += 1
+        return super().__getitem__(index)
+
+
+def own_rows(job):
+    """Under each library, a rank fetches its share of an epoch's rows. All but the first fetch one more, to compare."""
+    import lightning
+
+    from fxshard.integrations.lightning import Strategy
+
+    class Passing(lightning.LightningModule):
+        def predict_step(self, batch):
+            return batch["input_ids"] + 1
+
+    three = [Counted(examples(8 * RANKS)) for _ in range(3)]
+    loaders = [DataLoader(rows, job.rows, collate_fn=collate) for rows in three]
+    data = {"train_dataset": three[0], "data_collator": collate}
+    seen = [job.train(transformers.Trainer, transformers.TrainingArguments, {"max_steps": 4}, **data)]
+    seen += (Accelerator() if job.is_sharded else accelerate.Accelerator(cpu=True)).prepare(loaders[1])
+    sharding = {"strategy": Strategy(fxshard_options=OPTIONS), "devices": RANKS} if job.is_sharded else {}
+    settings = {"accelerator": "cpu", "barebones": True, "default_root_dir": job.folder}
+    seen += lightning.Trainer(**settings, **sharding).predict(Passing(), loaders[2])
+    share = 8 + bool(dist.get_rank()) if job.is_sharded else 8 * RANKS
+    assert [rows.fetched for rows in three] == [share] * 3
+    return seen
+
+
 PAIRS, SHORT = "prompt chosen rejected", {"max_completion_length": 3}
 GROUPS, LIMITED = {**SHORT, "num_generations": 2}, {"max_length": 16}
 CLASSIFIER = functools.partial(model, transformers.AutoModelForSequenceClassification, num_labels=1)
@@ -253,6 +284,7 @@ JOBS = {
     "order": lightning_order,
     "draws": draws_between_epochs,
     "split": split_batches,
+    "rows": own_rows,
 }
 RANKS = int(os.environ.get("WORLD_SIZE", 1))
 

@@ -58,7 +58,7 @@ def hardware_for(world: World) -> Hardware:
             with _measuring():
                 hardware = _Probe(world).hardware()
             if is_first:
-                _write_cache(hardware, path)
+                write_cache(hardware, path)
         _KNOWN[world] = hardware
     return _KNOWN[world]
 
@@ -123,18 +123,33 @@ def _without_measuring(world: World, path: Path) -> Hardware | None:
     # Ranks that take turns on a core would time the scheduler, and the plan would then shun every collective.
     if world.device_type == "cpu" and world.ranks_on_host > (os.cpu_count() or 1):
         return default_hardware("cpu")
+    return _read_cache(path)
+
+
+def correction_path(measured: Hardware, world: World, subject: str) -> Path:
+    """Names a profile that is corrected for one model. It lapses when the machine is measured again."""
+    key = (measured.flops_per_second, measured.memory_bytes_per_second, world.mesh.shape, subject)
+    return cache_folder() / "profiles" / f"corrected-{hashlib.sha256(repr(key).encode()).hexdigest()[:16]}.json"
+
+
+def corrected(path: Path, world: World) -> Hardware | None:
+    """Returns the first rank's corrected profile, if it has one. All ranks must call this together."""
+    return world.gather(None if world.number else _read_cache(path), "looks for a corrected profile")[0]
+
+
+def _read_cache(path: Path) -> Hardware | None:
     try:
         return load_profile(path) if is_private(path) else None
     except UsageError:
         return None
 
 
-def _write_cache(hardware: Hardware, path: Path) -> None:
+def write_cache(hardware: Hardware, path: Path) -> None:
     try:
         save_profile(hardware, path, write_entry)
         _log.info("Measured the hardware into %s.", path)
     except OSError as error:
-        _log.warning("Cannot write %s (%s), so each job will measure the hardware again.", path, error.strerror)
+        _log.warning("Cannot write %s (%s), so later jobs will lack these measurements.", path, error.strerror)
 
 
 _Sampler = Callable[[], float]  # Returns the seconds that one operation, byte or call has just taken.

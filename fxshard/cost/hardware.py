@@ -7,7 +7,7 @@ import json
 import math
 import os
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from fxshard.formats import profile
@@ -58,10 +58,26 @@ class Hardware:
     product_overlap: float = 0.0  # The share of a gather or a scatter within a host that its own product hides.
     host_bytes_per_second: float = HOST_BYTES_PER_SECOND  # Between a GPU and pinned host memory, each way.
     host_memory_bytes: float | None = None  # Of a host, which its ranks share.
+    product_share: float = field(default=1.0, repr=False, compare=False)  # Of the peak FLOPS, if that is known.
 
     def host_seconds(self, nbytes: float) -> float:
         """Returns the time of a copy between the device and pinned host memory."""
         return nbytes / self.host_bytes_per_second
+
+    def with_links(self, change: Callable[[Timing], Timing]) -> Hardware:
+        """Returns the profile with `change` applied to every collective of every link."""
+
+        def changed(link: Link) -> Link:
+            return Link(*map(change, vars(link).values()))
+
+        between_hosts = self.between_hosts and changed(self.between_hosts)
+        return dataclasses.replace(self, links=tuple(map(changed, self.links)), between_hosts=between_hosts)
+
+    def in_cuda_graph(self) -> Hardware:
+        """Returns the profile for a replayed graph, in which no kernel or collective waits for the host."""
+        saved = max(0.0, self.dispatch_seconds - _REPLAY_SECONDS)
+        replayed = self.with_links(lambda t: dataclasses.replace(t, seconds=max(t.seconds - saved, t.seconds / 3)))
+        return dataclasses.replace(replayed, dispatch_seconds=self.dispatch_seconds - saved)
 
     def spans_hosts(self, axis: int, shape: Sequence[int]) -> bool:
         return self.between_hosts is not None and math.prod(shape[axis:]) > self.ranks_per_host
@@ -128,9 +144,11 @@ def gpu_profile(
         overlap=GPU_OVERLAP,
         host_bytes_per_second=0.8e9 * pcie,
         host_memory_bytes=_HOST_MEMORY_BYTES,
+        product_share=product_share,
     )
 
 
+_REPLAY_SECONDS = 2e-6  # From the end of one kernel of a CUDA graph until the next runs at full speed.
 _HOST_MEMORY_BYTES = 2**40  # The least that hosts with eight such GPUs are sold with.
 GPU_OVERLAP = 0.85  # NCCL's kernels take some of the multiprocessors and of the memory bandwidth.
 BUILT_IN = {

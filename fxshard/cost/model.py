@@ -66,11 +66,14 @@ def _misaligned(layout: Layout) -> float:
 
 
 def _flops_in_tiles(call: Call, strategy: Strategy) -> float:
-    """Returns the FLOPs that a GPU pays for: whole tiles of a matmul, and half of an idle last wave."""
+    """Returns the FLOPs that a GPU pays for: whole tiles of a matmul, and half of an idle last wave.
+
+    A product with fewer tiles than a wave is split along its depth to fill one, so that wave is shorter.
+    """
     first = strategy.inputs[call.op == aten.addmm.default]
     (*batch, rows, columns), depth = strategy.outputs[0].largest_shape, first.largest_shape[-1]
     padded = math.prod([*batch, *(-(-size // _TILE) * _TILE for size in (rows, columns))])
-    return 2.0 * (padded * depth + _WAVE_ELEMENTS / 2 * min(depth, _DEEPEST_TILE))
+    return 2.0 * (padded * depth + min(padded, _WAVE_ELEMENTS) / 2 * min(depth, _DEEPEST_TILE))
 
 
 class CallCost(NamedTuple):

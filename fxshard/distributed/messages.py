@@ -9,6 +9,7 @@ import torch
 
 from fxshard._torch.operators import collectives
 from fxshard.distributed import transport
+from fxshard.distributed.stopwatch import timed_wait
 
 Wait = Callable[[], object]
 
@@ -31,7 +32,7 @@ class Post:
         group = transport.group_named(self._group_name)
         buffers = [_as_bytes(tensor.to(self._device).contiguous()) for tensor in tensors if tensor.numel()]
         works = [(group.send([buffer], receiver, 0), buffer) for buffer in buffers]
-        return lambda: [work.wait() for work, _ in works]
+        return timed_wait(lambda: [work.wait() for work, _ in works])
 
     def receive(
         self, likes: Sequence[tuple[Sequence[int], torch.dtype]], sender: int
@@ -45,7 +46,7 @@ class Post:
                 work.wait()
             return tensors
 
-        return wait
+        return timed_wait(wait)
 
     def stand_by(self) -> None:
         """Takes part in a message between two other stages, where that is needed."""

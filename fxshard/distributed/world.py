@@ -89,6 +89,24 @@ class World:
         axes = [axis for axis, size in enumerate(self.mesh.shape) if size > 1]
         return [self.device_mesh.get_group(axis) for axis in reversed(axes) if self.device_mesh is not None]
 
+    def new_host_group(self) -> dist.ProcessGroup:
+        """Returns a new gloo group of all these ranks, which must call this together."""
+        is_part = len(self.ranks) < dist.get_world_size()
+        return dist.new_group(sorted(self.ranks), backend="gloo", use_local_synchronization=is_part)
+
+    @functools.cached_property
+    def _host_group(self) -> dist.ProcessGroup:
+        return self.new_host_group()
+
+    def gather_on_host(self, mine: _Result, what: str) -> list[_Result]:
+        """Does what `gather` does, without waiting for a GPU."""
+        if self.device_type == "cpu" or self.mesh.size == 1:
+            return self.gather(mine, what)
+        parts: list[Any] = [None] * self.mesh.size
+        with self.watchdog.step(what, user_line()), self.neutral(), torch.inference_mode(False):
+            dist.all_gather_object(parts, mine, group=self._host_group)
+        return list(map(dict(zip(sorted(self.ranks), parts, strict=True)).__getitem__, self.ranks))
+
     def gather(self, mine: _Result, what: str, detail: Callable[[], str] = str, meets: bool = False) -> list[_Result]:
         """Returns every rank's object, in the order of `ranks`. `what` and `detail` complete "rank 0 ..." in errors."""
         gathered = [mine]

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import importlib
 import inspect
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -130,3 +131,11 @@ def before_optimizer_steps(hook: Callable[..., None]) -> None:
 
 def after_optimizer_steps(hook: Callable[..., None]) -> None:
     on_close(register_optimizer_step_post_hook(hook).remove, "torch.optim.Optimizer.step")
+
+
+@contextlib.contextmanager
+def around_optimizer_steps(before: Callable[..., None], after: Callable[..., None]) -> Iterator[None]:
+    """Calls the two outside all other global hooks of an optimizer's step, while the context is open."""
+    with register_optimizer_step_pre_hook(before) as first, register_optimizer_step_post_hook(after):
+        first.hooks_dict_ref().move_to_end(first.id, last=False)  # type: ignore[union-attr]
+        yield

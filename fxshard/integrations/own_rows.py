@@ -182,7 +182,7 @@ class _Exchange:
         attributes = dict(getattr(loader.dataset, "__dict__", {}))
         for share in () if collate.obstacle else fetching:
             mine = share._replace(indices=[checksum(repr(share.indices))])
-            shares = collate.world.gather(mine, "exchanges the rows of a batch")
+            shares = collate.world.gather_on_host(mine, "exchanges the rows of a batch")
             collate.obstacle = next((each.obstacle for each in shares if each.obstacle), "")
             if not collate.obstacle and len({(each.indices[0], each.first_row) for each in shares}) > 1:
                 collate.obstacle = "the ranks get different samples for the same batch"

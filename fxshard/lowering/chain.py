@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from fxshard.distributed.stopwatch import Stopwatch
 from fxshard.ir.sizes import Sizes
 
 Compiled = Callable[[list[Any]], Sequence[torch.Tensor]]  # It empties its list, so that inputs are freed on the way.
@@ -31,17 +32,18 @@ class Wiring(NamedTuple):
 def chained(parts: Sequence[Compiled], wiring: Wiring | None) -> Compiled:
     if wiring is None:
         return parts[0]
-    links = [(parts[link.part], link.reads, link.frees) for link in wiring.links]
+    links = [(link.part, parts[link.part], link.reads, link.frees) for link in wiring.links]
     derived = functools.lru_cache(256)(lambda *numbers: Sizes(numbers).of(wiring.formulas))
 
     def run(inputs: list[Any]) -> list[torch.Tensor]:
         slots = [*inputs, *derived(*inputs[len(inputs) - wiring.symbols :])]
         inputs.clear()
-        for part, reads, frees in links:
+        watch = Stopwatch.current
+        for number, part, reads, frees in links:
             arguments = [slots[slot] for slot in reads]
             for slot in frees:
                 slots[slot] = None
-            slots += part(arguments)
+            slots += part(arguments) if watch is None else watch.time("part", number, part, arguments)
         return [slots[slot] for slot in wiring.results]
 
     return run

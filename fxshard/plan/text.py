@@ -34,7 +34,7 @@ def lines_of(contents: Contents) -> Iterator[str]:
         held = fullest_bytes((entry.layout, entry.shard_bytes) for entry in entries)
         yield f"\nStored: {format_bytes(round(held))} per rank, of {format_bytes(whole)}"
         rows = merged(contents.stored)
-        yield from _table((name, e.layout.describe(contents.mesh, e.dtype), place_of(e)) for name, _, e in rows)
+        yield from table((name, e.layout.describe(contents.mesh, e.dtype), place_of(e)) for name, _, e in rows)
     for number, entry in enumerate(contents.entries.values(), start=1):
         yield from _graph_lines(number, entry.report)
 
@@ -44,7 +44,7 @@ def _graph_lines(number: int, report: Report) -> Iterator[str]:
     sent = f"{format_bytes(report.comm_bytes)} sent per rank in {counted(report.collectives, 'collective')}"
     yield f"\nGraph {number}: {sent}{work}"
     largest = sorted(report.exchanges, key=lambda row: -row.comm_bytes)
-    yield from _table(
+    yield from table(
         (
             row.phase,
             f"{row.count} x {row.kind}({row.axis})",
@@ -58,7 +58,7 @@ def _graph_lines(number: int, report: Report) -> Iterator[str]:
     )
     if rest := largest[_MOST_EXCHANGES:]:
         yield f"  and {counted(len(rest), 'smaller kind')}, {format_bytes(sum(row.comm_bytes for row in rest))} in all"
-    yield from _table(
+    yield from table(
         (
             f"stage {number}",
             f"{format_bytes(stage.weight_bytes)} of weights",
@@ -151,7 +151,7 @@ def _number_set(numbers: list[int]) -> str:
     return f"{{{numbers[0]}..{numbers[-1]}}}"
 
 
-def _table(rows: Iterable[Sequence[str]]) -> Iterator[str]:
+def table(rows: Iterable[Sequence[str]]) -> Iterator[str]:
     rows = list(rows)
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:

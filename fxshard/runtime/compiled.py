@@ -24,6 +24,7 @@ from fxshard.compiler.branching import BranchingGraph, Compiler, Ops, has_cuts
 from fxshard.compiler.context import CompileContext
 from fxshard.compiler.dynamo_graph import DynamoGraph
 from fxshard.compiler.recomputing import mark_repeated_writes, run_checkpoint
+from fxshard.distributed.stopwatch import Stopwatch
 from fxshard.distributed.world import World
 from fxshard.errors import Uncapturable
 from fxshard.ir.graph import leaves
@@ -121,7 +122,13 @@ class CompiledGraph(DynamoGraph):
         )
         if key not in self.sized_graphs:
             self._add_sizes(key, args)
-        return self.sized_graphs[key](args)
+        if (watch := Stopwatch.current) is None:
+            return self.sized_graphs[key](args)
+        watch.subject, start = None, watch.mark()
+        results = self.sized_graphs[key](args)
+        watch.note("forward", watch.subject, start)
+        watch.subject = None
+        return results
 
     def around_untraceable(self, args: Sequence[Any]) -> Callable[..., Any] | None:
         """Returns the graph in pieces, or None if no single call is why it cannot be captured."""

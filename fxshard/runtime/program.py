@@ -30,6 +30,7 @@ from fxshard.checks.ledger import settle
 from fxshard.distributed.generators import first_ranks_generators
 from fxshard.distributed.naming import user_line
 from fxshard.distributed.pieces import Rank
+from fxshard.distributed.stopwatch import Stopwatch
 from fxshard.distributed.storage import LocalShard, Wrapper, is_root, shard_of, store_of
 from fxshard.distributed.world import World
 from fxshard.errors import ShardingError
@@ -328,7 +329,14 @@ class _Node(torch.autograd.Function):
                 raise
             return None, None, *recovered
         release_saved_tensors(ctx)
-        return None, None, *ctx.program.run_backward(saved, ctx.shared, tangents, ctx.targets, ctx.call)
+        program, args = ctx.program, (saved, ctx.shared, tangents, ctx.targets, ctx.call)
+        if (watch := Stopwatch.current) is None:
+            return None, None, *program.run_backward(*args)
+        return (
+            None,
+            None,
+            *watch.time("backward", None if program.is_new else program.name, program.run_backward, *args),
+        )
 
 
 def _despite_writes(ctx: Any, tangents: Sequence[torch.Tensor | None]) -> list[torch.Tensor | None] | None:

@@ -17,6 +17,7 @@ from fxshard.compiler.driver import compile_graph
 from fxshard.compiler.posing import Residence, Roots
 from fxshard.compiler.target import Target
 from fxshard.cost.model import CostModel
+from fxshard.distributed.stopwatch import Stopwatch
 from fxshard.distributed.world import World
 from fxshard.formats.layout_table import dtype_name
 from fxshard.layout import Layout, Mesh
@@ -42,6 +43,7 @@ class Specialization:
     costs: CostModel
     homes: Mapping[int, int]  # The stages that open weights were meant for.
     residence: Residence  # Of the roots, as the plan has them.
+    target: Target
     small: Sequence[int] = ()  # Outputs that must be plain at these sizes, whatever the plan says.
     calls: list[int] = field(default_factory=lambda: [0])  # One count, for all sizes.
     checks: list[CallCheck] = field(default_factory=list)  # One for all sizes, once there has been a call.
@@ -50,6 +52,8 @@ class Specialization:
         self, args: Sequence[Any], roots: list[torch.Tensor], call: CallInfo, written: list[torch.Tensor]
     ) -> list[Any]:
         """Runs the code. The versions of the `written` arguments rise before any result is made as a view of one."""
+        if Stopwatch.current is not None and self.calls[0]:  # The first call compiles.
+            Stopwatch.current.subject = self
         self.calls[0] += 1
         outputs = self.program(roots, call)
         if written:
@@ -73,7 +77,7 @@ def specialize(
 ) -> Specialization:
     """Compiles a graph for given roots. Every rank must call this together."""
     with world.neutral():
-        target = Target.of_ranks(world, context.options)
+        target = Target.of_ranks(world, context.options, _subject(roots))
     planned, halves = compile_graph(module, key, roots, meshes, context, target, pending_bytes())
     captured, entry, graph = planned.captured, planned.entry, planned.captured.graph
     arguments = [
@@ -100,4 +104,11 @@ def specialize(
         target.costs(options),
         roots.homes,
         residence_after(roots.residence or Residence(), planned.plan.assignment),
+        target,
     )
+
+
+def _subject(roots: Roots) -> str:
+    """Describes the model for which a profile may have been corrected: by its state, or else by all its arguments."""
+    chosen = sorted(roots.kept) or range(len(roots.names))
+    return repr([(roots.names[root], roots.signature.roots[root].geometry.shape) for root in chosen])

@@ -348,7 +348,7 @@ def test_the_command_plans_a_config_and_writes_its_files(tmp_path, capsys):
     files = [word for kind in ("save", "html", "code") for word in (f"--{kind}", str(tmp_path / kind))]
     cli.main(["plan", str(tmp_path), "--mesh", "tp=8", "--inference", "--batch", "1", *files])
     printed = capsys.readouterr()
-    assert printed.out.strip() == str(fxshard.Plan.load(tmp_path / "save")) and "tracing the model" in printed.err
+    assert printed.out.startswith(str(fxshard.Plan.load(tmp_path / "save"))) and "tracing the model" in printed.err
     assert "bf16[4096@tp, 4096]" in printed.out and "gate_proj" in (tmp_path / "html").read_text()
     assert "fxshard.attend" in (tmp_path / "code").read_text()
 

@@ -3,7 +3,6 @@
 import dataclasses
 import json
 import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -11,6 +10,7 @@ import torch
 import transformers
 from safetensors.torch import load_file
 
+from bench.servers import torchrun
 from fxshard.kernels.linear_cross_entropy import linear_statistics_op
 from tests import stacks
 from tests.conftest import POOL
@@ -77,22 +77,46 @@ def test_short_last_batches_are_weighed_as_in_one_process(tmp_path, stack, lora)
     assert_alike(job, expected, most_state=0.9)
 
 
+def killed_and_resumed(job, fuses=False):
+    """Runs half of a job on 2 ranks, and the rest on 3. Returns what each run wrote."""
+    expected, written = reference(job), []
+    for ranks, flag in ((2, "killed"), (3, "resume")):
+        flags = [*["--lora"] * job.lora, *["--quantized"] * job.quantized, f"--{flag}"]
+        options = json.dumps({"fuse": fuses and ranks == 2, "hardware": "cpu"})  # A measured one would vary the plan.
+        script = ["-m", "tests.stacks", job.stack, PRETRAINED, job.folder, *flags, "--options", options]
+        assert bool(subprocess.run([*torchrun(ranks), *script], cwd=ROOT).returncode) == (flag == "killed")
+        written.append(assert_alike(dataclasses.replace(job, **{flag: True}), expected, most_state=0.55))
+    return written
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(("stack", "lora"), [case for case in CASES if case[0] != "trl"])
 def test_a_pretrained_model_is_fine_tuned_killed_and_resumed_on_more_ranks(tmp_path, stack, lora):
-    expected = reference(job := stacks.Job(stack, PRETRAINED, str(tmp_path / "job"), lora))
-    for ranks, flag in ((2, "killed"), (3, "resume")):
-        rendezvous = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-        torchrun = [sys.executable, "-m", "torch.distributed.run", *rendezvous, f"--nproc-per-node={ranks}"]
-        script = ["-m", "tests.stacks", stack, PRETRAINED, job.folder, *["--lora"] * lora, f"--{flag}"]
-        # Kernels are generated in one case only, since that takes minutes. A measured profile would vary the plan.
-        options = json.dumps({"fuse": (stack, lora, ranks) == ("accelerate", False, 2), "hardware": "cpu"})
-        done = subprocess.run([*torchrun, *script, "--options", options], cwd=ROOT)
-        assert bool(done.returncode) == (flag == "killed")
-        assert_alike(dataclasses.replace(job, **{flag: True}), expected, most_state=0.55)
+    # Kernels are generated in one case only, since that takes minutes.
+    killed_and_resumed(
+        stacks.Job(stack, PRETRAINED, str(tmp_path / "job"), lora), (stack, lora) == ("accelerate", False)
+    )
 
 
-QUICK_JOBS = "GRPO stream factor stale rebalance lightning order draws split"
+@pytest.mark.slow
+def test_qlora_resumes_on_more_ranks_and_its_adapter_loads_in_plain_peft(tmp_path):
+    import peft
+
+    job = stacks.Job("trainer", PRETRAINED, str(tmp_path / "job"), lora=True, quantized=True)
+    on_two, on_three = killed_and_resumed(job)
+    assert on_two["quantized"] <= 0.55 and on_three["quantized"] <= 0.4
+    ours, theirs = (
+        peft.PeftModel.from_pretrained(stacks.pretrained(job), f"{job.folder}{end}/final").train()
+        for end in ("", "-alone")
+    )
+    batch = stacks.collate(job.held_out)
+    with ours.disable_adapter():
+        untuned = ours(**batch).loss
+    tuned, expected = ours(**batch).loss, theirs(**batch).loss
+    assert abs(tuned - expected) < 0.05 * abs(untuned - expected)
+
+
+QUICK_JOBS = "GRPO stream factor stale rebalance lightning order draws split rows"
 OTHER_JOBS = "lengths SFT DPO KTO Reward RLOO Distillation CPO ORPO GMPO"
 
 
@@ -101,11 +125,4 @@ OTHER_JOBS = "lengths SFT DPO KTO Reward RLOO Distillation CPO ORPO GMPO"
     [(2, QUICK_JOBS), *(pytest.param(*case, marks=pytest.mark.slow) for case in ((2, OTHER_JOBS), (3, QUICK_JOBS)))],
 )
 def test_a_librarys_count_of_processes_changes_nothing(ranks, names):
-    flags = [
-        "--rdzv-backend=c10d",
-        "--rdzv-endpoint=127.0.0.1:0",
-        "--local-addr=127.0.0.1",
-        f"--nproc-per-node={ranks}",
-    ]
-    command = [sys.executable, "-m", "torch.distributed.run", *flags, "-m", "tests.trainers", *names.split()]
-    subprocess.run(command, cwd=ROOT, check=True)
+    subprocess.run([*torchrun(ranks), "-m", "tests.trainers", *names.split()], cwd=ROOT, check=True)

@@ -71,6 +71,7 @@ def test_the_first_script_runs_without_torchrun(tmp_path):
 EXAMPLES = {
     "train.py": r"Epoch 3: loss [0-2]\.",
     **{f"with_{stack}.py": r"Final loss [0-2]\." for stack in ("trainer", "accelerate", "lightning")},
+    "qlora.py": r"Mean loss 0\.",
     "generate.py": "The same as in eager: True",
     "stencil.py": r"4096@rank.* is at 84\.\d next",
     "stages.py": r"(?s)Scheme: PP 2.*1F1B.*Final loss [0-2]\.",
@@ -81,6 +82,6 @@ EXAMPLES = {
 @pytest.mark.slow
 @pytest.mark.parametrize("name", EXAMPLES)
 def test_an_example_runs(tmp_path, name):
-    arguments = [tmp_path / "checkpoints"] * name.startswith(("train", "with_"))
+    arguments = [tmp_path / "checkpoints"] * name.startswith(("train", "with_", "qlora"))
     output = torchrun(sys.executable, Path(ROOT, "examples", name).read_text(), tmp_path, arguments=arguments)
     assert re.search(EXAMPLES[name], output), output

@@ -51,6 +51,17 @@ def make_plan(
 
     `model` may be a Hugging Face config, and `mesh` a number of devices. `options` are those of the backend.
     """
+    return plan_ahead(model, args, kwargs, mesh, options)[0]
+
+
+def plan_ahead(
+    model: Any,
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any] | None,
+    mesh: MeshLike | int,
+    options: Mapping[str, Any],
+    lowers: bool = True,
+) -> tuple[Plan, Trace]:
     parsed, progress = Options.parse(options), Progress()
     if not isinstance(args, tuple | list):
         raise UsageError(f"make_plan: args is a {type(args).__name__}. Pass a tuple of the model's arguments.")
@@ -68,7 +79,7 @@ def make_plan(
             raise UsageError(
                 f"make_plan: mark_sharding or local_map uses the mesh {marked}, not {mesh}. Use one mesh for both."
             )
-    return plan_trace(trace, meshes, hardware, parsed, progress)
+    return plan_trace(trace, meshes, hardware, parsed, progress, lowers), trace
 
 
 def _meshes(devices: int, hardware: Hardware, pipeline: str | None) -> list[Mesh]:
@@ -86,7 +97,9 @@ def _meshes(devices: int, hardware: Hardware, pipeline: str | None) -> list[Mesh
     return list(map(Mesh.from_dict, shapes))
 
 
-def plan_trace(trace: Trace, meshes: Sequence[Mesh], hardware: Hardware, options: Options, progress: Progress) -> Plan:
+def plan_trace(
+    trace: Trace, meshes: Sequence[Mesh], hardware: Hardware, options: Options, progress: Progress, lowers: bool = True
+) -> Plan:
     """Plans on the fastest mesh on which the model fits. They share `time_limit`, and the likeliest come first."""
     candidates, misfits, rivals, deadline = list[MeshCandidate](), [], {}, Progress(options.time_limit)
     for mesh in meshes:
@@ -124,11 +137,11 @@ def plan_trace(trace: Trace, meshes: Sequence[Mesh], hardware: Hardware, options
         refuse_if_strict(entry.report.fallbacks, options, target.world.mesh)
         warn_of_eager(entry, target.world.mesh)
 
-    progress.report("lowering for the first rank")
     started = time.perf_counter()
     # The passes for fusion go by the tensors' device, which is the CPU whatever it stands in for.
     options = dataclasses.replace(options, fuse=options.fuse and target.device_type == "cpu")
-    for planned in graphs:
+    for planned in graphs if lowers else ():
+        progress.report("lowering for the first rank")
         planned.entry.modules = planned.program(target.world.rank, options).modules().copy
     searched["lower"] += time.perf_counter() - started
     for number, entry in enumerate(plan._contents.entries.values()):

@@ -15,6 +15,7 @@ import torch.distributed as dist
 
 from fxshard._torch.inductor import with_operators
 from fxshard._torch.operators import collectives, has_unawaited_collectives
+from fxshard.distributed.stopwatch import Stopwatch, timed_collective
 from fxshard.distributed.transport import segments, shared_memory
 from fxshard.distributed.transport.base import Thresholds, Transport
 
@@ -62,34 +63,43 @@ def sent_bytes() -> int:
     return sum(transport.sent_bytes() for transport in _TRANSPORTS.values())
 
 
+@timed_collective
 def all_reduce(tensor: torch.Tensor, op: str, group: str) -> torch.Tensor:
     if op != "sum":
         return collectives.all_reduce(tensor, op, group)
     return transport_of(group, tensor.is_cpu).all_reduce(tensor)
 
 
+@timed_collective
 def all_reduce_(tensor: torch.Tensor, op: str, group: str) -> torch.Tensor:
     if op != "sum":
         return collectives.all_reduce_(tensor, op, group)
     return transport_of(group, tensor.is_cpu).all_reduce_(tensor)
 
 
+@timed_collective
 def reduce_scatter_tensor(tensor: torch.Tensor, op: str, ranks: int, group: str) -> torch.Tensor:
     if op != "sum":
         return collectives.reduce_scatter_tensor(tensor, op, ranks, group)
     return transport_of(group, tensor.is_cpu).reduce_scatter(tensor, ranks)
 
 
+@timed_collective
 def all_gather_into_tensor(tensor: torch.Tensor, ranks: int, group: str) -> torch.Tensor:
     return transport_of(group, tensor.is_cpu).all_gather(tensor, ranks)
 
 
+@timed_collective
 def all_to_all_single(tensor: torch.Tensor, received: Sequence[int], sent: Sequence[int], group: str) -> torch.Tensor:
     return transport_of(group, tensor.is_cpu).all_to_all(tensor, received, sent)
 
 
 def wait_tensor(tensor: torch.Tensor) -> torch.Tensor:
-    return collectives.wait_tensor.default(tensor) if has_unawaited_collectives() else tensor
+    if not has_unawaited_collectives():
+        return tensor
+    if (watch := Stopwatch.current) is not None:
+        return watch.time("wait", id(tensor), collectives.wait_tensor.default, tensor)
+    return collectives.wait_tensor.default(tensor)
 
 
 _FUNCTIONS = (all_reduce, all_reduce_, reduce_scatter_tensor, all_gather_into_tensor, all_to_all_single, wait_tensor)

@@ -22,9 +22,7 @@ _IDLE_SECONDS = 0.5
 @per_job
 def _host_group(world: World) -> dist.ProcessGroup:
     """A group of its own, since an idle loop goes on asking for requests while other threads use the model's groups."""
-    is_part = len(world.ranks) < dist.get_world_size()
-    group = dist.new_group(sorted(world.ranks), backend="gloo", use_local_synchronization=is_part)
-    transport.register(group)
+    transport.register(group := world.new_host_group())
     return group
 
 

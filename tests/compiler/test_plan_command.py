@@ -1,0 +1,63 @@
+"""`fxshard plan` plans the job that its flags describe."""
+
+import re
+
+import pytest
+import transformers
+
+import fxshard
+from fxshard import cli
+from tests.integrations.test_quantized import bitsandbytes
+
+WIDTH, INNER, WORDS, LAYERS, TOKENS = 4096, 14336, 1024, 2, 8 * 2048
+
+
+@pytest.fixture
+def plan(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr("fxshard.compiler.driver.rivals_of", lambda *_: ())
+    sizes = {"hidden_size": WIDTH, "intermediate_size": INNER, "vocab_size": WORDS, "num_hidden_layers": LAYERS}
+    transformers.LlamaConfig(num_attention_heads=32, **sizes).save_pretrained(tmp_path)
+
+    def run(*flags):
+        cli.main(["plan", str(tmp_path), "--mesh", "x=8", "--quiet", "--save", str(tmp_path / "plan"), *flags])
+        speed, share = re.search(r"([\d,]+) tokens a second.*MFU ([\d.]+)%", capsys.readouterr().out).groups()
+        return fxshard.Plan.load(tmp_path / "plan"), int(speed.replace(",", "")), float(share) / 100
+
+    return run
+
+
+def test_recomputing_costs_time_and_adds_no_useful_flops(plan):
+    weights = LAYERS * (4 * WIDTH + 3 * INNER) * WIDTH + WORDS * WIDTH
+    (plain, *_), (again, speed, share) = plan(), plan("--checkpointing")
+    assert 1 < again.step_seconds / plain.step_seconds < 1.4
+    assert speed == pytest.approx(TOKENS / again.step_seconds, abs=1)
+    assert share == pytest.approx(6 * weights * speed / (8 * 989e12), rel=0.1)  # Attention adds a little.
+
+
+def test_decoding_is_bound_by_reading_the_weights(plan):
+    decoding, speed, _ = plan("--decode", "--batch", "1", "--sequence", "256")
+    reading = 2 * (LAYERS * (4 * WIDTH + 3 * INNER) + WORDS) * WIDTH / 8 / (0.8 * 3350e9)
+    assert reading < decoding.step_seconds < 3 * reading and speed == round(1 / decoding.step_seconds)
+
+
+@pytest.mark.slow
+def test_precisions_and_adapters(plan):
+    bitsandbytes()
+    (bf16, *_), (mixed, *_), (float8, *_) = (plan("--precision", name) for name in ("bf16", "bf16-mixed", "float8"))
+    assert float8.step_seconds < bf16.step_seconds < mixed.step_seconds < 1.5 * bf16.step_seconds
+    assert plan("--dtype", "fp32", "--precision", "bf16")[0].step_seconds == mixed.step_seconds
+    lora, qlora = plan("--lora")[0], plan("--lora", "8", "--precision", "nf4")[0]
+    assert lora.step_seconds < 0.9 * bf16.step_seconds
+    assert "lora_A" in str(lora) and "u8[" in str(qlora)
+    limited = ("--precision", "bf16-mixed", "--batch", "1", "--memory-limit", "1GiB")
+    assert plan(*limited, "--offload")[0].host_bytes
+
+
+@pytest.mark.parametrize(
+    ("flags", "remedy"),
+    [(["--decode", "--checkpointing"], "is for training"), (["--precision", "int8"], "Add --lora")],
+)
+def test_flags_that_do_not_go_together_are_refused(plan, flags, remedy):
+    bitsandbytes()
+    with pytest.raises(SystemExit, match=remedy):
+        plan(*flags)
