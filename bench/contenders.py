@@ -89,6 +89,12 @@ def single(job: _Job, workload: Workload, mesh: DeviceMesh, options: dict[str, A
     return _step(job, _with_inductor(job, job))
 
 
+def threads(job: _Job, workload: Workload, mesh: DeviceMesh, options: dict[str, Any]) -> Step:
+    """One process, with a thread for each of the others' ranks."""
+    torch.set_num_threads(options["threads"])
+    return single(job, workload, mesh, options)
+
+
 def _with_inductor(job: _Job, module: torch.nn.Module) -> Step:
     """Leaves a program eager. Inductor takes no second derivative or sparse gradient, and passes an LSTM over."""
     return module if job.has_own_loss else torch.compile(module)
@@ -197,7 +203,7 @@ def pipelining(job: _Job, workload: Workload, mesh: DeviceMesh, options: dict[st
     return step
 
 
-PEERS = {function.__name__: function for function in (single, ddp, fsdp2, tp, pipelining, unbroken)}
+PEERS = {function.__name__: function for function in (single, threads, ddp, fsdp2, tp, pipelining, unbroken)}
 CONTENDERS = {**PEERS, "fxshard": fxshard, "varied": varied}
 
 

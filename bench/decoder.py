@@ -53,13 +53,28 @@ class _Norm(nn.RMSNorm):
         super().__init__(width, eps=1e-5)
 
 
+class _Adapted(nn.Linear):
+    def __init__(self, inputs: int, outputs: int, rank: int) -> None:
+        super().__init__(inputs, outputs, bias=False)
+        self.lora_a, self.lora_b = nn.Parameter(torch.empty(rank, inputs)), nn.Parameter(torch.empty(outputs, rank))
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return super().forward(x) + F.linear(F.linear(x, self.lora_a), self.lora_b)
+
+
+def _linear(inputs: int, outputs: int, sizes: Mapping[str, Any]) -> nn.Linear:
+    return (
+        _Adapted(inputs, outputs, rank) if (rank := sizes.get("lora_rank")) else nn.Linear(inputs, outputs, bias=False)
+    )
+
+
 class Attention(nn.Module):
     def __init__(self, sizes: Mapping[str, Any], scheme: Scheme) -> None:
         super().__init__()
         width, self._head, self._scheme = sizes["hidden"], sizes["hidden"] // sizes["heads"], scheme
-        self.norm, self.row = _Norm(width), nn.Linear(width, width, bias=False)
+        self.norm, self.row = _Norm(width), _linear(width, width, sizes)
         heads = (sizes["heads"], sizes["kv_heads"], sizes["kv_heads"])
-        self.columns = nn.ModuleList(nn.Linear(width, count * self._head, bias=False) for count in heads)
+        self.columns = nn.ModuleList(_linear(width, count * self._head, sizes) for count in heads)
 
     def forward(self, hidden: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> torch.Tensor:
         normed = self.norm(hidden)
@@ -77,8 +92,8 @@ class FeedForward(nn.Module):
     def __init__(self, sizes: Mapping[str, Any], scheme: Scheme) -> None:
         super().__init__()
         width, inner, self._scheme = sizes["hidden"], sizes["ffn"], scheme
-        self.norm, self.row = _Norm(width), nn.Linear(inner, width, bias=False)
-        self.columns = nn.ModuleList(nn.Linear(width, inner, bias=False) for _ in range(1 + sizes["gated_ffn"]))
+        self.norm, self.row = _Norm(width), _linear(inner, width, sizes)
+        self.columns = nn.ModuleList(_linear(width, inner, sizes) for _ in range(1 + sizes["gated_ffn"]))
 
     def forward(self, hidden: torch.Tensor) -> torch.Tensor:
         normed = self.norm(hidden)
@@ -121,6 +136,8 @@ class Decoder(nn.Module):
         self.embedding = nn.Embedding(sizes["vocab"], sizes["hidden"])
         self.layers = nn.ModuleList(Layer(sizes, scheme) for _ in range(sizes["layers"]))
         self.norm, self.head = _Norm(sizes["hidden"]), nn.Linear(sizes["hidden"], sizes["vocab"], bias=False)
+        for name, weight in self.named_parameters() if "lora_rank" in sizes else ():
+            weight.requires_grad_("lora" in name)
 
     def forward(self, ids: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
         hidden = self._scheme.between_layers(self.embedding(ids))

@@ -25,6 +25,7 @@ from bench.decoder import Decoder, Scheme
 from fxshard.compiler.ahead.planning import plan_on
 from fxshard.compiler.ahead.tracing import Trace, trace_model
 from fxshard.cost.hardware import BUILT_IN, Hardware
+from fxshard.integrations.jobs import Recipe, language_job
 from fxshard.layout import Mesh
 from fxshard.options import Options
 from fxshard.planner.pipeline import search
@@ -37,6 +38,11 @@ from fxshard.rules.kinds import is_elementwise
 Run = dict[str, Any]
 _ASYNC_TP = 0.6  # The share of a gather or a scatter that its product hides.
 _HBM2E_SPEED = 0.63  # Of its products, at 500 W, against those of an H100 at 700 W.
+_CONFIG_NAMES = {
+    "layers": "num_hidden_layers", "hidden": "hidden_size", "heads": "num_attention_heads", "vocab": "vocab_size",
+    "kv_heads": "num_key_value_heads", "ffn": "intermediate_size", "head_dim": "head_dim", "experts": "num_experts",
+    "top_k": "num_experts_per_tok",
+}  # fmt: skip
 _WAYS = {  # For each axis, the way in which it splits attention: which dims of the queries and of the keys.
     "replicate": {(0, 0)}, "fsdp": {(0, 0)}, "tp": {(1, 1), (1, None)}, "cp": {(2, 2), (2, None)},
 }  # fmt: skip
@@ -57,6 +63,8 @@ def hardware_of(run: Run) -> Hardware:
             **dict.fromkeys(("memory_bytes_per_second", "optimizer_bytes_per_second"), 2400 / 3350),
         }
         changes |= {key: getattr(hardware, key) * share for key, share in speeds.items()}
+    if "gb200" in run["gpu"].lower():
+        changes["flops_per_second"] = hardware.flops_per_second * 2500 / 2250
     if (network := re.search(r"(\d+) Gbps network", run.get("gpu_note", ""))) and hardware.between_hosts:
         share = int(network[1]) / hardware.ranks_per_host / (200 if name == "a100" else 400)
         timings = {
@@ -76,7 +84,10 @@ def _traced(described: str) -> Trace:
     run = json.loads(described)
     with torch.device("meta"):
         model = Decoder(run["model"], scheme_of(run), run["recompute"]).bfloat16()
-        tokens = [torch.empty(run["global_batch"], run["sequence"], dtype=torch.int64) for _ in range(2)]
+        tokens = [
+            torch.empty(run["global_batch"] // (run["passes"] or 1), run["sequence"], dtype=torch.int64)
+            for _ in range(2)
+        ]
     if run["float8"]:  # As torchtitan does, it leaves the head alone.
         importlib.import_module("torchao.float8").convert_to_float8_training(model.layers)
     return trace_model(model, tokens, {}, "cuda", Progress())
@@ -89,7 +100,11 @@ def _held_to(run: Run) -> Iterator[None]:
     tensor_axes = {axis for axis, name in enumerate(run["mesh"]) if name == "tp"}
 
     def objective(space: Any, **settings: Any) -> Objective:
-        weights = weight_sources(space.graph, [n for n, edge in enumerate(space.graph.inputs) if edge.gradient])
+        shapes = {
+            n: edge.value.shape for n, edge in enumerate(space.graph.inputs) if edge.value.dtype.is_floating_point
+        }
+        rank = run["model"].get("lora_rank")  # Adapters are left to the solver.
+        weights = weight_sources(space.graph, [n for n, shape in shapes.items() if rank not in shape])
 
         def breaches(decision: Any, option: Any) -> int:
             call = decision.node
@@ -112,8 +127,37 @@ def _held_to(run: Run) -> Iterator[None]:
         yield
 
 
+def _of_transformers(run: Run) -> fxshard.Plan:
+    """Plans decoding or a mixture of experts on the library's own model, with only the weights pinned."""
+    sizes, decodes, (axis,) = run["model"], run["kind"] == "decode", run["mesh"]
+    config = {new: sizes[old] for old, new in _CONFIG_NAMES.items() if old in sizes}
+    if decodes:  # As in gpt-fast, the embedding and the head stay whole.
+        config |= {"model_type": "llama"}
+        pins = {"*.o_proj.weight": (None, axis), "*.down_proj.weight": (None, axis), "*_proj.weight": (axis, None)}
+        options = {"shardings": {**pins, "*.embed_tokens.weight": (None, None), "lm_head.weight": (None, None)}}
+        options["mode"] = "reduce-overhead"
+    else:
+        config |= {"model_type": "qwen3_moe", "moe_intermediate_size": sizes["ffn"]}
+        options = {"shardings": {"*.experts.*": (axis, None, None), "*_proj.weight": (axis, None)}}
+    batch, checkpoints = run["global_batch"] // run.get("passes", 1), run["recompute"] == "full"
+    recipe = Recipe(batch, run["sequence"], "bf16", None, None, checkpoints, decodes, trains=not decodes)
+    with tempfile.TemporaryDirectory() as folder, mock.patch.dict(os.environ, XDG_CACHE_HOME=folder):
+        Path(folder, "config.json").write_text(json.dumps(config))
+        with torch.set_grad_enabled(not decodes):
+            trace = trace_model(*language_job(folder, recipe), "cuda", Progress())
+            return plan_on(trace, Mesh.from_dict(run["mesh"]), hardware_of(run), Options.parse(options)).plan
+
+
+def step_seconds(run: Run, plan: fxshard.Plan) -> float:
+    """A step that accumulates gradients runs its graphs several times, and the optimizer once."""
+    update = sum(report.times.optimizer_seconds for report in plan._reports)
+    return run.get("passes", 1) * (plan.step_seconds - update) + update
+
+
 def plan_of(run: Run) -> fxshard.Plan:
-    keys = ("model", "mesh", "recompute", "global_batch", "sequence", "framework", "float8")
+    if run.get("kind") in ("decode", "train_moe"):
+        return _of_transformers(run)
+    keys = ("model", "mesh", "recompute", "global_batch", "sequence", "framework", "float8", "passes")
     traced = {key: run.get(key) for key in keys}
     options = {
         "shardings": scheme_of(run).shardings(),
@@ -136,11 +180,12 @@ def main() -> None:
     parser.add_argument("names", nargs="*", help="only the runs whose names contain one of these")
     parser.add_argument("--runs", type=Path, default=Path(__file__).with_suffix(".json"), help="another file of runs")
     parser.add_argument("--plan", action="store_true", help="print each plan too")
+    parser.add_argument("--held-out", action="store_true", help="only the runs that no constant was fitted to")
     flags = parser.parse_args()
     runs = [
         run
         for run in json.loads(flags.runs.read_bytes())["runs"]
-        if any(name in run["name"] for name in flags.names or [""])
+        if any(name in run["name"] for name in flags.names or [""]) and (run.get("held_out") or not flags.held_out)
     ]
     if not runs:
         parser.error(f"no run in {flags.runs} has such a name")
@@ -148,10 +193,10 @@ def main() -> None:
     print("| Run | Compiled | Published, s | Predicted, s | Ratio |\n|---|---|---|---|---|")
     for run in runs:
         plan, (lowest, highest) = plan_of(run), bounds_of(run)
-        ratio = plan.step_seconds / run["step_seconds"]
+        ratio = (seconds := step_seconds(run, plan)) / run["step_seconds"]
         errors += [abs(ratio - 1)] * run["compiled"]
         misses += (is_missed := not lowest <= ratio <= highest)
-        figures = f"{run['step_seconds']:.2f} | {plan.step_seconds:.2f} | {ratio:.2f}{' (out of bounds)' * is_missed}"
+        figures = f"{run['step_seconds']:.4g} | {seconds:.4g} | {ratio:.2f}{' (out of bounds)' * is_missed}"
         print(f"| [{run['name']}]({run['source']}) | {'Yes' if run['compiled'] else 'No'} | {figures} |", flush=True)
         if flags.plan:
             for entry in plan._contents.entries.values():

@@ -36,6 +36,8 @@ def _team(name: str, workload: str, ranks: int, allocator: Path) -> Team:
         return Team(1, allocator, "fxshard", workload, {}, copies=ranks if name == "crowded" else 1)
     # A shared machine's speed drifts, so fxshard measures it anew for each workload.
     with mock.patch.dict(os.environ, XDG_CACHE_HOME=str(allocator.with_name(workload))):
+        if name == "threads":
+            return Team(1, allocator, name, workload, {"threads": ranks})
         return Team(1 if name == "single" else ranks, allocator, name, workload, {})
 
 
@@ -50,6 +52,7 @@ def compare(workload: str, names: list[str], flags: argparse.Namespace, allocato
             for name in names[seed % len(names) :] + names[: seed % len(names)]:
                 turns[name].append(teams[name].turn(seed))
         predicted, _, _, plan = teams["fxshard"].ask("plan")[0]
+        corrected = _after_a_profile(teams["fxshard"], flags.turns) if flags.profile else None
     for row in zip(*turns.values(), strict=True):
         check_agreement(dict(zip(names, row, strict=True)))
 
@@ -62,9 +65,19 @@ def compare(workload: str, names: list[str], flags: argparse.Namespace, allocato
         print(f"  {name:12} {seconds * 1e3:10.2f} {sent:>9} {peak:9.0f} {compiling:10.0f}")
     error = predicted / median_seconds(timed["fxshard"])
     print(f"  predicted: {error:.2f}x the measured time" + f"\n{plan}" * flags.plan)
+    if corrected is not None:
+        print(f"  predicted after one profile: {corrected:.2f}x the measured time")
     share = sum(turn.checking_seconds for turn in timed["fxshard"]) / sum(turn.seconds for turn in timed["fxshard"])
     print(f"  checking that the ranks agree: {share:.2%} of fxshard's time")
     return _print_gains(timed, flags.ranks)
+
+
+def _after_a_profile(team: Team, turns: int) -> float:
+    """Returns the predicted step over the measured one, for a model that is compiled anew after a profile."""
+    team.ask("profile")
+    team.ask({})
+    timed = [team.turn(seed) for seed in range(WARM_TURNS + turns)][WARM_TURNS:]
+    return team.ask("plan")[0].seconds / median_seconds(timed)
 
 
 def _peak_bytes(turns: list[Turn]) -> int:
@@ -110,13 +123,14 @@ def main() -> None:
     parser = argparse.ArgumentParser()
     parser.add_argument("--peers", nargs="*", choices=(*PEERS, "alone", "crowded"), help="only these")
     parser.add_argument("--plan", action="store_true", help="print fxshard's plan too")
+    parser.add_argument("--profile", action="store_true", help="also profile fxshard, and plan and time it again")
     flags, speeds = parse(__doc__, parser), []
     with tempfile.TemporaryDirectory() as folder:
         allocator = build_allocator(Path(folder))
         for name in flags.workloads:
             workload = KNOWN[name]
             # Copies side by side would all take the first GPU.
-            peers = [*workload.peers, "alone", *["crowded"] * (not torch.cuda.is_available())]
+            peers = [*workload.peers, "alone", *["threads", "crowded"] * (not torch.cuda.is_available())]
             peers = [peer for peer in peers if flags.peers is None or peer in flags.peers]
             peers = [peer for peer in peers if flags.ranks > 1 or peer == "single"]
             if workload.batch[0] % flags.ranks:

@@ -22,6 +22,8 @@ import fxshard
 from bench import contenders, hosts, meters
 from bench.workloads import BY_DEPTH, PROGRAMS, STAGED, WORKLOADS
 
+_PROFILED_TURNS = 5
+
 
 class Turn(NamedTuple):
     seconds: float  # For one step, as are the bytes sent.
@@ -88,6 +90,13 @@ def _serve(rank: int, ranks: int, store: str, connection: Any, allocator: Path, 
             if request == "timings":
                 plan = fxshard.last_plan()
                 connection.send(plan.timings if plan else {})
+                continue
+            if request == "profile":
+                batches = [workload.draw_batch(device) for _ in range(_PROFILED_TURNS * workload.repeats)]
+                with tempfile.TemporaryDirectory() as folder, fxshard.profile(folder):
+                    for batch in batches:
+                        step(batch)
+                connection.send(None)
                 continue
             if request == "plan":
                 plan = fxshard.last_plan()

@@ -10,7 +10,7 @@ from fxshard.cost.flow import Flow
 from fxshard.cost.model import CallCost, CostModel
 from fxshard.cost.timeline import Timeline
 from fxshard.ir.graph import SMALL_BYTES, Call, Graph, Value
-from fxshard.layout import Layout, Step, route
+from fxshard.layout import Layout, Partial, Step, route
 from fxshard.plan.actions import Bucket, Finish, HostCopies, Numbered, Rerun, Start, Transfer
 from fxshard.plan.graph_plan import (
     NEARLY_MATCHES,
@@ -95,6 +95,11 @@ def assemble(
     return plan
 
 
+def _takes_maximum(task: Task) -> bool:
+    step = task.work.step if isinstance(task.work, Transfer) else None
+    return step is not None and step.kind == "all_reduce" and step.source.placements[step.axis] == Partial("max")
+
+
 class _Assembly:
     def __init__(
         self, graph: Graph, plan: GraphPlan, costs: CostModel, flow: Flow, halos: dict[tuple[Value, bool], Layout]
@@ -111,6 +116,7 @@ class _Assembly:
         self._at_hand: dict[Value, dict[Layout, bool]] = {}  # For each layout, whether backward has it.
         self._tasks: list[Task] = []
         self._made: dict[Held, Task] = {}  # In this pass.
+        self._scaled: set[Task] = set()  # Those that follow a collective.
         self._costs_of: dict[int | Rerun, CallCost] = {}
         self._values = list(self.numbers)
         self._offloaded = {self._values[number] for number in assignment.offloaded}
@@ -215,9 +221,13 @@ class _Assembly:
         self._add(task)
 
     def _is_early(self, task: Task) -> bool:
-        makers = (self._made.get(held) for held in task.reads)  # type: ignore[call-overload]
-        # The scale of a float8 weight takes an all-reduce.
-        return all(maker is None or (maker.is_early and maker.collective in (None, "all_reduce")) for maker in makers)
+        """The scale of a float8 weight takes a maximum over ranks first. No other collective may come before."""
+        makers = [self._made[held] for held in task.reads if held in self._made]  # type: ignore[index]
+        if any(maker.collective or maker in self._scaled for maker in makers):
+            self._scaled.add(task)
+            if _takes_maximum(task):  # It could share a bucket with the one that it needs.
+                return False
+        return all(maker.is_early and (not maker.collective or _takes_maximum(maker)) for maker in makers)
 
     def _add(self, task: Task) -> None:
         task.block = self.block

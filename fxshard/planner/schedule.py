@@ -292,6 +292,8 @@ class _Scheduler:
                 self._finish(self.groups[own[0]])
 
     def _finish(self, group: list[Task]) -> None:
+        if group[0] in self.done:  # A bucket that was prefetched has needed it.
+            return
         if group[0] in self.in_flight:
             self.in_flight.remove(group[0])
         self.actions.append(Finish(self.buckets[group[0]]))

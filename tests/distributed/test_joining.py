@@ -93,6 +93,7 @@ def test_hosts_with_unlike_or_scattered_ranks_make_a_flat_mesh():
     assert [launch.Hosts.of(names) for names in ("aabb", "abab", "aaab")] == [(2, True), (2, False), (3, False)]
 
 
+@pytest.mark.slow
 def test_a_job_of_two_agents_resumes_after_a_rank_is_killed(tmp_path):
     """Only the agent of the killed rank counts a restart."""
     (tmp_path / "script.py").write_text(RESTARTING)
@@ -204,6 +205,7 @@ def requests_of(size):
     return max(counts.values())
 
 
+@pytest.mark.slow
 def test_a_ranks_requests_to_the_store_do_not_grow_with_the_job():
     few, some, many = map(requests_of, (8, 64, 512))
     print(few, some, many)

@@ -78,7 +78,7 @@ def test_a_body_keeps_the_autocast_that_it_was_exported_under(mesh, tmp_path):
 
 
 @pytest.mark.ranks(3, slow=[(2, 2)])
-@pytest.mark.parametrize("build", [Recurrence, Nested])
+@pytest.mark.parametrize("build", [Recurrence, pytest.param(Nested, marks=pytest.mark.slow)])
 def test_any_plan_of_the_bodies_is_right(mesh, tmp_path, build):
     model, x = build(), torch.rand(4, 64) * 9
     for seed in range(3):

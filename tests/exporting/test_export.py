@@ -70,6 +70,7 @@ class WithCache(torch.nn.Module):
         return {"logits": self.decoder(token, self.cache).logits}
 
 
+@pytest.mark.slow
 def test_one_process_exports_for_fresh_ones(tmp_path):
     fxshard.export(add_one, (torch.zeros(4, 3),), out=tmp_path / "add", mesh={"x": 2}, shardings={"t": ("x", None)})
     model, tokens = WithCache(), torch.randint(200, (5, 1, 1))

@@ -17,6 +17,7 @@ def cache_for(model, rows):
 
 @pytest.mark.ranks(2, slow=[3, (2, 2)])
 @torch.no_grad()
+@pytest.mark.slow
 def test_one_prefill_and_one_decoding_program_serve_all_requests(mesh, tmp_path):
     model = small_llama(layers=1).eval()
     for name, length, dims in (("prefill", 5, (0, 1)), ("decode", 1, 0)):

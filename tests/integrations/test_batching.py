@@ -106,8 +106,9 @@ def test_one_graph_gives_eagers_tokens_however_they_are_picked(mesh):
 
 
 @pytest.mark.ranks(2, slow=[3])
-@pytest.mark.parametrize("fuse", [False, pytest.param(True, marks=pytest.mark.slow)])
-@pytest.mark.parametrize("kind", [k if k == "gpt_oss" else pytest.param(k, marks=pytest.mark.slow) for k in KINDS])
+@pytest.mark.parametrize("fuse", [False, True])
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.slow
 def test_other_architectures_give_eagers_tokens(mesh, kind, fuse):
     model, twin = pair(mesh, kind, fuse)
     cache = assert_same_answers(model, twin, prompts(3, 17, 5, 1, 9), max_new_tokens=9, do_sample=False)

@@ -59,6 +59,7 @@ def test_twenty_calls_of_different_sizes_take_few_graphs(mesh, cache):
 
 
 @pytest.mark.ranks(2)
+@pytest.mark.slow
 def test_only_the_first_ranks_clock_and_own_criteria_stop_generating(mesh):
     (model, twin), prompt = pair(mesh), torch.randint(3, 200, (1, 6))
     settings = {"max_new_tokens": 9, "min_new_tokens": 9, "pad_token_id": 0}

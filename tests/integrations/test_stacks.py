@@ -61,7 +61,11 @@ def small_job(stack, lora, folder, **settings):
 
 @pytest.mark.parametrize(
     ("stack", "lora"),
-    [pytest.param("trainer", False, marks=pytest.mark.core), ("accelerate", True), ("lightning", False)],
+    [
+        pytest.param("trainer", False, marks=pytest.mark.core),
+        ("accelerate", True),
+        pytest.param("lightning", False, marks=pytest.mark.slow),
+    ],
 )
 def test_a_stack_fine_tunes_as_in_one_process(tmp_path, stack, lora):
     expected = reference(job := small_job(stack, lora, tmp_path))
@@ -116,13 +120,14 @@ def test_qlora_resumes_on_more_ranks_and_its_adapter_loads_in_plain_peft(tmp_pat
     assert abs(tuned - expected) < 0.05 * abs(untuned - expected)
 
 
-QUICK_JOBS = "GRPO stream factor stale rebalance lightning order draws split rows"
+QUICK_JOBS = "GRPO stale rows"
+LOOP_JOBS = "stream factor rebalance lightning order draws split"
 OTHER_JOBS = "lengths SFT DPO KTO Reward RLOO Distillation CPO ORPO GMPO"
+SLOW_CASES = [(2, LOOP_JOBS), (2, OTHER_JOBS), (3, f"{QUICK_JOBS} {LOOP_JOBS}")]
 
 
 @pytest.mark.parametrize(
-    ("ranks", "names"),
-    [(2, QUICK_JOBS), *(pytest.param(*case, marks=pytest.mark.slow) for case in ((2, OTHER_JOBS), (3, QUICK_JOBS)))],
+    ("ranks", "names"), [(2, QUICK_JOBS), *(pytest.param(*case, marks=pytest.mark.slow) for case in SLOW_CASES)]
 )
 def test_a_librarys_count_of_processes_changes_nothing(ranks, names):
     subprocess.run([*torchrun(ranks), "-m", "tests.trainers", *names.split()], cwd=ROOT, check=True)

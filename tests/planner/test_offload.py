@@ -46,6 +46,7 @@ def on_host(made):
     return made._reports[0].memory.on_host
 
 
+@pytest.mark.slow
 def test_a_lower_limit_offloads_more_and_never_gives_a_shorter_step(tmp_path):
     limits = [20, 8, 6, 4.5, 3.5, 3]
     plans = [plan(memory_limit=limit * GIB, offload="auto") for limit in limits]

@@ -232,7 +232,8 @@ def test_fused_stages_serve_other_lengths_and_batches(mesh):
 
 
 @pytest.mark.ranks(2)
-@pytest.mark.parametrize("cache", ["static", pytest.param("dynamic", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("cache", ["static", "dynamic"])
+@pytest.mark.slow
 def test_generation(mesh, cache):
     model, ids = llama(2)[0].eval(), torch.randint(64, (2, 5))
     settings = {
@@ -296,7 +297,8 @@ def test_a_checkpointed_layer_is_repeated_on_its_own_stage(mesh, name):
         assert len(activations) == 4 * max(segment.chunk for segment in last_graph_plan().pipeline.segments)
 
 
-@pytest.mark.parametrize("vocabulary", [256, pytest.param(2000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("vocabulary", [256, 2000])
+@pytest.mark.slow
 def test_stages_are_cut_between_layers_where_that_is_narrowest(vocabulary):
     sizes = {"hidden_size": 128, "intermediate_size": 512, "num_attention_heads": 4, "num_key_value_heads": 2}
     config = transformers.Qwen2Config(num_hidden_layers=6, vocab_size=vocabulary, use_cache=False, **sizes)

@@ -52,7 +52,7 @@ def fine_tune(name, folder, axes=None, mesh=None):
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("axes", [{"pp": 2}, {"pp": 3}, {"pp": 2, "tp": 2}], ids=str)
 @pytest.mark.parametrize("name", MODELS)
-@pytest.mark.sampled(12)
+@pytest.mark.slow
 def test_trainer_trains_stages_as_one_process(tmp_path, name, axes):
     expected = fine_tune(name, str(tmp_path))
     POOL.run(tuple(axes.values()), __name__, "fine_tune", {"name": name, "folder": str(tmp_path), "axes": axes})

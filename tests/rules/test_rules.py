@@ -302,7 +302,7 @@ def test_the_programs_reach_every_rule():
     # test_marking.py has pins, test_kernels.py the chunked cross-entropy, test_transforms.py float8 products, and
     # test_higher_order.py flex attention. Experts, long attention, microbatches and control flow have files too.
     others = {"experts", "tiled_attention", "microbatch", "stacked", "total", "uniform_part", "control_flow"}
-    others.add("layer")  # Of an RNN, in test_any_program.py.
+    others |= {"layer", "paged_attention"}  # In test_any_program.py, of an RNN, and in test_batching.py.
     assert {rule.factors.__name__ for rule in missed} == {
         "pin",
         "statistics",
