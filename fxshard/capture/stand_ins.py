@@ -46,7 +46,8 @@ def without_data(model: Any, arguments: Any) -> tuple[Any, Any]:
     held += tree_leaves([_attributes(item) for item in tree_leaves(arguments)])
     outer = {id(item): item for item in held if isinstance(item, torch.Tensor)}
     tensors = {id(t): t for _, t in with_parts(("", item) for item in outer.values()) if not is_made_of_parts(t)}
-    holders, memo, storages = collections.Counter(map(storage_id, tensors.values())), {}, dict[int, torch.Tensor]()
+    holders, memo = collections.Counter(map(storage_id, tensors.values())), dict[int, Any]()
+    storages = dict[int, torch.Tensor]()
     for tensor in tensors.values():
         empty = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="cpu")
         if holders[storage := storage_id(tensor)] > 1:
@@ -63,6 +64,7 @@ def without_data(model: Any, arguments: Any) -> tuple[Any, Any]:
     for tensor in (t for t in tensors.values() if issubclass(type(t), torch.nn.Parameter)):
         if parts_of(tensor) or type(tensor) is not torch.nn.Parameter:  # A library keeps its settings there.
             vars(memo[id(tensor)]).update(copy.deepcopy(vars(tensor), memo))
+    memo |= {id(item): torch.device("cpu") for item in held if isinstance(item, torch.device)}  # As a cache keeps.
     model, arguments = copy.deepcopy((model, arguments), memo)
     for module in model.modules() if modules else ():
         prepare(module)

@@ -77,6 +77,9 @@ class Sent(NamedTuple):
     nbytes: int  # Of this rank's operand.
 
 
+MESSAGES, ON_HOST = Sent("messages between stages", "", 0), Sent("other ranks' hosts", "", 0)
+
+
 def timed_collective(function: _Function) -> _Function:
     """For a function that takes a tensor first and a group last. A span's subject holds its result's identity too."""
 
@@ -91,7 +94,7 @@ def timed_collective(function: _Function) -> _Function:
     return cast(_Function, run)
 
 
-def timed_wait(wait: Callable[[], Any]) -> Callable[[], Any]:
-    """For a message between stages."""
+def timed_wait(wait: Callable[[], Any], what: Sent = MESSAGES) -> Callable[[], Any]:
+    """For a wait that belongs to no collective."""
     watch = Stopwatch.current
-    return wait if watch is None else functools.partial(watch.time, "wait", None, wait)
+    return wait if watch is None else functools.partial(watch.time, "wait", what, wait)

@@ -30,6 +30,7 @@ from fxshard.distributed.habits import Habits, note
 from fxshard.distributed.launch import Hosts, backend_names, host_name, uses_nccl
 from fxshard.distributed.naming import list_ranks, user_line
 from fxshard.distributed.roll_call import roll_call
+from fxshard.distributed.stopwatch import ON_HOST, timed_wait
 from fxshard.errors import ShardingError
 from fxshard.job import CLOSED, at_end, on_close, per_job
 
@@ -298,6 +299,9 @@ class Watchdog:
         )
 
     def _await(self, is_done: Callable[[], bool], looks_at_once: bool = False) -> None:
+        timed_wait(lambda: self._poll(is_done, looks_at_once), ON_HOST)()
+
+    def _poll(self, is_done: Callable[[], bool], looks_at_once: bool) -> None:
         """Raises if the ranks disagree, if one is gone, or if nobody has been at work for `timeout_seconds`."""
         looked, probed, since, work, moved = 0.0, 0.0, 0.0, None, 0.0
         with self.using_store():

@@ -11,7 +11,7 @@ from typing import Any
 from fxshard.distributed.stopwatch import Sent, Span
 from fxshard.runtime.specialization import Specialization
 
-MESSAGES = Sent("messages between stages", "", 0)
+_UNKNOWN = Sent("collectives", "", 0)
 _SIZE_TOLERANCE = 0.25
 
 
@@ -55,8 +55,8 @@ def named(spans: Sequence[Span]) -> Iterator[Span]:
             sent, result = span.subject
             started[result] = sent
             yield span._replace(subject=sent)
-        elif span.kind == "wait":
-            yield span._replace(subject=started.get(span.subject, MESSAGES))
+        elif span.kind == "wait" and not isinstance(span.subject, Sent):
+            yield span._replace(subject=started.get(span.subject, _UNKNOWN))
         else:
             yield span._replace(subject=span.subject.program.name) if span.kind == "forward" and span.subject else span
 
@@ -90,7 +90,7 @@ def tally_of(spans: Sequence[Span], wall_seconds: float) -> Tally:
             own.totals.append(seconds)
             own.waits.append(sum(each.stop - each.start for each in within if each.kind != "part"))
             for each in within:
-                own.counts[each.subject] += each.kind != "wait" or each.subject == MESSAGES
+                own.counts[each.subject] += each.kind != "wait" or not each.subject.group
                 own.seconds[each.subject] += each.stop - each.start
     tally.optimizers = len(optimizers)
     return tally

@@ -34,10 +34,11 @@ def test_recomputing_costs_time_and_adds_no_useful_flops(plan):
     assert share == pytest.approx(6 * weights * speed / (8 * 989e12), rel=0.1)  # Attention adds a little.
 
 
-def test_decoding_is_bound_by_reading_the_weights(plan):
+def test_decoding_takes_the_weights_reading_and_a_little_for_each_layer(plan):
     decoding, speed, _ = plan("--decode", "--batch", "1", "--sequence", "256")
     reading = 2 * (LAYERS * (4 * WIDTH + 3 * INNER) + WORDS) * WIDTH / 8 / (0.8 * 3350e9)
-    assert reading < decoding.step_seconds < 3 * reading and speed == round(1 / decoding.step_seconds)
+    assert 30e-6 < (decoding.step_seconds - reading) / LAYERS < 100e-6  # gpt-fast spends about 60 us beside reading.
+    assert speed == round(1 / decoding.step_seconds)
 
 
 @pytest.mark.slow

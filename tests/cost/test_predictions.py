@@ -66,7 +66,7 @@ def test_a_profile_keeps_all_its_figures(tmp_path):
 
 
 def test_a_plan_names_its_scheme_and_its_rivals(tmp_path):
-    plan = meta_plan(8, **DATA_PARALLEL, memory_limit="2.2GiB")
+    plan = meta_plan(8, **DATA_PARALLEL, memory_limit="2.2GiB", microbatches=1)
     _, scheme, step, rivals, meshes = str(plan).splitlines()[:5]
     assert "DP 8" in scheme and "recomputed" in scheme
     assert all(word in step for word in ("compute", "exposed communication", "optimizer"))
