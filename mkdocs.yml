@@ -23,8 +23,11 @@ nav:
       - Train with accelerate: docs/accelerate.md
       - Train with Lightning: docs/lightning.md
       - Generate: docs/generating.md
-      - Fit a large model: docs/weights.md
+      - Serve: docs/serving.md
+      - Load, save and export: docs/weights.md
+      - Fit a model that is too large: docs/memory.md
       - Plan for a cluster: docs/planning.md
+      - Profile: docs/profiling.md
       - Use pipeline stages: docs/pipelines.md
       - Split long sequences and experts: docs/long-context-and-experts.md
       - Split irregular programs: docs/irregular-programs.md

@@ -13,7 +13,9 @@ from torch import nn
 
 import fxshard
 from fxshard.cost.hardware import BUILT_IN, save_profile
+from fxshard.integrations.jobs import Recipe, language_job
 from fxshard.plan import text
+from tests.integrations.test_quantized import bitsandbytes
 from tests.support import assert_same, compiled, graph_plans, last_graph_plan, slow_arithmetic
 
 GIB = 1 << 30
@@ -125,3 +127,15 @@ def test_a_7b_model_is_fine_tuned_in_float32_on_two_gpus_of_22_gib():
         made = fxshard.make_plan(model, (), batch, mesh=2, hardware="a100", memory_limit="22GiB", offload="auto")
     print(*text.lines_of(made._contents), made.timings, sep="\n")
     assert made.peak_bytes <= 22 * GIB / 1.2 and made.host_bytes > 25 * GIB
+
+
+@pytest.mark.slow
+def test_a_70b_model_is_fine_tuned_with_qlora_on_two_gpus_of_22_gib(tmp_path):
+    bitsandbytes()
+    sizes = {"hidden_size": 8192, "intermediate_size": 28672, "num_attention_heads": 64, "num_key_value_heads": 8}
+    transformers.LlamaConfig(num_hidden_layers=80, vocab_size=128256, **sizes).save_pretrained(tmp_path)
+    job = language_job(str(tmp_path), Recipe(2, 2048, "nf4", None, 16, checkpoints=True, decodes=False, trains=True))
+    made = fxshard.make_plan(*job, mesh=2, hardware="a100", memory_limit="22GiB", offload="auto")
+    print(*text.lines_of(made._contents), made.timings, sep="\n")
+    assert made.peak_bytes <= 22 * GIB and not made.fallbacks
+    assert graph_plans(made)[0].rank_flops < 0.55 * graph_plans(made)[0].flops

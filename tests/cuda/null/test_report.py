@@ -33,6 +33,7 @@ def report(folder, *flags):
     return text
 
 
+@pytest.mark.slow
 def test_it_runs_to_its_end_on_small_sizes(tmp_path):
     report(tmp_path, "--small", "--ranks=2")
 

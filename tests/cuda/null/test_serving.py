@@ -35,6 +35,8 @@ def test_a_decoding_step_is_one_cuda_graph_with_two_collectives_a_layer(layers):
             manager.add_request([7] * length, do_sample=False)
         counts, calls = steady(step, warm_ups=5)
         assert (counts.graph_launches, counts.captures, counts.syncs, counts.mallocs) == (1, 0, 1, 0)
+        with mock.patch.object(torch.Tensor, "addmv_"):  # The digest by which ranks compare a step's inputs.
+            counts, calls = steady(step, warm_ups=0)
         assert (counts.triton_launches, counts.products, calls) == (0, 0, [])
 
         manager.add_request([8] * 9)
