@@ -19,7 +19,7 @@ from fxshard._torch.subclasses import with_parts
 from fxshard.distributed.storage import Wrapper, store_of
 from fxshard.errors import ShardingError
 from fxshard.hooks.patching import wrap
-from fxshard.integrations import offloaded_cache
+from fxshard.integrations import offloaded_cache, quantized
 from fxshard.integrations.checkpoints import adapter_weights, whole_state_dict
 from fxshard.integrations.generation import generate, init_continuous_batching
 from fxshard.integrations.metrics import sync_unless_alike
@@ -110,6 +110,8 @@ _WRAPPERS: dict[tuple[str, str, str], Callable[..., Any]] = {
     ("transformers.generation.utils", "GenerationMixin", "init_continuous_batching"): init_continuous_batching,
     ("transformers.cache_utils", "Cache", "update"): offloaded_cache.update,
     ("transformers.cache_utils", "CacheLayerMixin", "offload"): offloaded_cache.offload,
+    ("transformers.modeling_utils", "ModuleUtilsMixin", "num_parameters"): quantized.count_parameters,
+    ("peft.peft_model", "PeftModel", "get_nb_trainable_parameters"): quantized.count_with_adapters,
     ("peft.peft_model", "PeftModel", "save_pretrained"): _save_adapters,
     ("diffusers.models.modeling_utils", "ModelMixin", "save_pretrained"): _save_own_state,
     ("safetensors.torch", "", "_flatten"): _flatten_tensors,

@@ -66,6 +66,7 @@ def test_a_checkpoint_is_quantized_as_it_loads_and_saved_for_its_library(mesh, n
     fxshard.materialize(model, tmp_path / "full", mesh=mesh)
     assert_same_bits(model, expected)
     assert share(quantized_tensors(model)) < 1.25 / mesh.size()
+    assert model.num_parameters() == expected.num_parameters() == llama().num_parameters()
     model.save_pretrained(tmp_path / "saved")
     torch.distributed.barrier()
     assert_same_bits(pretrained(tmp_path / "saved"), expected)
