@@ -17,6 +17,7 @@ from fxshard.integrations.batching.step import Step
 from fxshard.options import Options
 
 _SPARE_SECTORS = 2  # The library's first ones, which it gives to no request.
+_ROUNDING_BYTES = 2 << 20  # The most that CUDA's allocator adds to a large tensor.
 
 
 class ShardedCache(PagedAttentionCache):
@@ -68,5 +69,5 @@ def _free_bytes(model: torch.nn.Module, step: Step, options: Options, share: flo
     if limit is None:
         raise UsageError("continuous batching: this device's memory is unknown. Set num_blocks.")
     if world.device_type == "cuda":
-        return share * limit - torch.cuda.memory_allocated(world.device)
+        return share * limit - torch.cuda.memory_allocated(world.device) - 2 * len(step.layers) * _ROUNDING_BYTES
     return share * limit - sum(_local(tensor).nbytes for tensor in (*model.parameters(), *model.buffers()))
