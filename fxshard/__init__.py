@@ -2,6 +2,7 @@
 
 from fxshard._torch.subclasses import ATTACHED_PARTS as _ATTACHED_PARTS
 from fxshard.capture.quantizing import quantize_on_meta
+from fxshard.capture.subclasses import BEFORE_TRAINING as _BEFORE_TRAINING
 from fxshard.capture.subclasses import PREPARATIONS as _PREPARATIONS
 from fxshard.compiler.ahead import make_plan
 from fxshard.compiler.context import last_plan
@@ -17,7 +18,6 @@ from fxshard.profiling import Profile, profile
 from fxshard.rules import borrowed as _borrowed  # noqa: F401  It adds DTensor's strategies to the rules.
 from fxshard.rules.checking import check_rule
 from fxshard.rules.custom import register_rule
-from fxshard.runtime.calls import BEFORE_TRAINING as _BEFORE_TRAINING
 from fxshard.tensor.accumulation import no_sync
 from fxshard.tensor.local_map import local_map
 from fxshard.tensor.marking import clear_sharding, from_local, mark_sharding

@@ -19,6 +19,7 @@ from fxshard._torch.tensors import module_tables
 from fxshard.job import per_job
 
 PREPARATIONS: list[Callable[[torch.nn.Module], None]] = []  # Each makes one library's quantized layers traceable.
+BEFORE_TRAINING: list[Callable[[torch.nn.Module], None]] = []  # Before a model's first call with gradients.
 
 
 def prepare(value: Any) -> None:

@@ -6,7 +6,7 @@ import contextlib
 import contextvars
 import sys
 import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from types import CodeType
 from typing import Any
 
@@ -16,7 +16,7 @@ from fxshard._torch.compiling import dynamo_settings, has_been_traced, reads_mem
 from fxshard._torch.dynamo import IN_OWN_CALL, outermost_module
 from fxshard._torch.subclasses import with_parts
 from fxshard.capture.names import module_paths, plain_name
-from fxshard.capture.subclasses import prepare
+from fxshard.capture.subclasses import BEFORE_TRAINING, prepare
 from fxshard.errors import UsageError
 from fxshard.job import CLOSED, Job, per_job
 from fxshard.options import Options
@@ -30,7 +30,6 @@ from fxshard.tensor.sharded import ON_USE
 
 _WATCHED_CALL = 2  # What runs from its end to the next call is taken for the rest of a step.
 _FIRST_CALL = contextvars.ContextVar["Calls | None"]("_FIRST_CALL", default=None)
-BEFORE_TRAINING: list[Callable[[torch.nn.Module], None]] = []  # Before a model's first call with gradients.
 
 
 @per_job

@@ -47,7 +47,8 @@ def test_precisions_and_adapters(plan):
     (bf16, *_), (mixed, *_), (float8, *_) = (plan("--precision", name) for name in ("bf16", "bf16-mixed", "float8"))
     assert float8.step_seconds < bf16.step_seconds < mixed.step_seconds < 1.5 * bf16.step_seconds
     assert plan("--dtype", "fp32", "--precision", "bf16")[0].step_seconds == mixed.step_seconds
-    lora, qlora = plan("--lora")[0], plan("--lora", "8", "--precision", "nf4")[0]
+    lora, qlora = plan("--lora")[0], plan("--lora", "8", "--precision", "nf4", "--checkpointing")[0]
+    assert len(qlora._reports) == 1  # As in a live job, PEFT's hook on the embeddings breaks no graph.
     assert lora.step_seconds < 0.9 * bf16.step_seconds
     assert "lora_A" in str(lora) and "u8[" in str(qlora)
     limited = ("--precision", "bf16-mixed", "--batch", "1", "--memory-limit", "1GiB")

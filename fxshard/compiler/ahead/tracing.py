@@ -18,7 +18,7 @@ from fxshard.capture import Capture, Root, Signature, capture
 from fxshard.capture.marks import MARKS
 from fxshard.capture.names import argument_names, describe_parameters, module_paths
 from fxshard.capture.stand_ins import use_cuda_attention, without_data
-from fxshard.capture.subclasses import taking_subclasses
+from fxshard.capture.subclasses import BEFORE_TRAINING, taking_subclasses
 from fxshard.compiler import cache
 from fxshard.compiler.binding import describe_root
 from fxshard.compiler.branching import BranchingGraph, has_cuts
@@ -82,6 +82,8 @@ def trace_model(
         model, (args, kwargs) = without_data(getattr(model, "_orig_mod", model), (tuple(args), dict(kwargs)))
         if isinstance(model, torch.nn.Module):
             recorder.trace.parameters = describe_parameters(model.named_parameters())
+            for adapt in BEFORE_TRAINING if torch.is_grad_enabled() else ():
+                adapt(model)
         token = RECORDER.set(recorder.note_layout)
         try:
             with tracing_for_fxshard(), compiled_once(model, compile_graph) as compiled:
