@@ -117,11 +117,10 @@ _WRAPPERS: dict[tuple[str, str, str], Callable[..., Any]] = {
     ("safetensors.torch", "", "_flatten"): _flatten_tensors,
     ("safetensors.torch", "", "_flatten_as_ptr"): _flatten_tensors,
     ("safetensors.torch", "", "_remove_duplicate_names"): _find_tied_names,
-    **{
-        ("torch.jit._script", cls, name): _refuse_script
-        for cls in ("ScriptModule", "RecursiveScriptModule")
-        for name in ("save", "save_to_buffer")
-    },
+    ("torch.jit._script", "ScriptModule", "save"): _refuse_script,
+    ("torch.jit._script", "ScriptModule", "save_to_buffer"): _refuse_script,
+    ("torch.jit._script", "RecursiveScriptModule", "save"): _refuse_script,
+    ("torch.jit._script", "RecursiveScriptModule", "save_to_buffer"): _refuse_script,
     ("opt_einsum.contract", "", "_infer_backend_class_cached"): _name_array_library,
     ("torchmetrics.metric", "Metric", "sync"): sync_unless_alike,
 }

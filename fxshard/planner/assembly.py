@@ -222,7 +222,7 @@ class _Assembly:
 
     def _is_early(self, task: Task) -> bool:
         """The scale of a float8 weight takes a maximum over ranks first. No other collective may come before."""
-        makers = [self._made[held] for held in task.reads if held in self._made]  # type: ignore[index]
+        makers = [self._made[held] for held in task.reads if held in self._made]
         if any(maker.collective or maker in self._scaled for maker in makers):
             self._scaled.add(task)
             if _takes_maximum(task):  # It could share a bucket with the one that it needs.
