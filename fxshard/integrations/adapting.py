@@ -104,7 +104,7 @@ def _name_array_library(original: Callable[..., Any], cls: type) -> Any:
 
 
 # By module, class and function. The class is empty for a module's own function.
-_WRAPPERS: dict[tuple[str, str, str], Callable[..., Any]] = {
+_WRAPPERS: dict[tuple[str, str, str], Any] = {
     ("transformers.modeling_utils", "PreTrainedModel", "save_pretrained"): _save_model,
     ("transformers.generation.utils", "GenerationMixin", "generate"): generate,
     ("transformers.generation.utils", "GenerationMixin", "init_continuous_batching"): init_continuous_batching,

@@ -41,13 +41,13 @@ def _packed_beside(model: torch.nn.Module) -> int:
 
 def count_parameters(
     original: Callable[..., int], model: Any, only_trainable: bool = False, *args: Any, **kwargs: Any
-) -> Any:
+) -> int:
     """For transformers, which knows a packed weight by its class. `Trainer` counts FLOPs from this."""
     is_packed = getattr(model, "is_loaded_in_4bit", False) and not only_trainable
     return original(model, only_trainable, *args, **kwargs) + (_packed_beside(model) if is_packed else 0)
 
 
-def count_with_adapters(original: Callable[..., tuple[int, int]], model: Any) -> Any:
+def count_with_adapters(original: Callable[..., tuple[int, int]], model: Any) -> tuple[int, int]:
     """The same for PEFT."""
     trained, total = original(model)
     return trained, total + _packed_beside(model)

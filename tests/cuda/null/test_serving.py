@@ -7,6 +7,7 @@ import torch
 import transformers
 
 import fxshard
+from fxshard.checks import digests
 from tests.cuda.null.test_large_models import GIB, llama_8b
 from tests.cuda.support import on_gpu, one_rank_of, steady
 from tests.support import collectives_of, last_graph_plan, local
@@ -35,7 +36,8 @@ def test_a_decoding_step_is_one_cuda_graph_with_two_collectives_a_layer(layers):
             manager.add_request([7] * length, do_sample=False)
         counts, calls = steady(step, warm_ups=5)
         assert (counts.graph_launches, counts.captures, counts.syncs, counts.mallocs) == (1, 0, 1, 0)
-        with mock.patch.object(torch.Tensor, "addmv_"):  # The digest by which ranks compare a step's inputs.
+        # Beside the graph there is only the digest by which the ranks compare a step's inputs.
+        with mock.patch.object(digests, "_projection", lambda tensor: tensor.new_zeros(digests.WIDTH).double()):
             counts, calls = steady(step, warm_ups=0)
         assert (counts.triton_launches, counts.products, calls) == (0, 0, [])
 
