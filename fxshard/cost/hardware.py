@@ -58,7 +58,12 @@ class Hardware:
     product_overlap: float = 0.0  # The share of a gather or a scatter within a host that its own product hides.
     host_bytes_per_second: float = HOST_BYTES_PER_SECOND  # Between a GPU and pinned host memory, each way.
     host_memory_bytes: float | None = None  # Of a host, which its ranks share.
+    replay_seconds: float | None = None  # What a kernel takes to launch, if it is part of a CUDA graph.
     product_share: float = field(default=1.0, repr=False, compare=False)  # Of the peak FLOPS, if that is known.
+
+    @property
+    def launch_seconds(self) -> float:
+        return self.dispatch_seconds if self.replay_seconds is None else self.replay_seconds
 
     def host_seconds(self, nbytes: float) -> float:
         """Returns the time of a copy between the device and pinned host memory."""
@@ -77,7 +82,7 @@ class Hardware:
         """Returns the profile for a replayed graph, in which no kernel or collective waits for the host."""
         saved = max(0.0, self.dispatch_seconds - _REPLAY_SECONDS)
         replayed = self.with_links(lambda t: dataclasses.replace(t, seconds=max(t.seconds - saved, t.seconds / 3)))
-        return dataclasses.replace(replayed, dispatch_seconds=self.dispatch_seconds - saved)
+        return dataclasses.replace(replayed, replay_seconds=self.dispatch_seconds - saved)
 
     def spans_hosts(self, axis: int, shape: Sequence[int]) -> bool:
         return self.between_hosts is not None and math.prod(shape[axis:]) > self.ranks_per_host

@@ -120,7 +120,7 @@ class CostModel:
     def call_cost(self, call: Call, analysis: Analysis, strategy: Strategy, passes: Sequence[float]) -> CallCost:
         computing = self.work_seconds(call, analysis, strategy, passes)
         if passes and passes[-1] >= 1:  # A result in memory means a kernel to launch.
-            computing += self.hardware.dispatch_seconds
+            computing += self.hardware.launch_seconds
         sendings = tuple((sending, self._sending_seconds(sending)) for sending in analysis.sendings(call, strategy))
         in_ring = sum(seconds for sending, seconds in sendings if sending.kind == "ring")
         hidden = min(computing, self.hardware.overlap * in_ring)
@@ -142,7 +142,7 @@ class CostModel:
         seconds = self._memory_seconds(sum(count * nbytes for count, nbytes in traffic))
         seconds += sum(self._mapping_seconds(nbytes) for count, nbytes in traffic[len(call.inputs) :] if count >= 1)
         scratch = scratch_of(call, strategy.inputs)
-        seconds += self._memory_seconds(scratch.moved_bytes) + scratch.launches * self.hardware.dispatch_seconds
+        seconds += self._memory_seconds(scratch.moved_bytes) + scratch.launches * self.hardware.launch_seconds
         if self.wants_alignment and call.op in _PRODUCTS:
             operands = zip(traffic, strategy.inputs + strategy.outputs, strict=True)
             seconds += self._memory_seconds(sum(2 * nbytes * _misaligned(layout) for (_, nbytes), layout in operands))
@@ -192,10 +192,10 @@ class CostModel:
 
     def state_seconds(self, value: Value, layout: Layout, is_trained: bool) -> float:
         """Returns an input's or output's time outside the graph: the optimizer's step, and Python if it is split."""
-        python = 0.0 if layout.is_replicated else self.hardware.dispatch_seconds
-        if not is_trained:
-            return python * (value.nbytes <= SMALL_BYTES)  # A large one is not worth keeping whole for that.
-        nbytes = layout.largest_numel * value.dtype.itemsize
+        is_split = not layout.is_replicated
+        if not is_trained:  # A large one is not worth keeping whole for that.
+            return self.hardware.launch_seconds * (is_split and value.nbytes <= SMALL_BYTES)
+        python, nbytes = self.hardware.dispatch_seconds * is_split, layout.largest_numel * value.dtype.itemsize
         return python * _OPTIMIZER_OPS + nbytes / self.hardware.optimizer_bytes_per_second
 
     def holding_seconds(self, value: Value, layout: Layout) -> float:

@@ -110,6 +110,7 @@ _WRAPPERS: dict[tuple[str, str, str], Any] = {
     ("transformers.generation.utils", "GenerationMixin", "init_continuous_batching"): init_continuous_batching,
     ("transformers.cache_utils", "Cache", "update"): offloaded_cache.update,
     ("transformers.cache_utils", "CacheLayerMixin", "offload"): offloaded_cache.offload,
+    ("transformers.cache_utils", "CacheLayerMixin", "prefetch"): offloaded_cache.prefetch,
     ("transformers.modeling_utils", "ModuleUtilsMixin", "num_parameters"): quantized.count_parameters,
     ("peft.peft_model", "PeftModel", "get_nb_trainable_parameters"): quantized.count_with_adapters,
     ("peft.peft_model", "PeftModel", "save_pretrained"): _save_adapters,

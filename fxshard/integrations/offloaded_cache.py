@@ -7,7 +7,7 @@ from typing import Any
 
 from fxshard._torch.dynamo import without_dynamo
 from fxshard.distributed.storage import Wrapper
-from fxshard.tensor.offloading import part_on_cpu
+from fxshard.tensor.offloading import part_on
 
 
 @without_dynamo
@@ -26,4 +26,11 @@ def offload(original: Callable[..., None], layer: Any) -> None:
     if not (isinstance(layer.keys, Wrapper) and isinstance(layer.values, Wrapper)):
         original(layer)
     elif not layer.keys.is_cpu:
-        layer.keys, layer.values = (part_on_cpu(each, non_blocking=True) for each in (layer.keys, layer.values))
+        layer.keys, layer.values = (part_on("cpu", each, non_blocking=True) for each in (layer.keys, layer.values))
+
+
+def prefetch(original: Callable[..., None], layer: Any) -> None:
+    if not (isinstance(layer.keys, Wrapper) and isinstance(layer.values, Wrapper)):
+        original(layer)
+    elif layer.keys.device != layer.device:
+        layer.keys, layer.values = (part_on(layer.device, each, True) for each in (layer.keys, layer.values))

@@ -24,11 +24,11 @@ def move(tensor: Wrapper, to_host: bool) -> None:
             store.local = like_on_host(local, local.dtype).copy_(local) if to_host else local.clone()
 
 
-def part_on_cpu(tensor: Wrapper, non_blocking: bool = False) -> torch.Tensor:
-    """Returns a sharded tensor on the CPU with this rank's part alone, where `cpu()` would gather all of it."""
+def part_on(device: torch.device | str, tensor: Wrapper, non_blocking: bool = False) -> torch.Tensor:
+    """Returns a sharded tensor with this rank's part on `device`. It sends nothing, where `to()` might."""
     world = store_of(tensor).world
     local, layout = shard_of(tensor, world)
-    part = LocalShard(local.to("cpu", non_blocking=non_blocking), layout)
+    part = LocalShard(local.to(device, non_blocking=non_blocking), layout)
     return tensor._holding(part, tensor.stride(), world, history_of(tensor))
 
 
@@ -40,10 +40,16 @@ def keep_parts_in_save_on_cpu() -> None:
         def pack(tensor: torch.Tensor) -> Any:
             if not isinstance(tensor, Wrapper):
                 return pack_whole(tensor)
-            return tensor.device, tensor if tensor.is_cpu else part_on_cpu(tensor, pin_memory)
+            return tensor.device, tensor if tensor.is_cpu else part_on("cpu", tensor, pin_memory)
+
+        def unpack(packed: Any) -> torch.Tensor:
+            device, tensor = packed
+            is_part = isinstance(tensor, Wrapper) and tensor.device != device
+            return part_on(device, tensor, pin_memory) if is_part else unpack_whole(packed)
 
         original(context, pin_memory, *args, **kwargs)
         pack_whole, context.pack_hook = context.pack_hook, pack
+        unpack_whole, context.unpack_hook = context.unpack_hook, unpack
 
     wrap(torch.autograd.graph.save_on_cpu, "__init__", start)
 

@@ -71,6 +71,7 @@ def test_ranks_record_and_replay_cuda_graphs_together(mesh, cause):
         copy.deepcopy(model).cuda(),
         {
             "0.weight": ("x", None),
+            "0.bias": (None,),  # Its gradient is gathered, so backward communicates too.
             "1.weight": (None, "x"),
         },
     )
@@ -94,6 +95,7 @@ def test_ranks_record_and_replay_cuda_graphs_together(mesh, cause):
         with fast_links():
             counts = counted(step, number >= 4 and dist.get_rank() == 1 and cause == "a result is kept")
         ways.append((counts.captures, counts.graph_launches))
+    assert last_graph_plan().sends(False) and last_graph_plan().sends(True)
     assert on_all_ranks(ways) == [ways] * 2 and ways[3] == ways[-1] == (0, 2), ways
     assert local(on_gpu[0].weight).shape == (32, 32)
 

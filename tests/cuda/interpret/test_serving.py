@@ -3,12 +3,13 @@
 import pytest
 import torch
 
+from tests.cuda.interpret.test_values import on_gpus
 from tests.integrations.test_batching import PAGES, answers, held, pair, prompts
 from tests.null_gpu.stubs import counted
 
 
 @pytest.mark.slow
-@pytest.mark.ranks(2)
+@on_gpus
 def test_requests_get_eagers_tokens(mesh):
     (model, twin), requests, results = pair({"x": 2}, "gemma3_text", fuse=True), prompts(3, 17, 5), []
     with pytest.MonkeyPatch.context() as patch:

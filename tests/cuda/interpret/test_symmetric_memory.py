@@ -47,7 +47,7 @@ def tried(mesh, fault=None, is_checked=True):
         mock.patch.multiple(symmetric_verdicts, symmetric_buffer=buffer, rendezvous=mock.Mock()),
         mock.patch.object(symmetric_memory, "symmetric_ops", lambda: mock.Mock(one_shot_all_reduce_out=summing)),
         mock.patch.dict(transport._TRANSPORTS),
-        mock.patch("fxshard.cost.model._flops_in_tiles", lambda _: 0.0),  # Any part of these products is one tile.
+        mock.patch("fxshard.cost.model._flops_in_tiles", lambda *_: 0.0),  # Any part of these products is one tile.
         symmetric._test_mode(),
     ):
         if is_checked:
