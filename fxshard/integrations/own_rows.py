@@ -153,13 +153,25 @@ class _CollateShares(Errand):
         return collate([sample for share in self.shares for sample in pickle.loads(share)])
 
 
+class _Epoch:
+    """A batch sampler whose batches are set for each epoch, so that a loader with persistent workers can be kept."""
+
+    items: Iterator[Any]
+
+    def __iter__(self) -> Iterator[Any]:
+        return self.items
+
+
 class _Exchange:
     """A batch sampler that yields samples in place of indices. The loader's workers then only collate."""
 
     def __init__(self, loader: DataLoader[Any], collate: _Collate) -> None:
         self._loader, self._collate = loader, collate
+        self._errands = _Epoch()
         # The loader is about to draw its workers' seed. Those that fetch get the same one, from a copy.
-        self._seeding = (loader.generator or torch.default_generator).clone_state()
+        generator = (loader.generator or torch.default_generator).clone_state()
+        settings = {"generator": generator, "pin_memory": False, "in_order": True}
+        self._fetching = with_batches(loader, self._errands, collate_fn=collate.generators, **settings)
 
     def __len__(self) -> int:
         return len(self._loader.batch_sampler)  # type: ignore[arg-type]
@@ -167,7 +179,7 @@ class _Exchange:
     def __iter__(self) -> Iterator[Any]:
         return self._exchanged(iter(self._loader.batch_sampler))  # type: ignore[arg-type]
 
-    def _errands(self, batches: Iterator[Any], started: list[Any]) -> Iterator[_FetchShare]:
+    def _shares_of(self, batches: Iterator[Any], started: list[Any]) -> Iterator[_FetchShare]:
         world = self._collate.world
         for number, indices in enumerate(map(list, batches)):
             started.append(indices)
@@ -176,11 +188,9 @@ class _Exchange:
 
     def _exchanged(self, batches: Iterator[Any]) -> Iterator[Any]:
         loader, collate, started = self._loader, self._collate, list[Any]()
-        generator = self._seeding.clone_state()
-        settings = {"generator": generator, "pin_memory": False, "persistent_workers": False, "in_order": True}
-        fetching = with_batches(loader, self._errands(batches, started), collate_fn=collate.generators, **settings)
+        self._errands.items = self._shares_of(batches, started)
         attributes = dict(getattr(loader.dataset, "__dict__", {}))
-        for share in () if collate.obstacle else fetching:
+        for share in () if collate.obstacle else self._fetching:
             mine = share._replace(indices=[checksum(repr(share.indices))])
             shares = collate.world.gather_on_host(mine, "exchanges the rows of a batch")
             collate.obstacle = next((each.obstacle for each in shares if each.obstacle), "")

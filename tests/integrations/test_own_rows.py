@@ -56,14 +56,20 @@ def two_epochs(loader):
     return [(batch, torch.rand(())) for _ in range(2) for batch in loader]
 
 
+def loader_of(rows, size, **settings):
+    """Workers are forked, as in a script. The ranks' own way to start processes is a fork server."""
+    context = "fork" if settings.get("num_workers") else None
+    return DataLoader(rows, size, shuffle=True, collate_fn=collate, multiprocessing_context=context, **settings)
+
+
 def shared(mesh, rows, **settings):
-    loader = DataLoader(rows, 2, shuffle=True, collate_fn=collate, **settings)
+    loader = loader_of(rows, 2, **settings)
     return global_batches(loader, mesh.size(), world_for(mesh, torch.device("cpu")))
 
 
 def check(mesh, draw, **settings):
     rows = Rows(draw)
-    expected = two_epochs(DataLoader(Rows(draw), 2 * mesh.size(), shuffle=True, collate_fn=collate, **settings))
+    expected = two_epochs(loader_of(Rows(draw), 2 * mesh.size(), **settings))
     torch.testing.assert_close(two_epochs(shared(mesh, rows, **settings)), expected, rtol=0, atol=0)
     return int(rows.fetched.sum())
 
@@ -108,3 +114,16 @@ def test_a_row_that_cannot_be_read_raises_on_every_rank(mesh):
 def test_from_local_says_how_to_pad_rows_alike(mesh):
     with pytest.raises(fxshard.ShardingError, match="pad all to the longest"):
         fxshard.from_local(torch.zeros(2, 3 + mesh.get_rank()), mesh, ("x", None))
+
+
+@pytest.mark.ranks(2)
+def test_persistent_workers_keep_their_copy_of_the_dataset_as_in_one_process(mesh):
+    def second_epoch(loader):
+        torch.manual_seed(0)
+        list(loader)
+        loader.dataset.table = loader.dataset.table + 1
+        return list(loader)
+
+    settings = {"num_workers": 1, "persistent_workers": True}
+    expected = second_epoch(loader_of(Rows(), 4, **settings))
+    assert_identical(second_epoch(shared(mesh, Rows(), **settings)), expected)
