@@ -16,14 +16,14 @@ import torch
 
 from fxshard._torch.operators import OpOverload
 from fxshard._torch.tensors import has_storage, view_base
-from fxshard.distributed.storage import Wrapper, is_root, store_of
+from fxshard.distributed.storage import ShardedStorage, Wrapper, is_root, store_of
 from fxshard.distributed.world import World
 from fxshard.ir.graph import PLAIN_BYTES
 from fxshard.job import per_job
 from fxshard.layout import Layout
 
 _AVERAGING = ("lerp_", "add_", "sub_")
-_MOST_SEARCHES = 8  # That found nothing. Each walks over all Python objects.
+_MOST_SEARCHES = 8  # That found no copy of a weight. Each walks over all Python objects.
 
 
 class _Note(NamedTuple):
@@ -33,7 +33,9 @@ class _Note(NamedTuple):
 
 
 _numbers = itertools.count()
-_vain_searches = per_job(lambda: collections.Counter[World]())
+_Source = ShardedStorage | World  # A weight. All else that is averaged counts as one, since each step may bring more.
+_vain_searches = per_job(lambda: weakref.WeakKeyDictionary[_Source, int]())
+_sources = per_job(lambda: collections.defaultdict[World, weakref.WeakSet[_Source]](weakref.WeakSet))
 
 
 @per_job
@@ -51,7 +53,9 @@ def note_update(op: OpOverload, args: tuple[Any, ...]) -> None:
             continue
         store = store_of(source)
         is_alike = (target.shape, target.device, target.layout) == (source.shape, source.device, torch.strided)
-        if is_alike and not store.layout.reduced().is_replicated and _vain_searches()[store.world] < _MOST_SEARCHES:
+        key = store if store.is_state else store.world
+        if is_alike and not store.layout.reduced().is_replicated and _vain_searches().get(key, 0) < _MOST_SEARCHES:
+            _sources()[store.world].add(key)
             notes = _notes().setdefault(store.world, weakref.WeakKeyDictionary())
             notes[target.untyped_storage()] = _Note(next(_numbers), store.layout.reduced(), name in _AVERAGING)
 
@@ -73,5 +77,6 @@ def take_followers() -> dict[World, dict[int, tuple[torch.Tensor, Layout]]]:
     return followers
 
 
-def note_vain_search(world: World) -> None:
-    _vain_searches()[world] += 1
+def note_search(world: World, is_vain: bool) -> None:
+    for key in _sources().pop(world, ()):
+        _vain_searches()[key] = _vain_searches().get(key, 0) + is_vain

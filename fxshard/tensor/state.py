@@ -18,7 +18,7 @@ from fxshard.distributed.world import World
 from fxshard.job import per_job, warn_once
 from fxshard.layout import Layout
 from fxshard.tensor.derived import release_derived_weights
-from fxshard.tensor.followers import note_vain_search, take_followers
+from fxshard.tensor.followers import note_search, take_followers
 from fxshard.tensor.sharded import BEFORE_STEPS
 from fxshard.tensor.swap import obstacle, obstacles, reshard_in_place, shard_in_place
 
@@ -92,8 +92,7 @@ def lay_out_followers() -> None:
         plain = {number: t for number, (t, _) in followers.items() if not has_reached_graph(t)}
         free = plain.keys() - obstacles(plain).keys()
         agreed = set.intersection(*world.gather(free, "looks for copies of sharded weights"))
-        if not agreed:
-            note_vain_search(world)
+        note_search(world, is_vain=not agreed)
         for tensor, layout in map(followers.__getitem__, sorted(agreed)):
             record_plain(None, tensor, "a copy of a weight", "shards it", world)
             shard_in_place(tensor, layout, world, is_state=isinstance(tensor, torch.nn.Parameter))

@@ -105,6 +105,10 @@ def test_an_average_made_before_the_first_call_follows_the_layouts(mesh, is_movi
     base = torch.ones(4, requires_grad=True) * 2
     _stale_views = base.split(2)  # The search for copies meets these, about which autograd answers no question.
     base.add_(1)
+    earlier = sharded_mlp(mesh)[0]
+    for _ in range(10):  # Searches that find no copy of another model must not end those for this one.
+        train(earlier, torch.optim.SGD(earlier.parameters(), 0.1), x)
+        torch.empty(12, 8).copy_(next(earlier.parameters()).detach())
     for module, plain in ((twin, twin), (model, model._orig_mod)):
         optimizer, average = torch.optim.SGD(module.parameters(), 0.1), AveragedModel(plain, **settings)
         for _ in range(3):
