@@ -118,8 +118,9 @@ def eager_case(features):
 
 
 def tensors_in_cycles(function):
-    """The shapes of the tensors that `function` leaves to the garbage collector. They hold memory until it runs."""
+    """The shapes of the tensors that `function` makes and leaves to the garbage collector, which may run late."""
     gc.collect()
+    _older = gc.get_objects()  # It may drop the last reference to an earlier test's program.
     gc.set_debug(gc.DEBUG_SAVEALL)
     try:
         function()
@@ -136,7 +137,7 @@ def check(mesh, features):
         model, train_on = start(eager, mesh, features)
         assert_same(train_on(batches), expected)
         train_on(batches)  # The first size may now compile again.
-        assert not tensors_in_cycles(lambda: train_on(batches))
+        assert not (shapes := tensors_in_cycles(lambda: train_on(batches))), shapes
         if "cache" in features:
             traces = mock.patch("fxshard.compiler.driver.capture", side_effect=AssertionError("it traced again"))
             with traces as traced, mock.patch.object(codegen, "inductor_compile") as inductor:
