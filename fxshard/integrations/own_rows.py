@@ -1,30 +1,28 @@
 """Lets each rank fetch only its share of a global batch's rows from the dataset.
 
 The ranks exchange the samples, and each collates all of them, so a batch is padded exactly as in one process. That is
-right only if a sample depends on its index alone. Where that is seen not to hold, every rank fetches all rows.
+right only if a sample depends on its index alone. Where `dataset_state.py` sees that it may not, or the ranks get
+different samples for one index, every rank fetches all rows.
 """
 
 from __future__ import annotations
 
 import copy
-import gc
 import io
 import pickle
-import random
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
 from fxshard.checks.digests import checksum
 from fxshard.distributed.world import World
 from fxshard.hooks.loading import Errand, Fetch, substitute_loaders, with_batches
+from fxshard.integrations.dataset_state import DatasetState, all_generators
 from fxshard.job import warn_once
 
-_CPU = torch.device("cpu")
 _CHECK_EVERY = 64  # Batches. In those, all ranks fetch the first row too, and compare it.
 
 
@@ -34,7 +32,7 @@ class _Collate:
     def __init__(self, collate: Callable[[list[Any]], Any], world: World) -> None:
         self.__wrapped__, self.world = collate, world
         self.obstacle = ""  # Why all ranks fetch all rows.
-        self.generators = _Generators()
+        self.generators = all_generators()
 
     def __call__(self, samples: list[Any]) -> Any:
         return self.__wrapped__(samples)
@@ -59,39 +57,6 @@ def _exchanging(loader: DataLoader[Any]) -> DataLoader[Any]:
     if not isinstance(collate := loader.collate_fn, _Collate) or loader.batch_sampler is None:
         return loader
     return with_batches(loader, _Exchange(loader, collate), collate_fn=collate.__wrapped__)
-
-
-class _Generators:
-    """All random number generators of this process. A dataset that draws from one gives each rank other samples."""
-
-    def __init__(self) -> None:
-        kinds = {random.Random, np.random.Generator, np.random.RandomState, torch.Generator}
-        held = (each for each in gc.get_referents(*gc.get_objects()) if type(each) in kinds)
-        self._found = {id(each): each for each in held if getattr(each, "device", _CPU) == _CPU}
-
-    def _all(self) -> list[Any]:
-        """A worker that was spawned has only copies of those that were found, beside global ones of its own."""
-        return [random, np.random, torch.default_generator, *self._found.values()]
-
-    def states(self) -> list[bytes]:
-        return [pickle.dumps(_state_of(each)) for each in self._all()]
-
-    def restore(self, states: list[bytes]) -> None:
-        for each, state in zip(self._all(), map(pickle.loads, states), strict=True):
-            if isinstance(each, np.random.Generator):
-                each.bit_generator.state = state
-            elif isinstance(each, torch.Generator):
-                each.set_state(torch.from_numpy(state))
-            else:
-                (each.setstate if hasattr(each, "setstate") else each.set_state)(state)
-
-
-def _state_of(generator: Any) -> Any:
-    if isinstance(generator, np.random.Generator):
-        return generator.bit_generator.state
-    if isinstance(generator, torch.Generator):
-        return generator.get_state().numpy()
-    return generator.getstate() if hasattr(generator, "getstate") else generator.get_state()
 
 
 class _Pickler(pickle.Pickler):
@@ -127,22 +92,24 @@ class _FetchShare(Errand):
     own: slice
     is_checked: bool
 
-    def run(self, fetch: Fetch, generators: Any) -> _Share:
-        """`generators` come in the place of `collate_fn`, which a worker gets together with the dataset."""
-        before, rows = generators.states(), self.indices[self.own]
-        try:
-            samples = fetch(rows) if len(rows) else []
-            # After its own rows, so that a dataset which counts its calls is found out too.
-            first = (
-                (samples[:1] if samples and not self.own.start else fetch(self.indices[:1])) if self.is_checked else []
-            )
-            share = _Share(self.indices, _pickled(samples), checksum(_pickled(first)))
-        except Exception as error:  # If it is the dataset's, every rank will meet it again.
-            share = _Share(self.indices, obstacle=f"of {error!r}")
-        if generators.states() == before:
-            return share
-        generators.restore(before)
-        return _Share(self.indices, obstacle="the dataset draws random numbers, which must come in one process's order")
+    def run(self, fetch: Fetch, state: Any) -> _Share:
+        """The `DatasetState` comes in the place of `collate_fn`, which a worker gets together with the dataset."""
+        if obstacle := state.obstacle():
+            return _Share(self.indices, obstacle=obstacle)
+        with state.watching() as changes:
+            try:
+                share = self._share(fetch)
+            except Exception as error:  # If it is the dataset's, every rank will meet it again.
+                share = _Share(self.indices, obstacle=f"of {error!r}")
+        return _Share(self.indices, obstacle=changes[0]) if changes else share
+
+    def _share(self, fetch: Fetch) -> _Share:
+        samples = fetch(rows) if len(rows := self.indices[self.own]) else []
+        if not self.is_checked:
+            return _Share(self.indices, _pickled(samples))
+        # It comes after the rank's own rows, so that state which is out of sight shows too.
+        first = samples[:1] if samples and not self.own.start else fetch(self.indices[:1])
+        return _Share(self.indices, _pickled(samples), checksum(_pickled(first)))
 
 
 @dataclass
@@ -171,7 +138,8 @@ class _Exchange:
         # The loader is about to draw its workers' seed. Those that fetch get the same one, from a copy.
         generator = (loader.generator or torch.default_generator).clone_state()
         settings = {"generator": generator, "pin_memory": False, "in_order": True}
-        self._fetching = with_batches(loader, self._errands, collate_fn=collate.generators, **settings)
+        state = DatasetState(loader.dataset, collate.generators)
+        self._fetching = with_batches(loader, self._errands, collate_fn=state, **settings)
 
     def __len__(self) -> int:
         return len(self._loader.batch_sampler)  # type: ignore[arg-type]
@@ -189,7 +157,6 @@ class _Exchange:
     def _exchanged(self, batches: Iterator[Any]) -> Iterator[Any]:
         loader, collate, started = self._loader, self._collate, list[Any]()
         self._errands.items = self._shares_of(batches, started)
-        attributes = dict(getattr(loader.dataset, "__dict__", {}))
         for share in () if collate.obstacle else self._fetching:
             mine = share._replace(indices=[checksum(repr(share.indices))])
             shares = collate.world.gather_on_host(mine, "exchanges the rows of a batch")
@@ -197,11 +164,9 @@ class _Exchange:
             if not collate.obstacle and len({(each.indices[0], each.first_row) for each in shares}) > 1:
                 collate.obstacle = "the ranks get different samples for the same batch"
             if collate.obstacle:
-                getattr(loader.dataset, "__dict__", {}).update(attributes)
                 break
             del started[0]
             yield _CollateShares([each.samples for each in shares])
-            attributes = dict(getattr(loader.dataset, "__dict__", {}))
         if collate.obstacle and not collate.world.number:
             warn_once(f"Every rank fetches all rows of a {type(loader.dataset).__name__}, because {collate.obstacle}.")
         yield from started

@@ -1,5 +1,6 @@
 """A rank fetches only its own rows, and its batches are still those of one process."""
 
+import itertools
 import logging
 import random
 from unittest import mock
@@ -24,13 +25,86 @@ DRAWS = {
     "numpy": lambda rows: np.random.rand(),
     "its own generator": lambda rows: rows.generator.random(),
     "its own torch generator": lambda rows: torch.rand((), generator=rows.torch_generator),
-    "a count of its calls": lambda rows: rows.calls,
 }
+SEEN = []
+
+
+class Curriculum(Dataset):
+    """Each of these changes only some samples, and none of the first batch."""
+
+    calls = 0
+
+    def __len__(self):
+        return ROWS
+
+    def __getitem__(self, index):
+        self.calls += 1
+        return {"row": torch.tensor([index + 100.0 * self.is_hard()]), "name": str(index)}
+
+
+class CountingItsCalls(Curriculum):
+    def is_hard(self):
+        return self.calls > 9
+
+
+class CountingInItsClass(Curriculum):
+    def is_hard(self):
+        CountingInItsClass.total += 1
+        return self.total > 9
+
+
+class CountingInAGlobal(Curriculum):
+    def is_hard(self):
+        SEEN.append(0)
+        return len(SEEN) > 9
+
+
+class CountingInAClosure(Curriculum):
+    def __init__(self):
+        count = 0
+
+        def counted():
+            nonlocal count
+            count += 1
+            return count > 9
+
+        self.transforms = [counted]
+
+    def is_hard(self):
+        return self.transforms[0]()
+
+
+class WithAnIterator(Curriculum):
+    def __init__(self):
+        self.numbers = itertools.count()
+
+    def is_hard(self):
+        return next(self.numbers) > 9
+
+
+class SeedingLate(Curriculum):
+    generator = None
+
+    def is_hard(self):
+        self.generator = self.generator or np.random.default_rng(0)
+        return self.generator.random() > 0.8
+
+
+class OpeningLate(Curriculum):
+    """Its samples depend on the index alone."""
+
+    def __init__(self):
+        self.table, self.log = None, []
+
+    def is_hard(self):
+        self.table = np.zeros(3) if self.table is None else self.table
+        self.log.append(1)
+        return self.table[0]
 
 
 class Rows(Dataset):
     def __init__(self, draw="nothing"):
-        self.draw, self.calls, self.fetched = draw, 0, torch.zeros(ROWS).share_memory_()
+        self.draw, self.fetched = draw, torch.zeros(ROWS).share_memory_()
         self.generator, self.torch_generator = np.random.default_rng(0), torch.Generator().manual_seed(0)
         self.table = torch.arange(ROWS * 8.0).view(ROWS, 8)
 
@@ -38,7 +112,6 @@ class Rows(Dataset):
         return ROWS
 
     def __getitem__(self, index):
-        self.calls += 1
         self.fetched[index] += 1
         seed = worker.seed % 1000 if (worker := get_worker_info()) else 0
         return {"row": self.table[index, : 1 + index % 7] + DRAWS[self.draw](self) + seed, "name": str(index)}
@@ -92,6 +165,41 @@ def test_a_dataset_that_depends_on_more_than_the_index_is_fetched_whole_with_a_w
     with mock.patch.object(logging.getLogger("fxshard"), "warning") as warning:
         assert check(mesh, draw, num_workers=workers) >= 2 * ROWS
     assert ["fetches all rows" in call.args[1] for call in warning.call_args_list] == [True] * (mesh.get_rank() == 0)
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("kind", [kind.__name__ for kind in Curriculum.__subclasses__()])
+@pytest.mark.parametrize("workers", [0, pytest.param(2, marks=pytest.mark.slow)])
+def test_state_that_changes_only_some_samples_gives_the_batches_of_one_process(mesh, kind, workers):
+    def fresh():
+        CountingInItsClass.total, SEEN[:] = 0, []
+        return globals()[kind]()
+
+    expected = two_epochs(loader_of(fresh(), 2 * mesh.size(), num_workers=workers))
+    assert_identical(two_epochs(shared(mesh, rows := fresh(), num_workers=workers)), expected)
+    assert kind != "OpeningLate" or len(rows.log) <= ROWS + 3
+
+
+@pytest.mark.slow
+@pytest.mark.ranks(2)
+def test_spawned_workers_share_the_fetching(mesh):
+    def loader(rows, size):
+        return DataLoader(rows, size, collate_fn=collate, num_workers=1, multiprocessing_context="forkserver")
+
+    ours = global_batches(loader(OpeningLate(), 2), 2, world_for(mesh, torch.device("cpu")))
+    assert_identical(two_epochs(ours), two_epochs(loader(OpeningLate(), 4)))
+    assert not ours.collate_fn.obstacle
+
+
+@pytest.mark.ranks(2)
+def test_a_dataset_of_hugging_face_is_shared(mesh):
+    import datasets
+
+    rows = datasets.Dataset.from_dict({"row": [[1.0] * (1 + n % 3) for n in range(ROWS)], "name": list(range(ROWS))})
+    rows = rows.shuffle(0).with_format("torch")
+    ours = shared(mesh, rows)
+    assert_identical(two_epochs(ours), two_epochs(loader_of(rows, 4)))
+    assert not ours.collate_fn.obstacle
 
 
 @pytest.mark.ranks(2)
