@@ -16,7 +16,6 @@ from bench.meters import build_allocator
 from bench.steps import WARM_TURNS, check_agreement
 from bench.teams import Team, Turn, median_seconds, speedups
 
-_MICROBATCHES = 8
 _MIB = 1 << 20
 
 
@@ -55,12 +54,16 @@ def main() -> None:
     parser.add_argument(
         "--link", type=int, metavar="MEGABITS", help="put the ranks in two network namespaces (as root)"
     )
+    parser.add_argument("--microbatches", type=int, default=4)
     parser.add_argument("--turns", type=int, default=15)
     flags = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         if flags.link is None:
-            staged = {"mesh": {"pp": 2}, "pipeline": "pp", "microbatches": _MICROBATCHES}
-            jobs = {"fxshard": ("fxshard", staged), "torch's 1F1B": ("pipelining", {"microbatches": _MICROBATCHES})}
+            staged = {"mesh": {"pp": 2}, "pipeline": "pp", "microbatches": flags.microbatches}
+            jobs = {
+                "fxshard": ("fxshard", staged),
+                "torch's 1F1B": ("pipelining", {"microbatches": flags.microbatches}),
+            }
             compare(jobs, flags.turns, Path(folder))
             return
         with two_hosts(flags.link) as hosts:

@@ -87,6 +87,7 @@ class StagingRow(Schema):
     microbatches: Whole
     batch_dim: Whole
     chunks: Numbers
+    splits_backward: StrictBool = False
 
 
 class ReportRow(Schema):

@@ -82,5 +82,5 @@ def lower_segments(
             if port.dim is None:
                 known[port.value] = geometry
         kind = f"{'backward' if segment.is_returning else 'forward'}{' of each microbatch' * segment.is_looped}"
-        local.module.meta["title"] = f"chunk {segment.chunk}, {kind}"
+        local.module.meta["title"] = f"chunk {segment.chunk}, {kind}{', for the weights' * segment.is_deferred}"
     return lowered

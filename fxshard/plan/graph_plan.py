@@ -55,6 +55,7 @@ class Staging:
     microbatches: int
     batch_dim: int  # Of the arguments.
     chunks: tuple[int, ...]  # For each call of a microbatch's graph. Chunk c is on stage c modulo the stages.
+    splits_backward: bool = False  # The weights' gradients wait until the other stages have what they need.
 
 
 @dataclass(frozen=True)

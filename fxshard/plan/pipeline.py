@@ -41,6 +41,7 @@ class Segment:
     makes: list[Port]  # For its outputs, and then for what its plan saves.
     transient_bytes: int = 0  # What a run needs at its peak beyond its inputs.
     draws: int = 0  # If it draws from torch's generator, its place among the segments that do, from 1.
+    is_deferred: bool = False  # It is the part of a microbatch's backward that no other chunk waits for.
 
     @property
     def results(self) -> list[Port]:

@@ -10,7 +10,7 @@ import transformers
 
 import fxshard
 from fxshard._torch.inductor import inductor_config
-from fxshard.plan.pipeline import Message
+from fxshard.plan.pipeline import Message, Run
 from tests.models import small_gpt2, small_llama
 from tests.support import (
     assert_same,
@@ -211,6 +211,40 @@ def test_a_whole_step_in_one_graph_alternates(mesh):
     sharded = staged(step, mesh, microbatches=4)
     assert_same(([sharded(ours, x) for _ in range(2)], ours), ([step(eager, x) for _ in range(2)], eager))
     assert "1F1B" in str(fxshard.last_plan()) and sum(local(weight).numel() for weight in ours) == 2 * 16 * 16
+
+
+@pytest.mark.ranks(2, slow=[3])
+def test_the_weights_gradients_fill_the_bubbles(mesh, tmp_path):
+    stages, x = mesh.size(), torch.randn(24, 16)
+    model = torch.nn.Sequential(
+        *(layer for _ in range(4 * stages) for layer in (torch.nn.Linear(16, 16), torch.nn.Tanh()))
+    )
+    eager, again = copy.deepcopy(model), copy.deepcopy(model)
+
+    def step(module, **options):
+        def loss_of(x):
+            return module(x).square().mean()
+
+        (loss := (staged(loss_of, mesh, microbatches=stages + 1, **options) if options else loss_of)(x)).backward()
+        return loss, [weight.grad for weight in module.parameters()]
+
+    with slow_arithmetic():
+        assert_same(step(model, fuse=False), expected := step(eager))
+    assert "1F1B order, with a split backward" in str(fxshard.last_plan())
+    held, peaks, runs = (
+        set(),
+        [],
+        [e for e in last_graph_plan().pipeline.events_of(stages - 1, False) if isinstance(e, Run)],
+    )
+    for run in (run for run in runs if run.segment.is_looped):
+        (held.discard if run.segment.is_deferred else held.add)(run.microbatch)
+        peaks.append(len(held))
+    assert max(peaks) == stages and not held
+
+    fxshard.last_plan().save(path := tmp_path / f"{mesh.get_rank()}.json")
+    torch.compiler.reset()
+    assert_same(step(again, plan=path), expected)
+    assert "split backward" in str(fxshard.last_plan())
 
 
 @pytest.mark.ranks(2)

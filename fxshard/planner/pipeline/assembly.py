@@ -72,7 +72,8 @@ class Assembled:
         agreed = agreed_results(graph, problem.boundary.trained, staged.flow)
         forward, backward = (placer.place(is_backward, wanted, agreed) for is_backward in (False, True))
 
-        segmenter = Segmenter(placer, stages, staged.costs, copier, staged.flow, problem.budget)
+        deferred = placer.deferrable() if staged.staging.splits_backward else ()
+        segmenter = Segmenter(placer, stages, staged.costs, copier, staged.flow, problem.budget, deferred)
         writes: dict[Value, Value] = {}
         for (kind, _, edge), copies in zip(graph.results(backward=False), forward, strict=True):
             if kind == "write" and len(copies) == 1 and segmenter.writes_in_place(edge.value, *copies.values()):

@@ -15,6 +15,7 @@ from fxshard.plan.graph_plan import gradient_layout, result_layouts
 from fxshard.planner.drift import Drift, decisive_values
 from fxshard.planner.pipeline.cuts import ANYWHERE, is_remade, is_shared_draw
 from fxshard.rules import Strategy
+from fxshard.rules.kinds import is_heavy
 
 
 @dataclass(eq=False)
@@ -186,3 +187,23 @@ class Placer:
             terms = [step.target for step in steps if step.kind == "local"][-1]
             self._pins[value, "agreed"] = self._pin(self._pin(value, terms, chunk), layout, chunk)
         return self._pins.get((value, "agreed"), value)
+
+    def deferrable(self) -> set[Placed]:
+        """Returns the products of a microbatch's backward that no other chunk waits for, and what follows them.
+
+        Those give the weights' gradients. A chunk that hands no gradient back has nothing to put ahead of them.
+        """
+        looped = [placed for placed in self.placed if placed.call.is_looped and not is_remade(placed.call)]
+        returning, urgent, readers = [p for p in looped if p.is_returning], set[Placed](), dict[Value, list[Placed]]()
+        for placed in reversed(returning):
+            later = (each for value in placed.call.outputs if value in self.looped for each in readers.get(value, ()))
+            if placed.call.is_random or any(each.chunk != placed.chunk or each in urgent for each in later):
+                urgent.add(placed)
+            for value in placed.call.inputs:
+                readers.setdefault(self.root(value), []).append(placed)
+        chunks, deferred = {placed.chunk for placed in urgent}, set[Placed]()
+        for placed in (each for each in returning if each.chunk in chunks and each not in urgent):
+            makers = (self.makers.get(self.root(value)) for value in placed.call.inputs)
+            if is_heavy(placed.call) or not deferred.isdisjoint(makers):
+                deferred.add(placed)
+        return deferred

@@ -80,6 +80,7 @@ def _schedule(done: Assembled) -> str:
     ]
     if any(order):
         text += " in 1F1B order" if order != sorted(order) else ", all forwards and then all backwards"
+    text += ", with a split backward" * any(segment.is_deferred for segment in pipeline.segments)
     rounds = max(done.staged.staging.chunks, default=0) // pipeline.stages + 1
     return text + f", interleaved in {counted(rounds, 'chunk')} a stage" * (rounds > 1)
 

@@ -6,7 +6,9 @@ import collections
 import logging
 import math
 import random
+import time
 from collections.abc import Sequence
+from dataclasses import replace
 
 from fxshard.cost.flow import Flow
 from fxshard.errors import UsageError
@@ -41,7 +43,7 @@ from fxshard.rules.registry import flops_of
 
 _log = logging.getLogger("fxshard")
 _MOST_ROUNDS = 8
-_WORTHWHILE = 0.97  # A further round of chunks must bring a step down to this share.
+_WORTHWHILE = 0.97  # A further round of chunks, or a split backward, must bring a step down to this share.
 _MOST_HELD = 1.1  # Of a stage's share of the weights.
 _MOST_WIDENING = 1.25  # Of the cuts, by further rounds of chunks.
 _PASSES_OVER_WEIGHTS = 5  # For each microbatch: two reads, and their gradient written and added up.
@@ -128,7 +130,24 @@ def search_pipeline(
         spent += search.assembly_seconds
         if limit is None or best.footprint.peak_bytes <= limit or not progress.seconds_left:
             break
-    return *min(results, key=lambda result: result[1].footprint.peak_bytes), spent
+    (done, best), started = min(results, key=lambda result: result[1].footprint.peak_bytes), time.perf_counter()
+    if axis is not None and done.pipeline.microbatches > 1:
+        done = _with_best_backward(done, best.assignment, generator)
+    return done, best, spent + time.perf_counter() - started
+
+
+def _with_best_backward(whole: Assembled, assignment: Assignment, generator: random.Random | None) -> Assembled:
+    """Returns the plan with a split backward if that is faster and fits as well, and otherwise `whole`."""
+    is_random = generator is not None and generator.random() < 0.5
+    may_gain = whole.busy_seconds(whole.busiest) < _WORTHWHILE * whole.table.seconds and generator is None
+    if not (is_random or may_gain) or not whole.placer.deferrable():
+        return whole
+    staged = whole.staged
+    split = Assembled(replace(staged, staging=replace(staged.staging, splits_backward=True)), assignment)
+    split.plan.gap, split.plan.is_joint = whole.plan.gap, whole.plan.is_joint
+    before, after = (max(footprint.peak_bytes for footprint in each.footprints) for each in (whole, split))
+    fits = after <= max(before, staged.problem.budget.target_bytes or after)
+    return split if fits and (is_random or split.table.seconds < _WORTHWHILE * whole.table.seconds) else whole
 
 
 def microbatches_to_fit(problem: Problem, unlimited: Holdings, is_last_resort: bool) -> int:

@@ -35,6 +35,7 @@ class _Group:
     is_backward: bool
     is_returning: bool
     barriers: int  # How often all microbatches have had to finish before it.
+    is_deferred: bool
     draws: int = 0
     members: list[Placed] = field(default_factory=list)
     followers: dict[_Group, None] = field(default_factory=dict)
@@ -52,7 +53,14 @@ class _Group:
 
 class Segmenter:
     def __init__(
-        self, placer: Placer, stages: int, costs: CostModel, copier: Copier, flow: Flow, budget: Budget
+        self,
+        placer: Placer,
+        stages: int,
+        costs: CostModel,
+        copier: Copier,
+        flow: Flow,
+        budget: Budget,
+        deferred: Collection[Placed],
     ) -> None:
         self._placer, self._stages, self._costs, self._copier, self._flow = placer, stages, costs, copier, flow
         self._budget = Budget(optimizer_state_bytes=0, is_fused=budget.is_fused)
@@ -60,9 +68,9 @@ class Segmenter:
         self._homes: dict[Value, _Group] = {}
         self._readers: dict[Value, set[_Group]] = collections.defaultdict(set)
         self._planned: dict[Hashable, tuple[GraphPlan, int]] = {}
-        self._group()
+        self._group(deferred)
 
-    def _group(self) -> None:
+    def _group(self, deferred: Collection[Placed]) -> None:
         """Puts each call into a group of its kind, unless that would make two groups wait for each other."""
         by_kind: dict[Hashable, list[_Group]] = collections.defaultdict(list)
         last_draws: dict[int, _Group] = {}
@@ -74,7 +82,7 @@ class Segmenter:
             finished = {self._homes[root] for root in roots if root in self._homes and root not in self._placer.looped}
             needs.update([last_draws[stage]] if is_shared_draw(call) and stage in last_draws else ())
             barriers = max((need.barriers + (need.is_looped and need in finished) for need in needs), default=0)
-            kind = (placed.chunk, call.is_looped, call.is_backward, placed.is_returning, barriers)
+            kind = (placed.chunk, call.is_looped, call.is_backward, placed.is_returning, barriers, placed in deferred)
             for group in by_kind[kind][-1:] if call.is_looped else by_kind[kind]:
                 news = {need for need in needs if need is not group and group not in need.followers}
                 if not (news and group.leads_to(news)):
@@ -126,7 +134,7 @@ class Segmenter:
         graph = Graph(list(body.inputs.values()), {}, [call for call, _ in calls], outputs)
         plan, transient = self._plan(graph, [strategy for _, strategy in calls], saved, group.is_looped)
         kind = (group.chunk, group.is_looped, group.is_backward, group.is_returning)
-        return Segment(stage, *kind, graph, plan, body.reads, ports, transient, group.draws)
+        return Segment(stage, *kind, graph, plan, body.reads, ports, transient, group.draws, group.is_deferred)
 
     def _plan(
         self, graph: Graph, strategies: Sequence[Strategy], saved: Sequence[Value], is_looped: bool

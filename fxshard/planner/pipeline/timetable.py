@@ -2,6 +2,9 @@
 
 Where backward may start early, a stage admits only so many microbatches before it has finished one, which gives 1F1B.
 With several chunks on a stage, it admits them in the order of Megatron's interleaved schedule.
+
+Deferred segments fill the time in which a stage would wait. Stage s may owe s of them, so it holds no more microbatches
+than the first stage does. That is the zero-bubble schedule ZB-H1 (Qi et al., 2024).
 """
 
 from __future__ import annotations
@@ -158,7 +161,7 @@ class _Play:
         )
         self._urgent = {segment for segment in segments if segment.is_looped or self._leads_to_a_loop(segment)}
 
-        returning = [s for s in segments if s.is_looped and s.is_returning]
+        returning = [s for s in segments if s.is_looped and s.is_returning and not s.is_deferred]
         self._unfinished = collections.Counter[Chunkful](
             (s.chunk, i) for s in returning for i in range(pipeline.microbatches)
         )
@@ -192,6 +195,7 @@ class _Play:
     def _next(self, stage: int) -> tuple[float, Run] | None:
         """Returns when the stage can start its next run, and which run that is."""
         queue, has_room = self._queues[stage], len(self._in_flight[stage]) < self._room(stage)
+        owed = {(run.segment.chunk, run.microbatch) for run in self._ready[stage] if run.segment.is_deferred}
 
         def is_admitted(run: Run) -> bool:
             pair = (run.segment.chunk, run.microbatch)
@@ -208,6 +212,7 @@ class _Play:
             return (
                 max(self._clocks[stage], self._earliest[run]),
                 segment not in self._urgent,
+                segment.is_deferred * (-1 if len(owed) > stage else 1),
                 *order,
                 self._numbers[segment],
             )
@@ -236,7 +241,7 @@ class _Play:
     def _do(self, run: Run, start: float) -> tuple[list[Message], set[int]]:
         (segment, index), stage = run, run.segment.stage
         self._clocks[stage] = stop = start + max(_SHORTEST_SECONDS, segment.plan.timeline.now)
-        name = "backward" if segment.is_returning else "forward"
+        name = f"backward{' for the weights' * segment.is_deferred}" if segment.is_returning else "forward"
         self._table.lanes[stage].append(Span(start, stop, name if index is None else f"{name} {index}"))
         del self._ready[stage][run]
         self._left[segment] -= 1
@@ -259,6 +264,8 @@ class _Play:
 
     def _admit(self, run: Run) -> None:
         pair, stage = (run.segment.chunk, run.microbatch), run.segment.stage
+        if run.segment.is_deferred:
+            return
         if run.segment.is_looped and run.segment.is_returning:
             self._unfinished[pair] -= 1
             if not self._unfinished[pair]:
