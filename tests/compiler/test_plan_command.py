@@ -1,12 +1,15 @@
 """`fxshard plan` plans the job that its flags describe."""
 
+import copy
 import re
 
 import pytest
+import torch
 import transformers
 
 import fxshard
 from fxshard import cli
+from fxshard.capture.stand_ins import model_from_config
 from tests.integrations.test_quantized import bitsandbytes
 
 WIDTH, INNER, WORDS, LAYERS, TOKENS = 4096, 14336, 1024, 2, 8 * 2048
@@ -32,6 +35,17 @@ def test_recomputing_costs_time_and_adds_no_useful_flops(plan):
     assert 1 < again.step_seconds / plain.step_seconds < 1.4
     assert speed == pytest.approx(TOKENS / again.step_seconds, abs=1)
     assert share == pytest.approx(6 * weights * speed / (8 * 989e12), rel=0.1)  # Attention adds a little.
+
+
+def test_under_a_limit_the_solver_needs_no_more_memory_than_checkpointing_by_hand():
+    sizes = {"hidden_size": 512, "intermediate_size": 1792, "num_attention_heads": 4, "vocab_size": 64}
+    model = model_from_config(transformers.LlamaConfig(num_hidden_layers=8, use_cache=False, **sizes), torch.bfloat16)
+    tokens, options = torch.empty(1, 16384, dtype=torch.int64, device="meta"), {"hardware": "h100", "microbatches": 1}
+    plain = copy.deepcopy(model)
+    model.gradient_checkpointing_enable()
+    by_hand = fxshard.make_plan(model, (tokens,), {"labels": tokens}, mesh=1, **options)
+    solved = fxshard.make_plan(plain, (tokens,), {"labels": tokens}, mesh=1, memory_limit=by_hand.peak_bytes, **options)
+    assert solved.peak_bytes <= by_hand.peak_bytes and "blocks recomputed" in str(solved)
 
 
 def test_decoding_takes_the_weights_reading_and_a_little_for_each_layer(plan):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import dataclasses
+import itertools
 import math
 from collections.abc import Collection, Iterable, Iterator
 from typing import Any, NamedTuple
@@ -83,10 +84,19 @@ def list_rematerializations(
         calls += views[value]
         savings.append(Saving(saved[value], seconds_of(calls), tuple(calls)))
         saved[value] = 1  # A stretch would gain no more from it.
-    for calls, crossing in _stretches(graph, flow, saved):
+    of_blocks = collections.defaultdict[int | None, list[tuple[list[int], set[Value]]]](list)
+    for calls, crossing, block in _stretches(graph, flow, saved):
         values = [value for number in calls for value in graph.calls[number].outputs]
         newly_saved = sum(held_bytes(value, made[value]) for value in crossing if not saved[value])
         savings.append(Saving(sum(saved[value] for value in values) - newly_saved, seconds_of(calls), tuple(calls)))
+        of_blocks[block].append((calls, crossing))
+
+    # Repeating a whole block, as a checkpoint around it would, also drops what lies between its stretches.
+    makers = {value: number for number, call in enumerate(graph.calls) if not call.is_random for value in call.outputs}
+    for stretches in (stretches for block, stretches in of_blocks.items() if block is not None):
+        between = {value for _, crossing in stretches for value in crossing - stretches[-1][1] if value in makers}
+        calls = sorted({makers[value] for value in between}.union(*(repeated for repeated, _ in stretches)))
+        savings.append(Saving(sum(held_bytes(v, made[v]) for v in between), seconds_of(calls), tuple(calls)))
     return sorted((saving for saving in savings if saving.nbytes > 0), key=lambda saving: saving.price)
 
 
@@ -107,10 +117,10 @@ def _cheap_chains(graph: Graph, flow: Flow, saved: Collection[Value]) -> Iterato
             yield value, sorted(calls)
 
 
-def _stretches(graph: Graph, flow: Flow, saved: Iterable[Value]) -> Iterator[tuple[list[int], set[Value]]]:
-    """Yields the calls to repeat in each segment of forward but the last, and the values that leave it, which are kept.
+def _stretches(graph: Graph, flow: Flow, saved: Iterable[Value]) -> Iterator[tuple[list[int], set[Value], int | None]]:
+    """Yields the calls to repeat in each stretch of forward but the last, the values that leave it, and its block.
 
-    A stretch ends where little crosses, compared with what it saves. In a transformer that is between two layers.
+    A stretch ends with a repeated block, and where little crosses compared with what it saves, as after attention.
     """
     forward, saved = [call for call in graph.calls if not call.is_backward], set(saved) - flow.early
     last_read = {flow.base(value): index for index, call in enumerate(forward) for value in call.inputs}
@@ -124,19 +134,23 @@ def _stretches(graph: Graph, flow: Flow, saved: Iterable[Value]) -> Iterator[tup
     }
     ratio = min(8.0, max(2.0, math.sqrt(sum(sizes) / max([1, *sizes]))))
 
-    first, saved_bytes, live = 0, 0, set[Value]()
-    for index, call in enumerate(forward):
-        fresh = [] if is_view(call) else [value for value in call.outputs if value not in flow.early]
-        saved_bytes += sum(value.nbytes for value in fresh if value in saved)
-        live = {value for value in (*live, *fresh) if last_read.get(value, 0) > index}
-        if live and saved_bytes >= ratio * sum(value.nbytes for value in live) and index + 1 < len(forward):
-            yield (
-                [
-                    number
-                    for number, later in enumerate(forward[first : index + 1], start=first)
-                    if live.isdisjoint(later.outputs) and not later.is_random
-                    if is_view(later) or costly.isdisjoint(map(flow.base, later.inputs))
-                ],
-                live,
-            )
-            first, saved_bytes, live = index + 1, 0, set()
+    made = [[] if is_view(call) else [value for value in call.outputs if value not in flow.early] for call in forward]
+    totals = [0, *itertools.accumulate(sum(value.nbytes for value in fresh if value in saved) for fresh in made)]
+    blocks = list(map(flow.blocks.get, forward))
+    ends = {block: index for index, block in enumerate(blocks) if block is not None}
+
+    first, live = 0, set[Value]()
+    for index, block in enumerate(blocks[:-1]):
+        live = {value for value in (*live, *made[index]) if last_read.get(value, 0) > index}
+        end, least = index if block is None else ends[block], ratio * sum(value.nbytes for value in live)
+        is_border = index == end and (block, blocks[index + 1]) != (None, None)
+        is_worth_it = totals[index + 1] - totals[first] >= least
+        if live and (is_border or (is_worth_it and (block is None or totals[end + 1] - totals[index + 1] >= least))):
+            calls = [
+                number
+                for number, later in enumerate(forward[first : index + 1], start=first)
+                if live.isdisjoint(later.outputs) and not later.is_random
+                if is_view(later) or costly.isdisjoint(map(flow.base, later.inputs))
+            ]
+            yield calls, live, block
+            first, live = index + 1, live if index < end else set()
