@@ -116,7 +116,8 @@ def _cuda_attention(
     if (group := query.shape[1] // key.shape[1]) > 1:
         key, value = (tensor.repeat_interleave(group, 1) for tensor in (key, value))
     if attn_mask is not None:
-        attn_mask = torch.where(attn_mask, 0.0, -torch.inf) if attn_mask.dtype == torch.bool else attn_mask
+        if attn_mask.dtype == torch.bool:
+            attn_mask = torch.where(attn_mask, *(torch.scalar_tensor(x, dtype=query.dtype) for x in (0.0, -torch.inf)))
         attn_mask = attn_mask.to(query.dtype).expand(*query.shape[:3], key.shape[2])
     trains = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in (query, key, value))
     efficient = aten._scaled_dot_product_efficient_attention

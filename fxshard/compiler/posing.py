@@ -15,7 +15,6 @@ from fxshard.ir.graph import Graph
 from fxshard.ir.sizes import Template, has_formulas, hinted
 from fxshard.layout import REPLICATE, Layout, Mesh
 from fxshard.layout.spec import marked_layout
-from fxshard.lowering.codegen import uses_cuda_graphs
 from fxshard.options import Options
 from fxshard.plan.contents import Contents
 from fxshard.planner.pipeline.search import stage_axes
@@ -92,10 +91,7 @@ def pose(
         residence = roots.residence or _residence_after(earlier, roots)
         boundary = replace(boundary, **residence._asdict())
         budget = replace(budget, host_bytes=target.host_bytes if options.offload else 0)
-    has_pool = (
-        target.device_type == "cuda" and uses_cuda_graphs(options) and not (options.pipeline or options.cuts_batch)
-    )
-    budget = replace(budget, has_cuda_graphs=has_pool, leaves_headroom=roots.has_outgrown)
+    budget = replace(budget, has_cuda_graphs=target.replays_cuda_graphs(options), leaves_headroom=roots.has_outgrown)
     problem = Problem(graph, roots.names, boundary, target.costs(options), budget, template)
     stage_axes(problem, options)  # Every rank refuses a wrong axis by itself.
     return problem

@@ -50,10 +50,13 @@ class Target:
         described = (self.hardware.host_memory_bytes or math.inf) / ranks
         return described if self.is_described else min(described, host_bytes(self.world) or math.inf)
 
+    def replays_cuda_graphs(self, options: Options) -> bool:
+        """Returns whether CUDA graphs are asked for, and no option rules them out."""
+        return self.device_type == "cuda" and uses_cuda_graphs(options) and not (options.pipeline or options.cuts_batch)
+
     def costs(self, options: Options) -> CostModel:
         stands_in_for = self.device_type if self.is_described else None
-        is_replayed = self.device_type == "cuda" and uses_cuda_graphs(options) and not options.pipeline
-        hardware = self.hardware.in_cuda_graph() if is_replayed else self.hardware
+        hardware = self.hardware.in_cuda_graph() if self.replays_cuda_graphs(options) else self.hardware
         return CostModel(self.world.mesh, hardware, self.world.device_type, options.reduce_dtype, stands_in_for)
 
 

@@ -30,6 +30,7 @@ ALLOWANCES = (_PENDING, _MARGIN)  # The search makes room for these where it can
 _WORKSPACE_BYTES = 66 << 20  # cuBLAS's on an H100, for the threads of forward and of backward.
 _MARGIN_SHARE = 0.03  # CUDA's allocator rounds blocks up, and Inductor fuses not quite as assumed here.
 # What CUDA's allocator reserves, as a multiple of what it hands out. Freed blocks may not fit later sizes.
+_MOST_FUSED_READS = 8  # Inductor stores a value that it would otherwise compute again from more buffers.
 _RESERVED_RATIO = 1.2
 _HEADROOM = 1.25
 _STAGED_BLOCKS = 4  # Of each offloaded tensor of an update: arriving, updated, leaving, and the temporaries.
@@ -282,7 +283,7 @@ class Footprint(Holdings):
             self._add(scratch_bytes, _TEMPORARY).grows_with = reads[0]
         fuses = self._budget.is_fused and not is_heavy(call) and (is_elementwise(call) or not call.inputs)
         for held in makes:
-            if is_view(call) or (fuses and held not in in_memory):
+            if is_view(call) or (fuses and held not in in_memory and len(blocks) <= _MOST_FUSED_READS):
                 self._needs[held] = blocks
             elif held[0] in self._flow.written and not is_heavy(call):
                 self._needs[held] = self._needs.get(reads[0], frozenset())  # A write in place.

@@ -66,12 +66,25 @@ def train_experts_on_a_long_sequence(fuse=False):
     assert "CP + EP 2" in str(fxshard.last_plan()) and last_graph_plan().rank_flops < 0.52 * last_graph_plan().flops
 
 
+def train_experts_with_tokens_that_stay():
+    sizes = SIZES | {"hidden_size": 1024, "intermediate_size": 14336, "num_attention_heads": 8}
+    config = transformers.MixtralConfig(num_hidden_layers=1, **sizes)
+    model, counts, _ = trained(config, (2, 512), on_h100s, shardings={"*.experts.*": ("rank", None, None)}, fuse=False)
+    assert counts.syncs == 0 and last_graph_plan().rank_flops < 0.55 * last_graph_plan().flops
+    assert len(local(model.model.layers[0].mlp.experts.down_proj)) == config.num_local_experts // 2
+
+
 def train_fused_experts_on_a_long_sequence():
     train_experts_on_a_long_sequence(fuse=True)
 
 
 JOBS = {train_in_stages: 3, train_experts_on_a_long_sequence: 2}
-SLOW_JOBS = {train_in_fused_stages: 3, train_in_stages_of_two_ranks: 4, train_fused_experts_on_a_long_sequence: 2}
+SLOW_JOBS = {
+    train_in_fused_stages: 3,
+    train_in_stages_of_two_ranks: 4,
+    train_fused_experts_on_a_long_sequence: 2,
+    train_experts_with_tokens_that_stay: 2,
+}
 
 
 @pytest.mark.parametrize(
