@@ -85,15 +85,15 @@ def list_rematerializations(
         savings.append(Saving(saved[value], seconds_of(calls), tuple(calls)))
         saved[value] = 1  # A stretch would gain no more from it.
     of_blocks = collections.defaultdict[int | None, list[tuple[list[int], set[Value]]]](list)
-    for calls, crossing, block in _stretches(graph, flow, saved):
+    for calls, crossing, repeated_block in _stretches(graph, flow, saved):
         values = [value for number in calls for value in graph.calls[number].outputs]
         newly_saved = sum(held_bytes(value, made[value]) for value in crossing if not saved[value])
         savings.append(Saving(sum(saved[value] for value in values) - newly_saved, seconds_of(calls), tuple(calls)))
-        of_blocks[block].append((calls, crossing))
+        of_blocks[repeated_block].append((calls, crossing))
 
     # Repeating a whole block, as a checkpoint around it would, also drops what lies between its stretches.
     makers = {value: number for number, call in enumerate(graph.calls) if not call.is_random for value in call.outputs}
-    for stretches in (stretches for block, stretches in of_blocks.items() if block is not None):
+    for stretches in (stretches for number, stretches in of_blocks.items() if number is not None):
         between = {value for _, crossing in stretches for value in crossing - stretches[-1][1] if value in makers}
         calls = sorted({makers[value] for value in between}.union(*(repeated for repeated, _ in stretches)))
         savings.append(Saving(sum(held_bytes(v, made[v]) for v in between), seconds_of(calls), tuple(calls)))
