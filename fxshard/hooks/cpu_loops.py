@@ -17,8 +17,8 @@ from fxshard.job import per_job
 
 
 def _leaves_rest(node: Any) -> bool:
-    (sizes, _), body, _ = node.node.get_default_sizes_body()
-    lengths = dict(zip(body.iter_vars, sizes, strict=True))
+    _, body, _ = node.node.get_default_sizes_body()
+    lengths = body.var_ranges
     divisions = (each.args for index in body.indexing_exprs.values() for each in index.atoms(FloorDiv))
     return any(variable in lengths and lengths[variable] % divisor != 0 for variable, divisor in divisions)
 
