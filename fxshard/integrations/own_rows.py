@@ -157,6 +157,8 @@ class _Exchange:
     def _exchanged(self, batches: Iterator[Any]) -> Iterator[Any]:
         loader, collate, started = self._loader, self._collate, list[Any]()
         self._errands.items = self._shares_of(batches, started)
+        # Only the ranks' comparison may show that a counter matters, after `DatasetState` has let its change stand.
+        attributes = dict(getattr(loader.dataset, "__dict__", {}))
         for share in () if collate.obstacle else self._fetching:
             mine = share._replace(indices=[checksum(repr(share.indices))])
             shares = collate.world.gather_on_host(mine, "exchanges the rows of a batch")
@@ -164,9 +166,11 @@ class _Exchange:
             if not collate.obstacle and len({(each.indices[0], each.first_row) for each in shares}) > 1:
                 collate.obstacle = "the ranks get different samples for the same batch"
             if collate.obstacle:
+                getattr(loader.dataset, "__dict__", {}).update(attributes)
                 break
             del started[0]
             yield _CollateShares([each.samples for each in shares])
+            attributes = dict(getattr(loader.dataset, "__dict__", {}))
         if collate.obstacle and not collate.world.number:
             warn_once(f"Every rank fetches all rows of a {type(loader.dataset).__name__}, because {collate.obstacle}.")
         yield from started

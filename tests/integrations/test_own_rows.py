@@ -25,6 +25,7 @@ DRAWS = {
     "numpy": lambda rows: np.random.rand(),
     "its own generator": lambda rows: rows.generator.random(),
     "its own torch generator": lambda rows: torch.rand((), generator=rows.torch_generator),
+    "a count of its calls": lambda rows: rows.calls,
 }
 SEEN = []
 
@@ -104,7 +105,7 @@ class OpeningLate(Curriculum):
 
 class Rows(Dataset):
     def __init__(self, draw="nothing"):
-        self.draw, self.fetched = draw, torch.zeros(ROWS).share_memory_()
+        self.draw, self.calls, self.fetched = draw, 0, torch.zeros(ROWS).share_memory_()
         self.generator, self.torch_generator = np.random.default_rng(0), torch.Generator().manual_seed(0)
         self.table = torch.arange(ROWS * 8.0).view(ROWS, 8)
 
@@ -112,6 +113,7 @@ class Rows(Dataset):
         return ROWS
 
     def __getitem__(self, index):
+        self.calls += 1
         self.fetched[index] += 1
         seed = worker.seed % 1000 if (worker := get_worker_info()) else 0
         return {"row": self.table[index, : 1 + index % 7] + DRAWS[self.draw](self) + seed, "name": str(index)}
