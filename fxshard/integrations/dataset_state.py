@@ -29,6 +29,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from fxshard._torch.tensors import version
+
 _DRAWS = "the dataset draws random numbers, which must come in one process's order"
 _GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
 _CONTAINERS = (list, dict, set, collections.deque)
@@ -78,8 +80,7 @@ class _Variable(NamedTuple):
         if isinstance(value, _CONTAINERS):
             items = list(_items(value)) if len(value) <= _MOST_COPIED else None
             return _Variable(holder, name, value, items, len(value))
-        is_versioned = isinstance(value, torch.Tensor) and not value.is_inference()
-        return _Variable(holder, name, value, stamp=value._version if is_versioned else 0)
+        return _Variable(holder, name, value, stamp=version(value) if isinstance(value, torch.Tensor) else 0)
 
     def is_like(self, other: _Variable) -> bool:
         is_alike = self.value is other.value and self.stamp == other.stamp
@@ -222,7 +223,8 @@ class DatasetState:
         """Undoes the changes within that later samples may depend on. The list that it yields then describes them."""
         reach, reasons = self._reach, list[str]()
         self._generators = all_generators() if self._generators is None else self._generators
-        generators = [random, np.random, torch.default_generator, *self._generators, *reach.generators]
+        found = (random, np.random, torch.default_generator, *self._generators, *reach.generators)
+        generators = {id(each): each for each in found}.values()
         states, before = list(map(_state_of, generators)), reach.variables()
         yield reasons
         pairs = [(before.get(key) or _Variable(*now[:2]), now) for key, now in reach.variables().items()]

@@ -29,8 +29,8 @@ OPTIMIZER_STATE, ACTIVATIONS, OFFLOADABLE = _OPTIMIZER, (_SAVED, _TEMPORARY), (_
 ALLOWANCES = (_PENDING, _MARGIN)  # The search makes room for these where it can, but they alone refuse no plan.
 _WORKSPACE_BYTES = 66 << 20  # cuBLAS's on an H100, for the threads of forward and of backward.
 _MARGIN_SHARE = 0.03  # CUDA's allocator rounds blocks up, and Inductor fuses not quite as assumed here.
-# What CUDA's allocator reserves, as a multiple of what it hands out. Freed blocks may not fit later sizes.
 _MOST_FUSED_READS = 8  # Inductor stores a value that it would otherwise compute again from more buffers.
+# What CUDA's allocator reserves, as a multiple of what it hands out. Freed blocks may not fit later sizes.
 _RESERVED_RATIO = 1.2
 _HEADROOM = 1.25
 _STAGED_BLOCKS = 4  # Of each offloaded tensor of an update: arriving, updated, leaving, and the temporaries.
