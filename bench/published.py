@@ -86,7 +86,7 @@ def leave_one_out(priced: Sequence[Priced]) -> bool:
 
 def beside_own_plan(run: Run, pinned: Planned) -> bool:
     """Prints the solver's plan beside the published layout, and returns whether it fits and is no slower."""
-    costs, (own,) = runs.costs_of(run | {"compiled": True}, Constants()), runs.own_plan(run).graphs
+    costs, (own,) = runs.costs_of(run, Constants(), is_published=False), runs.own_plan(run).graphs
     ratio = runs.step_seconds(run, own, costs) / runs.step_seconds(run, pinned, costs)
     peaks = [each.entry.report.memory.peak_bytes / 2**30 for each in (own, pinned)]
     sizes = " | ".join(f"{size:.0f}" for size in (*peaks, runs.memory_bytes(run) / 2**30))

@@ -99,12 +99,16 @@ def _has_engine(run: Run) -> bool:
     return run.get("framework") == "NeMo" or run.get("kind") == "train_moe"
 
 
-def costs_of(run: Run, constants: Constants) -> CostModel:
-    """The cost model for the software that ran it."""
+def costs_of(run: Run, constants: Constants, is_published: bool = True) -> CostModel:
+    """The cost model for the software that ran it, or else for fxshard on its hardware."""
+    run = run if is_published else run | {"compiled": True}
     unfused = constants.eager_traffic * (not run["compiled"] and not _has_engine(run))
 
     class Costs(CostModel):
         routing_spread = 0.0 if run.get("even_routing") else CostModel.routing_spread
+
+        def dispatch_overlap(self, call: Call, strategy: Strategy) -> float:
+            return super().dispatch_overlap(call, strategy) * (not is_published)  # Its tokens travel in one piece.
 
         def call_cost(self, call: Call, analysis: Analysis, strategy: Strategy, passes: Sequence[float]) -> CallCost:
             if _has_engine(run) and _accumulates(call):  # Its matmuls add to the float32 gradients themselves.

@@ -78,11 +78,17 @@ def _flops_in_tiles(call: Call, strategy: Strategy) -> float:
     return 2.0 * (padded * depth + min(padded, _WAVE_ELEMENTS) / 2 * min(depth, _DEEPEST_TILE))
 
 
+class SendingCost(NamedTuple):
+    sending: Sending
+    seconds: float
+    beside_seconds: float  # Of those, the ones in which the call has something to compute.
+
+
 class CallCost(NamedTuple):
     analysis: Analysis
     flops: float  # On one device.
     compute_seconds: float
-    sendings: tuple[tuple[Sending, float], ...]  # Each with its seconds.
+    sendings: tuple[SendingCost, ...]
     seconds: float  # Of both, as far as they do not overlap.
 
 
@@ -136,24 +142,35 @@ class CostModel:
         computing = self.work_seconds(call, analysis, strategy, passes)
         if passes and passes[-1] >= 1:  # A result in memory means a kernel to launch.
             computing += self.hardware.launch_seconds
-        sendings = tuple((sending, self._sending_seconds(sending)) for sending in analysis.sendings(call, strategy))
-        in_ring = sum(seconds for sending, seconds in sendings if sending.kind == "ring")
-        hidden = min(computing, self.hardware.overlap * in_ring)
-        total = computing + sum(seconds for _, seconds in sendings) - hidden
+        sendings = tuple(self._sending_cost(call, strategy, sending) for sending in analysis.sendings(call, strategy))
+        hidden = min(computing, self.hardware.overlap * sum(sent.beside_seconds for sent in sendings))
+        total = computing + sum(sent.seconds for sent in sendings) - hidden
         return CallCost(analysis, flops_of(call), computing, sendings, total)
 
-    def _sending_seconds(self, sending: Sending) -> float:
+    def _sending_cost(self, call: Call, strategy: Strategy, sending: Sending) -> SendingCost:
         if sending.kind == "ring":
             timings = [self.hardware.pair(sending.axis, self.mesh.shape)]
         else:
             ways: list[Collective] = ["all_to_all", "all_gather"] if sending.kind == "summary" else ["all_to_all"]
             timings = [self.timing(way, sending.axis) for way in ways]
         seconds = min(sending.collectives * way.seconds + sending.comm_bytes / way.bytes_per_second for way in timings)
-        if sending.kind == "dispatch" and self.target_type == "cuda":
-            # The host waits for the counts, and the GPU then for the host. That also rules out a CUDA graph.
-            forfeited = _LAUNCHES_OF_A_LAYER * (self.hardware.dispatch_seconds - self.hardware.launch_seconds)
-            seconds += _LAUNCHES_AFTER_A_SYNC * self.hardware.dispatch_seconds + forfeited
-        return seconds
+        if sending.kind != "dispatch":
+            return SendingCost(sending, seconds, seconds * (sending.kind == "ring"))
+        beside = self.dispatch_overlap(call, strategy) * sending.comm_bytes / timings[0].bytes_per_second
+        if self.target_type == "cuda":
+            # In forward the host waits for the counts, and the GPU then for the host. That rules out a CUDA graph.
+            seconds += _LAUNCHES_AFTER_A_SYNC * self.hardware.dispatch_seconds * (call.op == ops.experts)
+            seconds += _LAUNCHES_OF_A_LAYER * (self.hardware.dispatch_seconds - self.hardware.launch_seconds)
+        return SendingCost(sending, seconds, beside)
+
+    def dispatch_overlap(self, call: Call, strategy: Strategy) -> float:
+        """Returns the share of the tokens' ways that has computing beside it.
+
+        The first wave's way there has none, nor has the last one's way back, unless weights' gradients follow it.
+        """
+        waves = ops.waves_of_experts(strategy.inputs[call.input_names.index("up")].largest_shape[0], self.target_type)
+        exposed = 1 if call.op == ops.experts_backward and any(call.arg("wanted")[:2]) else 2
+        return 1 - exposed / (2 * waves)
 
     def work_seconds(self, call: Call, analysis: Analysis, strategy: Strategy, passes: Sequence[float]) -> float:
         """Returns the part of a call's time that more ranks can divide."""

@@ -95,9 +95,21 @@ def _experts(tokens: Tensor, choices: Tensor, up: Tensor, down: Tensor, *rest: A
 @torch.library.register_fake("fxshard::experts_backward", lib=_library)
 @torch.library.register_fake("fxshard::experts_of_shard_backward", lib=_library)
 def _experts_backward(gradient: Tensor, choices: Tensor, up: Tensor, down: Tensor, *rest: Any) -> list[Tensor]:
-    weights = [w.new_empty(w.mT.shape).mT if w.stride(1) < w.stride(2) else w.new_empty(w.shape) for w in (up, down)]
-    biases = [weight.new_empty((len(weight), weight.shape[2])) for weight in (up, down)]
-    return [gradient.new_empty((*choices.shape, up.shape[1])), *itertools.compress(weights + biases, rest[3])]
+    return [gradient.new_empty((*choices.shape, up.shape[1])), *empty_gradients_of_experts(up, down, rest[3])]
+
+
+def empty_gradients_of_experts(up: Tensor, down: Tensor, wanted: Sequence[bool]) -> list[Tensor]:
+    """Returns the `wanted` ones of those for the two weights and the two biases."""
+    weights = (w for w, is_wanted in zip((up, down), wanted, strict=False) if is_wanted)
+    return [
+        *(w.new_empty(w.mT.shape).mT if w.stride(1) < w.stride(2) else w.new_empty(w.shape) for w in weights),
+        *(w.new_empty((len(w), w.shape[2])) for w in itertools.compress((up, down), wanted[2:])),
+    ]
+
+
+def waves_of_experts(held: int, device_type: str) -> int:
+    """Returns in how many groups a rank runs the experts that tokens travel to. A CPU cannot compute while it sends."""
+    return min(held, 2 if device_type == "cuda" else 1)
 
 
 def counts_on_host(node: torch.fx.Node) -> bool:

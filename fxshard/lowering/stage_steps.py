@@ -17,6 +17,7 @@ from fxshard._torch.ambient import Neutral
 from fxshard._torch.autograd import is_graph_retained
 from fxshard._torch.tensors import storage_id
 from fxshard._torch.tracing import make_fx
+from fxshard.distributed.background import start_in_background
 from fxshard.distributed.collectives import redistribute
 from fxshard.distributed.messages import Post, TracedPost, Wait
 from fxshard.distributed.pieces import Rank
@@ -222,6 +223,10 @@ class Stage:
             if (port.fold or port.dim is not None) and (port.value, None) not in steps.slots:
                 steps.slots[port.value, None] = steps.one(functools.partial(_blank, port.value, port.fold), steps.sized)
         reads = [steps.read(p.slot(index)) if p.dim is None else row(p.value, p.dim) for p in segment.reads]
+        if segment.is_background and not self._post.is_collective:  # An exported graph has one stream.
+            start = functools.partial(start_in_background, self._code[segment])
+            steps.expect([port.slot(index) for port in segment.makes], steps.one(start, *reads, *steps.sizes))
+            return
         made = steps.part(self._code[segment], [*reads, *steps.sizes], len(segment.makes))
         for port, place in zip(segment.makes, made, strict=True):
             if port.dim is None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
@@ -42,10 +43,17 @@ class Segment:
     transient_bytes: int = 0  # What a run needs at its peak beyond its inputs.
     draws: int = 0  # If it draws from torch's generator, its place among the segments that do, from 1.
     is_deferred: bool = False  # It is the part of a microbatch's backward that no other chunk waits for.
+    is_background: bool = False  # It gathers weights, and the stage goes on until it needs them.
 
     @property
     def results(self) -> list[Port]:
         return [*self.makes, *(port for port in self.reads if port.fold)]
+
+    @functools.cached_property
+    def axes(self) -> frozenset[int]:
+        """The mesh axes along which it sends."""
+        within = (sent.sending.axis for sent in self.plan.within_calls)
+        return frozenset([*within, *(bucket.transfers[0].step.axis for bucket in self.plan.buckets(False))])
 
 
 class Run(NamedTuple):

@@ -255,7 +255,7 @@ class _Assembly:
 
         cost = self._costs_of[work] = self.costs.of_call(call, strategy, self.flow.passes(call))
         analysis, flops, number = cost.analysis, cost.flops, work if isinstance(work, int) else work.number
-        self.plan.within_calls += [WithinCall(number, sending, self.is_backward) for sending, _ in cost.sendings]
+        self.plan.within_calls += [WithinCall(number, sent.sending, self.is_backward) for sent in cost.sendings]
         if analysis.rule is None or (call.missed and call.is_backward == self.is_backward):
             reason = analysis.reason or NEARLY_MATCHES + call.missed
             largest = max((value.nbytes for value in call.inputs + call.outputs), default=0)
@@ -293,10 +293,12 @@ class _Assembly:
                 copy(action.bucket.transfers, 0.5)
             else:
                 cost, arrival = self._costs_of[action], 0.0
-                for sending, seconds in cost.sendings:
-                    what = f"{sending.kind}({costs.mesh.names[sending.axis]})"
-                    arrival = timeline.send(costs.link_name(sending.axis), seconds, what)
-                    timeline.wait(0.0 if sending.kind == "ring" else arrival)
+                for sending, seconds, beside in cost.sendings:
+                    link, what = costs.link_name(sending.axis), f"{sending.kind}({costs.mesh.names[sending.axis]})"
+                    if seconds > beside:
+                        timeline.wait(timeline.send(link, seconds - beside, what))
+                    if beside:
+                        arrival = timeline.send(link, beside, what)
                 timeline.compute(cost.compute_seconds, phase)
                 timeline.wait(arrival)
 

@@ -12,6 +12,7 @@ import transformers
 import fxshard
 from fxshard._torch.inductor import inductor_config
 from fxshard.plan.pipeline import Message, Run
+from fxshard.planner.pipeline.segments import Segmenter
 from tests.models import small_gpt2, small_llama
 from tests.support import (
     assert_same,
@@ -362,3 +363,19 @@ def test_a_split_backward_under_autocast_gives_the_gradients_of_a_whole_one(mesh
     (is_split, split), (is_unsplit_split, unsplit) = gradients(2.0), gradients(0.0)
     assert is_split and not is_unsplit_split
     assert_same(split, unsplit)
+
+
+@pytest.mark.slow
+def test_a_gpu_computes_its_first_chunk_while_the_later_ones_are_gathered():
+    config = transformers.LlamaConfig(num_hidden_layers=8, use_cache=False)
+    ids, pins = torch.empty(8, 4096, dtype=torch.int64, device="meta"), {"*_proj.weight": ("dp", None)}
+    pins["*.embed_tokens.weight"] = (None, None)
+    options = {"mesh": {"pp": 2, "dp": 2}, "pipeline": "pp", "microbatches": 4, "hardware": "h100", "shardings": pins}
+    with mock.patch("fxshard.planner.planning._cached", return_value=None):
+        (plan,) = graph_plans(fxshard.make_plan(config, (), {"input_ids": ids, "labels": ids}, **options))
+        with mock.patch.object(Segmenter, "_only_gathers", return_value=False):
+            (in_turn,) = graph_plans(fxshard.make_plan(config, (), {"input_ids": ids, "labels": ids}, **options))
+    gathering = [segment for segment in plan.pipeline.segments_of(0) if segment.is_background]
+    assert len(gathering) > 1 and not any(segment.is_looped for segment in gathering)
+    hidden = in_turn.step_seconds - plan.step_seconds
+    assert 0 < hidden < sum(s.plan.timeline.exposed_seconds for s in plan.pipeline.segments if s.is_background)

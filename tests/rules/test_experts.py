@@ -1,6 +1,8 @@
 """Mixtures of experts."""
 
 import copy
+import functools
+from unittest import mock
 
 import pytest
 import torch
@@ -8,6 +10,8 @@ import torch.nn.functional as F
 import transformers
 
 import fxshard
+from fxshard.distributed import dispatch
+from fxshard.distributed.experts import _CARRIED
 from fxshard.ir.graph import Call, Value
 from fxshard.rules.checking import MESHES, check_strategy, strategies_of
 from tests.support import (
@@ -20,6 +24,7 @@ from tests.support import (
     local,
     on_all_ranks,
     split,
+    whole,
 )
 
 
@@ -139,3 +144,29 @@ def test_a_fused_gate_and_up_projection_is_split_by_segment(mesh):
         sharded = compiled(layer, mesh, shardings={"down_proj": (None, None, "x")})
         assert_same(run_layer(sharded, tokens, choices), run_layer(eager, tokens, choices))
     assert "96@x(48+48 in 2 runs)" in repr(layer.gate_up_proj)
+
+
+@pytest.mark.ranks((2, 2), slow=[3])
+@pytest.mark.parametrize(("kind", "experts"), [("gpt-oss", 12), pytest.param("mixtral", 8, marks=pytest.mark.slow)])
+def test_waves_of_experts_give_the_same_result(mesh, kind, experts):
+    layer, tokens = moe_layer(kind, top=2, experts=experts), torch.randn(64, 32, requires_grad=True)
+    eager, spec = copy.deepcopy(layer), {"*_proj": (mesh.mesh_dim_names, None, None)}
+    as_on_gpus = functools.partial(lambda numbers, along, _: numbers(along, "cuda"), dispatch._wave_numbers)
+    sharded = compiled(layer, mesh, shardings=spec)
+    for choices in (torch.randint(experts, (64, 2)), torch.full((64, 2), 1), torch.full((64, 2), experts - 1)):
+        with fast_links(), mock.patch.object(dispatch, "_wave_numbers", as_on_gpus):
+            assert_same(run_layer(sharded, split(tokens, mesh), choices), run_layer(eager, tokens, choices))
+    assert {sent.sending.axis for sent in last_graph_plan().within_calls} == set(range(mesh.ndim))
+
+
+@pytest.mark.ranks(2)
+def test_rows_that_have_travelled_live_as_long_as_the_graph(mesh):
+    layer, tokens = moe_layer("mixtral", width=256), split(torch.randn(2048, 256, requires_grad=True), mesh)
+    sharded, choices = compiled(layer, mesh, shardings={"*": ("x", None, None)}), torch.randint(8, (2048, 1))
+    before = set(_CARRIED)
+    with fast_links():
+        loss = sharded(tokens, choices, torch.ones(choices.shape)).square().sum()
+    first = torch.autograd.grad(loss, [*layer.parameters()], retain_graph=True)
+    assert len(_CARRIED.keys() - before) == 1
+    assert_same(torch.autograd.grad(loss, [*layer.parameters()]), list(map(whole, first)))
+    assert _CARRIED.keys() <= before

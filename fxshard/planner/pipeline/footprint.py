@@ -26,6 +26,7 @@ class StageFootprint(Holdings):
         """`inputs` and `trained` are those that the stage holds. The `offloaded` have their state on the host."""
         super().__init__(budget)
         self.saved_bytes = 0
+        self._of_background: list[Allocation] = []  # What is freed on the second stream serves only that one.
         self._pipeline, self._aliases = pipeline, dict[Segment, dict[int, int]]()
         self._live: dict[Slot, Allocation] = {
             (held[0], None): self._add(held_bytes(*held), _INPUT, held) for held in inputs
@@ -52,7 +53,7 @@ class StageFootprint(Holdings):
             for slot in dying:
                 if (block := self._live.pop(slot, None)) is not None:
                     block.last = self._now
-        self._update(trained, offloaded, [*lasting, *self._live.values()])
+        self._update(trained, offloaded, [*lasting, *self._live.values(), *self._of_background])
         self._sum_up()
 
     def _make(self, slot: Slot, kind: str) -> Allocation:
@@ -75,7 +76,9 @@ class StageFootprint(Holdings):
                 block = self._make(port.slot(index), kind if segment.is_looped or segment.is_returning else _GATHERED)
                 fresh += block.nbytes
         made = [(port.slot(index)[0], self._pipeline.layouts[port.slot(index)[0]]) for port in segment.makes]
-        transient = self._add(max(0, segment.transient_bytes - fresh), _TEMPORARY)
+        reserved = sum(block.nbytes for block in self._of_background) * segment.is_background
+        transient = self._add(max(0, segment.transient_bytes - fresh - reserved), _TEMPORARY)
+        self._of_background += [transient] * segment.is_background
         transient.grows_with = max(made, key=lambda held: held_bytes(*held), default=None)
 
     def _aliases_of(self, segment: Segment) -> dict[int, int]:

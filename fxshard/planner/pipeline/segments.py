@@ -133,7 +133,21 @@ class Segmenter:
         graph = Graph(list(body.inputs.values()), {}, [call for call, _ in calls], outputs)
         plan, transient = self._plan(graph, [strategy for _, strategy in calls], saved, group.is_looped)
         kind = (group.chunk, group.is_looped, group.is_backward, group.is_returning)
-        return Segment(stage, *kind, graph, plan, body.reads, ports, transient, group.draws, group.is_deferred)
+        segment = Segment(stage, *kind, graph, plan, body.reads, ports, transient, group.draws, group.is_deferred)
+        is_ahead = not (group.is_looped or group.is_returning or group.barriers or sent or body.stacked)
+        segment.is_background = is_ahead and self._only_gathers(segment)
+        return segment
+
+    def _only_gathers(self, segment: Segment) -> bool:
+        """Returns whether a segment gathers on a GPU, and touches nothing that other segments may use meanwhile.
+
+        That rules out writes, torch's generator, and the one buffer of small all-reduces.
+        """
+        plan, graph = segment.plan, segment.graph
+        steps = [transfer.step for bucket in plan.buckets(False) for transfer in bucket.transfers]
+        gathers = bool(steps) and all(step.kind == "all_gather" for step in steps) and not plan.within_calls
+        has_effects = any(edge.written for edge in graph.inputs) or any(call.is_random for call in graph.calls)
+        return self._costs.target_type == "cuda" and gathers and not has_effects
 
     def _plan(
         self, graph: Graph, strategies: Sequence[Strategy], saved: Sequence[Value], is_looped: bool

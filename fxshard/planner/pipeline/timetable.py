@@ -159,6 +159,7 @@ class _Play:
             [table.seconds] * pipeline.stages,
             collections.defaultdict[tuple[int, int], float](float),
         )
+        self._gathered = [dict[int, float]() for _ in self._stages]  # When each axis is free of background segments.
         self._urgent = {segment for segment in segments if segment.is_looped or self._leads_to_a_loop(segment)}
 
         returning = [s for s in segments if s.is_looped and s.is_returning and not s.is_deferred]
@@ -236,13 +237,24 @@ class _Play:
         if any(self._left.values()):
             raise _Stalled
         events += [event for *_, group in sorted(timed, key=lambda row: row[:2]) for event in group]
-        self._table.seconds = max([*self._clocks, *self._links.values()])
+        self._table.seconds = max(
+            itertools.chain(self._clocks, self._links.values(), *map(dict.values, self._gathered))
+        )
 
     def _do(self, run: Run, start: float) -> tuple[list[Message], set[int]]:
         (segment, index), stage = run, run.segment.stage
-        self._clocks[stage] = stop = start + max(_SHORTEST_SECONDS, segment.plan.timeline.now)
+        timeline, gathered = segment.plan.timeline, self._gathered[stage]
+        # Gathers follow each other, and a collective waits for those before it along its axis.
+        first = max([start, *(gathered[axis] for axis in gathered if segment.is_background or axis in segment.axes)])
+        stop = first + max(_SHORTEST_SECONDS, timeline.now)
+        if segment.is_background:
+            gathered.update(dict.fromkeys(segment.axes, stop))
+            first, hidden = start, self._costs.hardware.overlap * timeline.exposed_seconds
+            self._clocks[stage] = start + max(_SHORTEST_SECONDS, timeline.now - hidden)
+        else:
+            self._clocks[stage] = stop
         name = f"backward{' for the weights' * segment.is_deferred}" if segment.is_returning else "forward"
-        self._table.lanes[stage].append(Span(start, stop, name if index is None else f"{name} {index}"))
+        self._table.lanes[stage].append(Span(first, self._clocks[stage], name if index is None else f"{name} {index}"))
         del self._ready[stage][run]
         self._left[segment] -= 1
         self._admit(run)

@@ -50,13 +50,14 @@ def _dispatching_axes(choices: Layout, up: Layout) -> list[int]:
 
 
 def _sendings(call: Call, strategy: Strategy) -> Iterator[Sending]:
-    """Yields what is sent if the experts are chosen evenly: the counts, and then the tokens there and back."""
-    choices, up = strategy.inputs[1:3]
+    """Yields what is sent if the experts are chosen evenly: the tokens there and back, and in forward their counts."""
+    (choices, up), is_forward = strategy.inputs[1:3], call.op == ops.experts
     width = call.arg("up").shape[1] + call.arg("down").shape[2]
     for axis in _dispatching_axes(choices, up):
         ranks = len(up.splits(0)[axis])
         nbytes = choices.largest_numel * width * call.arg("up").dtype.itemsize * (ranks - 1) // ranks
-        yield Sending("dispatch", axis, nbytes + (ranks - 1) * up.shape[0] * torch.int32.itemsize, 3)
+        counts = (ranks - 1) * up.shape[0] * torch.int32.itemsize * is_forward
+        yield Sending("dispatch", axis, nbytes + counts, 2 + is_forward)
 
 
 def _local(call: LocalCall) -> Any:

@@ -1,14 +1,18 @@
 """Split attention, experts and stages on the CUDA path. The reference is eager on the CPU."""
 
 import copy
+from unittest import mock
 
 import pytest
 import torch
 import torch.nn.functional as F
 
+import fxshard
+from fxshard.distributed import experts
+from fxshard.lowering import stage_steps
 from tests.cuda.interpret.test_values import on_cpu, on_gpus
 from tests.cuda.support import assert_all_ranks_match
-from tests.null_gpu import nccl
+from tests.null_gpu import nccl, races
 from tests.planner.test_pipeline import mlp, staged
 from tests.rules.test_context_parallel import attention_case, only, short_is_long, with_gradients
 from tests.rules.test_experts import moe_layer, run_layer
@@ -52,6 +56,38 @@ def test_tokens_go_to_their_experts(mesh):
         assert_all_ranks_match(list(nccl.calls))
         assert_same(on_cpu(actual), run_layer(eager, tokens, choices))
     assert "dispatch" in {sent.sending.kind for sent in last_graph_plan().within_calls}
+
+
+@on_gpus
+def test_one_wave_of_tokens_travels_while_the_other_computes(mesh):
+    layer, tokens = moe_layer("mixtral").cuda(), split(torch.randn(16, 32, device="cuda", requires_grad=True), mesh)
+    sharded, under_way, product = compiled(layer, mesh, shardings={"*": ("x", None, None)}), [], experts._product
+
+    def noting(*operands):
+        under_way.append(races.in_flight())
+        return product(*operands)
+
+    with fast_links(), mock.patch.object(experts, "_product", noting):
+        run_layer(sharded, tokens, torch.arange(16, device="cuda")[:, None] % 8)
+    assert len(under_way) == 8 and all(under_way)  # Two products in each of two waves, in both passes.
+
+
+@on_gpus
+def test_microbatches_gather_their_weights_on_a_second_stream(mesh):
+    eager, x, streams, start = mlp(), torch.randn(512, 16), [], stage_steps.start_in_background
+    model = copy.deepcopy(eager).cuda()
+    for layer in (layer for layer in model if isinstance(layer, torch.nn.Linear)):
+        fxshard.mark_sharding(layer.weight, mesh, ("x", None))
+
+    def noting(code, *inputs):
+        return start(lambda tensors: (streams.append(torch.cuda.current_stream()), code(tensors))[1], *inputs)
+
+    with fast_links(), mock.patch.object(stage_steps, "start_in_background", noting):
+        (loss := compiled(lambda x: model(x).square().mean(), mesh, microbatches=2)(x.cuda())).backward()
+    (expected := eager(x).square().mean()).backward()
+    gradients = [[p.grad for p in each.parameters()] for each in (model, eager)]
+    assert_same(on_cpu([loss, *gradients[0]]), [expected, *gradients[1]])
+    assert streams and torch.cuda.current_stream() not in streams
 
 
 @on_gpus

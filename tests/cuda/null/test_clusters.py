@@ -69,7 +69,7 @@ def train_experts_on_a_long_sequence(fuse=False):
     sizes = SIZES | heads | {"hidden_size": 1024, "intermediate_size": 14336}
     config = transformers.MixtralConfig(num_hidden_layers=1, num_experts_per_tok=1, **sizes)
     _, counts, _ = trained(config, (1, 65534), on_h100s, shardings={"*.experts.*": ("rank", None, None)}, fuse=fuse)
-    assert counts.syncs == 2  # The counts of tokens, once in each pass.
+    assert counts.syncs == 1  # The counts of tokens, which backward has from forward.
     assert "CP + EP 2" in str(fxshard.last_plan()) and last_graph_plan().rank_flops < 0.52 * last_graph_plan().flops
 
 
