@@ -86,6 +86,11 @@ def onednn_linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | No
     return torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, "none", [], "")
 
 
+def onednn_convolution() -> OpOverload:
+    """Returns an op that builds of torch without oneDNN lack."""
+    return torch.ops.mkldnn._convolution_pointwise.default
+
+
 def grouped_product(first: torch.Tensor, second: torch.Tensor, ends: torch.Tensor) -> torch.Tensor | None:
     """Runs CUDA's grouped matmul. Returns None unless the operands are bfloat16 and aligned to 16 bytes."""
     strides = [stride for tensor in (first, second) for stride in tensor.stride() if stride != 1]

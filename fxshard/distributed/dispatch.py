@@ -113,7 +113,7 @@ def waves_for(
     numbers = _wave_numbers(tuple(along), device.type)
     count, wave_of = max(numbers) + 1, _table((*numbers, -1), device)
     members = wave_of[:experts] == torch.arange(count, device=device)[:, None]
-    arriving: list[_Ids] = [functools.partial(torch.where, wave_of[ids] == n, ids, experts) for n in range(count)]
+    arriving: list[_Ids] = [functools.partial(ids.masked_fill, wave_of[ids] != n, experts) for n in range(count)]
     routes: list[list[_Hop]] = [[] for _ in arriving]
     for group, owner in zip(groups, along, strict=True):
         for number, (hop, arrived) in enumerate(_hops([find() for find in arriving], members, owner, group)):

@@ -1,7 +1,7 @@
 """One rank's part of a mixture of experts.
 
-Graphs have fixed shapes, and the number of tokens that arrive is not fixed. So where tokens travel, what forward hands to
-backward is a *carrier*: one element in the shape that even routing would give. The real rows live as long as it does.
+Graphs have fixed shapes, and the number of tokens that arrive is not fixed. So where tokens travel, forward hands
+backward a *carrier*: one element in the shape that even routing would give. The real rows live as long as it does.
 """
 
 from __future__ import annotations
@@ -142,24 +142,26 @@ def _backward(
     of_pairs = _blank_pairs([each.wave for each in kept], choices, gradient, up.shape[1])
     of_weights = empty_gradients_of_experts(up, down, wanted) if len(kept) > 1 else []
 
-    def run(wave: Wave, received: torch.Tensor, hidden: torch.Tensor) -> Iterator[None]:
-        of_rows = yield from wave.there(gradient.flatten(0, 1))
+    def compute(wave: Wave, received: torch.Tensor, hidden: torch.Tensor, of_rows: torch.Tensor) -> Iterator[None]:
+        """Returns the way back of the tokens' gradients, which begins before the weights' are computed."""
         of_hidden = activate.gradient(_product(wave, of_rows, down.mT), hidden)
-        returning = wave.back(_product(wave, of_hidden, up.mT), of_pairs.flatten(0, 1))
-        next(returning, None)  # Those rows travel while the weights' gradients are computed.
+        next(returning := wave.back(_product(wave, of_hidden, up.mT), of_pairs.flatten(0, 1)), None)
         gradients = (
             lambda: _weight_gradient(wave, received, of_hidden, up),
             lambda: _weight_gradient(wave, activate(hidden), of_rows, down),
             lambda: _bias_gradient(wave, of_hidden),
             lambda: _bias_gradient(wave, of_rows),
         )
-        for number, compute in enumerate(itertools.compress(gradients, wanted)):
-            of_weights[number][wave.experts].copy_(compute()) if len(kept) > 1 else of_weights.append(compute())
-        del of_rows, of_hidden
+        for number, find in enumerate(itertools.compress(gradients, wanted)):
+            of_weights[number][wave.experts].copy_(find()) if len(kept) > 1 else of_weights.append(find())
+        return returning
+
+    def run(each: _Kept) -> Iterator[None]:
+        returning = compute(*each, (yield from each.wave.there(gradient.flatten(0, 1))))
         yield
         yield from returning
 
-    in_turns(itertools.starmap(run, kept))
+    in_turns(map(run, kept))
     return [of_pairs, *of_weights]
 
 

@@ -44,3 +44,36 @@ def test_a_product_takes_any_strides(bias_shape):
             result = products.product(left, right, bias)
             assert_same(result, left @ right + (0 if bias is None else bias))
             assert result.is_contiguous()
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.slow
+@pytest.mark.parametrize("memory_format", [torch.contiguous_format, torch.channels_last])
+def test_convolutions_of_one_pixel_go_to_onednn_and_equal_eager(mesh, memory_format):
+    Conv = torch.nn.Conv2d
+    model = torch.nn.Sequential(Conv(96, 160, 1, padding=1), torch.nn.Tanh(), Conv(160, 320, 1, stride=2, bias=False))
+    reference, x = copy.deepcopy(model), torch.randn(5, 96, 37, 40).contiguous(memory_format=memory_format)
+    (expected := reference(x)).square().mean().backward()
+    with fast_links(), mock.patch.object(products, "is_onednn_faster", return_value=True):
+        step = compiled(model, mesh, fuse=True)
+        step(x)
+        with profiled() as events:
+            (result := step(x)).square().mean().backward()
+    assert_same([result, *(p.grad for p in model.parameters())], [expected, *(p.grad for p in reference.parameters())])
+    assert result.stride() == expected.stride()
+    assert [event.name for event in events].count("mkldnn::_convolution_pointwise") == 2
+
+
+@pytest.mark.parametrize(
+    ("rows", "depth", "columns", "is_transposed", "way"),
+    [(300, 20, 257, True, "_in_blocks"), (300, 200, 17, True, "_transposed"), (300, 20, 257, False, "_in_blocks")],
+)
+def test_each_way_to_onednn_gives_the_product(rows, depth, columns, is_transposed, way):
+    left = torch.randn(depth, rows).t() if is_transposed else torch.randn(rows, depth)
+    with mock.patch.multiple(products, _BLOCK_BYTES=1 << 15, FRESH_BYTES=1 << 15):
+        for right in (torch.randn(depth, columns), torch.randn(columns, depth).t()):
+            assert products._way(left, right, None) is getattr(products, way)
+            for bias in (None, torch.randn(columns)):
+                result = products.product(left, right, bias)
+                assert_same(result, left @ right + (0 if bias is None else bias))
+                assert result.is_contiguous()
