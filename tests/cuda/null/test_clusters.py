@@ -56,6 +56,15 @@ def train_in_stages_that_replay():
     assert (counts.graph_launches, counts.triton_launches, counts.nccl_calls, counts.syncs) == (1, 0, 0, 0), counts
 
 
+def train_stages_that_replay_their_gathers():
+    config = transformers.LlamaConfig(num_hidden_layers=2, num_attention_heads=2, **SIZES)
+    options = {"mesh": {"pp": 2, "dp": 2}, "pipeline": "pp", "microbatches": 2, "mode": "reduce-overhead"}
+    with torch.autocast("cuda", torch.float16):
+        _, counts, _ = trained(config, (64, 256), on_h100s, shardings={"*_proj.weight": ("dp", None)}, **options)
+    assert any(segment.is_background for segment in last_graph_plan().pipeline.segments)
+    assert counts.graph_launches and not (counts.triton_launches or counts.nccl_calls or counts.syncs), counts
+
+
 def train_in_stages_of_two_ranks():
     config = transformers.LlamaConfig(num_hidden_layers=4, num_attention_heads=2, **SIZES)
     _, counts, calls = trained(
@@ -89,6 +98,7 @@ JOBS = {train_in_stages: 3, train_experts_on_a_long_sequence: 2}
 SLOW_JOBS = {
     train_in_fused_stages: 3,
     train_in_stages_that_replay: 2,
+    train_stages_that_replay_their_gathers: 4,
     train_in_stages_of_two_ranks: 4,
     train_fused_experts_on_a_long_sequence: 2,
     train_experts_with_tokens_that_stay: 2,
