@@ -87,10 +87,14 @@ def leave_one_out(priced: Sequence[Priced]) -> bool:
 def beside_own_plan(run: Run, pinned: Planned) -> bool:
     """Prints the solver's plan beside the published layout, and returns whether it fits and is no slower."""
     costs, (own,) = runs.costs_of(run, Constants(), is_published=False), runs.own_plan(run).graphs
-    ratio = runs.step_seconds(run, own, costs) / runs.step_seconds(run, pinned, costs)
+    seconds, note = runs.step_seconds(run, own, costs), ""
+    ratio = seconds / runs.step_seconds(run, pinned, costs)
+    if round(ratio, 2) > 1 and pinned.entry.report.memory.peak_bytes > runs.memory_bytes(run):
+        (fitted,) = runs.pinned_plan(run, runs.memory_bytes(run)).graphs
+        ratio, note = seconds / runs.step_seconds(run, fitted, costs), f" ({ratio:.2f} before that is made to fit)"
     peaks = [each.entry.report.memory.peak_bytes / 2**30 for each in (own, pinned)]
     sizes = " | ".join(f"{size:.0f}" for size in (*peaks, runs.memory_bytes(run) / 2**30))
-    print(f"| {run['name']} | {own.entry.report.scheme} | {ratio:.2f} | {sizes} |", flush=True)
+    print(f"| {run['name']} | {own.entry.report.scheme} | {ratio:.2f}{note} | {sizes} |", flush=True)
     return round(ratio, 2) <= 1 and peaks[0] <= runs.memory_bytes(run) / 2**30
 
 

@@ -147,7 +147,7 @@ def _traced(described: str) -> Trace:
 
 @contextlib.contextmanager
 def _held_to(run: Run) -> Iterator[None]:
-    """What no option pins: how each axis splits products and attention, and the chunks of an interleaved pipeline."""
+    """What no option pins: how each axis splits products and attention, and the schedule of a pipeline."""
     ways = {axis: _WAYS[name] for axis, name in enumerate(run["mesh"]) if name != "pp"}
     tensor_axes = {axis for axis, name in enumerate(run["mesh"]) if name == "tp"}
 
@@ -175,7 +175,8 @@ def _held_to(run: Run) -> Iterator[None]:
         return Objective(space, **settings, penalty=lambda *choice: price * breaches(*choice))
 
     chunks = functools.partial(search.chunks_of, rounds=[run.get("virtual_stages") or 1])
-    with mock.patch.object(memory_search, "Objective", objective), mock.patch.object(search, "chunks_of", chunks):
+    schedule = mock.patch.multiple(search, chunks_of=chunks, _with_best_backward=lambda whole, *_: whole)
+    with mock.patch.object(memory_search, "Objective", objective), schedule:
         yield
 
 
@@ -220,11 +221,12 @@ def _planned(run: Run, trace: Trace, hardware: Hardware, options: dict[str, Any]
         return plan_on(trace, Mesh.from_dict(run["mesh"]), hardware, Options.parse(options))
 
 
-def pinned_plan(run: Run) -> MeshCandidate:
+def pinned_plan(run: Run, limit_bytes: float | None = None) -> MeshCandidate:
     """Plans the published layout. Of transformers' own models, only the weights are pinned."""
     trace, options = _trace_of(run, is_pinned=True), {**_options_of(run), "shardings": _pins_of(run)}
     with contextlib.nullcontext() if run.get("kind") in ("decode", "train_moe") else _held_to(run):
-        return _planned(run, trace, hardware_of(run, Constants()), options)
+        hardware = dataclasses.replace(hardware_of(run, Constants()), memory_bytes=limit_bytes)
+        return _planned(run, trace, hardware, options)
 
 
 def own_plan(run: Run) -> MeshCandidate:

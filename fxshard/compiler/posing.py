@@ -73,6 +73,8 @@ def pose(
     stored = [pins.get(root, layout) for root, layout in enumerate(stored)]
     boundary = boundary_of(graph, roots.signature, stored, options, world.mesh, roots.spread)
     boundary = replace(boundary, kept=frozenset(roots.kept), unstaged=frozenset(pins), homes=roots.homes)
+    pinned = (root for root in roots.kept if spec_for(roots.names[root], options.shardings) is not None)
+    boundary = replace(boundary, pinned=frozenset(pinned))
     if roots.is_piece and (agreement := context.agreements.get(world.mesh)):
         boundary = _as_agreed(boundary, graph, roots.names, agreement)
     if roots.results is not None:

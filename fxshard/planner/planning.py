@@ -195,6 +195,7 @@ def _cache_path(problem: Problem, fingerprint: str, options: Options) -> Path:
         "custom rules": [analyse(call).factors for call in custom.values()],
         "split draws": [call.draws_by_shard for call in problem.graph.calls if call.is_random],
         "layouts": (boundary.inputs, boundary.outputs, sorted(boundary.trained), sorted(boundary.split)),
+        "pinned": sorted(boundary.pinned),
         "whole dims": sorted((numbers[value], dim) for value, dim in boundary.unsplit if value in numbers),
         "stages": (
             options.pipeline,

@@ -15,6 +15,7 @@ from fxshard.ir import ops
 from fxshard.ir.graph import Call, Graph, Value
 from fxshard.layout import Split
 from fxshard.plan import Assignment
+from fxshard.planner.solver.rematerializing import PRODUCTS
 from fxshard.rules import Strategy
 from fxshard.rules.kinds import is_elementwise, is_heavy
 from fxshard.rules.ops import attention
@@ -114,6 +115,7 @@ def _axis_name(product: object, attention: object, experts: object, is_sharded: 
 def _recomputing(graph: Graph, assignment: Assignment) -> list[str]:
     heavy = [(number, call) for number, call in enumerate(graph.calls) if not call.is_backward and is_heavy(call)]
     again = [call for number, call in heavy if number in assignment.recomputed]
-    if blocks := {call.block for call in again} - {None}:
+    blocks = {call.block for call in again} - {None}
+    if blocks and not all(call.op in PRODUCTS for call in again):
         return [f"{len(blocks)} of {len({call.block for _, call in heavy} - {None})} blocks recomputed"]
     return [f"{counted(len(again), 'product')} recomputed"] if again else []

@@ -77,3 +77,13 @@ def test_flags_that_do_not_go_together_are_refused(plan, flags, remedy):
     bitsandbytes()
     with pytest.raises(SystemExit, match=remedy):
         plan(*flags)
+
+
+def test_a_little_too_much_memory_repeats_single_products_and_no_more_than_it_must():
+    sizes = {"hidden_size": 512, "intermediate_size": 1792, "num_attention_heads": 4, "vocab_size": 64}
+    config = transformers.LlamaConfig(num_hidden_layers=8, use_cache=False, **sizes)
+    tokens, options = torch.empty(1, 16384, dtype=torch.int64, device="meta"), {"hardware": "h100", "microbatches": 1}
+    free = fxshard.make_plan(config, (tokens,), {"labels": tokens}, mesh=1, **options)
+    limit = int(0.4 * free.peak_bytes)
+    tight = fxshard.make_plan(config, (tokens,), {"labels": tokens}, mesh=1, memory_limit=limit, **options)
+    assert 0.9 * limit < tight.peak_bytes <= limit and "products recomputed" in str(tight)

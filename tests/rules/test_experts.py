@@ -20,6 +20,7 @@ from tests.support import (
     collectives_of,
     compiled,
     fast_links,
+    graph_plans,
     last_graph_plan,
     local,
     on_all_ranks,
@@ -170,3 +171,15 @@ def test_rows_that_have_travelled_live_as_long_as_the_graph(mesh):
     assert len(_CARRIED.keys() - before) == 1
     assert_same(torch.autograd.grad(loss, [*layer.parameters()]), list(map(whole, first)))
     assert _CARRIED.keys() <= before
+
+
+@pytest.mark.parametrize("mesh_shape", [{"ep": 4}, {"dp": 2, "ep": 4}])
+def test_a_pin_of_the_experts_dim_keeps_them_in_place_even_where_gathering_is_faster(mesh_shape):
+    layer, tokens = moe_layer("mixtral", top=2, width=256), torch.empty(1 << 16, 256, requires_grad=True)
+    arguments = tokens, torch.empty(1 << 16, 2, dtype=torch.int64), torch.empty(1 << 16, 2)
+
+    def experts_at_hand(**options):
+        (plan,) = graph_plans(fxshard.make_plan(layer, arguments, mesh=mesh_shape, hardware="h100", **options))
+        return {each.inputs[2].largest_shape[0] for each in plan.assignment.calls if len(each.inputs) >= 4}
+
+    assert experts_at_hand() == {8} and experts_at_hand(shardings={"*_proj": ("ep", None, None)}) == {2}

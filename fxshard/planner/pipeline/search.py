@@ -43,7 +43,7 @@ from fxshard.rules.registry import flops_of
 
 _log = logging.getLogger("fxshard")
 _MOST_ROUNDS = 8
-_WORTHWHILE = 0.97  # A further round of chunks, or a split backward, must bring a step down to this share.
+_WORTHWHILE = 0.99  # A further round of chunks, or a split backward, must bring a step down to this share.
 _MOST_HELD = 1.1  # Of a stage's share of the weights.
 _MOST_WIDENING = 1.25  # Of the cuts, by further rounds of chunks.
 _PASSES_OVER_WEIGHTS = 5  # For each microbatch: two reads, and their gradient written and added up.

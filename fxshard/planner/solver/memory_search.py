@@ -29,7 +29,8 @@ from fxshard.planner.solver.strategy_sets import PricedStrategy
 
 # What all of the allowed memory costs in each search, in steps of the fastest plan.
 _PRICES = (0.03, 0.15, 0.8, 4.0, 30.0, 1000.0)
-_MOST_REFITS = 4
+_MOST_REFITS, _MOST_RETURNS = 4, 2
+_WORTH_A_TRY = 0.005  # As a share of a step.
 _MARGIN = 1.5
 _NEGLIGIBLE = 1e-3  # As a share of the cost.
 _BROKEN_PROMISE = 0.04  # Of a step: communication that a search took to be hidden, and the timeline shows is not.
@@ -202,15 +203,25 @@ class MemoryConstrainedSearch:
             count = min(bisect.bisect_left(totals, wanted), len(savings))
             count = len(savings) if len(tried) > _MOST_REFITS else count
             tried[count] = self._taking(outlook.plain, savings[:count])
-        if excess > 0 or not count or not self.budget.host_bytes:
+        if excess > 0 or not count:
             return min(tried.values(), key=lambda candidate: candidate.footprint.peak_bytes)
 
         def fits(fewer: int) -> bool:
             tried[fewer] = self._taking(outlook.plain, savings[:fewer])
             return tried[fewer].footprint.peak_bytes <= limit
 
-        # A needless copy to the host costs far more than a needless recomputation.
-        return tried[bisect.bisect_left(range(count), True, lo=too_few + 1, key=fits)]
+        if self.budget.host_bytes:  # A needless copy to the host costs far more than a needless recomputation.
+            return tried[bisect.bisect_left(range(count), True, lo=too_few + 1, key=fits)]
+        for _ in range(_MOST_RETURNS):  # The last try may have saved far more than it had to.
+            over, under = tried[too_few].footprint.peak_bytes - limit, limit - tried[count].footprint.peak_bytes
+            fewer = bisect.bisect_left(
+                totals, totals[count] - (totals[count] - totals[too_few]) * under / (over + under)
+            )
+            spared = sum(saving.seconds for saving in savings[fewer:count])
+            if spared < _WORTH_A_TRY * tried[count].plan.step_seconds or not self.progress.seconds_left:
+                break
+            too_few, count = (too_few, fewer) if fits(fewer) else (fewer, count)
+        return tried[count]
 
     def _with_fewer(self, outlook: _Outlook, best: Candidate, limit: int) -> Candidate:
         """Tries fewer savings, as a last resort. The poorest may raise the peak, so the rest alone may fit."""

@@ -9,6 +9,8 @@ import math
 from collections.abc import Collection, Iterable, Iterator
 from typing import Any, NamedTuple
 
+import torch
+
 from fxshard.cost.flow import Flow
 from fxshard.cost.model import CostModel
 from fxshard.ir.graph import SMALL_BYTES, Graph, Value
@@ -17,6 +19,7 @@ from fxshard.plan.graph_plan import SAVINGS
 from fxshard.planner.memory import Footprint, held_bytes
 from fxshard.rules.kinds import is_elementwise, is_view
 
+PRODUCTS = (torch.ops.aten.mm.default, torch.ops.aten.addmm.default)
 _LONGEST_CHAIN = 12
 _SMALL_SHARE = 1 / 16  # What is no larger than this share of a value may be kept in its place.
 
@@ -80,15 +83,18 @@ def list_rematerializations(
             for n in calls
         )
 
-    for value, calls in _cheap_chains(graph, flow, saved):
+    singly = set[int]()  # A stretch would gain no more from these, and pay no more for them.
+    for value, calls in [*_cheap_chains(graph, flow, saved), *_single_products(graph, flow, saved)]:
         calls += views[value]
         savings.append(Saving(saved[value], seconds_of(calls), tuple(calls)))
-        saved[value] = 1  # A stretch would gain no more from it.
+        saved[value] = 1
+        singly.update(calls)
     of_blocks = collections.defaultdict[int | None, list[tuple[list[int], set[Value]]]](list)
     for calls, crossing, repeated_block in _stretches(graph, flow, saved):
         values = [value for number in calls for value in graph.calls[number].outputs]
         newly_saved = sum(held_bytes(value, made[value]) for value in crossing if not saved[value])
-        savings.append(Saving(sum(saved[value] for value in values) - newly_saved, seconds_of(calls), tuple(calls)))
+        seconds = seconds_of(number for number in calls if number not in singly)
+        savings.append(Saving(sum(saved[value] for value in values) - newly_saved, seconds, tuple(calls)))
         of_blocks[repeated_block].append((calls, crossing))
 
     # Repeating a whole block, as a checkpoint around it would, also drops what lies between its stretches.
@@ -115,6 +121,15 @@ def _cheap_chains(graph: Graph, flow: Flow, saved: Collection[Value]) -> Iterato
             pending += [tensor for tensor in large if tensor not in saved and tensor not in watched]
         if not pending:
             yield value, sorted(calls)
+
+
+def _single_products(graph: Graph, flow: Flow, saved: Collection[Value]) -> Iterator[tuple[Value, list[int]]]:
+    """Yields saved products whose factors are saved anyway. A wide one frees more for its time than a block does."""
+    at_hand = {*saved, *(graph_input.value for graph_input in graph.inputs if graph_input.is_watched)}
+    for number, call in enumerate(graph.calls):
+        is_saved = call.op in PRODUCTS and not call.is_backward and call.outputs[0] in saved
+        if is_saved and all(flow.base(value) in at_hand or value.nbytes <= SMALL_BYTES for value in call.inputs):
+            yield call.outputs[0], [number]
 
 
 def _stretches(graph: Graph, flow: Flow, saved: Iterable[Value]) -> Iterator[tuple[list[int], set[Value], int | None]]:

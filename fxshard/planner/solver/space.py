@@ -16,6 +16,7 @@ from fxshard.layout import SUM, Layout, Mesh
 from fxshard.plan import Assignment
 from fxshard.planner.drift import drifting_values
 from fxshard.planner.solver.candidates import Candidates, DimClasses
+from fxshard.planner.solver.pinned_experts import with_experts_in_place
 from fxshard.planner.solver.repeats import group_copies, group_repeats, numbered
 from fxshard.planner.solver.strategy_sets import (
     AxisStrategy,
@@ -46,6 +47,7 @@ class Boundary:
     unsplit: frozenset[tuple[Value, int]] = frozenset()  # Dims that it leaves whole, unless they arrive split.
     weights: frozenset[int] = frozenset()  # The inputs that are parameters.
     kept: frozenset[int] = frozenset()  # Those that outlive a call.
+    pinned: frozenset[int] = frozenset()  # Those whose layout the option `shardings` has chosen.
     unstaged: frozenset[int] = frozenset()  # Fixed ones that a pipeline may still leave on some stages only.
     homes: Mapping[int, int] = field(default_factory=dict)  # The stage that is meant to hold an open input.
     in_flight: int = 1  # How many microbatches await their backward at once.
@@ -147,6 +149,7 @@ class Space:
         ends = _ends(graph, boundary, costs.mesh.ndim)
         nodes: list[Call | _End] = [*ends[: len(graph.inputs)], *graph.calls, *ends[len(graph.inputs) :]]
         self._unsplit, self._in_flight = boundary.unsplit, boundary.in_flight
+        self._pins = {graph.inputs[root].value: boundary.inputs[root] for root in boundary.pinned}
         self._drifting = drifting_values(graph, boundary.trained, costs, self.flow)
         self._innermost = max(costs.axes, default=None)
         self._connect(nodes, may_tie)
@@ -317,10 +320,8 @@ class Space:
                 elif may_get_partial:
                     yield AxisStrategy(index)
 
-        per_axis, passes = (
-            tuple(tuple(on_axis(axis_candidates)) for axis_candidates in self._candidates),
-            self.flow.passes(call),
-        )
+        per_axis, passes = tuple(tuple(on_axis(each)) for each in self._candidates), self.flow.passes(call)
+        per_axis = with_experts_in_place(per_axis, call, analysis, self._pins, self.flow)
         if (key := (call.signature, per_axis, passes)) not in self._strategy_sets:
             presence = tuple(
                 min(1.0, _TEMPORARIES_AT_PEAK * value.nbytes / max(1, self._heavy_bytes)) * (count >= 1)
