@@ -115,7 +115,7 @@ def _axis_name(product: object, attention: object, experts: object, is_sharded: 
 def _recomputing(graph: Graph, assignment: Assignment) -> list[str]:
     heavy = [(number, call) for number, call in enumerate(graph.calls) if not call.is_backward and is_heavy(call)]
     again = [call for number, call in heavy if number in assignment.recomputed]
-    blocks = {call.block for call in again} - {None}
-    if blocks and not all(call.op in PRODUCTS for call in again):
-        return [f"{len(blocks)} of {len({call.block for _, call in heavy} - {None})} blocks recomputed"]
-    return [f"{counted(len(again), 'product')} recomputed"] if again else []
+    blocks = {call.block for call in again if call.op not in PRODUCTS} - {None}
+    parts = [f"{len(blocks)} of {len({call.block for _, call in heavy} - {None})} blocks"] * bool(blocks)
+    parts += [counted(products, "product")] if (products := sum(call.block not in blocks for call in again)) else []
+    return [f"{' and '.join(parts)} recomputed"] if parts else []

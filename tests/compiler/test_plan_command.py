@@ -45,7 +45,7 @@ def test_under_a_limit_the_solver_needs_no_more_memory_than_checkpointing_by_han
     model.gradient_checkpointing_enable()
     by_hand = fxshard.make_plan(model, (tokens,), {"labels": tokens}, mesh=1, **options)
     solved = fxshard.make_plan(plain, (tokens,), {"labels": tokens}, mesh=1, memory_limit=by_hand.peak_bytes, **options)
-    assert solved.peak_bytes <= by_hand.peak_bytes and "blocks recomputed" in str(solved)
+    assert solved.peak_bytes <= by_hand.peak_bytes and "of 8 blocks" in str(solved)
 
 
 def test_decoding_takes_the_weights_reading_and_a_little_for_each_layer(plan):
@@ -84,6 +84,6 @@ def test_a_little_too_much_memory_repeats_single_products_and_no_more_than_it_mu
     config = transformers.LlamaConfig(num_hidden_layers=8, use_cache=False, **sizes)
     tokens, options = torch.empty(1, 16384, dtype=torch.int64, device="meta"), {"hardware": "h100", "microbatches": 1}
     free = fxshard.make_plan(config, (tokens,), {"labels": tokens}, mesh=1, **options)
-    limit = int(0.4 * free.peak_bytes)
+    limit = free.peak_bytes // 2  # A sixth of it is left to what the allocator reserves.
     tight = fxshard.make_plan(config, (tokens,), {"labels": tokens}, mesh=1, memory_limit=limit, **options)
-    assert 0.9 * limit < tight.peak_bytes <= limit and "products recomputed" in str(tight)
+    assert 0.95 < tight.peak_bytes / (limit / 1.2) <= 1 and "rank, 32 products recomputed" in str(tight)

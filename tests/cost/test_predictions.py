@@ -18,6 +18,7 @@ from fxshard.cost.hardware import BUILT_IN, load_profile, save_profile
 from fxshard.cost.model import CostModel
 from fxshard.cost.timeline import Timeline
 from fxshard.errors import UsageError
+from fxshard.ir import ops
 from fxshard.layout import Mesh
 from fxshard.options import Options
 from fxshard.planner import planning
@@ -78,7 +79,7 @@ def test_a_plan_names_its_scheme_and_its_rivals(tmp_path):
     _, scheme, step, rivals, meshes = str(plan).splitlines()[:5]
     assert "DP 8" in scheme and "recomputed" in scheme
     assert all(word in step for word in ("compute", "exposed communication", "optimizer"))
-    assert all(name in rivals for name in ("DDP", "FSDP", "Megatron")) and "outer=2" in meshes
+    assert all(name in rivals for name in ("DDP", "FSDP", "Megatron")) and meshes.count("the time") == 2
     assert "layers.*.{" in str(plan) and "within a host" in plan.to_html()
     plan.save(tmp_path / "plan.json")
     assert str(fxshard.Plan.load(tmp_path / "plan.json")) == str(plan)
@@ -139,9 +140,17 @@ def test_uneven_routing_costs_more_with_fewer_experts_on_a_rank_and_a_dispatch_c
             return plan_on(trace, Mesh.from_dict({"x": ranks}), H100, options).plan.step_seconds
 
     assert seconds(8, 0.2) / seconds(8, 0.0) > seconds(2, 0.2) / seconds(2, 0.0) > 1.01
-    mesh, sending = Mesh.from_dict({"x": 8}), Sending("dispatch", 0, 1 << 10, 3)
-    eager, replayed = (CostModel(mesh, each, "cuda")._sending_seconds(sending) for each in (H100, H100.in_cuda_graph()))
-    assert replayed > eager > 2 * 3 * H100.link(0, (8,)).all_to_all.seconds
+    (planned,) = plan_on(trace, mesh := Mesh.from_dict({"x": 8}), H100, options).graphs
+    calls, sending = (
+        zip(planned.captured.graph.calls, planned.plan.assignment.calls, strict=True),
+        Sending("dispatch", 0, 8, 3),
+    )
+    forward, backward = (pair for pair in calls if pair[0].op in (ops.experts, ops.experts_backward))
+
+    def dispatching(pair, hardware):
+        return CostModel(mesh, hardware, "cuda")._sending_cost(*pair, Sending("dispatch", 0, 8, 3)).seconds
+
+    assert dispatching(forward, H100.in_cuda_graph()) > dispatching(forward, H100) > 2 * dispatching(backward, H100)
 
 
 @pytest.mark.slow

@@ -214,9 +214,8 @@ class MemoryConstrainedSearch:
             return tried[bisect.bisect_left(range(count), True, lo=too_few + 1, key=fits)]
         for _ in range(_MOST_RETURNS):  # The last try may have saved far more than it had to.
             over, under = tried[too_few].footprint.peak_bytes - limit, limit - tried[count].footprint.peak_bytes
-            fewer = bisect.bisect_left(
-                totals, totals[count] - (totals[count] - totals[too_few]) * under / (over + under)
-            )
+            needless = (totals[count] - totals[too_few]) * under / (over + under)
+            fewer = bisect.bisect_left(totals, totals[count] - needless)
             spared = sum(saving.seconds for saving in savings[fewer:count])
             if spared < _WORTH_A_TRY * tried[count].plan.step_seconds or not self.progress.seconds_left:
                 break
