@@ -141,10 +141,7 @@ def test_uneven_routing_costs_more_with_fewer_experts_on_a_rank_and_a_dispatch_c
 
     assert seconds(8, 0.2) / seconds(8, 0.0) > seconds(2, 0.2) / seconds(2, 0.0) > 1.01
     (planned,) = plan_on(trace, mesh := Mesh.from_dict({"x": 8}), H100, options).graphs
-    calls, sending = (
-        zip(planned.captured.graph.calls, planned.plan.assignment.calls, strict=True),
-        Sending("dispatch", 0, 8, 3),
-    )
+    calls = zip(planned.captured.graph.calls, planned.plan.assignment.calls, strict=True)
     forward, backward = (pair for pair in calls if pair[0].op in (ops.experts, ops.experts_backward))
 
     def dispatching(pair, hardware):
