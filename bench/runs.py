@@ -7,6 +7,7 @@ import dataclasses
 import functools
 import importlib
 import json
+import math
 import os
 import re
 import tempfile
@@ -22,7 +23,7 @@ from fxshard.compiler.ahead.planning import MeshCandidate, plan_on
 from fxshard.compiler.ahead.tracing import Trace, trace_model
 from fxshard.compiler.driver import Planned
 from fxshard.cost.hardware import BUILT_IN, GPU_OVERLAP, RATED_WATTS, REPLAY_SECONDS, STATIC_POWER, Hardware
-from fxshard.cost.model import CallCost, CostModel
+from fxshard.cost.model import CallCost, CostModel, SendingCost
 from fxshard.integrations.jobs import Recipe, language_job
 from fxshard.ir.garbage import collecting_seldom
 from fxshard.ir.graph import Call
@@ -38,6 +39,7 @@ from fxshard.planner.solver import memory_search
 from fxshard.planner.solver.objective import Objective
 from fxshard.rules import Analysis, Strategy
 from fxshard.rules.kinds import is_elementwise, is_view
+from fxshard.rules.strategies import Sending
 
 Run = dict[str, Any]
 _CONFIG_NAMES = {
@@ -107,6 +109,12 @@ def costs_of(run: Run, constants: Constants, is_published: bool = True) -> CostM
     class Costs(CostModel):
         routing_spread = 0.0 if run.get("even_routing") else CostModel.routing_spread
 
+        def _sending_cost(self, call: Call, strategy: Strategy, sending: Sending) -> SendingCost:
+            if is_published and sending.kind == "dispatch":
+                nbytes = sending.comm_bytes * _share_of_distinct_ranks(run["model"], self.mesh.shape[sending.axis])
+                sending = sending._replace(comm_bytes=round(nbytes))
+            return super()._sending_cost(call, strategy, sending)
+
         def dispatch_overlap(self, call: Call, strategy: Strategy) -> float:
             return super().dispatch_overlap(call, strategy) * (not is_published)  # Its tokens travel in one piece.
 
@@ -120,6 +128,12 @@ def costs_of(run: Run, constants: Constants, is_published: bool = True) -> CostM
     hardware = hardware_of(run, constants)
     hardware = hardware.in_cuda_graph(constants.replay_seconds) if run.get("kind") == "decode" else hardware
     return Costs(Mesh.from_dict(run["mesh"]), hardware, "cpu", _options_of(run).get("reduce_dtype"), "cuda")
+
+
+def _share_of_distinct_ranks(model: Run, ranks: int) -> float:
+    """DeepEP sends a token to a rank once, however many of that rank's experts it has chosen."""
+    experts, chosen = model["experts"], model["top_k"]
+    return (1 - math.comb(experts - experts // ranks, chosen) / math.comb(experts, chosen)) * ranks / chosen
 
 
 def _accumulates(call: Call) -> bool:
