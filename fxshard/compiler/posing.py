@@ -48,6 +48,7 @@ class Roots:
     homes: Mapping[int, int] = field(default_factory=dict)  # The stages of open weights, if the model decides those.
     is_piece: bool = False  # The graph is one of several that have been planned jointly.
     results: Sequence[Layout] | None = None  # The layouts of the outputs, if the caller fixes them.
+    pinned: Collection[int] = ()  # Those whose stored layout the user has chosen.
     residence: Residence | None = None  # Ahead of a job it follows from the graphs that have been planned.
 
 
@@ -73,8 +74,8 @@ def pose(
     stored = [pins.get(root, layout) for root, layout in enumerate(stored)]
     boundary = boundary_of(graph, roots.signature, stored, options, world.mesh, roots.spread)
     boundary = replace(boundary, kept=frozenset(roots.kept), unstaged=frozenset(pins), homes=roots.homes)
-    pinned = (root for root in roots.kept if spec_for(roots.names[root], options.shardings) is not None)
-    boundary = replace(boundary, pinned=frozenset(pinned))
+    by_option = (root for root in roots.kept if spec_for(roots.names[root], options.shardings) is not None)
+    boundary = replace(boundary, pinned=frozenset(roots.pinned).union(by_option))
     if roots.is_piece and (agreement := context.agreements.get(world.mesh)):
         boundary = _as_agreed(boundary, graph, roots.names, agreement)
     if roots.results is not None:

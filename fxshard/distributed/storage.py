@@ -68,6 +68,7 @@ class ShardedStorage:
     geometry: Geometry  # Of the whole tensor, which is dense. Views count their offsets from its start.
     world: World
     is_provisional: bool = False  # Nobody chose the layout, so the next plan may.
+    is_pinned: bool = False  # The user chose it, with `mark_sharding` or the option `shardings`.
     was_whole: bool = False  # It was a plain tensor on every rank, so it has room to be whole again.
     history: int = 0  # See `fxshard.checks.history`.
     is_state: bool = False  # It is a parameter's or a buffer's, so whoever gathers it may be about to save it.

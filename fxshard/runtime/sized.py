@@ -45,7 +45,7 @@ from fxshard.runtime.steady import SteadyCall
 from fxshard.runtime.step import RECORDING, GraphCall
 from fxshard.runtime.verifying import Verification
 from fxshard.runtime.wrappers import refuse_wrappers
-from fxshard.tensor.state import adopt, free_tensors, is_open, provisional_among, settle
+from fxshard.tensor.state import adopt, free_tensors, is_open, pinned_among, provisional_among, settle
 from fxshard.tensor.swap import reshard_in_place
 
 if TYPE_CHECKING:
@@ -336,6 +336,7 @@ class SizedGraph:
             stored,
             kept=[root for root, position in enumerate(binding.alone) if position in self.storable],
             spread=provisional_among(binding.roots),
+            pinned=pinned_among(binding.roots),
             static=[root for root, at in enumerate(binding.alone) if at in self.storable or at in self.static],
             defers_sums=self.defers_sums,
             homes=homes,

@@ -59,6 +59,7 @@ def store_as(tensor: torch.Tensor, world: World, spec: Spec, where: str, is_stat
         is_here = store_of(tensor).world.matches(world)
         if is_root(tensor) and (is_here or store_of(tensor).is_provisional):
             reshard_in_place(tensor, layout, world)
+            store_of(tensor).is_pinned = True
             return
         if is_here and layout_of(tensor) == layout:
             return
@@ -67,6 +68,8 @@ def store_as(tensor: torch.Tensor, world: World, spec: Spec, where: str, is_stat
             agree = take_first_ranks if is_state else require_same
             agree([(f"{where}: the tensor", tensor)], world)
         shard_in_place(tensor, layout, world, is_state)
+    assert isinstance(tensor, Wrapper)
+    store_of(tensor).is_pinned = True
 
 
 @without_dynamo

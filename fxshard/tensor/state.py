@@ -142,6 +142,11 @@ def provisional_among(tensors: Sequence[torch.Tensor]) -> list[int]:
     ]
 
 
+def pinned_among(tensors: Sequence[torch.Tensor]) -> list[int]:
+    """Returns the positions of the tensors whose layout the user has chosen."""
+    return [index for index, tensor in enumerate(tensors) if isinstance(tensor, Wrapper) and tensor._store.is_pinned]
+
+
 def adopt(tensor: torch.Tensor, layout: Layout, world: World, is_state: bool) -> None:
     """Gives a tensor whose layout was open the one that a plan chose."""
     if isinstance(tensor, Wrapper):

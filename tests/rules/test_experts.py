@@ -183,3 +183,20 @@ def test_a_pin_of_the_experts_dim_keeps_them_in_place_even_where_gathering_is_fa
         return {each.inputs[2].largest_shape[0] for each in plan.assignment.calls if len(each.inputs) >= 4}
 
     assert experts_at_hand() == {8} and experts_at_hand(shardings={"*_proj": ("ep", None, None)}) == {2}
+
+
+@pytest.mark.ranks(2)
+def test_experts_that_are_marked_stay_in_place_too(mesh):
+    layer, tokens = moe_layer("mixtral", top=2), torch.randn(1 << 14, 32, requires_grad=True)
+    eager, unmarked, choices = copy.deepcopy(layer), copy.deepcopy(layer), torch.randint(8, (1 << 14, 2))
+
+    def experts_at_hand(model):
+        torch.compiler.reset()
+        assert_same(run_layer(compiled(model, mesh), split(tokens, mesh), choices), expected)
+        return {each.inputs[2].largest_shape[0] for each in last_graph_plan().assignment.calls if len(each.inputs) >= 4}
+
+    for weight in layer.parameters():
+        fxshard.mark_sharding(weight, mesh, ("x", None, None))
+    expected = run_layer(eager, tokens, choices)
+    with fast_links():
+        assert [experts_at_hand(unmarked), experts_at_hand(layer)] == [{8}, {4}]

@@ -47,7 +47,7 @@ class Boundary:
     unsplit: frozenset[tuple[Value, int]] = frozenset()  # Dims that it leaves whole, unless they arrive split.
     weights: frozenset[int] = frozenset()  # The inputs that are parameters.
     kept: frozenset[int] = frozenset()  # Those that outlive a call.
-    pinned: frozenset[int] = frozenset()  # Those whose layout the option `shardings` has chosen.
+    pinned: frozenset[int] = frozenset()  # Those whose layout the user has chosen.
     unstaged: frozenset[int] = frozenset()  # Fixed ones that a pipeline may still leave on some stages only.
     homes: Mapping[int, int] = field(default_factory=dict)  # The stage that is meant to hold an open input.
     in_flight: int = 1  # How many microbatches await their backward at once.
