@@ -13,6 +13,7 @@ import fxshard
 from fxshard._torch.inductor import inductor_config
 from fxshard.plan.pipeline import Message, Run
 from fxshard.planner.pipeline.segments import Segmenter
+from tests.compiler.test_planning import Blocks
 from tests.models import small_gpt2, small_llama
 from tests.support import (
     assert_same,
@@ -379,3 +380,24 @@ def test_a_gpu_computes_its_first_chunk_while_the_later_ones_are_gathered():
     assert len(gathering) > 1 and not any(segment.is_looped for segment in gathering)
     hidden = in_turn.step_seconds - plan.step_seconds
     assert 0 < hidden < sum(s.plan.timeline.exposed_seconds for s in plan.pipeline.segments if s.is_background)
+
+
+@pytest.mark.ranks(2)
+def test_only_a_stage_that_is_short_of_memory_repeats_products(mesh):
+    def run(**options):
+        model = copy.deepcopy(eager)
+        torch.compiler.reset()
+        with slow_arithmetic(), mock.patch("fxshard.planner.pipeline.search._WORTHWHILE", 0.0):  # Plain 1F1B.
+            (loss := staged(model, mesh, microbatches=4, **options)(x)).backward()
+        assert_same([loss, *(p.grad for p in model.parameters())], expected)
+        (entry,) = fxshard.last_plan()._contents.entries.values()
+        return entry.report.stages
+
+    eager, x = Blocks(8, width=32), torch.randn(4096, 32)
+    expected = [loss := eager(x), *torch.autograd.grad(loss, [*eager.parameters()])]
+    first, last = run()
+    limit = last.peak_bytes * 3 // 4  # The first stage holds two microbatches, and the last one.
+    tight_first, tight_last = run(memory_limit=limit)
+    assert max(tight_first.peak_bytes, tight_last.peak_bytes) <= limit
+    growth = tight_first.busy_seconds / first.busy_seconds, tight_last.busy_seconds / last.busy_seconds
+    assert growth[0] > 1.05 and growth[1] < 1.01, growth

@@ -86,9 +86,17 @@ class StagedSearch(MemoryConstrainedSearch):
         """Segments fetch nothing, so their kernels read a weight that is on the host where it is."""
         return [saving for saving in super()._given() if not saving.offloaded]
 
+    def _stage_of(self, saving: Saving, plain: Candidate) -> int:
+        if saving.offloaded_state:
+            return min(self.assembled[id(plain.plan)].holders[saving.offloaded_state[0]])
+        return max((self._staged.staging.chunks[number] for number in saving.recomputed), default=0) % self._sharing
+
+    def _peaks(self, candidate: Candidate) -> list[int]:
+        return [footprint.peak_bytes for footprint in self.assembled[id(candidate.plan)].footprints]
+
     def _savings(self, plain: Candidate) -> list[Saving]:
         """Returns the rematerializations with the stages taking turns, since each saving helps only its own."""
-        graph, flow, chunks = self.graph, self.space.flow, self._staged.staging.chunks
+        graph, flow = self.graph, self.space.flow
         plan = assemble(graph, plain.assignment, self.costs, self.boundary.trained, flow)
         savings = list_rematerializations(
             graph, plan, Footprint(graph, plan, flow, self.boundary.trained, self.budget), flow, self.costs
@@ -97,16 +105,15 @@ class StagedSearch(MemoryConstrainedSearch):
         for saving in savings:
             if graph.microbatches > 1 and not any(graph.calls[number].is_looped for number in saving.recomputed):
                 continue
-            stage = max((chunks[number] for number in saving.recomputed), default=0) % self._sharing
-            turns[key := (saving.price, stage)] += 1
+            turns[key := (saving.price, self._stage_of(saving, plain))] += 1
             nbytes, seconds = (
                 saving.nbytes * self.boundary.in_flight // self._sharing,
                 saving.seconds * graph.microbatches / self._sharing,
             )
             ranked.append((key[0], turns[key], saving._replace(nbytes=max(1, nbytes), seconds=seconds)))
-        stages, room = self.assembled[id(plain.plan)].holders, self.budget.host_bytes * self._sharing
+        room = self.budget.host_bytes * self._sharing
         for saving in self.offloads.of_state(plain.assignment):
-            turns[key := (saving.price, min(stages[saving.offloaded_state[0]]))] += 1
+            turns[key := (saving.price, self._stage_of(saving, plain))] += 1
             shared = saving._replace(
                 nbytes=max(1, saving.nbytes // self._sharing), seconds=saving.seconds / self._sharing
             )

@@ -6,11 +6,12 @@ Each search puts a higher price on memory, and so splits more. Its result then t
 from __future__ import annotations
 
 import bisect
+import collections
 import dataclasses
 import functools
 import itertools
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from fxshard.cost.model import CostModel
@@ -42,6 +43,7 @@ class Candidate:
     footprint: Holdings
     chosen: list[PricedStrategy]
     assignment: Assignment  # As decided, before halos were shared.
+    savings: Sequence[Saving] = ()
     saving_seconds: float = 0.0
 
 
@@ -169,7 +171,7 @@ class MemoryConstrainedSearch:
             chosen = solved.chosen
             seconds = unlimited.plan.step_seconds + (free.total(chosen) - fastest.cost) / self._sharing
             is_slower = best().peak_bytes <= limit and seconds >= best().seconds
-            if is_slower and settled().footprint.peak_bytes <= limit:
+            if is_slower and settled().footprint.peak_bytes <= limit and seconds >= best().seconds:
                 break
             outlooks.append(self._outlook(self._evaluate(chosen), limit))
             if outlooks[-1].plain.footprint.peak_bytes <= limit:
@@ -212,15 +214,35 @@ class MemoryConstrainedSearch:
 
         if self.budget.host_bytes:  # A needless copy to the host costs far more than a needless recomputation.
             return tried[bisect.bisect_left(range(count), True, lo=too_few + 1, key=fits)]
-        for _ in range(_MOST_RETURNS):  # The last try may have saved far more than it had to.
-            over, under = tried[too_few].footprint.peak_bytes - limit, limit - tried[count].footprint.peak_bytes
-            needless = (totals[count] - totals[too_few]) * under / (over + under)
-            fewer = bisect.bisect_left(totals, totals[count] - needless)
-            spared = sum(saving.seconds for saving in savings[fewer:count])
-            if spared < _WORTH_A_TRY * tried[count].plan.step_seconds or not self.progress.seconds_left:
+        return self._without_needless(outlook.plain, list(tried.values()), limit)
+
+    def _without_needless(self, plain: Candidate, tried: list[Candidate], limit: int) -> Candidate:
+        """Gives back what the last of `tried`, which fits, has saved in vain. Each stage has a peak of its own."""
+        best, own = tried[-1], collections.defaultdict[int, list[Saving]](list)
+        for saving in best.savings:
+            own[self._stage_of(saving, plain)].append(saving)
+        for returns in range(_MOST_RETURNS + 1):
+            peaks, kept = collections.defaultdict[int, dict[int, int]](dict), list[Saving]()
+            for each in (*tried, best):  # With `best` last, each stage has a count that is known to fit.
+                counts = collections.Counter(self._stage_of(saving, plain) for saving in each.savings)
+                for stage, peak in enumerate(self._peaks(each)):
+                    peaks[stage][counts[stage]] = peak
+            for stage, savings in own.items():
+                kept += savings[: _fewest(savings, peaks[stage], limit, may_guess=returns < _MOST_RETURNS)]
+            spared = sum(saving.seconds for saving in best.savings) - sum(saving.seconds for saving in kept)
+            if spared < _WORTH_A_TRY * best.plan.step_seconds or not self.progress.seconds_left:
                 break
-            too_few, count = (too_few, fewer) if fits(fewer) else (fewer, count)
-        return tried[count]
+            tried.append(self._taking(plain, kept))
+            if tried[-1].footprint.peak_bytes <= limit and tried[-1].plan.step_seconds <= best.plan.step_seconds:
+                best = tried[-1]
+        return best
+
+    def _stage_of(self, saving: Saving, plain: Candidate) -> int:
+        return 0
+
+    def _peaks(self, candidate: Candidate) -> list[int]:
+        """Returns the peak of each stage."""
+        return [candidate.footprint.peak_bytes]
 
     def _with_fewer(self, outlook: _Outlook, best: Candidate, limit: int) -> Candidate:
         """Tries fewer savings, as a last resort. The poorest may raise the peak, so the rest alone may fit."""
@@ -232,5 +254,17 @@ class MemoryConstrainedSearch:
 
     def _taking(self, plain: Candidate, savings: list[Saving]) -> Candidate:
         candidate = self._evaluate(plain.chosen, with_savings(plain.assignment, savings))
+        candidate.savings = savings
         candidate.saving_seconds = candidate.plan.step_seconds - plain.plan.step_seconds
         return candidate
+
+
+def _fewest(savings: Sequence[Saving], peaks: Mapping[int, int], limit: int, may_guess: bool) -> int:
+    """Returns how many of `savings` are enough. `peaks` has the peak for some counts, and a guess lies between two."""
+    enough = min(count for count, peak in peaks.items() if peak <= limit)
+    if not enough or not may_guess:
+        return enough
+    too_few = max(count for count in peaks if count < enough)
+    totals = [0, *itertools.accumulate(saving.nbytes for saving in savings)]
+    needless = (totals[enough] - totals[too_few]) * (limit - peaks[enough]) / (peaks[too_few] - peaks[enough])
+    return bisect.bisect_left(totals, totals[enough] - needless)
