@@ -87,7 +87,7 @@ def test_a_fused_model_trains_as_in_eager(mesh):
 @pytest.mark.core
 @pytest.mark.ranks(2)
 def test_products_with_one_row_become_generated_kernels(mesh):
-    """The last is large enough to be read in stretches, which come out uneven."""
+    """A shard of the last is large enough to be read in stretches, which come out uneven."""
     model = torch.nn.Sequential(torch.nn.Linear(250, 401), torch.nn.SiLU(), torch.nn.Linear(401, 5403, bias=False))
     row = torch.randn(1, 250)
     with fast_links(), torch.no_grad():

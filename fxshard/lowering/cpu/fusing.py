@@ -17,7 +17,7 @@ aten = torch.ops.aten
 _SMALLEST_MATRIX_BYTES = 1 << 16
 _LARGEST_HEAD_BYTES = 256 << 10  # Of values. The generated loop passes over them several times.
 # A core keeps more reads in flight if one loop follows several stretches of memory. Each adds to the time to compile.
-_STRETCHES, _SMALLEST_STRETCH_BYTES = 4, 1 << 20
+_STRETCHES, _SMALLEST_STRETCH_BYTES = 8, 32 << 10
 
 
 def fusing_decompositions() -> dict[Any, Callable[..., Any]]:
